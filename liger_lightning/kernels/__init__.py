@@ -1,0 +1,1 @@
+"""Private: Triton kernels and their launchers, one op a file."""

@@ -1,0 +1,56 @@
+"""What every kernel launch shares: the device, the strides and 64-bit offsets."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def program_index(axis: tl.constexpr) -> tl.tensor:
+    """The program's index in 64 bits, so that offsets made from it pass 2**31."""
+    return tl.program_id(axis).to(tl.int64)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Run `kernel` on the device of its first argument. An empty grid runs nothing."""
+    if 0 in grid:
+        return
+    device = args[0].device
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            _run(kernel, grid, args, constants)
+    else:
+        _run(kernel, grid, args, constants)
+
+
+def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    kernel[grid](*args, **constants)
+
+
+def dense_last(x: Tensor) -> Tensor:
+    """`x` with neighbours along its last dimension adjacent in memory; a copy only if they were not."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """`x` as a matrix that a kernel can walk with one row stride."""
+    return dense_last(x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1]))
+
+
+def ceil_div(a: int, b: int) -> int:
+    # Triton's own goes through its constexpr machinery, which costs microseconds on each launch.
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the Triton kernels launched so far, to show that a kernel ran and not the fallback."""
+    from liger_lightning.kernels import launch
+
+    names, run = [], launch._run
+
+    def record(kernel, *rest):
+        names.append(kernel.fn.__name__)
+        run(kernel, *rest)
+
+    monkeypatch.setattr(launch, "_run", record)
+    return names
