@@ -1,0 +1,5 @@
+"""The fused optimizer."""
+
+from ._adamw import AdamW
+
+__all__ = ["AdamW"]

@@ -1,0 +1,204 @@
+"""AdamW with clipping, unscaling and rounding folded into one pass over memory."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..ops._backend import KERNEL_DTYPES, Backend, use_triton
+from ._plain import Plain, Slot
+from ._shards import dtensor_types, refuse_hidden_shards, shard_groups
+
+_SETTINGS = ("max_grad_norm", "decay", "backend")
+
+
+class _Batch(NamedTuple):
+    """Tensors that one launch serves."""
+
+    group: dict[str, Any]
+    device: torch.device
+    shards: tuple[Any, ...]
+    tensors: Any  # A `Table` or a `Plain`.
+
+
+class AdamW(torch.optim.Optimizer):
+    """AdamW in one pass over memory, with no host sync. Its state is interchangeable with torch's.
+
+    `max_grad_norm` clips the norm of all gradients together, without writing to them; `grad_norm` is then
+    the last step's norm before clipping. `decay="torch"` shrinks weights by `lr * weight_decay` a step, and
+    `decay="composer"` by `lr / initial_lr * weight_decay`. bf16 weights and moments are rounded at random.
+    """
+
+    # GradScaler then hands over `grad_scale` and `found_inf` as device tensors, and does not sync.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        max_grad_norm: float | None = None,
+        decay: Literal["torch", "composer"] = "torch",
+        backend: Backend = "auto",
+    ) -> None:
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ValueError(f"max_grad_norm={max_grad_norm!r} must be above 0. Use None for no clipping.")
+        if decay not in ("torch", "composer"):
+            raise ValueError(f"decay={decay!r} is unknown. Use 'torch' or 'composer'.")
+        if backend not in ("auto", "triton", "torch"):
+            raise ValueError(f"backend={backend!r} is unknown. Use 'auto', 'triton' or 'torch'.")
+        self.max_grad_norm, self._decay, self._backend = max_grad_norm, decay, backend
+        self.grad_norm: Tensor | None = None
+        # `fused` tells whoever loads this state that step counts live on the device.
+        defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay, "fused": True}
+        super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        ours = {name: getattr(self, name) for name in ("max_grad_norm", "grad_norm", "_decay", "_backend")}
+        return super().__getstate__() | ours
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        _check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+        if self._decay == "composer":
+            param_group.setdefault("initial_lr", param_group["lr"])
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        groups = [group | {"fused": True} for group in state_dict["param_groups"]]
+        for saved, own in zip(groups, self.param_groups, strict=False):
+            _check_group(saved)
+            if self._decay == "composer":
+                saved.setdefault("initial_lr", own["initial_lr"])
+        super().load_state_dict(state_dict | {"param_groups": groups})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        params = [param for group in self.param_groups for param in group["params"]]
+        if self.max_grad_norm is not None:
+            refuse_hidden_shards(params)
+        batches = self._batches()
+        scale = self._gradient_scale(batches, params[0].device) if params else None
+        found_inf = getattr(self, "found_inf", None)
+        for group, device, _, tensors in batches:
+            lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
+            skip = None if found_inf is None else _scalar(found_inf, device)
+            factor = None if scale is None else scale.to(device)
+            tensors.update(factor, skip, lr, self._shrink(group), beta1, beta2, float(group["eps"]))
+        # A kernel's write is invisible to autograd, which must learn that saved weights are stale.
+        torch.autograd.graph.increment_version([param for param in params if param.grad is not None])
+        return loss
+
+    def _shrink(self, group: dict[str, Any]) -> float:
+        rate = float(group["lr"])
+        if self._decay == "composer":
+            rate = rate / float(group["initial_lr"]) if group["initial_lr"] else 1.0
+        return rate * float(group["weight_decay"])
+
+    def _batches(self) -> list[_Batch]:
+        """Sorted afresh on each step, because anyone may have replaced a weight's or a state's storage."""
+        batches, seed, dtensor = [], 0, dtensor_types()
+        for group in self.param_groups:
+            kinds: dict[tuple[Any, ...], list[Slot]] = defaultdict(list)
+            for param in group["params"]:
+                seed += 1
+                grad, shards = param.grad, ()
+                if grad is None:
+                    continue
+                if grad.is_sparse:
+                    raise RuntimeError(
+                        "AdamW takes no sparse gradients. Build the embedding with sparse=False."
+                    )
+                mean, square, step = self._state_of(param)
+                if isinstance(param, dtensor):
+                    shards = shard_groups(param, grad)  # type: ignore[assignment]
+                    param, grad, mean, square = (x.to_local() for x in (param, grad, mean, square))
+                dense = param.is_contiguous() and mean.is_contiguous() and square.is_contiguous()
+                slot = (param, grad.contiguous() if dense else grad, mean, square, step, seed)
+                kinds[param.device, shards, dense, param.dtype, grad.dtype].append(slot)
+            for (device, shards, dense, _, grad_dtype), slots in kinds.items():
+                if use_triton(self._backend, slots[0][0]) and dense and grad_dtype in KERNEL_DTYPES:
+                    from ..kernels.adamw import Table
+
+                    batches.append(_Batch(group, device, shards, Table(slots)))
+                else:
+                    batches.append(_Batch(group, device, shards, Plain(slots)))
+        return batches
+
+    def _state_of(self, param: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The moments and the step count. A kernel reaches them by address, so they must fit `param`."""
+        state, device = self.state[param], param.device
+        if "exp_avg" not in state:
+            if param.is_complex():
+                raise TypeError("AdamW takes no complex parameters. Use torch.optim.AdamW for those.")
+            state["step"] = torch.zeros((), dtype=torch.float32, device=device)
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
+        mean, square, step = state["exp_avg"], state["exp_avg_sq"], state["step"]
+        if not mean.shape == square.shape == param.shape:
+            raise RuntimeError(
+                f"AdamW holds state of shape {tuple(mean.shape)} for a parameter of shape {tuple(param.shape)}. "
+                "Load the state that was saved with this model, or build a new optimizer."
+            )
+        if not (mean.dtype is square.dtype is param.dtype and mean.device == square.device == device):
+            mean = state["exp_avg"] = mean.to(device, param.dtype)
+            square = state["exp_avg_sq"] = square.to(device, param.dtype)
+        if type(step) is not Tensor or step.dtype is not torch.float32 or step.device != device:
+            step = state["step"] = torch.full((), float(step), dtype=torch.float32, device=device)
+        return mean, square, step
+
+    def _gradient_scale(self, batches: list[_Batch], device: torch.device) -> Tensor | None:
+        """The one factor that unscales and clips every gradient."""
+        loss_scale = getattr(self, "grad_scale", None)
+        scale = None if loss_scale is None else _scalar(loss_scale, device).reciprocal()
+        if self.max_grad_norm is None:
+            return scale
+        norm = _sum_squares(batches, device).sqrt()
+        self.grad_norm = norm = norm if scale is None else norm * scale
+        if self.max_grad_norm == math.inf:
+            return scale
+        clip = (self.max_grad_norm / (norm + 1e-6)).clamp_(max=1.0)
+        return clip if scale is None else clip * scale
+
+
+def _scalar(x: Any, device: torch.device) -> Tensor:
+    return torch.as_tensor(x, dtype=torch.float32, device=device).reshape(())
+
+
+def _sum_squares(batches: list[_Batch], device: torch.device) -> Tensor:
+    """Over all gradients and all ranks, counting a replicated value once."""
+    sums: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    for batch in batches:
+        sums[batch.shards].append(batch.tensors.sum_squares().to(device))
+    totals = []
+    for shards, parts in sums.items():
+        totals.append(sum(parts[1:], parts[0]))
+        for group in shards:
+            dist.all_reduce(totals[-1], group=group)
+    return sum(totals[1:], totals[0]) if totals else torch.zeros((), device=device)
+
+
+def _check_group(group: dict[str, Any]) -> None:
+    for name in ("lr", "eps", "weight_decay"):
+        if not group[name] >= 0:
+            raise ValueError(f"{name}={group[name]!r} must be 0 or more.")
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"betas={group['betas']!r} must be two numbers, each at least 0 and below 1.")
+    for name in ("amsgrad", "maximize", "differentiable"):
+        if group.get(name):
+            raise ValueError(f"AdamW has no {name}=True. Use torch.optim.AdamW for these parameters.")
+    for name in _SETTINGS:
+        if name in group:
+            raise ValueError(
+                f"{name} holds for the whole optimizer. Pass it to AdamW, not in a parameter group."
+            )

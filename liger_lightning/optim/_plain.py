@@ -1,0 +1,75 @@
+"""AdamW's definition in plain PyTorch, one tensor at a time. It never reads a value on the host."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# param, grad, exp_avg, exp_avg_sq, step, and the seed of the parameter's rounding noise.
+Slot = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int]
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _mix(x: Tensor) -> Tensor:
+    """The kernel's hash, on int32, whose shifts need a mask to act as unsigned ones."""
+    x = (x ^ (x >> 16 & 0xFFFF)) * (0x85EBCA6B - 2**32)
+    x = (x ^ (x >> 13 & 0x7FFFF)) * (0xC2B2AE35 - 2**32)
+    return x ^ (x >> 16 & 0xFFFF)
+
+
+def _noise(like: Tensor, step: Tensor, seed: int) -> Tensor:
+    index = torch.arange(like.numel(), device=like.device).int().view(like.shape)
+    return _mix(index + _mix(_mix(step.int()) + seed))
+
+
+def _round_randomly(x: Tensor, noise: Tensor) -> Tensor:
+    """A bf16 neighbour of `x`, each as likely as it is near. `noise` holds 16 random bits, lowest."""
+    rounded = (x.view(torch.int32) + (noise & 0xFFFF)) & -0x10000
+    return torch.where(x.isnan(), x, rounded.view(torch.float32))
+
+
+class Plain:
+    """The same interface as the kernel's `Table`, for any device, dtype and layout."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.slots = slots
+
+    def sum_squares(self) -> Tensor:
+        # On a CPU, `vector_norm` adds one value after another and is percents off on large tensors.
+        grads = (slot[1] for slot in self.slots)
+        return torch.stack([grad.to(_wide(grad.dtype)).square().sum() for grad in grads]).sum()
+
+    def update(
+        self,
+        scale: Tensor | None,
+        skip: Tensor | None,
+        lr: float,
+        shrink: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+    ) -> None:
+        log_beta1, log_beta2 = (math.log(max(beta, 1e-30)) for beta in (beta1, beta2))
+        for param, grad, exp_avg, exp_avg_sq, step, seed in self.slots:
+            stored, dtype = (param, exp_avg, exp_avg_sq), _wide(param.dtype)
+            weight, mean, square = (x.to(dtype, copy=skip is not None) for x in stored)
+            grad = grad.to(dtype) if scale is None else grad.to(dtype) * scale
+            count = step.to(dtype) + 1
+            mean.lerp_(grad, 1 - beta1)
+            square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+            divisor = (square / -torch.expm1(count * log_beta2)).sqrt_().add_(eps)
+            divisor.mul_(-torch.expm1(count * log_beta1))
+            if shrink:
+                weight.mul_(1 - shrink)
+            weight.addcdiv_(mean, divisor, value=-lr)
+            if param.dtype == torch.bfloat16:
+                noise = _noise(param, count, seed)
+                weight = _round_randomly(weight, noise >> 16)
+                mean, square = _round_randomly(mean, noise), _round_randomly(square, noise)
+            for old, new in zip((*stored, step), (weight, mean, square, count), strict=True):
+                if new is not old:
+                    old.copy_(new if skip is None else torch.where(skip == 0, new, old))
