@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..ops._backend import KERNEL_DTYPES, Backend, use_triton
 from ._plain import Plain, Slot
-from ._shards import dtensor_types, refuse_hidden_shards, shard_groups
+from ._shards import dtensor_types, local_part, refuse_hidden_shards, shard_groups
 
 _SETTINGS = ("max_grad_norm", "decay", "backend")
 
@@ -36,6 +36,8 @@ class AdamW(torch.optim.Optimizer):
 
     # GradScaler then hands over `grad_scale` and `found_inf` as device tensors, and does not sync.
     _step_supports_amp_scaling = True
+    # The training guard's hook. It gets the norm, and may set `found_inf` to cancel the update.
+    _after_norm: Callable[[Tensor], None] | None = None
 
     def __init__(
         self,
@@ -90,6 +92,8 @@ class AdamW(torch.optim.Optimizer):
             refuse_hidden_shards(params)
         batches = self._batches()
         scale = self._gradient_scale(batches, params[0].device) if params else None
+        if self._after_norm is not None and self.max_grad_norm is not None and self.grad_norm is not None:
+            self._after_norm(self.grad_norm)
         found_inf = getattr(self, "found_inf", None)
         for group, device, _, tensors in batches:
             lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
@@ -117,13 +121,11 @@ class AdamW(torch.optim.Optimizer):
                 if grad is None:
                     continue
                 if grad.is_sparse:
-                    raise RuntimeError(
-                        "AdamW takes no sparse gradients. Build the embedding with sparse=False."
-                    )
+                    raise RuntimeError("AdamW takes no sparse gradients. Build embeddings with sparse=False.")
                 mean, square, step = self._state_of(param)
                 if isinstance(param, dtensor):
                     shards = shard_groups(param, grad)  # type: ignore[assignment]
-                    param, grad, mean, square = (x.to_local() for x in (param, grad, mean, square))
+                    param, grad, mean, square = map(local_part, (param, grad, mean, square))
                 dense = param.is_contiguous() and mean.is_contiguous() and square.is_contiguous()
                 slot = (param, grad.contiguous() if dense else grad, mean, square, step, seed)
                 kinds[param.device, shards, dense, param.dtype, grad.dtype].append(slot)
@@ -147,7 +149,7 @@ class AdamW(torch.optim.Optimizer):
         mean, square, step = state["exp_avg"], state["exp_avg_sq"], state["step"]
         if not mean.shape == square.shape == param.shape:
             raise RuntimeError(
-                f"AdamW holds state of shape {tuple(mean.shape)} for a parameter of shape {tuple(param.shape)}. "
+                f"AdamW holds state of shape {tuple(mean.shape)} for a parameter of {tuple(param.shape)}. "
                 "Load the state that was saved with this model, or build a new optimizer."
             )
         if not (mean.dtype is square.dtype is param.dtype and mean.device == square.device == device):

@@ -13,11 +13,15 @@ def dtensor_types() -> tuple[type, ...]:
     return (module.DTensor,) if module else ()
 
 
+def local_part(x: Any) -> Tensor:
+    return x.to_local()
+
+
 def shard_groups(param: Any, grad: Any) -> tuple[Any, ...]:
     """The process groups over which a DTensor is split."""
     if grad.placements != param.placements or any(place.is_partial() for place in param.placements):
         raise RuntimeError(
-            f"AdamW got a DTensor placed as {param.placements} whose gradient is placed as {grad.placements}. "
+            f"AdamW got a DTensor placed as {param.placements}, and its gradient as {grad.placements}. "
             "Call `param.grad = param.grad.redistribute(placements=param.placements)` before the step."
         )
     mesh = param.device_mesh
@@ -38,6 +42,6 @@ def refuse_hidden_shards(params: list[Tensor]) -> None:
             )
         if not isinstance(param, nn.Parameter):
             raise RuntimeError(
-                "AdamW(max_grad_norm=...) got a tensor that is no nn.Parameter in a job of several ranks. It may "
-                "be a shard, as DeepSpeed's ZeRO makes. Leave max_grad_norm out and let the framework clip."
+                "AdamW(max_grad_norm=...) got a tensor that is no nn.Parameter in a job of several ranks. "
+                "It may be a shard, as in DeepSpeed's ZeRO. Leave max_grad_norm out; let the framework clip."
             )

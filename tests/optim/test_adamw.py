@@ -196,6 +196,16 @@ def test_grad_scaler_unscales_clips_and_skips(backend, unscale_first):
 
 
 @backends
+def test_a_hook_that_sees_the_norm_can_cancel_the_step(backend):
+    (param,) = parameters(shapes=[(3,)])
+    before, optimizer = param.detach().clone(), AdamW([param], max_grad_norm=1.0, backend=backend)
+    optimizer._after_norm = lambda norm: setattr(optimizer, "found_inf", (~norm.isfinite()).float())
+    param.grad = torch.full_like(param, math.inf)
+    optimizer.step()
+    assert torch.equal(param, before) and not any(x.any() for x in optimizer.state[param].values())
+
+
+@backends
 def test_closure_copies_and_stale_graphs(backend):
     (param,) = parameters(shapes=[(3,)])
     optimizer = AdamW([param], max_grad_norm=1.0, backend=backend)

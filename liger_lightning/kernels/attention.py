@@ -1,0 +1,158 @@
+"""Causal flash attention over segments of any length, with ALiBi, windows and grouped heads.
+
+A program owns OWN tokens of one head and walks the other side STEP tokens at a time. Backward has one kernel
+for queries and one for keys and values, so it needs no atomics and gives the same bits on every run.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .attention_backward import _attention_keys_backward_kernel, _attention_queries_backward_kernel
+from .attention_tiles import VARYING, add_product, biased, columns_of, find_block, pairs, tile
+from .launch import launch, power_of_two, program_index
+
+# (OWN, STEP, warps, stages) for forward, the queries' backward and the keys' backward. STEP divides OWN, and
+# the keys' STEP divides the queries' OWN.
+# On Hopper in half precision, by head size:
+HOPPER_BLOCKS = {
+    64: ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
+    128: ((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+    256: ((128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 8, 2)),
+}
+# Elsewhere, by the bytes of a head. These fit the 99 KiB of shared memory that small cards have.
+SMALL_BLOCKS = {
+    128: ((64, 64, 4, 3), (64, 64, 4, 2), (64, 64, 4, 2)),
+    256: ((128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 8, 2)),
+    512: ((32, 32, 4, 2), (32, 16, 4, 2), (32, 16, 8, 2)),
+    1024: ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
+}
+
+
+@triton.jit(do_not_specialize=VARYING)
+def _attention_forward_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    bounds: tl.tensor,
+    columns: tl.tensor,
+    slopes: tl.tensor,
+    segments: tl.tensor,
+    tokens: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    scale2: tl.tensor,
+    Q_ROW: tl.constexpr,
+    K_ROW: tl.constexpr,
+    V_ROW: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    # Late queries see the most keys, so they go first and the short programs fill the tail.
+    program = tl.num_programs(0) - 1 - program_index(0)
+    head = program % HEADS
+    _segment, start, length, first = find_block(bounds, segments, program // HEADS, OWN)
+    if first >= length:
+        return
+    k += start * K_ROW + head // GROUP * SIZE
+    v += start * V_ROW + head // GROUP * SIZE
+    at, live = tile(q + start * Q_ROW + head * SIZE, first, length, Q_ROW, OWN, SIZE, WIDTH, True)
+    queries = tl.load(at, live, 0.0)
+    rows, places = first + tl.arange(0, OWN), columns_of(columns, start, first, length, OWN)
+    slope = 0.0 if slopes is None else tl.load(slopes + head) / scale
+    oldest = 0 if window is None else tl.maximum(first - window + 1, 0) // STEP * STEP
+
+    peak = tl.full((OWN,), -1e30, tl.float32)  # Finite, because a window can hide a whole tile from a row.
+    total, result = tl.zeros((OWN,), tl.float32), tl.zeros((OWN, WIDTH), tl.float32)
+    for DIAGONAL in tl.static_range(2):
+        end = tl.minimum(first + OWN, length) if DIAGONAL else first
+        for key in range(first if DIAGONAL else oldest, end, STEP):
+            keys_at, keys_live = tile(k, key, length, K_ROW, STEP, SIZE, WIDTH, DIAGONAL)
+            dots = pairs(queries, tl.load(keys_at, keys_live, 0.0))
+            distance = places[:, None] - columns_of(columns, start, key, length, STEP)[None, :]
+            dots = biased(dots, distance, slopes, slope, window)
+            if DIAGONAL:
+                dots = tl.where((rows - key)[:, None] >= tl.arange(0, STEP)[None, :], dots, -float("inf"))
+            higher = tl.maximum(peak, tl.max(dots, 1) * scale2)
+            weights, fade = tl.exp2(dots * scale2 - higher[:, None]), tl.exp2(peak - higher)
+            peak, total = higher, total * fade + tl.sum(weights, 1)
+            values_at, _ = tile(v, key, length, V_ROW, STEP, SIZE, WIDTH, DIAGONAL)
+            result = add_product(weights, tl.load(values_at, keys_live, 0.0), result * fade[:, None])
+
+    total = tl.where(rows < length, total, 1.0)
+    tl.store(log_sums + head * tokens + start + rows, peak + tl.log2(total), rows < length)
+    at, live = tile(out + (start * HEADS + head) * SIZE, first, length, HEADS * SIZE, OWN, SIZE, WIDTH, True)
+    tl.store(at, (result / total[:, None]).to(out.dtype.element_ty), live)
+
+
+@cache
+def _is_hopper(device: torch.device) -> bool:
+    return (
+        device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9 and not torch.version.hip
+    )
+
+
+class Attention:
+    """The launches for one set of inputs. q is (tokens, heads, size); k and v may have fewer heads."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bounds: Tensor,
+        columns: Tensor | None,
+        slopes: Tensor | None,
+        window: int | None,
+        scale: float,
+    ) -> None:
+        self.tokens, self.heads, size = q.shape
+        self.inputs = [x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q, k, v)]
+        self.segments, width = len(bounds) - 1, max(power_of_two(size), 16)
+        if _is_hopper(q.device) and q.itemsize == 2:
+            self.blocks = HOPPER_BLOCKS[max(width, 64)]
+        else:
+            self.blocks = SMALL_BLOCKS[max(width * q.itemsize, 128)]
+        window = None if window is None else min(window, 2**30)
+        self.shared: tuple[Any, ...] = (
+            *(None if x is None else x.contiguous() for x in (bounds, columns, slopes)),
+            *(self.segments, self.tokens, window, float(scale), scale * math.log2(math.e)),
+            *(x.stride(0) for x in self.inputs),
+            *(self.heads, self.heads // k.shape[1], size, width),
+        )
+
+    def _launch(self, kernel: Any, which: int, heads: int, *tensors: Tensor, **constants: int) -> None:
+        own, step, warps, stages = self.blocks[which]
+        arguments = (*self.inputs, *tensors, *self.shared, own, step)
+        grid = ((self.tokens // own + self.segments) * heads,)
+        launch(kernel, grid, *arguments, **constants, num_warps=warps, num_stages=stages)
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """The output, and each row's log2 of its softmax's denominator as (heads, tokens)."""
+        q = self.inputs[0]
+        out, log_sums = q.new_empty(q.shape), q.new_empty((self.heads, self.tokens), dtype=torch.float32)
+        self._launch(_attention_forward_kernel, 0, self.heads, out, log_sums)
+        return out, log_sums
+
+    def backward(self, grad_out: Tensor, out: Tensor, log_sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        grad_out, slot = grad_out.contiguous(), self.blocks[1][0]
+        grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in self.inputs)
+        statistics = log_sums.new_empty((self.heads, 2, self.tokens // slot + self.segments, slot))
+        tensors = (out, grad_out, grad_q, log_sums, statistics)
+        self._launch(_attention_queries_backward_kernel, 1, self.heads, *tensors)
+        kv_heads = grad_k.shape[1]
+        self._launch(
+            _attention_keys_backward_kernel, 2, kv_heads, grad_out, grad_k, grad_v, statistics, SLOT=slot
+        )
+        return grad_q, grad_k, grad_v

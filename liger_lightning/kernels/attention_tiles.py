@@ -1,0 +1,80 @@
+"""What the attention kernels share: finding a program's tokens, addressing them and scoring them."""
+
+import triton
+import triton.language as tl
+
+# The arguments that change from batch to batch, or from layer to layer.
+VARYING = ["segments", "tokens", "window"]
+
+
+@triton.jit
+def find_block(bounds: tl.tensor, segments: tl.tensor, slot: tl.tensor, OWN: tl.constexpr) -> tl.tuple:
+    """The index, start and length of the segment that `slot` lies in, and the slot's first token in it.
+
+    Segment i takes the slots from bounds[i] // OWN + i on, so that at most one of its slots is empty.
+    """
+    segment = segments * 0 - 1
+    for low in range(0, segments, 128):
+        index = low + tl.arange(0, 128)
+        first_slots = tl.load(bounds + index, index < segments, 0) // OWN + index
+        segment += tl.sum(((first_slots <= slot) & (index < segments)).to(tl.int32))
+    start = tl.load(bounds + segment)
+    first = (slot.to(tl.int32) - start // OWN - segment) * OWN
+    return segment, start.to(tl.int64), tl.load(bounds + segment + 1) - start, first
+
+
+@triton.jit
+def tile(
+    base: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    ROW: tl.constexpr,
+    ROWS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tuple:
+    """The pointers and the mask of ROWS tokens of one head. Only a RAGGED tile may pass the segment's end."""
+    rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    live = tl.full((ROWS, WIDTH), True, tl.int1)
+    if RAGGED:
+        live &= rows < length - first
+    if SIZE < WIDTH:
+        live &= dims < SIZE
+    return base + tl.cast(first, tl.int64) * ROW + (rows * ROW + dims), live
+
+
+@triton.jit
+def columns_of(
+    columns: tl.tensor, start: tl.tensor, first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """The tokens' columns. They are floats, because converting each distance would be slow."""
+    if columns is None:
+        places = tl.cast(first, tl.float32) + tl.arange(0, ROWS).to(tl.float32)
+    else:
+        at = first + tl.arange(0, ROWS)
+        places = tl.load(columns + start + at, at < length, 0).to(tl.float32)
+    return places
+
+
+@triton.jit
+def biased(
+    dots: tl.tensor, distance: tl.tensor, slopes: tl.tensor, slope: tl.tensor, window: tl.tensor
+) -> tl.tensor:
+    """Scores over the softmax scale, which is applied later for free, inside the exponent's multiply-add."""
+    if slopes is not None:
+        dots -= slope * distance
+    if window is not None:
+        dots = tl.where(distance < window, dots, -float("inf"))
+    return dots
+
+
+@triton.jit
+def pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The dot product of each row of `a` with each row of `b`."""
+    return tl.dot(a, tl.trans(b), input_precision="ieee")
+
+
+@triton.jit
+def add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
