@@ -1,8 +1,9 @@
 """The choice between our Triton kernels and the plain PyTorch definitions."""
 
+import importlib
 import os
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -44,3 +45,14 @@ def use_triton(backend: str, x: torch.Tensor) -> bool:
     if x.dtype not in KERNEL_DTYPES and backend == "triton":
         raise TypeError(f"backend='triton' takes float32, bfloat16 or float16, not {x.dtype}. Use backend='auto'.")
     return x.dtype in KERNEL_DTYPES
+
+
+def launch_directly(backend: str, x: torch.Tensor) -> bool:
+    """As `use_triton`, but torch.compile is given the definition, which it fuses with its neighbours."""
+    return not torch.compiler.is_compiling() and use_triton(backend, x)
+
+
+@cache
+def kernels(name: str) -> Any:
+    """A module of `kernels/`, imported on first use because Triton may be missing."""
+    return importlib.import_module(f"liger_lightning.kernels.{name}")

@@ -1,0 +1,67 @@
+"""SwiGLU, GeGLU and GELU."""
+
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ._backend import Backend, kernels, launch_directly
+
+KINDS = ("silu", "gelu", "gelu_tanh")
+
+
+def definition(gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
+    y = F.silu(gate) if kind == "silu" else F.gelu(gate, approximate="tanh" if kind == "gelu_tanh" else "none")
+    return y if up is None else y * up
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.kind = kind
+        return kernels("activation").forward(gate, up, kind)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        dgate, dup = gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)
+        kernels("activation").backward(dy, gate, up, ctx.kind, dgate, dup, None)
+        return dgate, dup, None
+
+
+def activate(gate: Tensor, up: Tensor | None, kind: str, backend: str) -> Tensor:
+    if up is not None and up.shape != gate.shape:
+        raise ValueError(f"gate has shape {tuple(gate.shape)} and up has {tuple(up.shape)}. Give them one shape.")
+    if up is not None and up.dtype != gate.dtype:
+        dtype = torch.promote_types(gate.dtype, up.dtype)
+        gate, up = gate.to(dtype), up.to(dtype)
+    if launch_directly(backend, gate) and gate.ndim and gate.shape[-1]:
+        return _Fused.apply(gate, up, kind)
+    return definition(gate, up, kind)
+
+
+def _gelu_kind(approximate: str) -> str:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate={approximate!r} is unknown. Use 'none' or 'tanh'.")
+    return "gelu" if approximate == "none" else "gelu_tanh"
+
+
+def swiglu(gate: Tensor, up: Tensor, *, backend: Backend = "auto") -> Tensor:
+    """`silu(gate) * up`."""
+    return activate(gate, up, "silu", backend)
+
+
+def geglu(
+    gate: Tensor, up: Tensor, *, approximate: Literal["none", "tanh"] = "none", backend: Backend = "auto"
+) -> Tensor:
+    """`gelu(gate) * up`. Gemma's is `approximate="tanh"`."""
+    return activate(gate, up, _gelu_kind(approximate), backend)
+
+
+def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none", backend: Backend = "auto") -> Tensor:
+    """GELU, exact or by its tanh approximation."""
+    return activate(x, None, _gelu_kind(approximate), backend)

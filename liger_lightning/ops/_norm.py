@@ -1,0 +1,123 @@
+"""RMSNorm and LayerNorm."""
+
+from typing import Any, Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ._backend import Backend, kernels, launch_directly
+from ._precision import widened
+
+RmsForm = Literal["llama", "gemma", "olmo"]
+RMS_FORMS: tuple[RmsForm, ...] = ("llama", "gemma", "olmo")
+
+
+class Norm(NamedTuple):
+    """Which norm: one of the RMSNorm forms, or "layer"."""
+
+    form: str
+    eps: float
+
+    @property
+    def centered(self) -> bool:
+        return self.form == "layer"
+
+    @property
+    def offset(self) -> float:
+        return 1.0 if self.form == "gemma" else 0.0
+
+    def result_dtype(self, x: torch.dtype, weight: Tensor) -> torch.dtype:
+        if self.form == "llama":
+            return torch.promote_types(x, weight.dtype)
+        if self.centered and weight.is_cuda and torch.is_autocast_enabled("cuda"):
+            return torch.promote_types(x, torch.float32)
+        return x
+
+
+def definition(x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+    wide = widened(x)
+    if norm.centered:
+        bias = None if bias is None else bias.to(wide.dtype)
+        y = torch.nn.functional.layer_norm(wide, weight.shape, weight.to(wide.dtype), bias, norm.eps)
+        return y.to(norm.result_dtype(x.dtype, weight))
+    unit = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + norm.eps)
+    if norm.form == "llama":
+        return weight * unit.to(x.dtype)
+    return (unit * (widened(weight) + norm.offset)).to(x.dtype)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, norm: Norm
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        summed = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        y, total, stats = kernels("norm").forward(
+            x, residual, weight, bias, norm.eps, norm.centered, norm.offset, norm.result_dtype(summed, weight)
+        )
+        ctx.save_for_backward(total, weight, bias, stats)
+        ctx.norm = norm
+        return y if residual is None else (y, total)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, dtotal: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        trained = any(ctx.needs_input_grad[2:4])
+        dx, dweight, dbias = kernels("norm").backward(
+            dy, *ctx.saved_tensors, ctx.norm.centered, ctx.norm.offset, trained, dtotal
+        )
+        return dx, dx if ctx.needs_input_grad[1] else None, dweight, dbias, None
+
+
+def normalize(
+    x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm, backend: str, residual: Tensor | None = None
+) -> Any:
+    for name, vector in (("weight", weight), ("bias", bias)):
+        if vector is not None and (x.ndim == 0 or vector.shape != x.shape[-1:]):
+            raise ValueError(
+                f"{name} has shape {tuple(vector.shape)} and x has {tuple(x.shape)}. "
+                "Give one value for each column of x."
+            )
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(f"residual has shape {tuple(residual.shape)}. Give it x's shape, {tuple(x.shape)}.")
+    if launch_directly(backend, x) and x.shape[-1]:
+        return _Fused.apply(x, residual, weight, bias, norm)
+    if residual is None:
+        return definition(x, weight, bias, norm)
+    total = x + residual
+    return definition(total, weight, bias, norm), total
+
+
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float = ..., *, form: RmsForm = ..., residual: None = ..., backend: Backend = ...
+) -> Tensor: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float = ..., *, form: RmsForm = ..., residual: Tensor, backend: Backend = ...
+) -> tuple[Tensor, Tensor]: ...
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    form: RmsForm = "llama",
+    residual: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor | tuple[Tensor, Tensor]:
+    """RMSNorm over the last dimension.
+
+    "llama" returns the wider of x's and the weight's dtypes. "olmo" returns x's. So does "gemma", which
+    scales by `1 + weight`. With `residual`, returns `(rms_norm(x + residual), x + residual)`.
+    """
+    if form not in RMS_FORMS:
+        raise ValueError(f"form={form!r} is unknown. Use one of {RMS_FORMS}.")
+    return normalize(x, weight, None, Norm(form, float(eps)), backend, residual)
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5, *, backend: Backend = "auto"
+) -> Tensor:
+    """LayerNorm over the last dimension. Like PyTorch's, it returns fp32 under autocast on a GPU."""
+    return normalize(x, weight, bias, Norm("layer", float(eps)), backend)

@@ -1,0 +1,43 @@
+"""Which dtype work is done in, and matrix products whose result is wider than their operands."""
+
+import torch
+from torch import Tensor
+
+_CUBLAS_WIDENS = "dtype" in torch.ops.aten.mm.overloads()
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in fp32, or in float64 if it is that already."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which `F.linear` would multiply `x` here."""
+    device = x.device.type
+    if x.dtype != torch.float64 and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return x.dtype
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast(x.device.type, enabled=False)
+
+
+def _widens(a: Tensor, dtype: torch.dtype) -> bool:
+    return _CUBLAS_WIDENS and a.is_cuda and dtype == torch.float32 and a.dtype.itemsize == 2
+
+
+def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    """`a @ b` in `dtype`, straight from cuBLAS's fp32 sums where torch offers that."""
+    if _widens(a, dtype):
+        return torch.ops.aten.mm.dtype(a, b, dtype)
+    return torch.mm(a, b).to(dtype)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if total.dtype == a.dtype:
+        total.addmm_(a, b)
+    elif _widens(a, total.dtype):
+        torch.ops.aten.addmm.dtype_out(total, a, b, total.dtype, out=total)
+    else:
+        total += torch.mm(a, b)

@@ -1,0 +1,45 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from liger_lightning import ops
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_every_kernel_builds_for_sm80_and_sm90():
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile_ahead", "80", "90"]
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    built = {(name, target) for name, target, size in map(str.split, run.stdout.splitlines()) if int(size)}
+    source = "".join(path.read_text() for path in (ROOT / "liger_lightning/kernels").glob("*.py"))
+    launched = set(re.findall(r"\blaunch\(\s*(\w+),", source))
+    assert built == {(name, target) for name in launched for target in ("80", "90")}
+
+
+@pytest.mark.gpu
+def test_fifty_lengths_compile_nothing_new(monkeypatch):
+    from liger_lightning.kernels import launch
+
+    builds = set()
+    monkeypatch.setattr(launch, "_run", lambda kernel, grid, args, constants: builds.add(kernel[grid](*args, **constants).hash))
+
+    def step(length):
+        x = torch.randn(2, length, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        weight = torch.randn(96, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        q = ops.swiglu(ops.rms_norm(x, weight[0]), ops.layer_norm(x, weight[1])).unflatten(2, (2, 32))
+        table = x.detach()[:1, :, :32]
+        hidden = sum(ops.rope(q.transpose(1, 2), q.transpose(1, 2), table, table)).transpose(1, 2).flatten(2)
+        ops.linear_cross_entropy(hidden, weight, torch.randint(96, (2, length), device="cuda")).backward()
+
+    step(7)
+    first = set(builds)
+    for length in range(2, 52):
+        step(length)
+    assert first and builds == first
