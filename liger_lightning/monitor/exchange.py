@@ -1,0 +1,91 @@
+"""Getting a step's numbers from the device, and from the other ranks, without stalling the GPU."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Table = dict[str, list[float]]
+"""For each name, its value on every rank."""
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def gather_objects(value: Any) -> list[Any]:
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+class Readout:
+    """A tensor on its way to the host. Reading it waits for the work queued before it, not for later work."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._arrived = None
+        if tensor.is_cuda:
+            self._host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+            self._host.copy_(tensor, non_blocking=True)
+            self._arrived = torch.cuda.Event()
+            self._arrived.record(torch.cuda.current_stream(tensor.device))
+        else:
+            self._host = tensor.cpu()
+
+    def read(self) -> Any:
+        if self._arrived is not None and not self._arrived.query():
+            self._arrived.synchronize()
+        return self._host.tolist()
+
+
+class Row:
+    """This rank's numbers for one step, as one vector, so that one collective and one copy carry them all."""
+
+    def __init__(self, values: Mapping[str, float | Tensor], device: torch.device) -> None:
+        if device.type == "mps":  # It has no float64.
+            device = torch.device("cpu")
+        numbers = {name: value for name, value in values.items() if not isinstance(value, Tensor)}
+        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        host = torch.tensor(list(numbers.values()), dtype=torch.float64, device="cpu")
+        if device.type == "cuda":
+            host = host.pin_memory()
+        self.names = [*numbers, *tensors]
+        self._vector = torch.cat(
+            [
+                host.to(device, non_blocking=True),
+                *(t.to(device).double().reshape(1) for t in tensors.values()),
+            ]
+        )
+
+    def set(self, name: str, value: Tensor) -> None:
+        self._vector[self.names.index(name)].copy_(value.reshape(()))
+
+    def gather(self) -> "Gathered":
+        matrix = self._vector[None]
+        if world_size() > 1:
+            # A sum over rows of zeros, because gloo gathers no CUDA tensors.
+            matrix = self._vector.new_zeros(world_size(), len(self.names))
+            matrix[rank()] = self._vector
+            dist.all_reduce(matrix)
+        return Gathered(self.names, matrix)
+
+
+class Gathered:
+    """Every rank's row."""
+
+    def __init__(self, names: list[str], matrix: Tensor) -> None:
+        self._names, self._matrix = names, matrix
+        self._readout = Readout(matrix.T.contiguous())
+
+    def on_device(self, name: str) -> Tensor:
+        return self._matrix[:, self._names.index(name)]
+
+    def read(self) -> Table:
+        return dict(zip(self._names, self._readout.read(), strict=True))

@@ -1,0 +1,98 @@
+"""The FLOPs that training a model needs, whatever the implementation recomputes or saves.
+
+A matrix costs 2 FLOPs an element and token forward, 2 more to pass the gradient on, and 2 more if it is
+trained. Attention costs 2 FLOPs for each pair of tokens and element of a query and of a value, and twice
+that backward.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from liger_lightning.monitor.models import setting, text_config
+
+_OTHER_MODALITY = re.compile(r"vision|visual|audio")
+
+
+@dataclass(frozen=True)
+class FlopCosts:
+    per_token: float
+    per_pair: float
+    per_window_pair: float
+    window: int | None
+
+    def total(self, tokens: float, pairs: float, window_pairs: float) -> float:
+        return self.per_token * tokens + self.per_pair * pairs + self.per_window_pair * window_pairs
+
+
+def flop_costs(model: Any) -> FlopCosts | None:
+    """None where the model is not one stack of transformer layers."""
+    if model is None or getattr(model.config, "is_encoder_decoder", False):
+        return None
+    config = text_config(model)
+    layers = setting(config, "num_hidden_layers", "n_layers", "n_layer")
+    heads = setting(config, "num_attention_heads", "n_heads", "n_head")
+    width = setting(config, "hidden_size", "d_model", "n_embd")
+    if not all(isinstance(value, int) for value in (layers, heads, width)):
+        return None
+
+    query_size = setting(config, "qk_head_dim", "head_dim") or width // heads
+    value_size = setting(config, "v_head_dim") or query_size
+    per_pair = 3 * 2 * heads * (query_size + value_size)
+    window = setting(config, "sliding_window") if getattr(config, "use_sliding_window", True) else None
+    kinds = setting(config, "layer_types") or ["sliding_attention" if window else "full_attention"] * layers
+    return FlopCosts(
+        per_token=_matrix_flops(model, config),
+        per_pair=per_pair * sum(kind in ("full_attention", "attention") for kind in kinds),
+        per_window_pair=per_pair * sum(kind == "sliding_attention" for kind in kinds),
+        window=window,
+    )
+
+
+def _matrix_flops(model: nn.Module, config: Any) -> float:
+    config = getattr(config, "ffn_config", config)
+    experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+    active = setting(config, "num_experts_per_tok", "moe_top_k", "moe_topk", "moe_k")
+    routed_share = active / experts if isinstance(active, int) and isinstance(experts, int) else 1.0
+
+    flops, passes_gradient = 0.0, False
+    for path, module, shape, trainable in _weights(model):
+        if _OTHER_MODALITY.search(path):
+            continue
+        is_lookup = isinstance(module, nn.Embedding) or "lora_embedding" in path
+        if len(shape) >= 2 and not is_lookup and not path.endswith("bias"):
+            is_routed = "experts" in path.split(".") or (len(shape) == 3 and shape[0] == experts)
+            flops += (
+                2 * (1 + passes_gradient + trainable) * math.prod(shape) * (routed_share if is_routed else 1)
+            )
+        # No gradient flows below the first trainable weight.
+        passes_gradient |= trainable
+    return flops
+
+
+def _weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, Sequence[int], bool]]:
+    """Each use of a weight, with its whole shape even where it is tied, quantised or sharded."""
+    flattened = _flattened_by_fsdp(model)
+    for path, module in model.named_modules():
+        own = {name: (p.shape, p.requires_grad) for name, p in module.named_parameters(recurse=False)}
+        own.pop("_flat_param", None)
+        for name, (shape, trainable) in {**own, **flattened.get(module, {})}.items():
+            if name == "weight" and isinstance(module, nn.Linear):
+                shape = (module.out_features, module.in_features)
+            yield f"{path}.{name}", module, shape, trainable
+
+
+def _flattened_by_fsdp(model: nn.Module) -> dict[nn.Module, dict[str, Any]]:
+    """FSDP1 leaves flat shards on the modules, and keeps their shapes on each unit's flat parameter."""
+    found: dict[nn.Module, dict[str, Any]] = {}
+    for unit in model.modules():
+        flat = getattr(unit, "_flat_param", None)
+        for index, (name, module, _) in enumerate(getattr(flat, "_param_infos", ())):
+            assert flat is not None
+            source = flat if flat._params is None else flat._params[index]
+            found.setdefault(module, {})[name] = (flat._shapes[index], source.requires_grad)
+    return found

@@ -1,0 +1,51 @@
+"""Reading gradients without a host sync, and the ways to keep an optimizer from applying them."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from liger_lightning.monitor.models import local
+
+
+class GradientNorms:
+    """The norm of this rank's share of each gradient, in one pass."""
+
+    def __init__(self, parameters: Iterable[Tensor], device: torch.device) -> None:
+        groups = defaultdict(list)
+        for parameter in parameters:
+            if parameter.grad is not None and (gradient := local(parameter.grad)).numel():
+                groups[gradient.device, gradient.dtype].append((parameter, gradient))
+        self.parameters = [parameter for group in groups.values() for parameter, _ in group]
+        norms = [torch.zeros(0, dtype=torch.float32, device=device)]
+        with torch.no_grad():
+            for (_, dtype), group in groups.items():
+                wide = torch.promote_types(
+                    dtype, torch.float32
+                )  # A norm overflows fp16 long before its terms.
+                found = torch._foreach_norm([gradient for _, gradient in group], 2, dtype=wide)
+                norms.append(torch.stack(found).to(device, torch.float32))
+        self.values = torch.cat(norms)
+
+
+def shares_its_norm(optimizer: Any) -> bool:
+    """Our AdamW computes the norm to clip by, and calls `_after_norm` before it updates."""
+    return hasattr(type(optimizer), "_after_norm") and optimizer.max_grad_norm is not None
+
+
+def skips_on_device(optimizer: Optimizer) -> bool:
+    """Whether the optimizer obeys a `found_inf` attribute, as it would from a GradScaler."""
+    # Not fused SGD: a skipped first step leaves its momentum uninitialised.
+    is_fused_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(
+        group["fused"] for group in optimizer.param_groups
+    )
+    return is_fused_adam or hasattr(type(optimizer), "_after_norm")
+
+
+def drop_gradients(parameters: Iterable[Tensor]) -> None:
+    """Every optimizer passes over a parameter that has none, its decay and moments included."""
+    for parameter in parameters:
+        parameter.grad = None

@@ -1,0 +1,235 @@
+"""Keeping non-finite steps from the weights, and warning when learning cannot be happening."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from liger_lightning.monitor import exchange, gradients, learning
+from liger_lightning.monitor.arguments import require_count, require_flag, require_positive
+from liger_lightning.monitor.evidence import Evidence
+from liger_lightning.monitor.exchange import Gathered
+from liger_lightning.monitor.instrument import Instrument, Run, Step
+from liger_lightning.monitor.models import named_parameters, parameters_of, text_config, trained_model
+from liger_lightning.monitor.watchdog import Watchdog
+
+Exchange = Callable[[Tensor], Gathered]
+"""Sends this rank's row with a probe in it: a number that is finite only if its loss and gradients are."""
+_SHORT_EPOCH = 0.9
+
+
+class NonFiniteError(RuntimeError):
+    """A loss or a gradient was not finite. The weights are those from before the step."""
+
+
+class Guard(Instrument):
+    def __init__(self, max_skipped_steps: int, stall_timeout: float | None, pretrained: bool | None) -> None:
+        require_count("max_skipped_steps", max_skipped_steps, least=0)
+        if stall_timeout is not None:
+            require_positive("stall_timeout", stall_timeout, "a number of seconds, or None for no watch")
+        if pretrained is not None:
+            require_flag("pretrained", pretrained)
+        super().__init__(skipped_steps=0, unsupervised_batches=0)
+        self._max_skipped_steps, self._stall_timeout = max_skipped_steps, stall_timeout
+        self._pretrained = pretrained
+        self._watchdog: Watchdog | None = None
+        self._armed: list[Optimizer] = []
+        self.findings: list[dict[str, Any]] = []
+
+    def start(self, run: Run) -> None:
+        super().start(run)
+        self._step = run.steps_done + 1
+        self._names: dict[Tensor, str] = {p: name for name, p in named_parameters(run.model).items()}
+        self._checks: list[learning.GradientCheck | learning.MovementCheck] = [
+            learning.GradientCheck(self._names, run.device, self._warn),
+            learning.MovementCheck(self._names, run.device, self._warn),
+        ]
+        self._short_epoch_seen = False
+        self._fault: str | None = None
+        self.step_starts()
+        learning.check_optimizers(self._names, run.optimizers(), self._warn)
+        if self._stall_timeout is not None:
+            self._watchdog = Watchdog(self._stall_timeout, run.hides_other_ranks, self._note_stall)
+
+    def run_ends(self) -> None:
+        self._step -= 1
+        for check in self._checks:
+            check.run_ends()
+
+    def stop(self) -> None:
+        super().stop()
+        self.step_starts()
+        self._names, self._checks = {}, []
+        if self._watchdog:
+            self._watchdog.stop()
+        self._watchdog = None
+
+    def beat(self) -> None:
+        if self._watchdog:
+            self._watchdog.beat()
+
+    def step_starts(self) -> None:
+        self.disarm()
+        self.evidence = Evidence()
+        self._measured: set[int] = set()
+        self._gradient_probe: Tensor | None = None
+
+    def columns(self) -> dict[str, float | Tensor]:
+        losses = self.evidence.losses or [torch.zeros((), device=self.run.device)]
+        self._loss = torch.stack(losses).mean()
+        return {"loss": self._loss, "probe": 0.0}
+
+    def measure(self, optimizer: Optimizer) -> None:
+        """Call before clipping, which spreads one NaN to every gradient or hides an infinity."""
+        if id(optimizer) not in self._measured:
+            self._measured.add(id(optimizer))
+            norms = gradients.GradientNorms(parameters_of([optimizer]), self.run.device)
+            self.evidence.norms.append(norms)
+            self._add_to_probe(norms.values.sum())
+
+    def probe(self) -> Tensor:
+        return self._loss if self._gradient_probe is None else self._loss + self._gradient_probe
+
+    def gate(self, optimizer: Any, send: Exchange, keeps_gradients: bool) -> None:
+        """The last moment before an update: make sure that it does nothing if any rank has a fault."""
+        for check in self._checks:
+            check.before_update(optimizer)
+
+        def flag_on_device() -> None:
+            optimizer.found_inf = send(self.probe()).on_device("probe").sum().mul(0).ne(0).float()
+
+        def after_norm(norm: Tensor) -> None:
+            self._add_to_probe(norm.reshape(()))
+            flag_on_device()
+
+        # A GradScaler owns `found_inf`.
+        on_device = self.run.scaler is None and gradients.skips_on_device(optimizer)
+        if on_device:
+            self._armed.append(optimizer)
+        if on_device and gradients.shares_its_norm(optimizer) and keeps_gradients:
+            optimizer._after_norm = after_norm
+        else:
+            self.measure(optimizer)
+            if on_device:
+                flag_on_device()
+            elif not _all_finite(send(self.probe()).read()["probe"]):
+                gradients.drop_gradients(parameters_of([optimizer]))
+        self._measured.discard(id(optimizer))
+
+    def disarm(self) -> None:
+        while self._armed:
+            attributes = vars(self._armed.pop())
+            attributes.pop("found_inf", None)
+            attributes.pop("_after_norm", None)
+
+    def read(self, step: Step) -> dict[str, float]:
+        self._step = step.number
+        self.beat()
+        updated = _all_finite(step.table["probe"])
+        self._count_unsupervised(step)
+        if not updated and not self._is_scaling_overflow(step):
+            self._handle_fault(step)
+        if step.number == 1:
+            self._check_first_loss(sum(step.table["loss"]) / len(step.table["loss"]))
+        for check in self._checks:
+            check.step_ends(updated)
+        self._step += 1
+        self.progress_bar = {"skipped": skipped} if (skipped := self.totals["skipped_steps"]) else {}
+        return {f"guard/{name}": total for name, total in self.totals.items()}
+
+    def raise_fault(self) -> None:
+        if self._fault:
+            raise NonFiniteError(self._fault)
+
+    def epoch_ends(self, batches: int, planned: float) -> None:
+        if batches < _SHORT_EPOCH * planned < math.inf and not self._short_epoch_seen:
+            self._short_epoch_seen = True
+            self._warn(
+                "short_epoch",
+                f"An epoch ended after {batches} of its {planned} planned batches, so the schedule and "
+                "the time left are off. The loader's len() should count the batches that it yields, "
+                "after packing and filtering.",
+                self._step - 1,
+            )
+
+    def _add_to_probe(self, value: Tensor) -> None:
+        value = value.to(self.run.device)
+        self._gradient_probe = value if self._gradient_probe is None else self._gradient_probe + value
+
+    def _is_scaling_overflow(self, step: Step) -> bool:
+        # Once the scale has fallen below 1, scaling is not what makes the gradients overflow.
+        scaler = self.run.scaler
+        return scaler is not None and _all_finite(step.table["loss"]) and scaler.get_scale() >= 1
+
+    def _handle_fault(self, step: Step) -> None:
+        if not self.evidence.norms:
+            for optimizer in self.run.optimizers():
+                self.measure(optimizer)
+        by_rank = exchange.gather_objects(self.evidence.causes(self._names))
+        # The gradients of all ranks go bad together, so the rank whose loss went bad tells most.
+        bad_losses = [rank for rank, loss in enumerate(step.table["loss"]) if not math.isfinite(loss)]
+        rank = (bad_losses or [rank for rank, causes in enumerate(by_rank) if causes] or [0])[0]
+        causes = by_rank[rank] or ["the norm of the gradients is not finite"]
+        if step.table["unsupervised_batches"][rank]:
+            causes.insert(1, "a batch has no supervised token")
+        where = f" on rank {rank}" if len(by_rank) > 1 else ""
+        message = f"At step {step.number}{where}, {'; '.join(causes)}. The update was not applied."
+
+        skipped, allowed = int(self.totals["skipped_steps"]), self._max_skipped_steps
+        if skipped < allowed:
+            self.totals["skipped_steps"] += 1
+            self._warn("skipped_step", f"{message} That is skip {skipped + 1} of at most {allowed}.")
+            return
+        if allowed:
+            self._fault = f"{message} All {allowed} skips of max_skipped_steps are used."
+        else:
+            self._fault = f"{message} To skip a few such steps, set TrainingGuard's max_skipped_steps."
+        self._note("non_finite", self._fault)
+
+    def _count_unsupervised(self, step: Step) -> None:
+        before = int(self.totals["unsupervised_batches"])
+        total = before + int(sum(step.table["unsupervised_batches"]) / self.run.ranks_per_batch)
+        self.totals["unsupervised_batches"] = total
+        # At the 1st, the 10th, the 100th and so on.
+        if total and (not before or len(str(total)) > len(str(before))):
+            ranks = [str(rank) for rank, count in enumerate(step.table["unsupervised_batches"]) if count]
+            self._warn(
+                "no_supervised_tokens",
+                f"A batch on rank {learning.listing(ranks)} has no supervised token ({total} so far). "
+                "Check that truncation leaves the answer, and that the label mask fits the template.",
+            )
+
+    def _check_first_loss(self, loss: float) -> None:
+        model = trained_model(self.run.model)
+        vocabulary = None if model is None else getattr(text_config(model), "vocab_size", None)
+        if not vocabulary or not (
+            model.config.name_or_path if self._pretrained is None else self._pretrained
+        ):
+            return
+        # Far above chance, it is another kind of loss, such as a sum.
+        if 0.95 <= loss / math.log(vocabulary) <= 3:
+            self._warn(
+                "random_first_loss",
+                f"The first loss is {loss:.2f}, and random weights give {math.log(vocabulary):.2f}. "
+                "Check that the pretrained weights were loaded and that the tokenizer is the model's own. "
+                "When training from scratch, pass pretrained=False.",
+            )
+
+    def _note_stall(self) -> None:
+        self._note("stall", f"No step ended for {self._stall_timeout:g} s. Each rank printed its stack.")
+
+    def _note(self, kind: str, message: str, step: int | None = None) -> None:
+        self.findings.append({"step": self._step if step is None else step, "kind": kind, "message": message})
+
+    def _warn(self, kind: str, message: str, step: int | None = None) -> None:
+        self._note(kind, message, step)
+        if exchange.rank() == 0:
+            warnings.warn(f"TrainingGuard: {message}", stacklevel=2)
+
+
+def _all_finite(values: list[float]) -> bool:
+    return math.isfinite(sum(values))

@@ -1,0 +1,78 @@
+"""What the three monitors have in common: the run that they are told of, and the steps that they read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from liger_lightning.monitor.exchange import Table
+
+STATE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    """A fit, as an adapter describes it."""
+
+    model: nn.Module
+    device: torch.device
+    optimizers: Callable[[], Sequence[Optimizer]]
+    steps_done: int
+    scaler: Any
+    """The GradScaler, where fp16 losses are scaled."""
+    ranks_per_batch: int
+    """More than 1 under tensor parallelism, where several ranks see the same batch."""
+    syncs_every_step: bool
+    """Whether the trainer itself waits for the GPU at the end of a step."""
+    hides_other_ranks: bool
+    """Whether the launcher shows only the output of rank 0."""
+    smaller_batch: str
+    """How this trainer's user makes the microbatch smaller."""
+    shard: str
+    """How this trainer's user turns FSDP on."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """An optimizer step that has ended."""
+
+    number: int
+    planned: float | None
+    seconds: float
+    evaluation_seconds: float
+    table: Table
+
+
+class Instrument:
+    """`totals` is all that a checkpoint keeps."""
+
+    def __init__(self, **totals: float) -> None:
+        self.totals = totals
+        self.progress_bar: dict[str, float] = {}
+
+    def start(self, run: Run) -> None:
+        self.run = run
+        if run.steps_done == 0:
+            self.totals = dict.fromkeys(self.totals, 0)
+
+    def read(self, step: Step) -> dict[str, float]:
+        """The metrics to log."""
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        """Let go of the model, so that a callback does not keep it alive."""
+        vars(self).pop("run", None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": STATE_VERSION, **self.totals}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # Composer's own MemoryMonitor stores an empty state under the same name.
+        if state.get("format_version", STATE_VERSION) > STATE_VERSION:
+            raise ValueError(
+                "A newer liger-lightning wrote this checkpoint's monitor state. Upgrade to resume it."
+            )
+        self.totals = {name: state.get(name, 0) for name in self.totals}

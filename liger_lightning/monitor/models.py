@@ -1,0 +1,52 @@
+"""Finding the Hugging Face model, and its parameters, inside whatever a trainer holds."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+_WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+_NOT_CAUSAL = re.compile(r"For(MaskedLM|TokenClassification|SequenceClassification|QuestionAnswering)")
+
+
+def trained_model(root: nn.Module) -> Any:
+    """The outermost transformers model with a trainable parameter, which a teacher has not; or None."""
+    for module in root.modules():
+        is_hugging_face = any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+        if is_hugging_face and any(parameter.requires_grad for parameter in module.parameters()):
+            return module
+    return None
+
+
+def text_config(model: Any) -> Any:
+    return model.config.get_text_config()
+
+
+def is_causal(model: Any) -> bool:
+    """Whether each token sees only those before it, and predicts the next one's label."""
+    if model is None:
+        return True
+    return not (
+        getattr(model.config, "is_encoder_decoder", False) or _NOT_CAUSAL.search(type(model).__name__)
+    )
+
+
+def setting(config: Any, *names: str) -> Any:
+    """The first of `names` that the config sets: families name one thing in several ways."""
+    return next((value for name in names if (value := getattr(config, name, None))), None)
+
+
+def named_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
+    return {_WRAPPERS.sub("", name): parameter for name, parameter in root.named_parameters()}
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The numbers that this rank holds."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor._values() if tensor.is_sparse else tensor

@@ -1,0 +1,214 @@
+"""Following a fit for all the monitors at once, so that together they read the device once a step.
+
+An adapter tells the observer of batches, losses and pauses. The observer wraps `optimizer.step` to learn of
+the last moment before an update. There it sends every number of the step to the host in one copy, and it
+reads that copy when the step ends, while the GPU is still busy with the update.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from liger_lightning.monitor import exchange, out_of_memory
+from liger_lightning.monitor.exchange import Gathered, Row
+from liger_lightning.monitor.guard import Guard
+from liger_lightning.monitor.instrument import Instrument, Run, Step
+from liger_lightning.monitor.memory import Memory
+from liger_lightning.monitor.models import is_causal, trained_model
+from liger_lightning.monitor.patches import Patches
+from liger_lightning.monitor.stopwatch import Stopwatch
+from liger_lightning.monitor.throughput import Throughput
+from liger_lightning.monitor.tokens import TokenCounter, named_tensors
+
+_Kind = TypeVar("_Kind", bound=Instrument)
+Log = Callable[[dict[str, float], dict[str, float]], None]
+"""Takes the metrics for the loggers, and those for the progress bar."""
+
+
+class Observer:
+    def __init__(
+        self,
+        instruments: Sequence[Instrument],
+        run: Run,
+        keeps_gradients: bool = True,
+        on_error: Callable[[BaseException], None] | None = None,
+    ) -> None:
+        """`keeps_gradients`: whether they last until the step ends. `on_error` hears of errors in a step."""
+        self._instruments, self._run = instruments, run
+        self._keeps_gradients, self._on_error = keeps_gradients, on_error
+        throughput = _only(Throughput, instruments)
+        self._memory, self._guard = _only(Memory, instruments), _only(Guard, instruments)
+        for instrument in instruments:
+            instrument.start(run)
+        window = throughput.costs.window if throughput and throughput.costs else None
+        self._counter = TokenCounter(is_causal(trained_model(run.model)), window)
+        runs_ahead = run.device.type == "cuda" and not run.syncs_every_step
+        self.stopwatch = Stopwatch(run.device if runs_ahead else None)
+        self.patches = Patches()
+        self._in_step = False
+        self._uncounted: list[dict[str, Tensor]] = []
+        self._row: Row | None = None
+        self._sent: Gathered | None = None
+
+    def step_starts(self) -> None:
+        """Starts the step afresh, which forgets an attempt that ran out of memory."""
+        self._in_step = True
+        self._counter.reset()
+        self._uncounted, self._row, self._sent = [], None, None
+        for optimizer in self._run.optimizers():
+            self.patches.wrap(optimizer, "step", functools.partial(self._step_optimizer, optimizer))
+        for instrument in (self._memory, self._guard):
+            if instrument:
+                instrument.step_starts()
+
+    def batch_starts(self, batch: Any) -> None:
+        if not self._in_step:
+            self.step_starts()
+        # Counted after the forward is queued, when the GPU is not waiting for the host.
+        self._uncounted.append(dict(named_tensors(batch)))
+        self._row = None
+
+    def backward_starts(self, loss: Tensor) -> None:
+        """The mean of a step's losses should be the step's loss."""
+        self._row = None
+        if self._memory:
+            self._memory.backward_starts()
+        if self._guard:
+            self._guard.evidence.losses.append(loss.detach().float().mean())
+        self._count_batches()
+
+    def add_loss_terms(self, terms: Any) -> None:
+        if self._guard:
+            self._guard.evidence.add_terms(terms)
+
+    def clipping_starts(self, optimizer: Optimizer) -> None:
+        if self._guard:
+            self._guard.measure(optimizer)
+
+    def gradients_ready(self) -> Row:
+        """Lays out the row. An adapter may call it early, while the GPU is still in backward."""
+        if self._row is None:
+            self._count_batches()
+            values = self._counter.totals(self._run.device) | {"waited": self.stopwatch.waited}
+            if self._memory:
+                self._memory.gradients_ready()
+                if exchange.world_size() > 1:
+                    values |= self._memory.columns()
+            if self._guard:
+                values |= self._guard.columns()
+            self._row = Row(values, self._run.device)
+        return self._row
+
+    def step_ends(self, number: int, planned: float | None, log: Log) -> None:
+        sent = self._sent or self._send_without_update()
+        table = sent.read()
+        if not self.stopwatch.on_device:
+            self.stopwatch.split()
+        step = Step(number, planned, *self.stopwatch.lap(), table)
+        metrics: dict[str, float] = {}
+        progress_bar: dict[str, float] = {}
+        for instrument in self._instruments:
+            metrics |= instrument.read(step)
+            progress_bar |= instrument.progress_bar
+        self._in_step, self._row, self._sent = False, None, None
+        log(metrics, progress_bar)
+        if self._guard:
+            self._guard.raise_fault()
+
+    def epoch_ends(self, batches: int, planned: float) -> None:
+        if self._guard:
+            self._guard.epoch_ends(batches, planned)
+
+    def evaluation_advances(self) -> None:
+        if self._guard:
+            self._guard.beat()
+
+    def explain(self, error: BaseException | None) -> str | None:
+        """Adds what filled the memory to an out-of-memory error's message, and returns it."""
+        if error is None or not self._memory or not out_of_memory.is_unexplained(error):
+            return None
+        text = self._memory.explain(self.stopwatch.evaluating)
+        error.args = (f"{error}\n\n{text}",)
+        return text
+
+    def stop(self, finished: bool) -> None:
+        try:
+            if finished and self._guard:
+                self._guard.run_ends()
+        finally:
+            self.patches.undo()
+            for instrument in self._instruments:
+                instrument.stop()
+
+    def _step_optimizer(
+        self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        def then_gate(closure: Callable[..., Any]) -> Callable[..., Any]:
+            def gated(*args: Any, **kwargs: Any) -> Any:
+                result = closure(*args, **kwargs)
+                self._before_update(optimizer)
+                return result
+
+            return gated
+
+        try:
+            if kwargs.get("closure") is not None:
+                kwargs["closure"] = then_gate(kwargs["closure"])
+            elif args and callable(args[0]):
+                args = (then_gate(args[0]), *args[1:])
+            else:
+                self._before_update(optimizer)
+            return step(*args, **kwargs)
+        except BaseException as error:
+            if self._on_error:
+                self._on_error(error)
+            raise
+        finally:
+            if self._guard:
+                self._guard.disarm()
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if not self._in_step:  # Such as a step by SWA or a tuner, outside any batch.
+            return
+        self.gradients_ready()
+        if self._guard:
+            self._guard.gate(optimizer, self._send, self._keeps_gradients)
+        else:
+            self._send()
+
+    def _send_without_update(self) -> Gathered:
+        """A GradScaler skipped the update."""
+        self.gradients_ready()
+        if not self._guard:
+            return self._send()
+        for optimizer in self._run.optimizers():
+            self._guard.measure(optimizer)
+        return self._send(self._guard.probe())
+
+    def _send(self, probe: Tensor | None = None) -> Gathered:
+        row = self.gradients_ready()
+        if probe is not None:
+            row.set("probe", probe)
+        if self.stopwatch.on_device:
+            self.stopwatch.split()
+        self._sent = row.gather()
+        return self._sent
+
+    @torch.no_grad()
+    def _count_batches(self) -> None:
+        for tensors in self._uncounted:
+            self._counter.add(tensors)
+            if self._guard:
+                self._guard.evidence.add_inputs(tensors)
+        self._uncounted = []
+
+
+def _only(kind: type[_Kind], instruments: Sequence[Instrument]) -> _Kind | None:
+    found = [instrument for instrument in instruments if isinstance(instrument, kind)]
+    if len(found) > 1:
+        raise ValueError(f"The trainer has {len(found)} {kind.__name__.lower()} callbacks. Keep one.")
+    return found[0] if found else None

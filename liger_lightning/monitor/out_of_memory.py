@@ -1,0 +1,55 @@
+"""Saying what filled the card, and which setting would help."""
+
+import torch
+
+from liger_lightning.monitor import exchange
+from liger_lightning.monitor.instrument import Run
+
+HEADING = "What filled the memory"
+
+
+def is_unexplained(error: BaseException | None) -> bool:
+    # The CPU's allocator raises a plain RuntimeError.
+    is_out_of_memory = isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+    return is_out_of_memory and HEADING not in str(error)
+
+
+def explanation(parts: dict[str, int], run: Run, evaluating: bool) -> str:
+    """`parts` are bytes by what holds them."""
+    lines = [f"{HEADING} of rank {exchange.rank()} ({run.device}):"]
+    lines += [
+        f"  {name:<26}{size / 1e9:8.3f} GB" for name, size in sorted(parts.items(), key=lambda p: -p[1])
+    ]
+
+    activations = (
+        "Evaluation ran out: make its batches smaller."
+        if evaluating
+        else f"For activations: {run.smaller_batch}, shorten the sequences, or use Liger with "
+        'recompute="mlp" or "full".'
+    )
+    state = parts["weights"] + parts["gradients"] + parts["optimizer state"]
+    remedies = [
+        (sum(size for name, size in parts.items() if name.startswith("activations")), activations),
+        (state, f"For weights, gradients and optimizer state: {run.shard}, or train LoRA adapters."),
+        (
+            parts.get("reserved but unused", 0),
+            "For memory reserved but unused: set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+        ),
+        (
+            parts.get("other tensors", 0),
+            "For other tensors: free what the script put on the card before the fit.",
+        ),
+        (
+            parts.get("outside PyTorch", 0),
+            "For memory outside PyTorch: look for other processes on this card.",
+        ),
+    ]
+    # The request that failed is in no part, and is nearly always an activation.
+    worthwhile = [
+        (size, text) for size, text in remedies if size >= sum(parts.values()) / 10 or text is activations
+    ]
+    lines += [
+        "What would help, largest first:",
+        *(f"  {text}" for _, text in sorted(worthwhile, reverse=True)),
+    ]
+    return "\n".join(lines)
