@@ -258,6 +258,7 @@ def _composer(fit):
         load_path=str(fit.save_to / "latest-rank0.pt") if fit.resume else None,
         progress_bar=fit.progress_bar,
         run_name="monitored",
+        parallelism_config={"fsdp": composer.utils.FSDP2Config()} if fit.shard else None,
         **saving,
     )
     if fit.fp16_scale:

@@ -40,11 +40,14 @@ def poisoned(steps, bad, value=math.nan, rows=2):
     return batches
 
 
-def poison_gradient(model, batch):
-    poison = batch.pop("poison").sum()
+def poison_term(model, poison):
     zero = model.mix.weight[0, 0] * 0
-    zero.register_hook(lambda gradient: gradient + poison)
-    return plain_loss(model, batch) + zero
+    zero.register_hook(lambda gradient: gradient + poison.sum())
+    return zero
+
+
+def poison_gradient(model, batch):
+    return plain_loss(model, batch) + poison_term(model, batch["poison"])
 
 
 def distil(model, batch):

@@ -1,0 +1,113 @@
+"""Reading run folders, as a kill may have left them."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+Series = dict[int, float]
+"""Values by step, in order. NaN stands for any value that was not finite."""
+
+
+@dataclass
+class RunRecord:
+    name: str
+    rows: dict[int, dict[str, Any]] = field(default_factory=dict)
+    findings: list[dict[str, Any]] = field(default_factory=list)
+    rewrite: dict[str, Any] | None = None
+    damage: list[str] = field(default_factory=list)
+
+    def series(self, name: str, factor: float = 1.0) -> Series:
+        return {step: _number(row[name]) * factor for step, row in self.rows.items() if name in row}
+
+    def tokens_per_second(self) -> Series:
+        return self.series("throughput/tokens_per_sec") or self.series("step_tokens_per_second")
+
+    def tokens_seen(self) -> Series:
+        return self.series("tokens/real") or self.series("num_input_tokens_seen")
+
+    def step_seconds(self) -> Series:
+        return self.series("time/step") or self.series("step_time_sec")
+
+    def memory(self, whole_run: bool = False) -> tuple[str, Series]:
+        """What kind of memory was logged, and its peak in GB: that of each step, or of the run so far."""
+        name, flat = ("peak", "total_peak") if whole_run else ("step_peak", "step_peak")
+        allocated = self.series(f"memory/{name}_allocated_mem") or self.series(
+            f"{flat}_memory_allocated_MB", 2**20 / 1e9
+        )
+        if allocated:
+            return "allocated", allocated
+        return "resident", self.series(f"memory/{'peak' if whole_run else 'current'}_resident_mem")
+
+
+def finite(series: Series) -> Series:
+    return {step: value for step, value in series.items() if not math.isnan(value)}
+
+
+def read_runs(folders: list[Path]) -> list[RunRecord]:
+    if not folders:
+        raise ValueError("Name at least one run folder, such as runs/my-run.")
+    names = [folder.resolve().name for folder in folders]
+    return [
+        _read_run(folder, name if names.count(name) == 1 else str(folder))
+        for folder, name in zip(folders, names, strict=True)
+    ]
+
+
+def _read_run(folder: Path, name: str) -> RunRecord:
+    if not (folder / "metrics.jsonl").is_file():
+        problem = "holds no metrics.jsonl" if folder.is_dir() else "is not a folder"
+        raise ValueError(f"{folder} {problem}. Name a run's folder, such as runs/my-run.")
+    run = RunRecord(name)
+    for record in _records(folder / "metrics.jsonl", run, needs_step=True):
+        # A step that was run again after a resume replaces its first attempt.
+        run.rows[record["step"]] = record
+    run.rows = dict(sorted(run.rows.items()))
+    run.findings = _records(folder / "findings.jsonl", run, needs_step=True)
+    rewrite = next(iter(_records(folder / "rewrite.json", run, needs_step=False)), None)
+    if rewrite is not None:
+        skipped = rewrite.get("skipped")
+        is_pairs = isinstance(skipped, list) and all(isinstance(s, list) and len(s) == 2 for s in skipped)
+        if is_pairs and isinstance(rewrite.get("fused"), dict):
+            run.rewrite = rewrite
+        else:
+            run.damage.append("rewrite.json could not be read")
+    return run
+
+
+def _records(path: Path, run: RunRecord, needs_step: bool) -> list[dict[str, Any]]:
+    """The objects of a JSON or JSON Lines file. What cannot be read is noted in `run.damage`."""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
+    lines = [
+        line for line in (content.splitlines() if path.suffix == ".jsonl" else [content]) if line.strip()
+    ]
+    records = []
+    for line in lines:
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        if not isinstance(record, dict):
+            continue
+        if (version := record.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format_version {version!r}, and this liger-lightning reads {FORMAT_VERSION}. Upgrade it."
+            )
+        step = record.get("step")
+        if not needs_step or (type(step) is int and 0 <= step < 2**53):
+            records.append(record)
+    if lost := len(lines) - len(records):
+        run.damage.append(f"{lost} {'line' if lost == 1 else 'lines'} of {path.name} could not be read")
+    return records
+
+
+def _number(value: Any) -> float:
+    # Recipes store a NaN or an infinity as null.
+    return float(value) if type(value) in (int, float) and abs(value) < 1e300 else math.nan

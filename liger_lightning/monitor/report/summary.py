@@ -1,0 +1,134 @@
+"""The figures of each run, and how the others compare with the first."""
+
+import math
+import statistics
+
+from liger_lightning.monitor.report.runs import RunRecord, Series, finite
+
+ABSENT = "-"
+Rows = list[list[str]]
+
+
+def figures(runs: list[RunRecord]) -> Rows:
+    """A label and a cell for each run, leaving out what no run has."""
+    columns = [_figures(run) | ({} if run is runs[0] else _comparison(runs[0], run)) for run in runs]
+    labels = dict.fromkeys(label for column in columns for label in column)
+    rows = [[label, *(column.get(label) or ABSENT for column in columns)] for label in labels]
+    return [row for row in rows if set(row[1:]) != {ABSENT}]
+
+
+def notes(runs: list[RunRecord]) -> list[str]:
+    """What a reader must know before trusting the figures."""
+    found = [f"{run.name}: {damage}." for run in runs for damage in run.damage]
+    found += [f"{run.name}: no step was logged." for run in runs if not run.rows]
+    base = finite(runs[0].tokens_seen())
+    for run in runs[1:]:
+        if any(base.get(step, seen) != seen for step, seen in finite(run.tokens_seen()).items()):
+            found.append(
+                f"{run.name} and {runs[0].name} saw different batches, so their losses need not agree."
+            )
+    return found
+
+
+def rewrite_line(run: RunRecord) -> str:
+    if run.rewrite is None:
+        return "No rewrite report."
+    if run.rewrite.get("backend") is None:
+        return "Liger was off."
+    fused = ", ".join(f"{name} {count}" for name, count in run.rewrite["fused"].items()) or "nothing"
+    return f"Fused on the {run.rewrite['backend']} back end: {fused}. Skipped: {len(run.rewrite['skipped'])}."
+
+
+def terminal_summary(runs: list[RunRecord]) -> str:
+    table = [
+        [_printable(cell) for cell in row] for row in [["", *(run.name for run in runs)], *figures(runs)]
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines += ["", *notes(runs)]
+    for run in runs:
+        lines.append(f"{run.name}: {rewrite_line(run)}")
+        lines += [f"  step {f['step']}, {f.get('kind')}: {f.get('message')}" for f in run.findings]
+    return "\n".join(map(_printable, lines))
+
+
+def _printable(text: str) -> str:
+    """A terminal would act on an escape sequence."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def _figures(run: RunRecord) -> dict[str, str | None]:
+    losses, (kind, peak) = run.series("loss"), _peak_memory(run)
+    utilisation = _after_warm_up(run.series("throughput/device/mfu")).values()
+    seconds = _step_seconds(run)
+    return {
+        "Steps": str(max(run.rows, default=0)),
+        "First loss": _loss(losses, 0),
+        "Last loss": _loss(losses, -1),
+        "Last evaluation loss": _loss(run.series("eval_loss"), -1),
+        "Steps with no finite loss": str(lost) if (lost := len(losses) - len(finite(losses))) else None,
+        "Tokens/s": f"{rate:,.0f}" if (rate := _tokens_per_second(run)) else None,
+        "Step time": f"{seconds * 1000:,.1f} ms" if seconds else None,
+        "Model FLOPs utilisation": f"{statistics.median(utilisation):.1%}" if utilisation else None,
+        "Peak memory": f"{peak:.2f} GB {kind}" if peak else None,
+        "Guard findings": str(len(run.findings)),
+    }
+
+
+def _comparison(base: RunRecord, run: RunRecord) -> dict[str, str | None]:
+    compared: dict[str, str | None] = {}
+    if (before := _tokens_per_second(base)) and (after := _tokens_per_second(run)):
+        compared["Speed-up"] = f"{after / before:.2f}x"
+    elif (before := _step_seconds(base)) and (after := _step_seconds(run)):
+        compared["Speed-up"] = f"{before / after:.2f}x by step time"
+
+    (base_kind, before), (kind, after) = _peak_memory(base), _peak_memory(run)
+    if before and after and kind == base_kind:
+        compared["Memory saved"] = f"{before - after:.2f} GB ({1 - after / before:.0%})"
+
+    if gaps := loss_gaps(base, run):
+        if len(sizes := {step: abs(gap) for step, gap in finite(gaps).items()}) < len(gaps):
+            compared["Largest loss gap"] = f"not finite at step {min(gaps.keys() - sizes.keys())}"
+        else:
+            step = max(sizes, key=sizes.__getitem__)
+            compared["Largest loss gap"] = f"{sizes[step]:.2g} at step {step}"
+        if sizes:
+            compared["Mean loss gap"] = f"{statistics.fmean(sizes.values()):.2g} over {len(sizes)} steps"
+    return compared
+
+
+def loss_gaps(base: RunRecord, run: RunRecord) -> Series:
+    losses = base.series("loss")
+    return {step: loss - losses[step] for step, loss in run.series("loss").items() if step in losses}
+
+
+def _loss(series: Series, index: int) -> str | None:
+    if not series:
+        return None
+    value = list(series.values())[index]
+    return "not finite" if math.isnan(value) else f"{value:.4f}"
+
+
+def _after_warm_up(series: Series) -> Series:
+    values = list(finite(series).items())
+    return dict(values[1:] or values)
+
+
+def _step_seconds(run: RunRecord) -> float | None:
+    seconds = _after_warm_up(run.step_seconds()).values()
+    return statistics.fmean(seconds) if seconds else None
+
+
+def _tokens_per_second(run: RunRecord) -> float | None:
+    """All tokens over all time, which a mean of rates is not."""
+    seen = {0: 0.0} | finite(run.tokens_seen())
+    seconds = {n: s for n, s in _after_warm_up(run.step_seconds()).items() if n in seen and n - 1 in seen}
+    if sum(seconds.values()) > 0:
+        return sum(seen[step] - seen[step - 1] for step in seconds) / sum(seconds.values())
+    rates = _after_warm_up(run.tokens_per_second()).values()
+    return statistics.median(rates) if rates else None
+
+
+def _peak_memory(run: RunRecord) -> tuple[str, float | None]:
+    kind, peaks = run.memory(whole_run=True)
+    return kind, max(finite(peaks).values(), default=None)
