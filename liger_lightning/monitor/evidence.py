@@ -22,20 +22,24 @@ class Evidence:
         self._inputs: list[tuple[str, Tensor]] = []
 
     def add_terms(self, terms: Any) -> None:
-        self._terms += [(name, t.detach()) for name, t in named_tensors(terms) if t.numel() == 1]
+        # Only plain tensors: a step may return lazy logits, which a touch would build.
+        scalars = [(name, t) for name, t in named_tensors(terms) if type(t) is Tensor and t.numel() == 1]
+        self._terms += [(name, term.detach()) for name, term in scalars]
 
     def add_inputs(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
             if tensor.is_floating_point() and tensor.element_size() > 1 and (values := local(tensor)).numel():
                 self._inputs += [(name, extreme) for extreme in torch.aminmax(values.detach())]
 
-    def causes(self, names: dict[Tensor, str]) -> list[str]:
+    def causes(self, names: dict[Tensor, str], logged: Mapping[str, Tensor]) -> list[str]:
         causes = []
         named = [(name, term) for name, term in self._terms if name not in ("", "loss", "total")]
         if term := _first_not_finite(named):
             causes.append(f"the loss term '{term[0]}' is {term[1]}")
         elif loss := _first_not_finite([("", loss) for loss in self.losses]):
             causes.append(f"the loss is {loss[1]}")
+            if spoilt := [f"'{name}'" for name, value in logged.items() if not value.isfinite().all()]:
+                causes.append(f"of the logged values, these are not finite: {listing(spoilt)}")
         if value := _first_not_finite(self._inputs):
             causes.append(f"the batch's '{value[0]}' holds {value[1]}")
 

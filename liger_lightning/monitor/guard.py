@@ -100,7 +100,8 @@ class Guard(Instrument):
             check.before_update(optimizer)
 
         def flag_on_device() -> None:
-            optimizer.found_inf = send(self.probe()).on_device("probe").sum().mul(0).ne(0).float()
+            probes = send(self.probe()).on_device("probe").sum()
+            optimizer.found_inf = (probes * 0).isnan().float()  # Fewer kernels than `isfinite`.
 
         def after_norm(norm: Tensor) -> None:
             self._add_to_probe(norm.reshape(()))
@@ -169,7 +170,7 @@ class Guard(Instrument):
         if not self.evidence.norms:
             for optimizer in self.run.optimizers():
                 self.measure(optimizer)
-        by_rank = exchange.gather_objects(self.evidence.causes(self._names))
+        by_rank = exchange.gather_objects(self.evidence.causes(self._names, self.run.logged()))
         # The gradients of all ranks go bad together, so the rank whose loss went bad tells most.
         bad_losses = [rank for rank, loss in enumerate(step.table["loss"]) if not math.isfinite(loss)]
         rank = (bad_losses or [rank for rank, causes in enumerate(by_rank) if causes] or [0])[0]

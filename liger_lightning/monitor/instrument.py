@@ -1,6 +1,6 @@
 """What the three monitors have in common: the run that they are told of, and the steps that they read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,8 @@ class Run:
     """How this trainer's user makes the microbatch smaller."""
     shard: str
     """How this trainer's user turns FSDP on."""
+    logged: Callable[[], Mapping[str, torch.Tensor]] = dict
+    """What the model last logged, where that is how its loss terms get their names."""
 
 
 @dataclass(frozen=True)

@@ -107,8 +107,8 @@ class Memory(Instrument):
             used = stats["step_peak_allocated"]
             free, capacity = torch.cuda.mem_get_info(self.run.device)
             parts["activations"] = max(used - sum(parts.values()) - self._other, 0)
-            parts["other tensors"] = self._other
-            parts["reserved but unused"] = max(stats["step_peak_reserved"] - used, 0)
+            parts["in other tensors"] = self._other
+            parts["reserved but unused"] = max(stats["current_reserved"] - used, 0)
             parts["outside PyTorch"] = max(capacity - free - stats["current_reserved"], 0)
         else:
             parts["activations and the rest"] = max(

@@ -86,7 +86,7 @@ class Observer:
             self._guard.evidence.add_terms(terms)
 
     def clipping_starts(self, optimizer: Optimizer) -> None:
-        if self._guard:
+        if self._guard and self._in_step:
             self._guard.measure(optimizer)
 
     def gradients_ready(self) -> Row:

@@ -6,6 +6,11 @@ from liger_lightning.monitor import exchange
 from liger_lightning.monitor.instrument import Run
 
 HEADING = "What filled the memory"
+_RARER_REMEDIES = {
+    "reserved but unused": "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+    "in other tensors": "free what the script put on the card before the fit",
+    "outside PyTorch": "look for other processes on this card",
+}
 
 
 def is_unexplained(error: BaseException | None) -> bool:
@@ -31,25 +36,11 @@ def explanation(parts: dict[str, int], run: Run, evaluating: bool) -> str:
     remedies = [
         (sum(size for name, size in parts.items() if name.startswith("activations")), activations),
         (state, f"For weights, gradients and optimizer state: {run.shard}, or train LoRA adapters."),
-        (
-            parts.get("reserved but unused", 0),
-            "For memory reserved but unused: set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
-        ),
-        (
-            parts.get("other tensors", 0),
-            "For other tensors: free what the script put on the card before the fit.",
-        ),
-        (
-            parts.get("outside PyTorch", 0),
-            "For memory outside PyTorch: look for other processes on this card.",
-        ),
     ]
-    # The request that failed is in no part, and is nearly always an activation.
-    worthwhile = [
-        (size, text) for size, text in remedies if size >= sum(parts.values()) / 10 or text is activations
+    remedies += [
+        (size, f"For memory {name}: {_RARER_REMEDIES[name]}.")
+        for name, size in parts.items()
+        if name in _RARER_REMEDIES and size >= sum(parts.values()) / 10
     ]
-    lines += [
-        "What would help, largest first:",
-        *(f"  {text}" for _, text in sorted(worthwhile, reverse=True)),
-    ]
+    lines += ["What would help, largest part first:", *(f"  {text}" for _, text in sorted(remedies)[::-1])]
     return "\n".join(lines)

@@ -13,7 +13,11 @@ VOCABULARY = 32
 
 
 def monitors(trainer):
-    return importlib.import_module(f"liger_lightning.{trainer}._monitors")
+    return importlib.import_module(f"liger_lightning.{trainer}")
+
+
+def callback_class(trainer):
+    return importlib.import_module("lightning.pytorch" if trainer == "lightning" else trainer).Callback
 
 
 class Bigram(nn.Module):
@@ -118,7 +122,9 @@ class Fit:
         return DataLoader(_Batches(batches, length, self.on_fetch), batch_size=None)
 
     def evaluation_loader(self):
-        return DataLoader([{key: value[0] for key, value in self.batches[0].items()}])
+        return DataLoader(
+            _Batches(self.batches[:1], 1, _nothing), batch_size=1, collate_fn=lambda items: items[0]
+        )
 
     def build_optimizer(self):
         self.built_optimizer = self.optimizer(self.model.parameters())

@@ -101,7 +101,7 @@ def test_flops_agree_with_pytorchs_count(build):
     with FlopCounterMode(display=False) as counter:
         model(**batch(3, 12), use_cache=False).loss.backward()
 
-    # Eager attention computes all pairs, the masked ones too. Under LoRA, the first layer needs a little less.
+    # Eager attention computes all pairs, the masked ones too. LoRA's first layer needs a little less.
     ours = flop_costs(trained_model(model)).total(3 * 12, pairs=3 * 12 * 12, window_pairs=0)
     assert ours == pytest.approx(counter.get_total_flops(), rel=0.04 if build is lora else 0.002)
 

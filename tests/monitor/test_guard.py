@@ -13,7 +13,7 @@ import torch
 from liger_lightning.monitor.guard import NonFiniteError
 from liger_lightning.optim import AdamW
 from tests.accuracy import DEVICE
-from tests.monitor.harness import Bigram, Fit, batch, monitors, plain_loss, weights
+from tests.monitor.harness import Bigram, Fit, batch, callback_class, monitors, plain_loss, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:TrainingGuard")
 
@@ -113,7 +113,7 @@ def test_the_parameter_is_named_although_clipping_spreads_its_nan(trainer):
 def test_a_nan_from_a_later_callback_is_caught(trainer):
     model = Bigram()
 
-    class Spoiler(monitors(trainer).Callback):
+    class Spoiler(callback_class(trainer)):
         def after_train_batch(self, *_):
             model.head.bias.grad[0] = math.nan
 

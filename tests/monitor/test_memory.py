@@ -1,4 +1,5 @@
 import functools
+import gc
 import warnings
 
 import psutil
@@ -54,8 +55,9 @@ def test_running_out_in_evaluation_is_told_apart(trainer):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("culprit", "remedy"), [("activations", "recompute="), ("weights", "FSDP")])
-def test_a_full_card_is_explained(trainer, culprit, remedy):
+@pytest.mark.parametrize("culprit", ["activations", "weights"])
+def test_a_full_card_is_explained(trainer, culprit):
+    gc.collect()
     model, kept = Bigram(), []
     if culprit == "weights":
         model.ballast = torch.nn.Parameter(torch.zeros(10**8))
@@ -71,13 +73,13 @@ def test_a_full_card_is_explained(trainer, culprit, remedy):
     text = str(caught.value).partition("What filled")[2]
     parts = {line[:28].strip(): float(line.split()[-2]) for line in text.splitlines() if line.endswith(" GB")}
     assert parts[culprit] == approx(0.4, abs=0.08)  # cuBLAS takes its workspace in the first forward.
-    # Other tests' memory may dwarf ours, and then its remedy comes first.
-    assert remedy in text
+    assert (text.index("For activations") < text.index("For weights")) == (culprit == "activations")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("flat_names", [False, True])
 def test_peaks_on_a_gpu(trainer, flat_names):
+    gc.collect()
     extras, peaks = iter([0, 10**8, 0]), []
 
     def loss(model, batch):

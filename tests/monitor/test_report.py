@@ -122,6 +122,16 @@ def test_users_text_stays_text(tmp_path):
     assert "\x1b" not in summary and "\\x1b[2J" in summary.encode().decode()
 
 
+def test_the_evaluation_before_training_is_shown(tmp_path):
+    rows = [{"step": 1, "loss": 3, "initial_eval_loss": 3.5}, {"step": 2, "loss": 2, "eval_loss": 2.5}]
+    write_lines(tmp_path / "metrics.jsonl", rows)
+    table = cells(write_report([tmp_path], tmp_path / "report.html"))
+    assert (table["Evaluation loss before training"], table["Last evaluation loss"]) == (
+        ["3.5000"],
+        ["2.5000"],
+    )
+
+
 def test_flat_names_are_read_too(tmp_path):
     row = {"step_time_sec": 2, "step_tokens_per_second": 50, "total_peak_memory_allocated_MB": 1024}
     write_lines(

@@ -6,7 +6,16 @@ import torch
 from pytest import approx
 
 from liger_lightning.monitor import stopwatch
-from tests.monitor.harness import Bigram, Fit, batch, monitors, padded_batch, plain_loss, tiny_llama
+from tests.monitor.harness import (
+    Bigram,
+    Fit,
+    batch,
+    callback_class,
+    monitors,
+    padded_batch,
+    plain_loss,
+    tiny_llama,
+)
 
 
 class Clock:
@@ -141,7 +150,7 @@ def test_rate_agrees_with_the_wall_clock(trainer):
         time.sleep(0.02)
         return plain_loss(model, batch)
 
-    class Probe(monitors(trainer).Callback):
+    class Probe(callback_class(trainer)):
         def on_train_batch_end(self, *_):
             ends.append(time.perf_counter())
 

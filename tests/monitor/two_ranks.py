@@ -1,4 +1,4 @@
-"""Runs as each of two ranks on the CPU, and writes what each scenario showed for test_two_ranks.py to judge."""
+"""Runs as each of two ranks on the CPU, and writes what it saw for test_two_ranks.py to judge."""
 
 import functools
 import json
@@ -132,6 +132,6 @@ if __name__ == "__main__":
     for name, scenario in scenarios.items():
         torch.manual_seed(0)
         results[name] = scenario()
-    (FOLDER / f"{RANK}.json").write_text(json.dumps(results))
+    (FOLDER / f"{RANK}.json").write_text(json.dumps(results, default=float))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -12,7 +13,7 @@ from liger_lightning.monitor.report.runs import Series, finite
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
-_STYLE = {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _MOST_MARKS = 200
 
 
@@ -34,9 +35,9 @@ def chart(lines: Sequence[Series], points: Sequence[Series] = (), from_zero: boo
             )
             lost = [step for step, value in series.items() if math.isnan(value)]
             lost = lost[:: len(lost) // _MOST_MARKS + 1]
-            on_top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            on_top: Any = {"transform": axes.get_xaxis_transform(), "clip_on": False}
             if lost:
-                axes.plot(lost, [1] * len(lost), "x", color=colour(index), gid="not-finite", **on_top)  # type: ignore[arg-type]
+                axes.plot(lost, [1] * len(lost), "x", color=colour(index), gid="not-finite", **on_top)
         for index, series in enumerate(points):
             axes.plot(list(series), list(series.values()), "o", color=colour(index), markerfacecolor="white")
         values = [value for series in lines for value in finite(series).values()]

@@ -33,7 +33,7 @@ def _charts(runs: list[RunRecord]) -> list[tuple[str, str | None]]:
     def logged(name: str) -> list[Series]:
         return [run.series(name) for run in runs]
 
-    evaluations, memories = logged("eval_loss"), [run.memory() for run in runs]
+    evaluations, memories = [run.evaluation_losses() for run in runs], [run.memory() for run in runs]
     kinds = " or ".join(sorted({kind for kind, series in memories if series}))
     charts = [
         titled(

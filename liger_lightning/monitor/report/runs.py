@@ -22,6 +22,10 @@ class RunRecord:
     def series(self, name: str, factor: float = 1.0) -> Series:
         return {step: _number(row[name]) * factor for step, row in self.rows.items() if name in row}
 
+    def evaluation_losses(self) -> Series:
+        before_training = dict(enumerate(self.series("initial_eval_loss").values()))  # Stored with step 1.
+        return before_training | self.series("eval_loss")
+
     def tokens_per_second(self) -> Series:
         return self.series("throughput/tokens_per_sec") or self.series("step_tokens_per_second")
 
@@ -98,7 +102,7 @@ def _records(path: Path, run: RunRecord, needs_step: bool) -> list[dict[str, Any
             continue
         if (version := record.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise ValueError(
-                f"{path} has format_version {version!r}, and this liger-lightning reads {FORMAT_VERSION}. Upgrade it."
+                f"{path} has format_version {version!r}, not {FORMAT_VERSION}. Upgrade liger-lightning."
             )
         step = record.get("step")
         if not needs_step or (type(step) is int and 0 <= step < 2**53):

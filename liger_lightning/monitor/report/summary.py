@@ -65,6 +65,7 @@ def _figures(run: RunRecord) -> dict[str, str | None]:
         "Steps": str(max(run.rows, default=0)),
         "First loss": _loss(losses, 0),
         "Last loss": _loss(losses, -1),
+        "Evaluation loss before training": _loss(run.series("initial_eval_loss"), 0),
         "Last evaluation loss": _loss(run.series("eval_loss"), -1),
         "Steps with no finite loss": str(lost) if (lost := len(losses) - len(finite(losses))) else None,
         "Tokens/s": f"{rate:,.0f}" if (rate := _tokens_per_second(run)) else None,
