@@ -1,0 +1,97 @@
+"""The `liger-lightning` command. Heavy imports wait until a command needs them, so `--help` is instant."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+__all__ = ["main"]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="liger-lightning",
+        description="Finetune Hugging Face models on fused kernels, from YAML recipes.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, job in (
+        ("train", "train a recipe; also works under `composer` and `torchrun`"),
+        ("check", "validate a recipe and print its plan, without loading weights"),
+    ):
+        command = commands.add_parser(name, help=job, description=job)
+        command.add_argument(
+            "recipe", metavar="RECIPE.yaml", help="a file, or a shipped one such as smoke.yaml"
+        )
+        command.add_argument(
+            "overrides",
+            nargs="*",
+            default=[],
+            metavar="key=value",
+            help="such as optimizer.lr=1e-5; key=null removes a key",
+        )
+    job = "plots and a summary of one run, or several side by side"
+    report = commands.add_parser("report", help=job, description=job)
+    report.add_argument("run_dirs", nargs="+", type=Path, metavar="RUN_DIR")
+    report.add_argument(
+        "--output", type=Path, help="the HTML page (default: report.html in the first RUN_DIR)"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status."""
+    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Data and paths get printed, and the terminal's encoding may not hold them.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        if arguments.command == "report":
+            return _report(arguments.run_dirs, arguments.output or arguments.run_dirs[0] / "report.html")
+        return _run_recipe(arguments.command, arguments.recipe, arguments.overrides)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 128 + signal.SIGINT)
+
+
+def _fail(message: str, status: int = 1) -> int:
+    rank = f" (rank {os.environ.get('RANK')})" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
+    print(f"liger-lightning{rank}: {message}", file=sys.stderr, flush=True)
+    return status
+
+
+def _report(run_dirs: list[Path], output: Path) -> int:
+    from .monitor.report import write_report
+
+    try:
+        print(write_report(run_dirs, output))
+    except (ValueError, OSError) as error:
+        return _fail(str(error))
+    return 0
+
+
+def _run_recipe(command: str, name: str, overrides: list[str]) -> int:
+    from .recipe.errors import RecipeError, Terminated
+    from .recipe.load import find_recipe, load_recipe
+    from .recipe.parse import Notices
+    from .recipe.redaction import scrub
+
+    path = find_recipe(name)
+    try:
+        notices = Notices()
+        # Before torch is imported, so that a typo is reported at once.
+        recipe = load_recipe(path, overrides, notices)
+        if command == "check":
+            from .recipe.check import check
+
+            print(check(recipe, path, notices))
+        else:
+            from .recipe.train import train
+
+            train(recipe, path, notices)
+    except RecipeError as error:
+        return _fail(scrub(f"{path}: {error}"))
+    except Terminated as error:
+        return _fail(str(error), 128 + signal.SIGTERM)
+    return 0

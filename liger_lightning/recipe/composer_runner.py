@@ -1,0 +1,138 @@
+"""Runs a session under Composer."""
+
+import re
+from typing import Any
+
+import composer
+import torch
+from composer import Callback, DataSpec, Evaluator, Event, Logger, State, Timestamp, Trainer
+from composer.loggers import LoggerDestination
+
+from .. import composer as adapter
+from .data.feed import Batch, split_batch
+from .monitors import build_monitors
+from .session import Batches, Session
+
+# Composer's own counters, which restart on a resume, and what the session records by other names.
+_NOT_RECORDED = re.compile(r"time/(epoch|batch|sample|token)|trainer/|loss/train/|metrics/eval/")
+
+
+class _Model(composer.ComposerModel):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.model, self._loss = session.model, session.loss
+
+    def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
+        return {"loss": self._loss(batch)}
+
+    def loss(self, outputs: dict[str, torch.Tensor], batch: Batch) -> torch.Tensor:
+        return outputs["loss"]
+
+    def eval_forward(self, batch: Batch, outputs: Any = None) -> dict[str, torch.Tensor]:
+        return outputs or self.forward(batch)
+
+
+class _Recorder(LoggerDestination):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        self._session.note({name: value for name, value in metrics.items() if not _NOT_RECORDED.match(name)})
+
+
+class _Driver(Callback):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self._session.start(state.scaler if self._session.plan.recipe.precision == "amp_fp16" else None)
+
+    def batch_start(self, state: State, logger: Logger) -> None:
+        self._session.begin_step()
+
+    def before_train_batch(self, state: State, logger: Logger) -> None:
+        self._session.seed_step()
+
+    def after_loss(self, state: State, logger: Logger) -> None:
+        self._session.count(state.loss, state.batch, training=True)
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        logger.log_metrics({"grad_norm": self._session.measure_step()["grad_norm"]})
+
+    def eval_after_forward(self, state: State, logger: Logger) -> None:
+        self._session.count(state.outputs["loss"], state.batch, training=False)
+
+    def eval_end(self, state: State, logger: Logger) -> None:
+        logger.log_metrics(self._session.end_evaluation())
+
+    def batch_checkpoint(self, state: State, logger: Logger) -> None:
+        self._session.finish_step()
+
+
+def _data_spec(batches: Batches) -> DataSpec:
+    def tokens(batch: Batch) -> dict[str, int]:
+        return {
+            "total": int(batch["attention_mask"].sum()),
+            "loss_generating": int(batch["supervised"].sum()),
+        }
+
+    return DataSpec(batches, split_batch=split_batch, get_num_tokens_in_batch=tokens)
+
+
+def _loggers(session: Session) -> list[LoggerDestination]:
+    asked, loggers = session.plan.recipe.loggers, [_Recorder(session)]
+    if asked.tensorboard:
+        folder = asked.tensorboard.log_dir or str(session.folder.path / "tensorboard")
+        loggers.append(composer.loggers.TensorboardLogger(folder))
+    if asked.wandb:
+        loggers.append(composer.loggers.WandBLogger(**vars(asked.wandb)))
+    if asked.mlflow:
+        loggers.append(composer.loggers.MLFlowLogger(**vars(asked.mlflow), log_system_metrics=False))
+    return loggers
+
+
+def fit(session: Session) -> None:
+    plan, recipe, done = session.plan, session.plan.recipe, session.step
+    if plan.liger is not None:
+        session.liger = adapter.Liger(**plan.liger)
+    callbacks = [*build_monitors(session, adapter), _Driver(session)]
+    if recipe.callbacks.lr_monitor:
+        callbacks.append(composer.callbacks.LRMonitor())
+    evaluator = None
+    if plan.eval is not None:
+        evaluator = Evaluator(
+            label="eval",
+            dataloader=_data_spec(session.eval_batches()),
+            device_eval_microbatch_size=recipe.device_eval_batch_size or plan.microbatch,
+        )
+    batches = Batches(
+        lambda index: plan.train.collate(session.step_rows(done + index + 1)), plan.schedule.steps - done
+    )
+    trainer = Trainer(
+        model=_Model(session),
+        optimizers=session.optimizer,
+        train_dataloader=_data_spec(batches),
+        max_duration=f"{plan.schedule.steps}ba",
+        device_train_microbatch_size=plan.microbatch,
+        accumulate_train_batch_on_tokens=True,
+        eval_dataloader=evaluator,
+        eval_interval=(lambda _, event: event == Event.BATCH_END and plan.schedule.evaluates(session.step))
+        if evaluator
+        else 1,
+        algorithms=session.liger,
+        callbacks=callbacks,
+        loggers=_loggers(session),
+        progress_bar=False,
+        run_name=str(recipe.run_name),
+        device="gpu" if plan.ranks.device.type == "cuda" else "cpu",
+        precision=recipe.precision,
+        seed=recipe.seed % (2**32 - plan.ranks.count),  # Composer adds the rank.
+        dist_timeout=recipe.dist_timeout,
+    )
+    try:
+        trainer.state.timestamp = Timestamp(batch=done)
+        if session.evaluates_first:
+            trainer.eval()
+        trainer.fit()
+    finally:
+        trainer.close()

@@ -1,0 +1,122 @@
+"""The rows of every step, as a pure function of the recipe: the same for each trainer and after a resume."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ..errors import RecipeError
+from ..schema import Loader
+from .cache import Tokenised
+from .packing import pack
+
+IGNORED = -100
+_MAX_REPEATS = 1000
+
+Batch = dict[str, torch.Tensor]
+
+
+class Feed:
+    """Rows of one example each, or of several when packed, in a fresh order every epoch."""
+
+    def __init__(self, sets: list[Tokenised], loader: Loader, seed: int, pad_id: int) -> None:
+        dataset = loader.dataset
+        self.sets, self._loader, self._pad_id = sets, loader, pad_id
+        self._seed = seed if dataset.shuffle_seed is None else dataset.shuffle_seed
+        self.picks = _mix(sets, [source.weight for source in dataset.mix], self._seed)
+        self._set_of = np.repeat(np.arange(len(sets)), [len(picks) for picks in self.picks])
+        self._index_of = np.concatenate(self.picks)
+        chosen = list(zip(sets, self.picks, strict=True))
+        self.lengths = np.concatenate([tokenised.lengths[picks] for tokenised, picks in chosen])
+        supervised = np.concatenate([tokenised.supervised[picks] for tokenised, picks in chosen])
+
+        self.packed = dataset.packing_ratio not in (None, 1)
+        row_of = np.arange(len(self.lengths))
+        if self.packed:
+            assert dataset.max_seq_len and dataset.packing_ratio
+            row_of = pack(self.lengths, dataset.max_seq_len, dataset.packing_ratio)
+        self._members = np.argsort(row_of, kind="stable")
+        self._bounds = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
+        self.row_lengths = np.bincount(row_of, self.lengths).astype(np.int64)
+        self.row_supervised = np.bincount(row_of, supervised).astype(np.int64)
+        self._order = (-1, row_of)
+
+    def __len__(self) -> int:
+        return len(self.row_lengths)
+
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return len(self) // batch_size if self._loader.drop_last else math.ceil(len(self) / batch_size)
+
+    def rows(self, step: int, batch_size: int) -> np.ndarray:
+        """The rows of a step, counted from 1, for all ranks together."""
+        epoch, index = divmod(step - 1, self.steps_per_epoch(batch_size))
+        if self._order[0] != epoch:
+            order = np.arange(len(self))
+            if self._loader.dataset.shuffle:
+                # RandomState, because numpy promises that its stream never changes.
+                np.random.RandomState([self._seed, epoch]).shuffle(order)
+            self._order = (epoch, order)
+        return self._order[1][index * batch_size : (index + 1) * batch_size]
+
+    def examples(self, row: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        members = self._members[self._bounds[row] : self._bounds[row + 1]]
+        return [self.sets[self._set_of[member]][self._index_of[member]] for member in members]
+
+    def collate(self, rows: Sequence[int] | np.ndarray) -> Batch:
+        """Right-padded tensors. `supervised` is each row's weight in the loss.
+
+        No rows give a two-token row of weight 0, with which a rank that has run out keeps in step.
+        """
+        filler = [(np.full(2, self._pad_id), np.array([False, True]))]
+        contents = [self.examples(row) for row in rows] or [filler]
+        shape = (len(contents), max(sum(len(ids) for ids, _ in row) for row in contents))
+        batch = {
+            "input_ids": np.full(shape, self._pad_id, dtype=np.int64),
+            "attention_mask": np.zeros(shape, dtype=np.int64),
+            "labels": np.full(shape, IGNORED, dtype=np.int64),
+            "position_ids": np.zeros(shape, dtype=np.int64),
+            "supervised": self.row_supervised[rows] if len(rows) else np.zeros(1, dtype=np.int64),
+        }
+        for index, row in enumerate(contents):
+            start = 0
+            for ids, targets in row:
+                span = (index, slice(start, start + len(ids)))
+                batch["input_ids"][span] = ids
+                batch["attention_mask"][span] = 1
+                batch["labels"][span] = np.where(targets, ids, IGNORED)
+                batch["position_ids"][span] = np.arange(len(ids))
+                start += len(ids)
+        if not self.packed:
+            del batch["position_ids"]
+        return {name: torch.from_numpy(values) for name, values in batch.items()}
+
+
+def split_batch(batch: Batch, size: int) -> list[Batch]:
+    """Microbatches, each only as wide as its longest row."""
+    parts = []
+    for start in range(0, len(batch["input_ids"]), size):
+        rows = slice(start, start + size)
+        width = int(batch["attention_mask"][rows].sum(1).max())
+        parts.append(
+            {k: (v[rows, :width] if v.ndim == 2 else v[rows]).contiguous() for k, v in batch.items()}
+        )
+    return parts
+
+
+def _mix(sets: list[Tokenised], weights: list[float | None], seed: int) -> list[np.ndarray]:
+    """The examples of an epoch. Every one is in it; sets that fall short of their share are repeated."""
+    shares = [weight for weight in weights if weight]
+    if not shares:
+        return [np.arange(len(tokenised)) for tokenised in sets]
+    scale = max(len(tokenised) / share for tokenised, share in zip(sets, shares, strict=True))
+    picks = []
+    for tokenised, share in zip(sets, shares, strict=True):
+        if share * scale > _MAX_REPEATS * len(tokenised):
+            raise RecipeError(
+                f"the `mix` weights repeat {tokenised.name} over {_MAX_REPEATS:,} times an epoch. "
+                "Lower its weight."
+            )
+        order = np.random.RandomState(seed).permutation(len(tokenised))
+        picks.append(np.sort(np.resize(order, round(share * scale))))
+    return picks

@@ -1,0 +1,49 @@
+"""Plans which whole examples share a row."""
+
+import bisect
+import heapq
+import math
+
+import numpy as np
+
+
+def pack(lengths: np.ndarray, capacity: int, ratio: float | str) -> np.ndarray:
+    """Each example's row. A number asks for that many examples a row on average; `auto` for the most."""
+    if not isinstance(ratio, str):
+        rows = _spread(lengths, capacity, math.ceil(len(lengths) / ratio))
+        if rows is not None:
+            return rows
+    return _fill(lengths, capacity)
+
+
+def _fill(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """Fill one row at a time, always with the longest example that still fits."""
+    waiting: dict[int, list[int]] = {}
+    for example, length in enumerate(lengths.tolist()):
+        waiting.setdefault(length, []).append(example)
+    sizes, rows = sorted(waiting), np.empty(len(lengths), dtype=np.int64)
+    row, room = 0, capacity
+    while sizes:
+        index = bisect.bisect_right(sizes, room) - 1
+        if index < 0:
+            row, room = row + 1, capacity
+            continue
+        size = sizes[index]
+        rows[waiting[size].pop()] = row
+        room -= size
+        if not waiting[size]:
+            del sizes[index]
+    return rows
+
+
+def _spread(lengths: np.ndarray, capacity: int, count: int) -> np.ndarray | None:
+    """Give each example, longest first, to the emptiest of `count` rows. None if one overflows."""
+    loads, rows = [(0, row) for row in range(count)], np.empty(len(lengths), dtype=np.int64)
+    for example in np.argsort(-lengths, kind="stable").tolist():
+        load, row = loads[0]
+        load += int(lengths[example])
+        if load > capacity:
+            return None
+        rows[example] = row
+        heapq.heapreplace(loads, (load, row))
+    return rows

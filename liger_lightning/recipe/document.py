@@ -1,0 +1,179 @@
+"""From a YAML file and `key=value` overrides to plain values, with variables and anchors resolved."""
+
+import functools
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from .errors import RecipeError, first_line, unknown_key
+from .parse import Notices
+from .redaction import remember_secrets
+
+MAX_RECIPE_BYTES = 1 << 20
+MAX_RECIPE_VALUES = 10_000
+_REFERENCE = re.compile(r"\$\{\s*([\w.]+)")
+# Older llm-foundry recipes define these at the top level, whether or not they use them.
+_OLD_VARIABLES = {"global_seed", "data_local", "data_remote", "model_name", "tokenizer_name"}
+
+
+def read_document(path: Path, overrides: Sequence[str], keys: Collection[str], notices: Notices) -> dict:
+    """The recipe's values. Top-level names that are not in `keys` but serve as variables are left out."""
+    text = _read_text(path)
+    try:
+        _limit_aliases(text)
+        config = OmegaConf.create(text)
+        assert isinstance(config, DictConfig)
+        referenced = _referenced(config)
+        for override in overrides:
+            _override(config, override)
+        referenced |= _referenced(config)
+        helpers = _share_variables(config, referenced, keys, notices) | _anchored_keys(text)
+        _limit_interpolation(OmegaConf.to_container(config))
+        values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except yaml.MarkedYAMLError as error:
+        # Not the parser's own text: it quotes the line, which may hold a token.
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise RecipeError(f"{line}{error.problem}. Mend the YAML there.") from None
+    except OmegaConfBaseException as error:
+        raise RecipeError(f"`{error.full_key}`: {first_line(error)}. Define it, or give a value.") from None
+    except yaml.YAMLError as error:
+        raise RecipeError(f"{first_line(error)}. Save the recipe as plain text.") from None
+    except RecursionError:
+        raise RecipeError("a value contains itself, or is nested too deeply. Write it out.") from None
+    assert isinstance(values, dict)
+    remember_secrets(values)
+    return {key: value for key, value in values.items() if key in keys or key not in helpers}
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_RECIPE_BYTES + 1)
+    except OSError as error:
+        raise RecipeError(f"cannot be read ({error.strerror}). Give the path of a YAML recipe.") from None
+    if len(raw) > MAX_RECIPE_BYTES:
+        raise RecipeError("is over 1 MiB, the limit for a recipe. Keep data in files of its own.")
+    try:
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise RecipeError(f"line {line} is not UTF-8. Save the recipe as UTF-8.") from None
+
+
+def _limit_aliases(text: str) -> None:
+    @functools.cache
+    def size(node: yaml.Node) -> int:
+        if isinstance(node, yaml.MappingNode):
+            return 1 + sum(size(value) for _, value in node.value)
+        return 1 + sum(map(size, node.value)) if isinstance(node, yaml.SequenceNode) else 1
+
+    root = yaml.compose(text, yaml.SafeLoader)
+    if not isinstance(root, yaml.MappingNode):
+        raise RecipeError("holds no `key: value` lines. Start from yamls/quickstart.yaml.")
+    if size(root) > MAX_RECIPE_VALUES:
+        raise RecipeError(f"holds over {MAX_RECIPE_VALUES:,} values, the limit. Keep data in its own files.")
+
+
+def _limit_interpolation(tree: Any) -> None:
+    """Refuse references that multiply, before anything is expanded."""
+
+    @functools.cache
+    def size(path: tuple[str, ...]) -> int:
+        node = tree
+        for key in path:
+            if isinstance(node, list):
+                node = dict(enumerate(node))
+            if isinstance(node, dict):
+                node = {str(name): value for name, value in node.items()}.get(key)
+        if isinstance(node, dict | list):
+            return sum(
+                size((*path, str(key))) for key in (node if isinstance(node, dict) else range(len(node)))
+            )
+        total = len(str(node))
+        for name in _REFERENCE.findall(str(node)):
+            dots = len(name) - len(name.lstrip("."))
+            # Resolving a reference costs far more than copying a character.
+            total += 100 + size((*(path[:-dots] if dots else ()), *name[dots:].split(".")))
+        return total
+
+    if size(()) > 2 * MAX_RECIPE_BYTES:
+        raise RecipeError("its `${...}` references expand past the limit of 2 MiB. Write the values out.")
+
+
+def _override(config: DictConfig, override: str) -> None:
+    key, equals, value = override.partition("=")
+    if not equals or not key or key.startswith("-"):
+        raise RecipeError(f"the override `{key}` is not key=value. Write it like optimizer.lr=1e-5.")
+    parent, _, name = key.rpartition(".")
+    if parent == "variables" and name not in (config.get("variables") or {}):
+        known = [*(config.get("variables") or {}), *_referenced(config)]
+        if name not in known:
+            raise unknown_key(key, known)
+    holder = OmegaConf.select(config, parent) if parent else config
+    if (
+        value == "null"
+        and isinstance(holder, DictConfig)
+        and name in holder
+        and not _is_variable(config, key)
+    ):
+        del holder[name]
+        return
+    try:
+        config.merge_with_dotlist([override])
+    except (yaml.YAMLError, ValueError, TypeError, IndexError):
+        raise RecipeError(
+            f"the override of `{key}` does not fit there. Check the key; quote the value."
+        ) from None
+
+
+def _is_variable(config: DictConfig, key: str) -> bool:
+    return key.removeprefix("variables.") in _referenced(config)
+
+
+def _strings(tree: Any) -> Iterator[str]:
+    if isinstance(tree, dict | list):
+        for value in tree.values() if isinstance(tree, dict) else tree:
+            yield from _strings(value)
+    elif isinstance(tree, str):
+        yield tree
+
+
+def _referenced(config: DictConfig) -> set[str]:
+    names = (name for text in _strings(OmegaConf.to_container(config)) for name in _REFERENCE.findall(text))
+    return {name.removeprefix("variables.").split(".")[0] for name in names}
+
+
+def _share_variables(
+    config: DictConfig, referenced: set[str], keys: Collection[str], notices: Notices
+) -> set[str]:
+    """Let `${name}` find `variables.name`, as half-converted recipes expect. Returns the variables' keys."""
+    variables = config.get("variables") or {}
+    if not isinstance(variables, DictConfig | dict):
+        raise RecipeError("`variables` is not a mapping. Write it as `name: value` lines.")
+    for name in map(str, variables):
+        if name in config.keys():  # noqa: SIM118 (`in config` would resolve the value)
+            continue
+        if name in referenced and name not in keys:
+            config[name] = f"${{variables.{name}}}"
+        elif name not in referenced:
+            notices.add(f"variables.{name}", "no effect: nothing refers to it")
+    for name in sorted(_OLD_VARIABLES.intersection(map(str, config)) - referenced):
+        notices.add(name, "no effect: nothing refers to it")
+    return referenced | _OLD_VARIABLES | {"variables"}
+
+
+def _anchored_keys(text: str) -> set[str]:
+    """Top-level keys that exist to carry an anchor."""
+    anchored, depth, previous = set(), 0, None
+    for event in yaml.parse(text, yaml.SafeLoader):
+        is_anchor = getattr(event, "anchor", None) and not isinstance(event, yaml.AliasEvent)
+        if depth == 1 and is_anchor and isinstance(previous, yaml.ScalarEvent):
+            anchored.add(previous.value)
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        previous = event
+    return anchored

@@ -1,0 +1,48 @@
+"""Writes the finished model as an ordinary Hugging Face folder."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+import liger_lightning
+
+from .errors import RecipeError, first_line
+from .plan import Plan
+from .storage import atomically
+
+
+def export(model: Any, plan: Plan, folder: Path) -> None:
+    settings = plan.recipe.callbacks.hf_checkpointer
+    assert settings
+    if plan.liger is not None:
+        liger_lightning.revert(model)
+    if plan.recipe.model.peft_config is not None and settings.adapters != "apart":
+        model = model.merge_and_unload()
+    if settings.precision:
+        model = model.to(getattr(torch, settings.precision))
+    generation = getattr(model, "generation_config", None)
+    if generation is not None:
+        _settle_generation(generation, plan.tokenizer.eos_token_id)
+    try:
+        with atomically(folder) as partial:
+            model.save_pretrained(partial)
+            plan.tokenizer.save_pretrained(partial)
+    except (OSError, SafetensorError) as error:
+        raise RecipeError(
+            f"{folder} could not be written ({first_line(error)}). Free some space; "
+            "if the run saved checkpoints, autoresume=true exports the last one."
+        ) from None
+
+
+def _settle_generation(generation: Any, end_token: int) -> None:
+    # The model was taught to end with the tokenizer's end token, which its config may not name.
+    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    if end_token not in ends:
+        generation.eos_token_id = [end_token, *(end for end in ends if end is not None)]
+    # transformers loads sampling settings beside `do_sample: false`, but refuses to save them.
+    if not generation.do_sample:
+        plain = type(generation)()
+        for name in ("temperature", "top_p", "top_k", "min_p", "typical_p"):
+            setattr(generation, name, getattr(plain, name))

@@ -1,0 +1,54 @@
+"""A microbatch's loss, the same under both trainers."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.hooks import RemovableHandle
+
+from .data.feed import IGNORED, Batch
+
+_PADDED_WITH = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED}
+_SHORTEST_IN_GROUP = 0.75
+
+
+def mean_loss(model: torch.nn.Module, batch: Batch, isolates: bool) -> torch.Tensor:
+    """The mean over supervised tokens. `isolates`: the model keeps packed examples apart by itself."""
+    inputs = {name: values for name, values in batch.items() if name != "supervised"}
+    if "position_ids" not in batch or isolates:
+        return model(**inputs, use_cache=False).loss
+    counts, losses = [], []
+    for group in _unpack(batch):
+        counts.append((group["labels"] != IGNORED).sum())
+        losses.append(model(**group, use_cache=False).loss)
+    weights = torch.stack(counts)
+    return (torch.stack(losses) * weights).sum() / weights.sum()
+
+
+def _unpack(batch: Batch) -> Iterator[Batch]:
+    """Each example in a row of its own, which isolates it in any model. Like lengths go together."""
+    real = batch["attention_mask"].bool()
+    starts = (batch["position_ids"][real] == 0).nonzero().flatten().tolist()
+    pieces = {name: batch[name][real].tensor_split(starts[1:]) for name in _PADDED_WITH}
+    lengths = [len(piece) for piece in pieces["input_ids"]]
+    waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    while waiting:
+        group = [index for index in waiting if lengths[index] >= _SHORTEST_IN_GROUP * lengths[waiting[0]]]
+        waiting = waiting[len(group) :]
+        yield {
+            name: pad_sequence([pieces[name][index] for index in group], batch_first=True, padding_value=pad)
+            for name, pad in _PADDED_WITH.items()
+        }
+
+
+def add_neftune(model: torch.nn.Module, alpha: float, length: float) -> RemovableHandle:
+    """Uniform noise on the embeddings in training. `length` is the data's mean, not a batch's width."""
+
+    def add_noise(module: torch.nn.Module, _: object, embedded: torch.Tensor) -> torch.Tensor:
+        if not module.training:
+            return embedded
+        bound = alpha / math.sqrt(length * embedded.shape[-1])
+        return embedded + torch.empty_like(embedded).uniform_(-bound, bound)
+
+    return model.get_input_embeddings().register_forward_hook(add_noise)  # type: ignore[operator]

@@ -1,0 +1,163 @@
+"""Runs a session under Lightning."""
+
+import re
+import warnings
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer, loggers
+from lightning.pytorch.callbacks import LearningRateMonitor
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from .. import lightning as adapter
+from .data.feed import Batch
+from .monitors import build_monitors
+from .session import Batches, Session
+
+_PRECISIONS = {"amp_bf16": "bf16-mixed", "amp_fp16": "16-mixed", "fp32": "32-true"}
+# The session records these by other names; the run is one epoch to Lightning.
+_NOT_RECORDED = re.compile(r"epoch$|loss/train/|metrics/eval/")
+
+
+class _Module(LightningModule):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.model, self._session = session.model, session
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self._session.optimizer
+
+    def training_step(self, batch: Batch, index: int) -> torch.Tensor:
+        session, plan = self._session, self._session.plan
+        if index % plan.microbatches == 0:
+            session.seed_step()
+        loss = session.loss(batch)
+        session.count(loss, batch, training=True)
+        step_total = plan.train.row_supervised[
+            plan.train.rows(session.step, plan.recipe.global_train_batch_size)
+        ].sum()
+        # Lightning divides by the microbatches and DDP by the ranks; this leaves its share of tokens.
+        return loss * (batch["supervised"].sum() * float(plan.microbatches * plan.ranks.count / step_total))
+
+    def validation_step(self, batch: Batch, index: int) -> None:
+        self._session.count(self._session.loss(batch), batch, training=False)
+
+    def cpu(self) -> "_Module":
+        """Lightning's teardown calls this. The export reads the weights where they are."""
+        return self
+
+
+class _Recorder(loggers.Logger):
+    name = version = "recipe"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+
+    def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
+        self._session.note({name: value for name, value in metrics.items() if not _NOT_RECORDED.match(name)})
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """The resolved recipe holds them."""
+
+
+class _Driver(Callback):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._session.start(getattr(trainer.precision_plugin, "scaler", None))
+
+    def on_train_batch_start(
+        self, trainer: Trainer, module: LightningModule, batch: Batch, index: int
+    ) -> None:
+        session = self._session
+        if index % session.plan.microbatches == 0:
+            # Only now have the last step's validation and logging both ended.
+            if index:
+                # Under this name, the monitors leave the time out of the next step's.
+                with trainer.profiler.profile("save_checkpoint"):
+                    session.finish_step()
+            session.begin_step()
+            trainer.limit_val_batches = 1.0 if session.plan.schedule.evaluates(session.step) else 0
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Batch, index: int
+    ) -> None:
+        if (index + 1) % self._session.plan.microbatches == 0:
+            measured = self._session.measure_step()
+            self._log(trainer, {"loss/train/total": measured["loss"], "grad_norm": measured["grad_norm"]})
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._log(trainer, self._session.end_evaluation())
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._session.finish_step()
+        self._session.optimizer.state.clear()  # Or the teardown would copy it to the CPU.
+
+    def _log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=self._session.step)
+
+
+def _loggers(session: Session) -> list[loggers.Logger]:
+    asked, name = session.plan.recipe.loggers, str(session.plan.recipe.run_name)
+    made = [_Recorder(session)]
+    if asked.tensorboard:
+        folder = asked.tensorboard.log_dir or session.folder.path / "tensorboard"
+        made.append(loggers.TensorBoardLogger(folder, name=name, version="", default_hp_metric=False))
+    if asked.wandb:
+        settings = {key: value for key, value in vars(asked.wandb).items() if value and key != "init_kwargs"}
+        made.append(loggers.WandbLogger(**{"name": name} | settings | asked.wandb.init_kwargs))
+    if asked.mlflow:
+        settings = {key: value for key, value in vars(asked.mlflow).items() if value}
+        made.append(loggers.MLFlowLogger(**{"run_name": name} | settings))
+    return made
+
+
+def fit(session: Session) -> None:
+    plan, recipe, done = session.plan, session.plan.recipe, session.step
+    callbacks = [_Driver(session), *build_monitors(session, adapter)]
+    if plan.liger is not None:
+        session.liger = adapter.Liger(**plan.liger)
+        callbacks.insert(1, session.liger)
+    if recipe.callbacks.lr_monitor:
+        callbacks.append(LearningRateMonitor("step"))
+
+    def microbatch(index: int) -> Batch:
+        step, part = divmod(index, plan.microbatches)
+        return plan.train.collate(
+            session.step_rows(done + step + 1)[part * plan.microbatch :][: plan.microbatch]
+        )
+
+    trainer = Trainer(
+        accelerator=plan.ranks.device.type,
+        devices=plan.ranks.local_count,
+        num_nodes=plan.ranks.count // plan.ranks.local_count,
+        strategy="ddp" if plan.ranks.count > 1 else "auto",
+        plugins=[LightningEnvironment()],  # The launcher has made the ranks, whatever cluster this is.
+        precision=_PRECISIONS[recipe.precision],
+        max_steps=plan.schedule.steps,
+        accumulate_grad_batches=plan.microbatches,
+        val_check_interval=plan.microbatches,
+        num_sanity_val_steps=0,
+        use_distributed_sampler=False,
+        callbacks=callbacks,
+        logger=_loggers(session),
+        log_every_n_steps=1,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        default_root_dir=session.folder.path,
+    )
+    # `global_step` and the loggers' step have no setters.
+    loop = trainer.fit_loop.epoch_loop
+    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = loop._batches_that_stepped = (
+        done
+    )
+    module, validation = _Module(session), session.eval_batches() if plan.eval else None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*defined a `validation_step` but have no")
+        if session.evaluates_first:
+            trainer.validate(module, validation, verbose=False)
+        trainer.fit(module, Batches(microbatch, (plan.schedule.steps - done) * plan.microbatches), validation)

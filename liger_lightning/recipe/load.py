@@ -1,0 +1,182 @@
+"""Loads a recipe: the schema, the rules between keys, and paths made absolute."""
+
+import dataclasses
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from . import mpt
+from .document import read_document
+from .errors import RecipeError
+from .parse import Notices, parse
+from .schedule import parse_duration
+from .schema import Loader, Recipe, Source
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package in a wheel, beside it in a checkout.
+SHIPPED = _PACKAGE / "yamls" if (_PACKAGE / "yamls").is_dir() else _PACKAGE.parent / "yamls"
+FILE_BUILDERS = ("json", "csv", "parquet", "text")
+
+
+def find_recipe(name: str | Path) -> Path:
+    """The file itself, or else the shipped recipe that `smoke.yaml` or `yamls/smoke.yaml` names."""
+    path = Path(name).expanduser()
+    if not path.exists() and str(path.parent) in (".", "yamls") and (SHIPPED / path.name).is_file():
+        return SHIPPED / path.name
+    return path
+
+
+def load_recipe(path: Path, overrides: Sequence[str], notices: Notices) -> Recipe:
+    keys = {field.name for field in dataclasses.fields(Recipe)} | {*Recipe.IDLE, *Recipe.LACKING}
+    values = read_document(path, overrides, keys, notices)
+    mpt.gather_architecture(values.get("model"))
+    if isinstance(values.get("eval_loader"), list):
+        raise RecipeError(f"a list in `eval_loader` is not supported. {Recipe.LACKING['eval_loaders']}")
+    recipe = parse(Recipe, values, "", notices)
+    folder = path.resolve().parent
+    _settle_model(recipe, folder)
+    for key in ("train_loader", "eval_loader"):
+        if loader := getattr(recipe, key):
+            _settle_loader(loader, key, recipe, folder, notices)
+    _check_optimization(recipe)
+    _settle_checkpoints(recipe, folder, notices)
+    for key in ("max_duration", "eval_interval", "console_log_interval", "save_interval"):
+        if getattr(recipe, key) is not None:
+            parse_duration(getattr(recipe, key), key)
+    timers = (recipe.callbacks.speed_monitor, recipe.callbacks.runtime_estimator)
+    if len({timer.time_unit for timer in timers if timer and timer.time_unit}) > 1:
+        raise RecipeError("`speed_monitor` and `runtime_estimator` share one `time_unit`. Give only one.")
+    if recipe.eval_first and not recipe.eval_loader:
+        notices.add("eval_first", "no effect: there is no `eval_loader`")
+    if recipe.eval_subset_num_batches == 0:
+        raise RecipeError("`eval_subset_num_batches` is 0. Use -1 for all, or remove `eval_loader`.")
+    return recipe
+
+
+def _locate(name: Any, folder: Path) -> Any:
+    """A relative path is looked for in the working folder, then beside the recipe. Other names stay."""
+    if isinstance(name, dict):
+        return {key: _locate(value, folder) for key, value in name.items()}
+    if isinstance(name, list):
+        return [_locate(value, folder) for value in name]
+    if isinstance(name, str) and name and "://" not in name:
+        for base in (Path.cwd(), folder):
+            candidate = os.path.abspath(base / os.path.expanduser(name))
+            if os.path.exists(candidate) or glob.glob(candidate):
+                return candidate
+    return name
+
+
+def _settle_model(recipe: Recipe, folder: Path) -> None:
+    model = recipe.model
+    source = model.pretrained_model_name_or_path = _locate(model.pretrained_model_name_or_path, folder)
+    if model.pretrained is None:
+        model.pretrained = source is not None
+    if model.pretrained and source is None:
+        raise RecipeError(
+            "`model.pretrained` is true, but no weights are named. Set "
+            "`model.pretrained_model_name_or_path`, or `model.pretrained: false` for random weights."
+        )
+    recipe.tokenizer.name = _locate(recipe.tokenizer.name, folder) or source
+    if recipe.tokenizer.name is None:
+        raise RecipeError("`tokenizer.name` is missing. Set it to a Hub name or a folder.")
+    export = recipe.callbacks.hf_checkpointer
+    if export and export.adapters and model.peft_config is None:
+        raise RecipeError("`callbacks.hf_checkpointer.adapters` needs a `model.peft_config`. Remove it.")
+    if export and export.adapters == "apart" and not model.pretrained:
+        raise RecipeError(
+            "`callbacks.hf_checkpointer.adapters: apart` needs a pretrained base. Use `merged`."
+        )
+
+
+def _settle_loader(loader: Loader, key: str, recipe: Recipe, folder: Path, notices: Notices) -> None:
+    dataset, is_train = loader.dataset, key == "train_loader"
+    dataset.max_seq_len = dataset.max_seq_len or recipe.max_seq_len
+    if dataset.max_seq_len is None:
+        raise RecipeError("`max_seq_len` is missing. Set it to the most tokens that a row may hold.")
+    if recipe.max_seq_len not in (None, dataset.max_seq_len):
+        notices.add(f"{key}.dataset.max_seq_len", "it differs from `max_seq_len`, and wins")
+    if dataset.shuffle is None:
+        dataset.shuffle = is_train
+    if loader.drop_last and not is_train:
+        loader.drop_last = False
+        notices.add(f"{key}.drop_last", "no effect: evaluation scores every row")
+    if dataset.mix:
+        for field in dataclasses.fields(Source):
+            if getattr(dataset, field.name):
+                raise RecipeError(f"`{key}.dataset.{field.name}` stands beside `mix`. Move it into each set.")
+        if len({source.weight is None for source in dataset.mix}) > 1:
+            raise RecipeError(
+                f"only some sets of `{key}.dataset.mix` have a `weight`. Give all one, or none."
+            )
+    for source in dataset.sources:
+        if not source.hf_name:
+            raise RecipeError(f"`{key}.dataset.hf_name` is missing. Set it to a file, folder or Hub name.")
+        if "://" in source.hf_name:
+            raise RecipeError(
+                f"an address in `{key}.dataset.hf_name` is not supported. Download the file first."
+            )
+        if source.hf_name not in FILE_BUILDERS:
+            source.hf_name = _locate(source.hf_name, folder)
+            continue
+        source.hf_kwargs = {name: value for name, value in source.hf_kwargs.items() if value is not None}
+        if "data_dir" in source.hf_kwargs:
+            source.hf_kwargs["data_dir"] = _locate(source.hf_kwargs["data_dir"], folder)
+        elif "data_files" in source.hf_kwargs:
+            source.hf_kwargs["data_files"] = _locate(source.hf_kwargs["data_files"], folder)
+
+
+def _check_optimization(recipe: Recipe) -> None:
+    optimizer, scheduler = recipe.optimizer, recipe.scheduler
+    unused = {
+        "decoupled_lionw": ["eps"],
+        "adafactor": ["betas", "eps"],
+        "constant": ["t_warmup", "t_max", "alpha_f"],
+        "constant_with_warmup": ["t_max", "alpha_f"],
+    }
+    for key, section in (("optimizer", optimizer), ("scheduler", scheduler)):
+        for name in unused.get(section.name, []):
+            if getattr(section, name) is not None:
+                raise RecipeError(f"`{section.name}` takes no `{key}.{name}`. Remove it: {key}.{name}=null")
+    if optimizer.betas is not None and len(optimizer.betas) != 2:
+        raise RecipeError("`optimizer.betas` must hold two numbers, such as [0.9, 0.95].")
+    if optimizer.name.startswith("decoupled") and optimizer.weight_decay >= 1:
+        raise RecipeError("`optimizer.weight_decay` is the share lost in each step here. Set it below 1.")
+    half_weights = (
+        recipe.model.master_weights_dtype in ("bfloat16", "bf16") and recipe.model.peft_config is None
+    )
+    if half_weights and "adamw" not in optimizer.name:
+        raise RecipeError(
+            f"`{optimizer.name}` would lose small updates to bfloat16 weights. Use `decoupled_adamw`, "
+            "which rounds them at random, or `model.master_weights_dtype: float32`."
+        )
+    for name in ("t_warmup", "t_max"):
+        if getattr(scheduler, name) is not None:
+            parse_duration(getattr(scheduler, name), f"scheduler.{name}")
+
+
+def _settle_checkpoints(recipe: Recipe, folder: Path, notices: Notices) -> None:
+    for key in ("run_dir", "save_folder", "load_path"):
+        if "://" in (getattr(recipe, key) or ""):
+            raise RecipeError(f"`{key}` in an object store is not supported. Use a local or mounted path.")
+    recipe.load_path = _locate(recipe.load_path, folder)
+    if recipe.load_path and not os.path.isfile(recipe.load_path):
+        raise RecipeError(
+            f"`load_path`: there is no file {recipe.load_path}. Name a checkpoint file; "
+            "a Hugging Face folder goes in `model.pretrained_model_name_or_path`."
+        )
+    for key in ("load_weights_only", "load_trusted"):
+        if getattr(recipe, key) and not recipe.load_path:
+            notices.add(key, "no effect: there is no `load_path`")
+    if recipe.run_name is None:
+        recipe.run_name = os.environ.get("RUN_NAME")
+    if recipe.autoresume and recipe.run_name is None and recipe.run_dir is None:
+        raise RecipeError("`autoresume` cannot find an unnamed run again. Set `run_name` or `run_dir`.")
+    if recipe.autoresume and recipe.save_overwrite:
+        notices.add("save_overwrite", "no effect: `autoresume` continues the run that it finds")
+    if recipe.save_num_checkpoints_to_keep == 0:
+        raise RecipeError("`save_num_checkpoints_to_keep` is 0. Keep at least 1, or -1 for all.")
+    if recipe.save_interval is None and (recipe.save_folder or recipe.autoresume):
+        recipe.save_interval = "1000ba"

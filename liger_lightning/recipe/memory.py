@@ -1,0 +1,131 @@
+"""Estimates the peak of allocated memory on each GPU, from shapes alone."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+import liger_lightning
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
+GIB = 1 << 30
+_LOSS_CHUNK = GIB
+_USABLE_SHARE = 0.8
+_STEPS_SURVEYED = 2000
+_STATES = {"decoupled_adamw": 2, "adamw": 2, "decoupled_lionw": 1, "adafactor": 0}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes. The peak is less than the sum: activations are freed while gradients are made."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    loss: int
+    peak: int
+
+
+def rewrite_report(plan: "Plan") -> Any:
+    """What Liger would do to this model; None when it is off."""
+    if plan.liger is None:
+        return None
+    return liger_lightning.apply(copy.deepcopy(plan.skeleton), **plan.liger)
+
+
+def microbatch_lengths(plan: "Plan", size: int) -> Iterator[np.ndarray]:
+    """The row lengths of each microbatch, on all ranks, over the first steps."""
+    for step in range(1, min(plan.schedule.steps, _STEPS_SURVEYED) + 1):
+        lengths = plan.train.row_lengths[plan.train.rows(step, plan.recipe.global_train_batch_size)]
+        for rank in range(plan.ranks.count):
+            own = lengths[rank :: plan.ranks.count]
+            yield from (own[start : start + size] for start in range(0, len(own), size))
+
+
+def largest_microbatch(plan: "Plan") -> int:
+    """What `auto` means: halve the rank's batch until it should fit. A CPU gains little from more than 1."""
+    if plan.ranks.device.type != "cuda":
+        return 1
+    room = _USABLE_SHARE * torch.cuda.get_device_properties(plan.ranks.device).total_memory
+    size, report = plan.rows_per_rank, rewrite_report(plan)
+    while size > 1 and estimate(plan, size, report).peak > room:
+        size = (size + 1) // 2
+    return size
+
+
+def estimate(plan: "Plan", microbatch: int, report: Any) -> Estimate:
+    fused = report.fused if report else {}
+    parameters = list(plan.skeleton.parameters())
+    weights = sum(map(_bytes, parameters))
+    gradients = sum(_bytes(parameter) for parameter in parameters if parameter.requires_grad)
+    optimizer = _STATES[plan.recipe.optimizer.name] * gradients
+    head = plan.skeleton.get_output_embeddings().weight
+    stored = head.element_size()
+    computed = stored if plan.recipe.precision == "fp32" else 2
+
+    unpadded = "unpad" in fused or plan.train.packed
+    sizes = [
+        (rows.sum() if unpadded else len(rows) * rows.max()) for rows in microbatch_lengths(plan, microbatch)
+    ]
+    tokens = int(max(sizes))
+    level = (plan.liger or {}).get("recompute", "cheap") if "block" in fused else "unfused"
+    level = "full" if plan.checkpoints_activations else "cheap" if level == "auto" else level
+    kept = _kept_per_token(plan, stored, computed)
+    layers = plan.config.num_hidden_layers
+    # The layer whose backward is running holds all of its rows, and their gradients.
+    working = tokens * (kept["none"] if "block" in fused else kept["unfused"]) * 3 // 2
+    activations = tokens * kept[level] * layers
+    if computed < stored and level not in ("mlp", "full"):
+        embeddings = {plan.skeleton.get_input_embeddings().weight, head}
+        activations += (weights - sum(map(_bytes, embeddings))) // 2
+
+    head_copy = head.numel() * computed if computed < stored else 0
+    head_gradient = head.numel() * 4 if head.requires_grad else 0
+    if "loss" in fused and not (plan.liger or {}).get("keep_logits"):
+        loss = min(_LOSS_CHUNK, tokens * len(head) * computed) + head_gradient + head_copy
+    else:
+        # Logits, then in fp32 their log-softmax and two gradients.
+        loss = tokens * len(head) * (computed + 12) + head_copy
+
+    # DDP keeps a second copy of the gradients in its buckets.
+    steady = weights + optimizer + (gradients if plan.ranks.count > 1 else 0)
+    accumulated = gradients if microbatch < plan.rows_per_rank else 0
+    tied = head is plan.skeleton.get_input_embeddings().weight
+    largest = max(_bytes(parameter) for parameter in parameters if parameter.requires_grad)
+    peak = steady + max(
+        accumulated + activations + max(loss, working + (0 if accumulated else head_gradient)),
+        gradients + max(working, head_gradient * (tied + bool(accumulated))),
+        # Lion and Adafactor make temporaries of one weight at a time.
+        gradients + (0 if "adamw" in plan.recipe.optimizer.name else 3 * largest),
+    )
+    return Estimate(weights, gradients, optimizer, activations, loss, peak)
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _kept_per_token(plan: "Plan", stored: int, computed: int) -> dict[str, int]:
+    """The bytes that one layer keeps for backward, for each `recompute` level."""
+    config = plan.config
+    width, heads = config.hidden_size, config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or width // heads
+    queries = heads * head_size
+    keys = (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    gated = any("gate" in name for name, _ in plan.skeleton.named_modules())
+    inner = (getattr(config, "intermediate_size", None) or 4 * width) * getattr(
+        config, "num_experts_per_tok", 1
+    )
+    full = width * stored
+    mlp = 2 * full + (2 * queries + 2 * keys) * computed
+    cheap = mlp + (1 + gated) * inner * computed
+    none = cheap + (2 * width + inner) * computed
+    # Plain PyTorch also keeps each norm's fp32 rows, a cast for each projection, and the gate's activation.
+    unfused = none + 2 * 4 * width + (3 * width + gated * inner) * computed
+    return {"full": full, "mlp": mlp, "cheap": cheap, "none": none, "unfused": unfused}

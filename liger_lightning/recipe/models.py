@@ -1,0 +1,179 @@
+"""Builds the config, the tokenizer and the model that a recipe names."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from . import mpt
+from .errors import RecipeError, require, unknown_key
+from .parse import Notices
+from .schema import Model, Recipe
+
+_OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling")
+_MPT_ONLY_KEYS = ("max_seq_len", "attn_config")
+
+
+@contextlib.contextmanager
+def _blame(key: str, mend: str) -> Iterator[None]:
+    """transformers, the Hub client and peft report a bad name or value with errors of many types."""
+    try:
+        yield
+    except (RecipeError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            mend = "If you trust its authors to run code here, set `model.trust_remote_code: true`."
+        raise RecipeError(f"`{key}`: {' '.join(str(error).split())[:400].rstrip('.')}. {mend}") from None
+
+
+def _hub_options(model: Model) -> dict[str, Any]:
+    return {"token": model.use_auth_token, "revision": model.revision or "main"}
+
+
+_CHECK_NAME = "Check the name or folder, the network, and `hf auth login` for a gated model."
+
+
+def load_config(model: Model, notices: Notices) -> Any:
+    source, overrides = model.pretrained_model_name_or_path, dict(model.config_overrides)
+    foundry_mpt = model.name == "mpt_causal_lm"
+    stored: dict[str, Any] = {}
+    if source:
+        with _blame("model.pretrained_model_name_or_path", _CHECK_NAME):
+            stored, _ = transformers.PretrainedConfig.get_config_dict(source, **_hub_options(model))
+            if not stored:
+                raise OSError(f"{source} has no config.json")
+    named_type = overrides.pop("model_type", "mpt" if foundry_mpt else None)
+    model_type = stored.get("model_type", named_type)
+    if named_type not in (None, model_type):
+        raise RecipeError(
+            f"the recipe asks for `{named_type}`, but {source} is `{model_type}`. Name only one."
+        )
+
+    if model.trust_remote_code and "AutoConfig" in stored.get("auto_map", {}):
+        with _blame("model.pretrained_model_name_or_path", _CHECK_NAME):
+            remote = transformers.AutoConfig.from_pretrained(
+                source, trust_remote_code=True, **_hub_options(model)
+            )
+        config_class = type(remote)
+        values = _override(config_class, stored, overrides, notices)
+    else:
+        config_class = _builtin_config_class(model_type, stored)
+        stored.pop("auto_map", None)
+        if model_type == "mpt":
+            values = mpt.settle(stored, overrides, foundry_mpt, notices)
+        else:
+            values = _override(config_class, stored, overrides, notices)
+    with _blame("model.config_overrides", "Mend the values."):
+        config = config_class.from_dict(values)
+    config.name_or_path = source or ""
+    is_encoder = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if config.is_encoder_decoder or (is_encoder and not getattr(config, "is_decoder", False)):
+        kind = "an encoder-decoder" if config.is_encoder_decoder else "an encoder"
+        raise RecipeError(
+            f"`{model_type}` is {kind} model, which is not supported. Use a decoder-only model."
+        )
+    if getattr(config, "quantization_config", None):
+        raise RecipeError(f"{source} is quantised, which is not supported. Name its unquantised original.")
+    return config
+
+
+def _builtin_config_class(model_type: str | None, stored: dict[str, Any]) -> Any:
+    if model_type in transformers.CONFIG_MAPPING:
+        return transformers.CONFIG_MAPPING[model_type]
+    if "auto_map" in stored:
+        raise RecipeError(
+            f"the model type `{model_type}` comes with code of its own. "
+            "If you trust its authors to run code here, set `model.trust_remote_code: true`."
+        )
+    if model_type is None:
+        raise RecipeError(
+            "no model is named. Set `model.pretrained_model_name_or_path`, or for random weights "
+            "`model.config_overrides.model_type` (such as llama)."
+        )
+    raise RecipeError(f"transformers knows no model type `{model_type}`. Mend it, or upgrade transformers.")
+
+
+def _override(config_class: Any, stored: dict, overrides: dict[str, Any], notices: Notices) -> dict:
+    values = dict(stored)
+    known = {*config_class().to_dict(), *config_class.attribute_map, *stored}
+    if "rope_parameters" in known:
+        known.update(_OLDER_ROPE_KEYS)
+    for key, value in overrides.items():
+        path = f"model.config_overrides.{key}"
+        if key not in known and key in _MPT_ONLY_KEYS:
+            notices.add(path, "no effect: only MPT has this setting")
+        elif key not in known:
+            raise unknown_key(path, known)
+        elif key in _OLDER_ROPE_KEYS and values.get("rope_parameters"):
+            values["rope_parameters"] = values["rope_parameters"] | (
+                {key: value} if key == "rope_theta" else value or {"rope_type": "default"}
+            )
+        else:
+            key = config_class.attribute_map.get(key, key)
+            merges = isinstance(value, dict) and isinstance(values.get(key), dict)
+            values[key] = values[key] | value if merges else value
+    return values
+
+
+def load_tokenizer(recipe: Recipe) -> Any:
+    model, name = recipe.model, recipe.tokenizer.name
+    options = {"trust_remote_code": model.trust_remote_code, "token": model.use_auth_token}
+    if name == model.pretrained_model_name_or_path and not os.path.isdir(str(name)):
+        options |= _hub_options(model)
+    with _blame("tokenizer.name", _CHECK_NAME):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options | recipe.tokenizer.kwargs)
+    # From a folder with a config but no tokenizer files, transformers builds an empty tokenizer.
+    if not tokenizer("a", add_special_tokens=False)["input_ids"] or len(tokenizer) <= len(
+        tokenizer.all_special_ids
+    ):
+        raise RecipeError(
+            f"`tokenizer.name`: {name} holds no tokenizer. Name a folder or Hub model that does."
+        )
+    if tokenizer.eos_token_id is None:
+        raise RecipeError("the tokenizer has no end token. Name one in `tokenizer.kwargs.eos_token`.")
+    tokenizer.init_kwargs.pop("token", None)
+    return tokenizer
+
+
+def build_model(model: Model, config: Any, device: torch.device) -> Any:
+    """The base model, without adapters. On the meta device no weights are read."""
+    dtype = torch.bfloat16 if model.master_weights_dtype in ("bfloat16", "bf16") else torch.float32
+    dtype_key = "dtype" if hasattr(config, "dtype") else "torch_dtype"
+    options = {"trust_remote_code": model.trust_remote_code, dtype_key: dtype}
+    if not model.pretrained or device.type == "meta":
+        with _blame("model", "Use a causal language model, with sizes that fit each other."), device:
+            return transformers.AutoModelForCausalLM.from_config(config, **options)
+    source = model.pretrained_model_name_or_path
+    with _blame("model.pretrained_model_name_or_path", "The weights must exist and fit the config."):
+        built, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            source, config=config, output_loading_info=True, **options, **_hub_options(model)
+        )
+    if missing := sorted(loading["missing_keys"]):
+        raise RecipeError(
+            f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}; they would be "
+            "random. Remove the `config_overrides` that add them, or set `model.pretrained: false`."
+        )
+    return built.to(device)
+
+
+def add_adapters(base: torch.nn.Module, peft_config: dict[str, Any] | None) -> torch.nn.Module:
+    if peft_config is None:
+        return base
+    require("peft", "`model.peft_config`", "peft")
+    import peft
+
+    settings = dict(peft_config)
+    for key, only in (("peft_type", "LORA"), ("task_type", "CAUSAL_LM")):
+        if str(given := settings.pop(key, only)).upper() != only:
+            raise RecipeError(f"`model.peft_config.{key}: {given}` is not supported. Use {only}.")
+    known = {field.name for field in dataclasses.fields(peft.LoraConfig)}
+    for key in settings.keys() - known:
+        raise unknown_key(f"model.peft_config.{key}", known)
+    with _blame("model.peft_config", "`target_modules: all-linear` fits every model."):
+        return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **settings))

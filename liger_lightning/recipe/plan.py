@@ -1,0 +1,143 @@
+"""Everything about a run that can be known, and go wrong, before a weight is read."""
+
+import copy
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..rewrite.options import Options
+from . import memory, models
+from .data.cache import tokenise
+from .data.feed import Feed
+from .data.sources import open_source
+from .errors import RecipeError, require, unknown_key
+from .parse import Notices
+from .ranks import Ranks
+from .schedule import Schedule
+from .schema import Loader, Recipe
+
+
+@dataclasses.dataclass
+class Plan:
+    recipe: Recipe
+    ranks: Ranks
+    config: Any
+    tokenizer: Any
+    skeleton: Any  # The model on the meta device.
+    liger: dict[str, Any] | None
+    train: Feed
+    eval: Feed | None
+    schedule: Schedule
+    microbatch: int = 1
+
+    @property
+    def rows_per_rank(self) -> int:
+        return math.ceil(self.recipe.global_train_batch_size / self.ranks.count)
+
+    @property
+    def microbatches(self) -> int:
+        return math.ceil(self.rows_per_rank / self.microbatch)
+
+    @property
+    def checkpoints_activations(self) -> bool:
+        return bool(self.recipe.fsdp_config and self.recipe.fsdp_config.activation_checkpointing)
+
+
+def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
+    """What the recipe asks of this machine and its packages."""
+    other = "lightning" if recipe.trainer == "composer" else "composer"
+    install = f"'liger-lightning[{recipe.trainer}]', or set trainer={other}"
+    require(recipe.trainer, f"`trainer: {recipe.trainer}`", install)
+    for name, settings in vars(recipe.loggers).items():
+        if settings:
+            require(name, f"`loggers.{name}`", name)
+    if recipe.fsdp_config and ranks.count == 1:
+        notices.add(
+            "fsdp_config", "one process has nothing to shard; only `activation_checkpointing` applies"
+        )
+    elif recipe.fsdp_config and recipe.fsdp_config.sharding_strategy != "NO_SHARD":
+        raise RecipeError(
+            f"`fsdp_config` on {ranks.count} ranks is not supported: recipes do not shard yet. To hold the "
+            "whole model on each rank (DDP), set fsdp_config.sharding_strategy=NO_SHARD; if it does not "
+            "fit, add a `model.peft_config` or use `optimizer.name: adafactor`."
+        )
+    elif recipe.fsdp_config:
+        notices.add("fsdp_config", "NO_SHARD runs as DDP; only `activation_checkpointing` applies")
+    if recipe.precision == "amp_fp16" and recipe.model.master_weights_dtype in ("bfloat16", "bf16"):
+        raise RecipeError("`precision: amp_fp16` needs float32 master weights. Use `precision: amp_bf16`.")
+
+
+def make_plan(recipe: Recipe, folder: Path, ranks: Ranks, notices: Notices) -> Plan:
+    liger = _liger_options(recipe, notices)
+    config = models.load_config(recipe.model, notices)
+    base = models.build_model(recipe.model, copy.deepcopy(config), torch.device("meta"))
+    with torch.device("meta"):
+        skeleton = models.add_adapters(base, recipe.model.peft_config)
+    tokenizer = models.load_tokenizer(recipe)
+
+    def feed(key: str, loader: Loader) -> Feed:
+        dataset = loader.dataset
+        opened = [open_source(source, f"{key}.dataset", folder, notices) for source in dataset.sources]
+        sets = [tokenise(source, dataset, tokenizer) for source in opened]
+        # Padding is masked out, so any real token will do, and every tokenizer here has this one.
+        made = Feed(sets, loader, recipe.seed, pad_id=tokenizer.eos_token_id)
+        _check_fit(made, config, base.get_input_embeddings().num_embeddings)
+        ratio, reached = dataset.packing_ratio, len(made.lengths) / len(made)
+        if isinstance(ratio, float) and len(made) > math.ceil(len(made.lengths) / ratio):
+            notices.add(f"{key}.dataset.packing_ratio", f"only {reached:.1f} whole examples fit a row")
+        return made
+
+    train = feed("train_loader", recipe.train_loader)
+    evaluation = feed("eval_loader", recipe.eval_loader) if recipe.eval_loader else None
+    schedule = Schedule(recipe, train.steps_per_epoch(recipe.global_train_batch_size))
+    if not schedule.steps_per_epoch:
+        raise RecipeError(
+            f"`train_loader.drop_last` drops all {len(train)} rows: they do not fill one batch. "
+            "Set it to false, or lower `global_train_batch_size`."
+        )
+    if schedule.warmup >= schedule.steps:
+        notices.add("scheduler.t_warmup", f"the run's {schedule.steps} steps end before the rate peaks")
+    plan = Plan(recipe, ranks, config, tokenizer, skeleton, liger, train, evaluation, schedule)
+    if plan.checkpoints_activations and not base.supports_gradient_checkpointing:
+        raise RecipeError("this model cannot honour `fsdp_config.activation_checkpointing`. Set it to false.")
+    size = recipe.device_train_microbatch_size
+    plan.microbatch = (
+        min(size, plan.rows_per_rank) if isinstance(size, int) else memory.largest_microbatch(plan)
+    )
+    return plan
+
+
+def _liger_options(recipe: Recipe, notices: Notices) -> dict[str, Any] | None:
+    given = recipe.algorithms.liger
+    if given is False:
+        notices.add("algorithms.liger", "not set, so nothing is fused; turn it on with algorithms.liger={}")
+        return None
+    options = {} if given is True else given
+    known = [field.name for field in dataclasses.fields(Options)]
+    for key in options.keys() - known:
+        raise unknown_key(f"algorithms.liger.{key}", known)
+    try:
+        Options(**options)
+    except ValueError as error:
+        raise RecipeError(f"`algorithms.liger`: {error}") from None
+    return options
+
+
+def _check_fit(feed: Feed, config: Any, vocabulary: int) -> None:
+    largest = max(tokenised.counts.largest_id for tokenised in feed.sets)
+    if largest >= vocabulary:
+        raise RecipeError(
+            f"the tokenizer gives the id {largest:,}, but the model has {vocabulary:,} embeddings. Use the "
+            "model's own tokenizer, or with random weights raise `model.config_overrides.vocab_size`."
+        )
+    key = "max_seq_len" if config.model_type == "mpt" else "max_position_embeddings"
+    longest = (feed.row_lengths if config.model_type == "mpt" else feed.lengths).max()
+    limit = getattr(config, key, None)
+    if limit and 0 < limit < longest:
+        raise RecipeError(
+            f"a row has {longest:,} tokens, but the model has {limit:,} positions. "
+            f"Lower `max_seq_len`, or raise `model.config_overrides.{key}`."
+        )

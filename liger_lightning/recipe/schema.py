@@ -1,0 +1,350 @@
+"""Every key of a recipe: llm-foundry's, and ours on top. docs/recipes.md is the manual for this file."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal
+
+from .parse import Section, Within
+
+Count = Annotated[int, Within("a whole number from 1", 1)]
+Limit = Annotated[int, Within("a whole number, or -1 for all", -1)]
+Seed = Annotated[int, Within("a whole number from 0 to 2^32 - 1", 0, 2**32 - 1)]
+Positive = Annotated[float, Within("a number above 0", 1e-300)]
+NonNegative = Annotated[float, Within("a number from 0", 0)]
+Beta = Annotated[float, Within("a number from 0 to below 1", 0, 1 - 1e-12)]
+Ratio = Annotated[float, Within("a number from 1", 1)]
+Duration = int | str
+Off = Literal[False]
+Reasons = dict[str, str]
+
+_DECODER_ONLY = "Encoder-decoder models do not train here: use a decoder-only model with `hf_causal_lm`."
+_NO_MDS = "MDS streams are not read: export the data as JSONL or Parquet and name it in `hf_name`."
+_NO_ICL = "In-context evaluations do not run here: remove the key, and evaluate the run's hf/ folder."
+_NO_REWRITE = "Remove it: `algorithms: {liger: {}}` supplies fused norms that keep the model's maths."
+_ATTENTION = "the attention kernel is chosen for each batch"
+
+
+@dataclass(kw_only=True)
+class Model(Section):
+    name: Literal["hf_causal_lm", "mpt_causal_lm"] = "hf_causal_lm"
+    pretrained_model_name_or_path: str | None = None
+    pretrained: bool | None = None
+    config_overrides: dict[str, Any] = field(default_factory=dict)
+    peft_config: dict[str, Any] | None = None
+    master_weights_dtype: Literal["float32", "fp32", "bfloat16", "bf16"] = "float32"
+    trust_remote_code: bool = False
+    use_auth_token: bool | str | None = None
+    revision: str | None = None
+
+    IDLE: ClassVar[Reasons] = {
+        "init_device": "each rank builds the whole model",
+        "use_flash_attention_2": _ATTENTION,
+        "attn_implementation": _ATTENTION,
+        "attention_patch_type": _ATTENTION,
+        "loss_fn": "`algorithms.liger` decides whether the loss is fused",
+        "use_train_metrics": "a recipe records loss, not accuracy",
+    }
+    LACKING: ClassVar[Reasons] = {
+        "name: hf_t5": _DECODER_ONLY,
+        "name: hf_prefix_lm": "Prefix language models do not train here: use `hf_causal_lm`.",
+        "load_in_8bit": "Use `master_weights_dtype: bfloat16` with a `peft_config`.",
+        "pretrained_lora_id_or_path": "Merge the adapter into its base model and name that folder.",
+        "allow_embedding_resizing": "Resize the model in transformers, save it, and name that folder.",
+        "additional_train_metrics": "Use the `Liger` Algorithm in a Composer script of your own.",
+        "z_loss": "Remove it, or use `liger_lightning.ops.linear_cross_entropy` in a script of your own.",
+    }
+
+
+@dataclass(kw_only=True)
+class Tokenizer(Section):
+    name: str | None = None
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Columns(Section):
+    prompt: str | None = None
+    response: str | None = None
+    messages: str | None = None
+    text: str | None = None
+
+
+@dataclass(kw_only=True)
+class Source(Section):
+    hf_name: str | None = None
+    split: str | None = None
+    hf_kwargs: dict[str, Any] = field(default_factory=dict)
+    columns: Columns | None = None
+    preprocessing_fn: str | None = None
+    chat_template: bool = False
+
+
+@dataclass(kw_only=True)
+class WeightedSource(Source):
+    weight: Positive | None = None
+
+
+@dataclass(kw_only=True)
+class Dataset(Source):
+    mix: list[WeightedSource] = field(default_factory=list)
+    max_seq_len: Count | None = None
+    shuffle: bool | None = None
+    shuffle_seed: Seed | None = None
+    packing_ratio: Ratio | Literal["auto"] | None = None
+    target_prompts: Literal["none", "all"] = "none"
+    target_responses: Literal["last", "all"] = "last"
+
+    IDLE: ClassVar[Reasons] = {
+        "decoder_only_format": "every model here is decoder-only",
+        "allow_pad_trimming": "a batch is only as wide as its longest row",
+        "pad_to_longest": "a batch is only as wide as its longest row",
+        "eos_token_id": "examples are told apart by position, not by token",
+        "bos_token_id": "examples are told apart by position, not by token",
+        "max_leftover_bins_to_keep": "packing is planned ahead and leaves nothing over",
+    }
+    LACKING: ClassVar[Reasons] = {
+        "decoder_only_format: false": _DECODER_ONLY,
+        "safe_load": "Remove it: `datasets` runs no loading script unless `hf_kwargs` trusts it.",
+        **dict.fromkeys(["local", "remote", "streams"], _NO_MDS),
+    }
+
+    @property
+    def sources(self) -> list[Source]:
+        return list(self.mix) or [self]
+
+
+@dataclass(kw_only=True)
+class Loader(Section):
+    name: Literal["finetuning", "text"] = "finetuning"
+    dataset: Dataset
+    drop_last: bool = False
+
+    IDLE: ClassVar[Reasons] = {
+        **dict.fromkeys(
+            ["num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "timeout"],
+            "rows are tokenised ahead and read without workers",
+        ),
+        "label": "there is one evaluation set",
+    }
+
+
+@dataclass(kw_only=True)
+class Optimizer(Section):
+    name: Literal["decoupled_adamw", "adamw", "decoupled_lionw", "adafactor"] = "decoupled_adamw"
+    lr: Positive
+    betas: list[Beta] | None = None
+    eps: Positive | None = None
+    weight_decay: NonNegative = 0.0
+
+    LACKING: ClassVar[Reasons] = {
+        "disable_grad": "Use a `peft_config` to train part of a model.",
+        "param_groups": "One group holds every trained weight: remove the key.",
+    }
+
+
+@dataclass(kw_only=True)
+class Scheduler(Section):
+    name: Literal["constant", "constant_with_warmup", "linear_decay_with_warmup", "cosine_with_warmup"]
+    t_warmup: Duration | None = None
+    t_max: Duration | None = None
+    alpha_f: NonNegative | None = None
+
+
+@dataclass(kw_only=True)
+class Clipping(Section):
+    clipping_type: Literal["norm"] = "norm"
+    clipping_threshold: Positive
+
+    LACKING: ClassVar[Reasons] = dict.fromkeys(
+        ["clipping_type: value", "clipping_type: adaptive"], "Use `clipping_type: norm`."
+    )
+
+
+@dataclass(kw_only=True)
+class Neftune(Section):
+    alpha: Positive = 5.0
+
+
+@dataclass(kw_only=True)
+class Algorithms(Section):
+    liger: dict[str, Any] | bool = False
+    gradient_clipping: Clipping | Off = False
+    neftune: Neftune | Off = False
+
+    LACKING: ClassVar[Reasons] = dict.fromkeys(["low_precision_layernorm", "fused_layernorm"], _NO_REWRITE)
+
+
+@dataclass(kw_only=True)
+class Switch(Section):
+    """A callback that takes no settings."""
+
+
+@dataclass(kw_only=True)
+class SpeedMonitor(Section):
+    window_size: Count | None = None
+    gpu_flops_available: Positive | None = None
+    time_unit: Literal["seconds", "minutes", "hours", "days"] | None = None
+
+
+@dataclass(kw_only=True)
+class RuntimeEstimator(Section):
+    time_unit: Literal["seconds", "minutes", "hours", "days"] | None = None
+
+    IDLE: ClassVar[Reasons] = {"skip_batches": "the estimate follows the latest steps"}
+
+
+@dataclass(kw_only=True)
+class Guard(Section):
+    max_skipped_steps: Annotated[int, Within("a whole number from 0", 0)] | None = None
+    stall_timeout: Positive | None = None
+
+
+@dataclass(kw_only=True)
+class HfCheckpointer(Section):
+    precision: Literal["float32", "bfloat16", "float16"] | None = None
+    adapters: Literal["merged", "apart"] | None = None
+
+    IDLE: ClassVar[Reasons] = dict.fromkeys(
+        ["save_folder", "save_interval", "overwrite"], "the model is exported once, at the end, to run_dir/hf"
+    )
+    LACKING: ClassVar[Reasons] = {"mlflow_registered_model_name": "Register run_dir/hf after the run."}
+
+
+@dataclass(kw_only=True)
+class Callbacks(Section):
+    speed_monitor: SpeedMonitor | Off = field(default_factory=SpeedMonitor)
+    memory_monitor: Switch | Off = field(default_factory=Switch)
+    training_guard: Guard | Off = field(default_factory=Guard)
+    runtime_estimator: RuntimeEstimator | Off = False
+    lr_monitor: Switch | Off = False
+    hf_checkpointer: HfCheckpointer | Off = field(default_factory=HfCheckpointer)
+
+    IDLE: ClassVar[Reasons] = {"scheduled_gc": "Python's collector is left as it is"}
+    LACKING: ClassVar[Reasons] = {
+        "optimizer_monitor": "Remove it: every step's gradient norm is in metrics.jsonl.",
+        "generate_callback": "Remove it, and generate from run_dir/hf after the run.",
+        "async_eval": _NO_ICL,
+    }
+
+
+@dataclass(kw_only=True)
+class TensorBoard(Section):
+    log_dir: str | None = None
+
+    IDLE: ClassVar[Reasons] = {"flush_interval": "the trainer's logger decides when to flush"}
+
+
+@dataclass(kw_only=True)
+class Wandb(Section):
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    name: str | None = None
+    tags: list[str] | None = None
+    init_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    LACKING: ClassVar[Reasons] = {"log_artifacts": "Upload run_dir/hf after the run."}
+
+
+@dataclass(kw_only=True)
+class Mlflow(Section):
+    experiment_name: str = "liger-lightning"
+    run_name: str | None = None
+    tracking_uri: str | None = None
+    tags: dict[str, Any] | None = None
+
+
+@dataclass(kw_only=True)
+class Loggers(Section):
+    tensorboard: TensorBoard | Off = False
+    wandb: Wandb | Off = False
+    mlflow: Mlflow | Off = False
+
+
+@dataclass(kw_only=True)
+class Fsdp(Section):
+    version: Literal[1, 2] | None = None
+    sharding_strategy: Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"] = "FULL_SHARD"
+    mixed_precision: Literal["FULL", "DEFAULT", "PURE"] = "DEFAULT"
+    activation_checkpointing: bool = False
+    activation_checkpointing_reentrant: bool = False
+    state_dict_type: Literal["full", "sharded"] = "full"
+    limit_all_gathers: bool = True
+    forward_prefetch: bool = False
+    backward_prefetch: Literal["NONE", "BACKWARD_PRE", "BACKWARD_POST"] = "BACKWARD_POST"
+    use_orig_params: bool = True
+    sync_module_states: bool = False
+
+    IDLE: ClassVar[Reasons] = {"verbose": "the run prints its own plan"}
+    LACKING: ClassVar[Reasons] = dict.fromkeys(
+        ["activation_cpu_offload", "cpu_offload"],
+        "Nothing is offloaded: save memory with `activation_checkpointing: true` or a `peft_config`.",
+    )
+
+
+@dataclass(kw_only=True)
+class Recipe(Section):
+    format_version: Literal[1] = 1
+    trainer: Literal["composer", "lightning"] = "composer"
+    run_name: str | int | None = None
+    run_dir: str | None = None
+    seed: Seed = 17
+    max_seq_len: Count | None = None
+
+    model: Model
+    tokenizer: Tokenizer = field(default_factory=Tokenizer)
+    train_loader: Loader
+    eval_loader: Loader | None = None
+
+    optimizer: Optimizer
+    scheduler: Scheduler = field(default_factory=lambda: Scheduler(name="constant"))
+    algorithms: Algorithms = field(default_factory=Algorithms)
+    max_duration: Duration
+    global_train_batch_size: Count
+    device_train_microbatch_size: Count | Literal["auto"] = "auto"
+    precision: Literal["amp_bf16", "amp_fp16", "fp32"] = "amp_bf16"
+    fsdp_config: Fsdp | None = None
+    dist_timeout: Positive = 600.0
+
+    eval_interval: Duration = "1ep"
+    eval_first: bool = False
+    eval_subset_num_batches: Limit = -1
+    device_eval_batch_size: Count | None = None
+
+    progress_bar: bool = True
+    log_to_console: bool = False
+    console_log_interval: Duration = "1ba"
+    callbacks: Callbacks = field(default_factory=Callbacks)
+    loggers: Loggers = field(default_factory=Loggers)
+
+    save_folder: str | None = None
+    save_interval: Duration | None = None
+    save_num_checkpoints_to_keep: Limit = -1
+    save_overwrite: bool = False
+    autoresume: bool = False
+    load_path: str | None = None
+    load_weights_only: bool = False
+    load_trusted: bool = False
+
+    IDLE: ClassVar[Reasons] = {
+        **dict.fromkeys(
+            ["expandable_segments", "max_split_size_mb"], "set PYTORCH_CUDA_ALLOC_CONF in the environment"
+        ),
+        **dict.fromkeys(["icl_seq_len", "icl_subset_num_batches"], "there are no in-context evaluations"),
+        **dict.fromkeys(["save_filename", "save_latest_filename"], "checkpoints are named ba<step>.pt"),
+        "cuda_load_lazy": "set CUDA_MODULE_LOADING in the environment",
+        "python_log_level": "the recipe prints its own progress",
+        "log_config": "the resolved recipe is in run_dir/recipe.yaml",
+        "accumulate_train_batch_on_tokens": "the loss is always the mean over a step's supervised tokens",
+    }
+    LACKING: ClassVar[Reasons] = {
+        **dict.fromkeys(["icl_tasks", "icl_tasks_str", "eval_gauntlet", "eval_gauntlet_str"], _NO_ICL),
+        "objective": "Recipes train on next-token cross-entropy only: remove the key.",
+        "eval_loaders": "Give one `eval_loader`; its `dataset.mix` can hold several sets.",
+        "tp_config": "Tensor parallelism does not run here: remove the key.",
+        "compile_config": "Remove it: `algorithms: {liger: {}}` fuses the model with no compile step.",
+        "profiler": "Use the `Liger` Algorithm in a Composer script of your own.",
+        "save_weights_only": "Remove it: run_dir/hf holds the weights alone.",
+        "load_ignore_keys": "Use `load_weights_only: true`.",
+        "load_strict_model_weights: false": "Every weight must be in the checkpoint: remove the key.",
+        "precision: amp_fp8": "Use `precision: amp_bf16`.",
+    }

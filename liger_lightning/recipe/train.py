@@ -1,0 +1,79 @@
+"""`liger-lightning train`: plan, build, run under the recipe's trainer, export."""
+
+import importlib
+from pathlib import Path
+
+import torch
+
+from ..monitor.guard import NonFiniteError
+from .check import summary
+from .errors import RecipeError
+from .export import export
+from .forward import add_neftune
+from .parse import Notices
+from .plan import Plan, check_setting, make_plan
+from .ranks import Ranks
+from .redaction import scrub
+from .resume import build_trainee, read_progress
+from .run_folder import RunFolder, fresh_name
+from .schema import Recipe
+from .session import Session
+
+
+def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
+    """Returns the run folder."""
+    ranks = Ranks.from_environment()
+    check_setting(recipe, ranks, notices)
+    if ranks.device.type == "cpu" and recipe.precision != "fp32":
+        notices.add("precision", f"there is no GPU, so this run uses fp32, not {recipe.precision}")
+        recipe.precision = "fp32"
+    with ranks.joined(recipe.dist_timeout):
+        if recipe.run_name is None:
+            named_by_folder = recipe.run_dir and "{run_name}" not in recipe.run_dir
+            recipe.run_name = (
+                Path(str(recipe.run_dir)).name if named_by_folder else ranks.on_main(lambda: fresh_name(path))
+            )
+        folder = RunFolder(recipe)
+        try:
+            start = ranks.on_main(folder.find_start)
+            plan = make_plan(recipe, path.resolve().parent, ranks, notices)
+            if ranks.is_main:
+                print(scrub("\n".join([*summary(plan, notices), f"Run folder: {folder.path}"])), flush=True)
+            _run(plan, folder, start)
+        except torch.OutOfMemoryError:
+            raise RecipeError(
+                "the GPU is out of memory. Lower `device_train_microbatch_size` or `max_seq_len`, or set "
+                "algorithms.liger.recompute=full. `liger-lightning check` shows where memory goes."
+            ) from None
+        except NonFiniteError as error:
+            raise RecipeError(str(error)) from None
+        except OSError as error:
+            place = error.filename or folder.path
+            raise RecipeError(
+                f"{place}: {error.strerror or error}. Check the path and the free space."
+            ) from None
+        finally:
+            folder.close()
+    return folder.path
+
+
+def _run(plan: Plan, folder: RunFolder, start: Path | None) -> None:
+    recipe, ranks = plan.recipe, plan.ranks
+    progress = read_progress(plan, start)
+    session = Session(plan, build_trainee(plan, progress), folder, progress)
+    ranks.on_main(lambda: folder.open(start, session.step))
+    if progress:
+        session.say(f"Resuming after step {session.step}, from {progress['path']}")
+    del progress
+    if neftune := recipe.algorithms.neftune:
+        add_neftune(session.model, neftune.alpha, float(plan.train.lengths.mean()))
+    try:
+        if session.step < plan.schedule.steps:
+            importlib.import_module(f"{__package__}.{recipe.trainer}_runner").fit(session)
+    finally:
+        session.close()
+    session.optimizer.state.clear()
+    session.optimizer.zero_grad()
+    if recipe.callbacks.hf_checkpointer:
+        ranks.on_main(lambda: export(session.model, plan, folder.path / "hf"))
+        session.say(f"Model: {folder.path / 'hf'}")

@@ -1,0 +1,129 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+from liger_lightning.recipe import train as train_module
+from tests.recipe.support import cpu_environment, pretrained, save_tiny_model, weights
+
+MPT = [
+    "model=null",
+    "model={name: mpt_causal_lm, d_model: 32, n_heads: 2, n_layers: 2, vocab_size: 512, no_bias: true}",
+    "model.attn_config={alibi: true, attn_impl: triton}",
+]
+LORA = ["model.peft_config={peft_type: LORA, r: 4, target_modules: all-linear}"]
+PLAIN_LOAD = """
+import sys, torch, transformers
+sys.modules["liger_lightning"] = None
+for folder in sys.argv[1:]:
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values()), loading
+    assert transformers.AutoTokenizer.from_pretrained(folder).chat_template
+    torch.save(model(torch.arange(20)[None]).logits, folder + "/logits.pt")
+"""
+
+
+def test_exports_give_the_trained_logits_without_this_package(work, llama, monkeypatch):
+    export, trained = train_module.export, {}
+
+    def record(model, plan, folder):
+        with torch.no_grad():
+            trained[folder] = model.eval()(input_ids=torch.arange(20)[None]).logits
+        export(model, plan, folder)
+
+    monkeypatch.setattr(train_module, "export", record)
+    apart = "callbacks.hf_checkpointer.adapters=apart"
+    runs = [
+        work.train(*settings)
+        for settings in ([], MPT, pretrained(llama) + LORA, [*pretrained(llama), *LORA, apart])
+    ]
+    assert all(name.startswith(("model.", "lm_head.")) and "lora" not in name for name in weights(runs[2]))
+    assert (runs[3] / "hf/adapter_model.safetensors").exists()
+    command = [sys.executable, "-c", PLAIN_LOAD, *map(str, trained)]
+    subprocess.run(command, env=cpu_environment(work.path), check=True)
+    for folder, logits in trained.items():
+        torch.testing.assert_close(torch.load(folder / "logits.pt"), logits, atol=1e-5, rtol=1e-4)
+    untrained = transformers.AutoModelForCausalLM.from_pretrained(llama)(torch.arange(20)[None]).logits
+    assert (trained[runs[2] / "hf"] - untrained).abs().max() > 1e-2
+
+
+def test_bf16_checkpoints_train_on_fp32_weights_and_export_as_asked(work, llama):
+    transformers.AutoModelForCausalLM.from_pretrained(llama).bfloat16().save_pretrained("half")
+    assert {value.dtype for value in weights(work.train(*pretrained("half"))).values()} == {torch.float32}
+    run = work.train("callbacks.hf_checkpointer.precision=bfloat16")
+    assert {value.dtype for value in weights(run).values()} == {torch.bfloat16}
+    assert not (work.train("callbacks.hf_checkpointer=false") / "hf").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("model.no_bias=false", "no_bias: false"),
+        ("model.no_bias=null", "no_bias: false"),
+        ("model.attn_config.alibi=null", "alibi: false"),
+        ("model.learned_pos_emb=true", "learned_pos_emb: true"),
+        ("model.attn_config.qk_ln=true", "qk_ln: true"),
+        ("model.expansion_ratio=2", "expansion_ratio: 2"),
+        ("model.attn_config.alibi_bias_max=16", "alibi_bias_max: 16"),
+        ("model.resid_pdrop=0.1", "resid_pdrop: 0.1"),
+        ("model.ffn_config.ffn_type=mptglu", "mptglu"),
+        ("model.attn_config.alibl=true", "attn_config.alibi`?"),
+        ("model.d_modle=8", "model.d_model`?"),
+        ("model.pretrained=true", "no weights are named"),
+    ],
+)
+def test_an_mpt_that_transformers_cannot_build_is_refused_by_name(work, override, named):
+    assert named in work.refusal(*MPT, override)
+
+
+def test_a_pretrained_mpt_loads_its_weights_and_its_stored_config_is_checked(work):
+    folder = save_tiny_model(work.path / "mpt", "mpt")
+    settings = [*pretrained(folder), "model.name=mpt_causal_lm", "scheduler.t_warmup=1ba", "max_duration=1ba"]
+    stored = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    for name, value in weights(work.train(*settings, "seed=5")).items():  # The one step has a rate of 0.
+        assert torch.equal(value, stored[name])
+    config = json.loads((folder / "config.json").read_text())
+    config["attn_config"]["qk_ln"] = True
+    work.write("mpt/config.json", json.dumps(config))
+    assert "qk_ln" in work.refusal(*pretrained(folder))
+
+
+def test_weights_are_never_silently_random(work, llama):
+    assert "would be random" in work.refusal(*pretrained(llama), "model.config_overrides.num_hidden_layers=3")
+
+
+@pytest.mark.parametrize(
+    ("kind", "named"), [("t5", "encoder-decoder"), ("bert", "encoder"), ("lama", "lama")]
+)
+def test_other_kinds_of_model_are_refused(work, kind, named):
+    assert named in work.refusal("model=null", f"model.config_overrides.model_type={kind}")
+
+
+def test_config_overrides_take_effect(work, llama):
+    config = work.plan(
+        *pretrained(llama), "model.config_overrides={rope_theta: 123.0, rms_norm_eps: 0.5}"
+    ).config
+    assert config.rms_norm_eps == 0.5
+    assert (getattr(config, "rope_parameters", None) or vars(config))["rope_theta"] == 123
+
+
+def test_remote_code_runs_only_when_trusted(work, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(work.path / "modules"))
+    folder = save_tiny_model(work.path / "custom", "llama")
+    config = json.loads((folder / "config.json").read_text())
+    names = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    work.write("custom/config.json", json.dumps(config | {"model_type": "own", "auto_map": names}))
+    code = [
+        "import pathlib\nimport transformers",
+        f"pathlib.Path({str(work.path / 'ran')!r}).touch()",
+        "class OwnConfig(transformers.LlamaConfig): model_type = 'own'",
+        "class OwnModel(transformers.LlamaForCausalLM): config_class = OwnConfig",
+    ]
+    work.write("custom/own.py", "\n".join(code))
+    assert "trust_remote_code: true" in work.refusal(*pretrained(folder))
+    assert not (work.path / "ran").exists()
+    work.train(*pretrained(folder), "model.trust_remote_code=true")
+    assert (work.path / "ran").exists()

@@ -1,0 +1,55 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from liger_lightning.recipe.optimizers import Lion, build_optimizer
+
+
+def test_lion_takes_the_steps_worked_out_on_paper():
+    weight = torch.nn.Parameter(torch.tensor([1.0, 2.0]))
+    lion = Lion([weight], lr=0.1, betas=(0.5, 0.9), weight_decay=0.5, max_grad_norm=5.0)
+    weight.grad = torch.tensor([6.0, -8.0])  # Clipped to (3, -4); the momentum becomes (0.3, -0.4).
+    lion.step()
+    assert lion.grad_norm == 10
+    assert weight.tolist() == pytest.approx([0.4, 1.1])
+    lion.param_groups[0]["lr"] = 0.05
+    weight.grad = torch.tensor([-0.2, 0.5])  # Its mean with the momentum is (0.05, 0.05).
+    lion.step()
+    assert weight.tolist() == pytest.approx([0.4 * 0.75 - 0.05, 1.1 * 0.75 - 0.05])
+
+
+@pytest.mark.parametrize(("name", "left"), [("decoupled_adamw", 0.9), ("adamw", 0.999), ("adafactor", 0.999)])
+def test_weight_decay_means_what_it_means_in_llm_foundry(work, name, left):
+    recipe = work.plan(f"optimizer={{name: {name}, lr: 0.01, weight_decay: 0.1}}").recipe
+    model = torch.nn.LayerNorm(1, bias=False)
+    model.weight.grad = torch.zeros(1)
+    build_optimizer(recipe, model).step()
+    assert model.weight.item() == pytest.approx(left)
+
+
+def test_rates_worked_out_on_paper(work):
+    scheduler = "scheduler={name: linear_decay_with_warmup, t_warmup: 0.25dur, alpha_f: 0.4}"
+    schedule = work.plan(scheduler, "optimizer.lr=1", "max_duration=1ep").schedule
+    rates = [schedule.learning_rate(step) for step in range(1, schedule.steps + 1)]
+    assert rates == pytest.approx([0, 0.5, 1, 0.9, 0.8, 0.7, 0.6, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "settings"),
+    [
+        ("cosine_with_warmup", "CosineAnnealingWithWarmup", {"t_warmup": "5ba", "alpha_f": 0.1}),
+        ("cosine_with_warmup", "CosineAnnealingWithWarmup", {"t_warmup": "0.1dur", "t_max": "30ba"}),
+        ("linear_decay_with_warmup", "LinearWithWarmup", {"t_warmup": "3ba", "alpha_f": 0.2}),
+        ("constant_with_warmup", "ConstantWithWarmup", {"t_warmup": "4ba"}),
+    ],
+)
+def test_rates_equal_composers(work, name, theirs, settings):
+    composer = pytest.importorskip("composer")
+    overrides = [f"scheduler.{key}={value}" for key, value in {"name": name, **settings}.items()]
+    schedule = work.plan("scheduler=null", *overrides, "optimizer.lr=1", "max_duration=24ba").schedule
+    scheduler = getattr(composer.optim, f"{theirs}Scheduler")(**settings)
+    for done in range(24):
+        duration, now = composer.Time.from_timestring("24ba"), composer.Timestamp(batch=done)
+        state = SimpleNamespace(max_duration=duration, timestamp=now, dataloader_len=8)
+        assert schedule.learning_rate(done + 1) == pytest.approx(scheduler(state), abs=1e-12)

@@ -1,0 +1,106 @@
+"""What only real processes can show: launchers, several ranks, a kill, and the scripts in recipes/."""
+
+import runpy
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from tests.recipe.support import (
+    IN_ORDER,
+    ROOT,
+    SHORT,
+    SMOKE,
+    UNEVEN,
+    column,
+    cpu_environment,
+    data,
+    free_port,
+    pretrained,
+    reference,
+    weights,
+)
+
+
+def test_two_ranks_take_one_processs_steps(work, trainer, llama):
+    """The last step has one row, so rank 1 has nothing to learn from."""
+    port, rows = str(free_port()), work.write("uneven.jsonl", UNEVEN)
+    address = ["--master_addr", "127.0.0.1", "--master_port", port]
+    launch = {
+        "composer": ["composer.cli.launcher", "-n", "2", *address, "train.py"],
+        "lightning": [
+            "torch.distributed.run",
+            "--nproc_per_node",
+            "2",
+            *address,
+            "-m",
+            "liger_lightning",
+            "train",
+        ],
+    }[trainer]
+    settings = [
+        *SHORT,
+        *pretrained(llama),
+        *IN_ORDER,
+        data(rows),
+        f"eval_loader.dataset.hf_name={rows}",
+        f"trainer={trainer}",
+        "global_train_batch_size=4",
+        "device_train_microbatch_size=1",
+        "save_interval=2ba",
+        f"run_dir={work.path}/{{run_name}}",
+    ]
+    command = [sys.executable, "-m", *launch, "../yamls/smoke.yaml", *settings]
+    environment = cpu_environment(work.path) | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(command, cwd=ROOT / "recipes", env=environment, check=True, timeout=600)
+    (run,) = work.path.glob("smoke-*")
+    losses, norms, model = reference(llama, [UNEVEN[:4], UNEVEN[4:8], UNEVEN[8:]], lr=1e-3)
+    assert column(run, "loss") == pytest.approx(losses, rel=1e-5)
+    assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
+    assert column(run, "eval_loss") == pytest.approx(reference(run / "hf", [UNEVEN], 0)[0], rel=1e-5)
+    for name, value in weights(run).items():
+        assert (value - model.state_dict()[name]).abs().mean() < 1e-6, name
+
+
+def test_a_run_killed_while_it_saves_resumes_to_the_same_weights(work):
+    settings = ["max_duration=20ba", "autoresume=true", "save_interval=1ba", "save_num_checkpoints_to_keep=1"]
+    command = [sys.executable, "-m", "liger_lightning", "train", SMOKE, *SHORT, *settings, "run_dir=run"]
+    with subprocess.Popen(command, env=cpu_environment(work.path)) as process:
+        while process.poll() is None and not list(work.path.glob("run/checkpoints/ba[3-9].pt*")):
+            time.sleep(0.001)
+        process.kill()
+    assert not (work.path / "run/hf").exists()
+    run, straight = work.train(*settings, run="run"), work.train("max_duration=20ba")
+    assert column(run, "step") == list(range(1, 21))
+    assert column(run, "loss") == pytest.approx(column(straight, "loss"), rel=1e-5)
+    # The killed process may have summed with another number of threads.
+    torch.testing.assert_close(
+        weights(run), weights(straight), rtol=0, atol=0 if torch.get_num_threads() == 1 else 1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("script", "needs"),
+    [("plain_pytorch", "torch"), ("lightning_callback", "lightning"), ("composer_algorithm", "composer")],
+)
+def test_each_example_learns(tmp_path, monkeypatch, capfd, script, needs):
+    pytest.importorskip(needs)
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(str(ROOT / "recipes" / f"{script}.py"))
+    if needs == "composer":
+        names["trainer"].close()
+    assert float(capfd.readouterr().out.split("final loss")[1].split()[0]) < 1
+
+
+def test_the_quickstart_falls_back_without_a_hub(work, capsys, monkeypatch):
+    def unreachable(*_, **__):
+        raise ConnectionError
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", unreachable)
+    assert runpy.run_path(str(ROOT / "recipes/quickstart.py"))["main"]([]) == 0
+    output = capsys.readouterr().out
+    assert "No Hub in reach" in output and "Before:" in output and "After:" in output
+    losses = [float(loss) for loss in output.split("Held-out loss:")[1].splitlines()[0].split("->")]
+    assert losses == sorted(losses, reverse=True) and len(losses) == 4

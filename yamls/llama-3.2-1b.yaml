@@ -1,0 +1,43 @@
+# Llama-3.2-1B, every weight, on one GPU.
+# It reads the model-written sample data. For your own, add to the command:
+#   train_loader.dataset.hf_name=train.jsonl eval_loader.dataset.hf_name=validation.jsonl
+max_seq_len: 2048
+
+model:
+  name: hf_causal_lm
+  pretrained_model_name_or_path: meta-llama/Llama-3.2-1B
+
+train_loader:
+  dataset:
+    hf_name: data/train.jsonl
+    packing_ratio: auto
+eval_loader:
+  dataset:
+    hf_name: data/validation.jsonl
+    packing_ratio: auto
+
+algorithms:
+  liger: {}
+  gradient_clipping:
+    clipping_type: norm
+    clipping_threshold: 1.0
+optimizer:
+  name: decoupled_adamw
+  lr: 2.0e-5
+scheduler:
+  name: cosine_with_warmup
+  t_warmup: 0.03dur
+  alpha_f: 0.1
+
+max_duration: 2ep
+global_train_batch_size: 8
+device_train_microbatch_size: 4
+precision: amp_bf16
+eval_first: true
+eval_interval: 1ep
+
+save_interval: 500ba
+save_num_checkpoints_to_keep: 1
+callbacks:
+  hf_checkpointer:
+    precision: bfloat16

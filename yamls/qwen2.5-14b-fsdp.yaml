@@ -1,0 +1,49 @@
+# Qwen2.5-14B, every weight, at 8k context, sharded over eight GPUs.
+# Recipes do not shard yet, so several ranks refuse this file, and it does not fit one card.
+# It reads the model-written sample data. For your own, add to the command:
+#   train_loader.dataset.hf_name=train.jsonl eval_loader.dataset.hf_name=validation.jsonl
+max_seq_len: 8192
+
+model:
+  name: hf_causal_lm
+  pretrained_model_name_or_path: Qwen/Qwen2.5-14B
+
+train_loader:
+  dataset:
+    hf_name: data/train.jsonl
+    packing_ratio: auto
+eval_loader:
+  dataset:
+    hf_name: data/validation.jsonl
+    packing_ratio: auto
+
+algorithms:
+  liger: {}
+  gradient_clipping:
+    clipping_type: norm
+    clipping_threshold: 1.0
+optimizer:
+  name: decoupled_adamw
+  lr: 1.0e-5
+scheduler:
+  name: cosine_with_warmup
+  t_warmup: 0.03dur
+  alpha_f: 0.1
+
+max_duration: 2ep
+global_train_batch_size: 16
+device_train_microbatch_size: 1
+precision: amp_bf16
+eval_first: true
+eval_interval: 1ep
+
+fsdp_config:
+  sharding_strategy: FULL_SHARD
+  mixed_precision: PURE
+  activation_checkpointing: true
+
+save_interval: 500ba
+save_num_checkpoints_to_keep: 1
+callbacks:
+  hf_checkpointer:
+    precision: bfloat16

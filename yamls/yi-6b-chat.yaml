@@ -1,0 +1,49 @@
+# Yi-6B-Chat, every weight, on packed conversations, on one 80 GB GPU or more.
+# AdamW's state would not fit, hence Adafactor.
+# It reads the model-written sample data. For your own, add to the command:
+#   train_loader.dataset.hf_name=train.jsonl eval_loader.dataset.hf_name=validation.jsonl
+max_seq_len: 4096
+
+model:
+  name: hf_causal_lm
+  pretrained_model_name_or_path: 01-ai/Yi-6B-Chat
+
+train_loader:
+  dataset:
+    hf_name: data/train.jsonl
+    chat_template: true
+    target_responses: all
+    packing_ratio: auto
+eval_loader:
+  dataset:
+    hf_name: data/validation.jsonl
+    chat_template: true
+    target_responses: all
+    packing_ratio: auto
+
+algorithms:
+  liger:
+    recompute: full
+  gradient_clipping:
+    clipping_type: norm
+    clipping_threshold: 1.0
+optimizer:
+  name: adafactor
+  lr: 1.0e-5
+scheduler:
+  name: cosine_with_warmup
+  t_warmup: 0.03dur
+  alpha_f: 0.1
+
+max_duration: 2ep
+global_train_batch_size: 4
+device_train_microbatch_size: 2
+precision: amp_bf16
+eval_first: true
+eval_interval: 1ep
+
+save_interval: 500ba
+save_num_checkpoints_to_keep: 1
+callbacks:
+  hf_checkpointer:
+    precision: bfloat16
