@@ -179,15 +179,15 @@ def _suits_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, capability
         and len(segments.lengths) < 2**16  # Segments are a dimension of its grid.
         and q.shape[0] * max(q.stride(0), k.stride(0), v.stride(0)) < 2**31
         and all(
-            x.stride(2) == 1 and (x.stride(0) | x.stride(1) | x.storage_offset()) % 8 == 0 for x in (q, k, v)
+            x.stride(2) == 1 and (x.stride(0) | x.stride(1) | int(x.storage_offset())) % 8 == 0
+            for x in (q, k, v)
         )
     )
 
 
 def _torch_picks_cudnn(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> bool:
-    choice = torch._fused_sdp_choice(
-        *_as_batch(segments, q, k, v), is_causal=True, scale=scale, enable_gqa=True
-    )  # type: ignore[misc, arg-type]
+    q, k, v = _as_batch(segments, q, k, v)
+    choice = torch._fused_sdp_choice(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
     return choice == SDPBackend.CUDNN_ATTENTION.value
 
 

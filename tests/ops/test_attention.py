@@ -4,6 +4,8 @@ import random
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from liger_lightning.ops import _attention
 from liger_lightning.ops._attention import Segments, attention_backward, attention_forward
@@ -34,18 +36,26 @@ def alibi(heads):
     return 2 ** (-8 * torch.arange(1, heads + 1, device=DEVICE) / heads)
 
 
-def textbook(q, k, v, grad, segments, scale, window=None, slopes=None):
-    """All scores of all tokens at once, in the inputs' dtype."""
+def dense(q, k, v, grad, segments, scale, window=None, slopes=None):
+    """All tokens at once under one mask: by the formula in float64, and by PyTorch's SDPA in other dtypes."""
     q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
     owner = torch.tensor([i for i, n in enumerate(segments.lengths) for _ in range(n)], device=DEVICE)
     places = torch.arange(len(q), device=DEVICE) if segments.columns is None else segments.columns
     distance = places[:, None] - places
     seen = (owner[:, None] == owner) & (distance >= 0) & (distance < (window or math.inf))
-    keys, values = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, keys) * scale
-    if slopes is not None:
-        scores = scores - (slopes.double()[:, None, None] * distance).to(q.dtype)
-    out = torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -math.inf).softmax(-1), values)
+    slopes = torch.zeros(q.shape[1], device=DEVICE) if slopes is None else slopes
+    bias = (-slopes.double()[:, None, None] * distance).masked_fill(~seen, -math.inf).to(q.dtype)
+    queries, keys, values = (
+        x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v)
+    )
+    if q.dtype == torch.float64:
+        out = (queries @ keys.mT * scale + bias).softmax(-1) @ values
+    else:
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            out = scaled_dot_product_attention(
+                queries[None], keys[None], values[None], bias[None], scale=scale
+            )[0]
+    out = out.transpose(0, 1)
     return out, *torch.autograd.grad(out, (q, k, v), grad)
 
 
@@ -60,8 +70,8 @@ def check(segments, heads, kv_heads, size, dtype, backend, **options):
     tensors = inputs(sum(segments.lengths), heads, kv_heads, size, dtype)
     before, options["scale"] = [x.clone() for x in tensors], 0.9 / math.sqrt(size)
     ours = both_ways(*tensors, segments, backend=backend, **options)
-    plain = textbook(*tensors, segments, **options)
-    truth = textbook(*(x.double() for x in tensors), segments, **options)
+    plain = dense(*tensors, segments, **options)
+    truth = dense(*(x.double() for x in tensors), segments, **options)
     for name, *results in zip(["out", "dq", "dk", "dv"], ours, plain, truth, strict=True):
         assert_accurate(*results, name)
     assert all(map(torch.equal, tensors, before))
@@ -149,7 +159,7 @@ def test_float64_keeps_its_precision():
     tensors, segments = inputs(300, 2, 1, 8, torch.float64), segments_of([280, 20])
     for options in ({}, {"slopes": alibi(2), "window": 30}):
         ours = both_ways(*tensors, segments, scale=0.3, backend="auto", **options)
-        torch.testing.assert_close(ours, textbook(*tensors, segments, 0.3, **options), atol=1e-12, rtol=0)
+        torch.testing.assert_close(ours, dense(*tensors, segments, 0.3, **options), atol=1e-12, rtol=0)
 
 
 def test_inputs_that_disagree_are_refused():
@@ -172,7 +182,7 @@ def test_each_kind_of_batch_takes_its_fast_way(monkeypatch):
         return len(attention_forward(q, k, v, segments, scale=0.1, backend="auto", **options)[1][0])
 
     steady = segments_of([128, 128], steady=True)
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         assert way(steady, window=128) == _attention._CUDNN
     assert way(steady, window=127) == way(segments_of([128, 128])) == _attention._FLASH
     assert way(steady, slopes=alibi(4)) == way(segments_of([256], gaps=True), window=9) == _attention._OURS

@@ -1,0 +1,152 @@
+"""The ways to run a training step, each set up as its own users would at their best."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import liger_lightning
+from liger_lightning.optim import AdamW
+
+from .workloads import LONG, Batch, Workload
+
+LEARNING_RATE, MAX_NORM = 1e-5, 1.0
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    label: str
+    family: str  # What changes the model: "transformers" (nothing), "compile", "liger" or "ours".
+    our_optimizer: bool = False
+    by_hand: bool = False  # The batch is unpadded before the model sees it.
+    chunk_constant: int | None = None
+    recompute: str | None = None
+    cold: bool = False  # It starts with no compiled kernels.
+
+    def is_standard_in(self, workload: Workload) -> bool:
+        if workload.name in [long.name for long in LONG]:
+            return self.recompute == "full"
+        if self.cold:
+            return workload.name in ("sft", "mpt")
+        return workload.tight if self.recompute else workload.padded or not self.by_hand
+
+    def obstacle(self, model_type: str, on_gpu: bool) -> str | None:
+        """Why it cannot take part."""
+        if self.by_hand and model_type == "mpt":
+            return "unsupported"
+        if self.by_hand and on_gpu and not importlib.util.find_spec("torch.nn.attention.varlen"):
+            return "needs a newer torch"
+        if self.family != "liger":
+            return None
+        if not importlib.util.find_spec("liger_kernel"):
+            return "not installed"
+        if not on_gpu:
+            return "needs a GPU"
+        from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+        return None if model_type in MODEL_TYPE_TO_APPLY_LIGER_FN else "unsupported"
+
+    def set_up(self, model: Any, workload: Workload) -> Any:
+        """Change `model` in place. Returns our report, or None for a peer."""
+        if self.family == "ours":
+            recompute = self.recompute or ("auto" if workload.tight else None)
+            return liger_lightning.apply(model, **({"recompute": recompute} if recompute else {}))
+        model = model.get_base_model() if workload.lora_rank else model
+        if workload.tight:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.by_hand:
+            transformers.AttentionInterface.register("varlen", _varlen_attention)
+            model.config._attn_implementation = "varlen"
+        if self.family == "compile":
+            _compile(model)
+        elif self.family == "liger":
+            from liger_kernel.transformers.monkey_patch import _apply_liger_kernel_to_instance
+
+            _apply_liger_kernel_to_instance(model)
+        return None
+
+    def inputs(self, batch: Batch, workload: Workload) -> Batch:
+        if self.by_hand:
+            batch = _unpad(batch, workload.length)
+        extra = {"chunk_mem_const": self.chunk_constant} if self.chunk_constant else {}
+        return batch | extra | {"use_cache": False}
+
+    def optimizer(self, weights: list[Tensor]) -> Callable[[], Tensor]:
+        """A function that clips, updates, drops the gradients and returns their norm."""
+        if self.our_optimizer:
+            optimizer: Any = AdamW(weights, LEARNING_RATE, max_grad_norm=MAX_NORM)
+        else:
+            optimizer = torch.optim.AdamW(weights, LEARNING_RATE, fused=True)
+
+        def update() -> Tensor:
+            norm = None if self.our_optimizer else nn.utils.clip_grad_norm_(weights, MAX_NORM)
+            optimizer.step()
+            optimizer.zero_grad()
+            return optimizer.grad_norm if norm is None else norm
+
+        return update
+
+
+def _compile(model: Any) -> None:
+    """Each layer, the last norm and the loss. The layers share one compilation."""
+    for child in model.base_model.children():
+        if isinstance(child, nn.ModuleList):
+            for layer in child:
+                layer.compile()
+        elif "Norm" in type(child).__name__:
+            child.forward = torch.compile(child.forward)
+    model.loss_function = torch.compile(model.loss_function)
+
+
+def _unpad(batch: Batch, longest: int) -> Batch:
+    """All real tokens in one row. Each row's first label is ignored, so no target crosses a boundary."""
+    real = batch["attention_mask"].bool()
+    columns = torch.arange(real.shape[1]).expand_as(real)
+    tensors = {"input_ids": batch["input_ids"], "labels": batch["labels"], "position_ids": columns}
+    bounds = F.pad(real.sum(1).cumsum(0), (1, 0)).int()
+    return {key: x[real][None] for key, x in tensors.items()} | {
+        "cu_seq_lens_q": bounds,
+        "max_length_q": longest,
+    }
+
+
+def _varlen_attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **options: Any
+) -> tuple[Tensor, None]:
+    bounds, longest = options["cu_seq_lens_q"], options["max_length_q"]
+    if not q.is_cuda:  # torch's variable-length attention has no CPU kernel.
+        owner = (options["position_ids"][0] == 0).cumsum(0)
+        seen = (owner[:, None] == owner).tril()
+        return F.scaled_dot_product_attention(q, k, v, seen, scale=scaling, enable_gqa=True).transpose(
+            1, 2
+        ), None
+    from torch.nn.attention.varlen import varlen_attn
+
+    q, k, v = (x[0].transpose(0, 1).to(v.dtype).contiguous() for x in (q, k, v))
+    return varlen_attn(q, k, v, bounds, bounds, longest, longest, scale=scaling, window_size=(-1, 0))[
+        None
+    ], None
+
+
+CONTENDERS = {
+    contender.name: contender
+    for contender in [
+        Contender("transformers", "transformers", "transformers"),
+        Contender("compile", "torch.compile", "compile"),
+        Contender("liger", "Liger-Kernel", "liger"),
+        Contender("liger-x16", "Liger-Kernel x16", "liger", chunk_constant=16),
+        Contender("transformers-unpadded", "transformers, unpadded by hand", "transformers", by_hand=True),
+        Contender("compile-unpadded", "torch.compile, unpadded by hand", "compile", by_hand=True),
+        Contender("liger-x16-unpadded", "Liger-Kernel x16, unpadded by hand", "liger", False, True, 16),
+        Contender("ours-cold", "ours, empty Triton cache", "ours", our_optimizer=True, cold=True),
+        Contender("ours-full", 'ours, recompute="full"', "ours", our_optimizer=True, recompute="full"),
+        Contender("ours-torch", "ours, torch's AdamW", "ours"),
+        Contender("ours", "ours", "ours", our_optimizer=True),
+    ]
+}

@@ -1,0 +1,128 @@
+"""One contender on one workload, in a bare training loop. All of this runs in a worker."""
+
+import gc
+import os
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from liger_lightning.monitor.flops import FlopCosts, flop_costs
+
+from . import machine
+from .contenders import Contender
+from .processes import Result
+from .workloads import Batch, Workload, on_device
+
+
+class Loop:
+    def __init__(self, workload: Workload, contender: Contender, layers: int | None = None) -> None:
+        self.device, self.mixed = machine.device(), workload.precision == "mixed"
+        self.model = workload.build(self.device, layers)
+        self.costs = flop_costs(self.model.get_base_model() if workload.lora_rank else self.model)
+        self.warm_up, self.timed = (
+            [on_device(contender.inputs(batch, workload), self.device) for batch in batches]
+            for batches in workload.batches(self.model.config.get_text_config().vocab_size)
+        )
+        self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self.update = contender.optimizer(self.weights)
+        machine.synchronize()
+        self.began = time.perf_counter()
+        self.report = contender.set_up(self.model, workload)
+
+    def backward(self, batch: Batch) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
+            loss = self.model(**batch).loss
+        loss.backward()
+        return loss.detach()
+
+    def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.backward(batch), self.update()
+
+    def seconds(self) -> float:
+        """Since the contender began to change the model."""
+        machine.synchronize()
+        return time.perf_counter() - self.began
+
+
+def use_cache(folder: Path) -> None:
+    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+
+
+def rehearse(workload: Workload, contender: Contender, cache: Path) -> Result:
+    """Fill `cache` with what the workload compiles, by running two of its layers."""
+    use_cache(cache)
+    loop = Loop(workload, contender, layers=2)
+    for batch in loop.warm_up if workload.padded else loop.warm_up[:1]:
+        loop.backward(batch)
+        loop.model.zero_grad()
+    speck = loop.weights[0].new_ones(8, requires_grad=True)
+    speck.grad = torch.ones_like(speck)
+    contender.optimizer([speck])()
+    return {"compile_s": loop.seconds()}
+
+
+def _load_libraries() -> None:
+    x = torch.randn(1, 2, 128, 64, device=machine.device(), dtype=torch.bfloat16, requires_grad=True)
+    (F.scaled_dot_product_attention(x, x, x, is_causal=True).flatten(0, 2) @ x[0, 0].T).sum().backward()
+    machine.synchronize()
+
+
+def measure(
+    workload: Workload, contender: Contender, cache: Path, rehearsed: bool = False, profile: bool = False
+) -> Iterator[Result]:
+    use_cache(cache)
+    if rehearsed and contender.family == "compile":
+        # Nothing is left to compile, and a pool of compilers starting up would compete with the timed steps.
+        torch._inductor.config.compile_threads = 1
+    _load_libraries()
+    yield {}
+
+    loop = Loop(workload, contender)
+    loss, norm = map(float, loop.step(loop.warm_up[0]))
+    result: Result = {"loss": loss, "grad_norm": norm, "first_step_s": loop.seconds()}
+    for batch in loop.warm_up[1:]:
+        loop.step(batch)
+    result["warm_up_s"] = loop.seconds()
+
+    gc.freeze()  # A full collection would land on one contender's steps by chance.
+    machine.reset_peak()
+    laps = machine.Laps()
+    laps.mark()
+    for batch in loop.timed:
+        last_loss, _ = loop.step(batch)
+        laps.mark()
+    times = laps.milliseconds()
+    if not last_loss.isfinite():
+        raise RuntimeError(f"The loss became {last_loss.item()}.")
+    # Padded batches differ in size, so their median would describe only one of them.
+    result["ms"] = statistics.mean(times) if workload.padded else statistics.median(times)
+    result |= {"times": times, "peak_gib": machine.peak_gib(), "flops": _flops(loop.costs, workload)}
+    if loop.report is not None:
+        if loop.device.type == "cuda" and loop.report.backend != "triton":
+            raise RuntimeError(f"The {loop.report.backend} back end ran, not Triton.")
+        result["report"] = str(loop.report)
+    if profile:
+        kernels = machine.kernel_times(lambda: loop.step(loop.timed[-1]))
+        # The profiler slows the host down, so the step's length is taken from the run without it.
+        busy, length = sum(ms for _, ms, _ in kernels), times[-1] if workload.padded else result["ms"]
+        result["profile"] = {"busy_ms": busy, "idle": 1 - busy / length, "kernels": kernels[:18]}
+    yield result
+
+
+def _flops(costs: FlopCosts | None, workload: Workload) -> float | None:
+    """What a step's real tokens need. Padding and recomputation count for nothing."""
+    if costs is None:
+        return None
+    lengths = [length for rows in workload.lengths() for length in rows]
+
+    def pairs(window: int) -> float:
+        return sum(min(n, window) * (2 * n - min(n, window) + 1) / 2 for n in lengths)
+
+    total = costs.total(sum(lengths), pairs(workload.length), pairs(costs.window or workload.length))
+    return total / workload.steps

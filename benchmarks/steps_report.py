@@ -1,0 +1,126 @@
+"""The step benchmark's check, tables and chart, made from its stored results."""
+
+from pathlib import Path
+
+from liger_lightning.monitor.cards import peak_flops
+
+from .contenders import CONTENDERS
+from .machine import caption
+from .processes import Result
+from .reporting import publish, table
+
+# Relative. Rounding to bf16 alone moves a gradient norm by up to 0.4%.
+TOLERANCES = {"loss": 2e-3, "grad_norm": 2e-2}
+_COLOURS = {"transformers": "#b0b0b0", "compile": "#e0a458", "liger": "#8d77ab", "ours": "#1f77b4"}
+Field = dict[str, Result]  # One workload's results, by contender.
+
+
+def cell(result: Result) -> str:
+    if "ms" not in result:
+        return result.get("absent") or ("out of memory" if "out of memory" in result["error"] else "failed")
+    return f"{result['ms']:.1f}" + (f" / {result['peak_gib']:.1f}" if result["peak_gib"] else "")
+
+
+def _measured(field: Field) -> Field:
+    return {name: field[name] for name in CONTENDERS if "ms" in field.get(name, {})}
+
+
+def faults_of(workload: str, field: Field) -> list[str]:
+    """Failures, and disagreements with the first contender, which is transformers wherever that ran."""
+    faults = [f"{workload}, {name}: {result['error']}" for name, result in field.items() if "error" in result]
+    measured = list(_measured(field).items())
+    for name, result in measured[1:]:
+        for key, tolerance in TOLERANCES.items():
+            first, expected = measured[0][0], measured[0][1][key]
+            if not abs(result[key] - expected) <= tolerance * abs(expected):
+                faults.append(
+                    f"{workload}, {name}: first {key} {result[key]:.5g}, but {first} has {expected:.5g}"
+                )
+    return faults
+
+
+def _standing(workload: str, field: Field, by_hand: bool) -> list[str] | None:
+    """Ours against the fastest peer and against the leanest."""
+    field = _measured(field)
+    peers = [
+        r
+        for name, r in field.items()
+        if CONTENDERS[name].family != "ours" and CONTENDERS[name].by_hand == by_hand
+    ]
+    if not peers:
+        return None
+    fastest = min(peers, key=lambda result: result["ms"])
+    cells = [workload + ", peers unpadded by hand" * by_hand, CONTENDERS[fastest["contender"]].label]
+    for name in ("ours", "ours-torch", "ours-full"):
+        cells.append(f"{fastest['ms'] / field[name]['ms']:.2f}x" if name in field else "")
+        if name in field and field[name]["peak_gib"]:
+            cells[-1] += f" / {field[name]['peak_gib'] / min(peer['peak_gib'] for peer in peers):.2f}"
+    return cells
+
+
+def _details(result: Result) -> list[str]:
+    cells = [result["workload"], CONTENDERS[result["contender"]].label, cell(result)]
+    if "ms" not in result:
+        return cells + [""] * 5
+    peak = peak_flops(result["machine"]["name"])
+    cells.append(f"{result['flops'] / result['ms'] * 1e3 / peak:.0%}" if peak and result["flops"] else "")
+    cells.append(f"{result['compile_s']:.0f}" if "compile_s" in result else "")
+    return [*cells, f"{result['first_step_s']:.1f}", f"{result['loss']:.4f}", f"{result['grad_norm']:.4g}"]
+
+
+def write(results: list[Result], folder: Path) -> list[str]:
+    """Writes steps.md and steps.png, and returns the faults."""
+    fields: dict[str, Field] = {}
+    for result in sorted(results, key=lambda result: "absent" in result):
+        fields.setdefault(result["workload"], {})[result["contender"]] = result
+    faults = [fault for workload, field in fields.items() for fault in faults_of(workload, field)]
+    standings = [_standing(*item, by_hand) for item in fields.items() for by_hand in (False, True)]
+    runs = len({result["run"] for result in results})
+    header = ["Workload", "Contender", "ms a step / peak GiB", "MFU", "Compiling, s", "First step, s"]
+    ours = [CONTENDERS[name].label for name in ("ours", "ours-torch", "ours-full")]
+    publish(
+        folder / "steps.md",
+        "; ".join(sorted({caption(result["machine"]) for result in results}))
+        + (f". Merged from {runs} runs." if runs > 1 else "."),
+        table(
+            [*header, "First loss", "First gradient norm"],
+            [_details(field[name]) for field in fields.values() for name in CONTENDERS if name in field],
+        ),
+        "MFU counts what the real tokens need, over the card's stated bf16 peak. "
+        '"Compiling" is the warm-up of '
+        "two layers from empty caches, run beside other such jobs. Where it is given, the first step starts "
+        "from the caches that it filled.",
+        "Speed over the fastest peer's / peak memory over the leanest peer's:",
+        table(["Workload", "Fastest peer", *ours], filter(None, standings)),
+        "\n".join(f"- FAULT: {fault}" for fault in faults),
+    )
+    compared = {name: _measured(field) for name, field in fields.items() if len(_measured(field)) > 1}
+    if compared:
+        _draw(compared, folder / "steps.png")
+    return faults
+
+
+def _draw(fields: dict[str, Field], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    shown = {w: {n: r for n, r in field.items() if not CONTENDERS[n].cold} for w, field in fields.items()}
+    heights = [len(field) + 1 for field in shown.values()]
+    figure = Figure(figsize=(10, 0.6 + 0.22 * sum(heights)), layout="constrained")
+    grid = figure.subplots(len(shown), 2, squeeze=False, sharey="row", height_ratios=heights)
+    for row, (workload, field) in zip(grid, shown.items(), strict=True):
+        contenders = [CONTENDERS[name] for name in field]
+        for axes, key in zip(row, ("ms", "peak_gib"), strict=True):
+            values = [result[key] or 0 for result in field.values()]
+            bars = axes.barh(
+                [c.label for c in contenders], values, color=[_COLOURS[c.family] for c in contenders]
+            )
+            axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=8)
+            axes.set(xticks=[], xlim=(0, 1.12 * max(values) or 1))
+            axes.tick_params(labelsize=8, length=0)
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
+        row[0].invert_yaxis()
+        row[0].set_ylabel(workload, fontweight="bold")
+    grid[0][0].set_title("Milliseconds a step", loc="left")
+    grid[0][1].set_title("Peak memory, GiB", loc="left")
+    figure.align_ylabels()
+    figure.savefig(path, dpi=110)

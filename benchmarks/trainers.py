@@ -1,0 +1,136 @@
+"""The sft workload through a recipe under each trainer, with and without Liger, beside the bare loop.
+
+    python -m benchmarks.trainers
+
+Every run has our AdamW and rows of the same lengths. A recipe's step also collates its batch, runs the
+default monitors and writes its metrics.
+"""
+
+import argparse
+import dataclasses
+import json
+import statistics
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import tokenizers
+import transformers
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from . import loop, machine
+from .contenders import LEARNING_RATE, Contender
+from .processes import Result, Workers
+from .recipe_runs import TRAINERS, imports_for, run_recipe
+from .reporting import publish, report_failure, save_results, table
+from .steps_report import cell
+from .workloads import IGNORED, WORKLOADS, Workload
+
+
+def write_data(workload: Workload, folder: Path) -> Result:
+    """The workload's batches as prompt and response rows, and a tokenizer whose words are the token ids."""
+    size = workload.config().vocab_size
+    vocabulary = {"<unknown>": 0, "<end>": 1} | {str(index): index for index in range(2, size)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unknown>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
+    warm_up, timed = workload.batches(size)
+    with (folder / "rows.jsonl").open("w") as file:
+        for batch in warm_up + timed:
+            for ids, real, labels in zip(
+                batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True
+            ):
+                prompt, response = ids[(real == 1) & (labels == IGNORED)], ids[labels != IGNORED]
+                # The recipe adds the end token.
+                texts = [" ".join(map(str, part.tolist())) for part in (prompt, response[:-1])]
+                print(json.dumps({"prompt": texts[0], "response": texts[1]}), file=file)
+    return {}
+
+
+def through_recipe(workload: Workload, trainer: str, liger: bool, data: Path, folder: Path) -> Result:
+    loop.use_cache(folder.parent / "cache")
+    laps, peaks = machine.Laps(), []
+
+    def after_step(*_: object) -> None:
+        laps.mark()
+        peaks.append(machine.peak_gib() or 0)  # Read on every step, because the memory monitor resets it.
+        if len(peaks) == workload.steps:
+            machine.reset_peak()
+
+    register_optimizer_step_post_hook(after_step)
+    settings = {
+        "trainer": trainer,
+        "max_seq_len": workload.length,
+        "model": {"pretrained": False, "config_overrides": workload.model},
+        "tokenizer": {"name": str(data)},
+        "train_loader": {"dataset": {"hf_name": str(data / "rows.jsonl"), "shuffle": False}},
+        "optimizer": {"name": "adamw", "lr": LEARNING_RATE, "weight_decay": 0.01},
+        "max_duration": "1ep",
+        "global_train_batch_size": workload.rows,
+        "device_train_microbatch_size": workload.rows,
+        "precision": "amp_bf16",
+    }
+    losses = run_recipe(settings, liger, folder)["losses"]
+    times = laps.milliseconds()
+    if not len(losses) == len(times) + 1 == 2 * workload.steps:
+        raise RuntimeError(f"{2 * workload.steps} steps were planned, but {len(times) + 1} were taken.")
+    times = times[-workload.steps :]
+    return {"ms": statistics.mean(times), "times": times, "peak_gib": max(peaks[-workload.steps :])}
+
+
+def _row(results: list[Result], liger: bool) -> list[str]:
+    bare, *others = (result for result in results if result["liger"] == liger)
+    cells = [
+        cell(result) + (f" ({result['ms'] / bare['ms'] - 1:+.1%})" if "ms" in result and "ms" in bare else "")
+        for result in others
+    ]
+    return ["With Liger" if liger else "Without", cell(bare), *cells]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--trainers", nargs="+", choices=TRAINERS, default=TRAINERS)
+    add("--liger", nargs="+", choices=["on", "off"], default=["on", "off"])
+    add("--output", type=Path, default=Path("runs/benchmarks"), help="folder for trainers.json and .md")
+    add("--timeout", type=float, default=120, help="seconds for each run")
+    add("--tiny", action="store_true", help="toy sizes, to try the benchmark itself")
+    arguments = parser.parse_args(argv)
+    workload = dataclasses.replace(WORKLOADS["sft"], pad_to=1)  # A recipe pads to the longest row.
+    workload, sides = (
+        workload.tiny() if arguments.tiny else workload,
+        [side == "on" for side in arguments.liger],
+    )
+    results: list[Result] = []
+    with Workers(imports_for(arguments.trainers), arguments.timeout) as workers:
+        data = workers.scratch / "data"
+        if "error" in (written := workers.run(partial(write_data, workload, data))):
+            raise SystemExit(written["details"])
+        for liger in sides:
+            for way in ("bare loop", *arguments.trainers):
+                if way in TRAINERS:
+                    folder = workers.scratch / f"{way}-{liger}"
+                    result = workers.run(partial(through_recipe, workload, way, liger, data, folder))
+                else:
+                    contender = Contender(way, way, "ours" if liger else "transformers", our_optimizer=True)
+                    (result,) = workers.in_turn(
+                        [partial(loop.measure, workload, contender, workers.scratch / "cache")]
+                    )
+                results.append(result | {"way": way, "liger": liger, "machine": workers.machine})
+                save_results(arguments.output / "trainers.json", results)
+                if "error" in result:
+                    report_failure(f"{way}, Liger {liger}", result)
+    publish(
+        arguments.output / "trainers.md",
+        f"{machine.caption(workers.machine)}. ms a step / peak GiB, and the time over the bare loop's.",
+        table(
+            ["sft", "Bare loop", *map(str.title, arguments.trainers)], [_row(results, side) for side in sides]
+        ),
+    )
+    return int(any("error" in result for result in results))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
