@@ -111,7 +111,13 @@ def forward(gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
 
 
 def backward(
-    dy: Tensor, gate: Tensor, up: Tensor | None, kind: str, dgate: Tensor, dup: Tensor | None, y: Tensor | None
+    dy: Tensor,
+    gate: Tensor,
+    up: Tensor | None,
+    kind: str,
+    dgate: Tensor,
+    dup: Tensor | None,
+    y: Tensor | None,
 ) -> None:
     """Fill `dgate` and `dup`, which share one row stride, and `y` with the forward pass's output."""
     dy, gate, up = as_rows(dy), as_rows(gate), None if up is None else as_rows(up)

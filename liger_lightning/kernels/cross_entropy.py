@@ -34,7 +34,7 @@ def _shaped(raw: tl.tensor, scale: float, softcap: float) -> tl.tensor:
 
 @triton.jit
 def _class_weights(weight_ptr: tl.tensor, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    if weight_ptr is not None:  # noqa: SIM108
+    if weight_ptr is not None:
         weight = tl.load(weight_ptr + column, inside, 0.0).to(tl.float32)
     else:
         weight = inside.to(tl.float32)
@@ -200,7 +200,17 @@ def run(
         cross_entropy_kernel,
         (logits.shape[0],),
         *(logits, target, class_weight, stats, loss, prediction, upstream, grad),
-        *(logits.stride(0), 0 if grad is None else grad.stride(0), 0 if upstream is None else upstream.stride(0)),
-        *(ignore_index, label_smoothing or None, z_loss or None, None if logit_scale == 1 else logit_scale, softcap),
+        *(
+            logits.stride(0),
+            0 if grad is None else grad.stride(0),
+            0 if upstream is None else upstream.stride(0),
+        ),
+        *(
+            ignore_index,
+            label_smoothing or None,
+            z_loss or None,
+            None if logit_scale == 1 else logit_scale,
+            softcap,
+        ),
         **_tile(logits.shape[1]),
     )

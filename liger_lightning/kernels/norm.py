@@ -131,7 +131,9 @@ def column_sum_kernel(
 ) -> None:
     row = tl.arange(0, ROWS)[:, None]
     column = program_index(0) * BLOCK + tl.arange(0, BLOCK)
-    partial = tl.load(partial_ptr + row * WIDTH + column[None, :], (row < rows) & (column[None, :] < WIDTH), 0.0)
+    partial = tl.load(
+        partial_ptr + row * WIDTH + column[None, :], (row < rows) & (column[None, :] < WIDTH), 0.0
+    )
     tl.store(out_ptr + column, tl.sum(partial, 0), column < WIDTH)
 
 

@@ -116,7 +116,17 @@ def rotate(
     launch(
         rope_kernel,
         (batch * length,),
-        *(q, k, q_out, k_out, cos.contiguous(), sin.contiguous(), places, length, cos.shape[0] * cos.shape[1]),
+        *(
+            q,
+            k,
+            q_out,
+            k_out,
+            cos.contiguous(),
+            sin.contiguous(),
+            places,
+            length,
+            cos.shape[0] * cos.shape[1],
+        ),
         *(*q.stride()[:3], *k.stride()[:3], q_heads * size, k_heads * size),
         BACKWARD=backward,
         Q_HEADS=q_heads,

@@ -6,4 +6,13 @@ from ._linear_cross_entropy import linear_cross_entropy
 from ._norm import layer_norm, rms_norm
 from ._rope import rope
 
-__all__ = ["cross_entropy", "geglu", "gelu", "layer_norm", "linear_cross_entropy", "rms_norm", "rope", "swiglu"]
+__all__ = [
+    "cross_entropy",
+    "geglu",
+    "gelu",
+    "layer_norm",
+    "linear_cross_entropy",
+    "rms_norm",
+    "rope",
+    "swiglu",
+]

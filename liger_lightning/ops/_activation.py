@@ -13,7 +13,11 @@ KINDS = ("silu", "gelu", "gelu_tanh")
 
 
 def definition(gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
-    y = F.silu(gate) if kind == "silu" else F.gelu(gate, approximate="tanh" if kind == "gelu_tanh" else "none")
+    y = (
+        F.silu(gate)
+        if kind == "silu"
+        else F.gelu(gate, approximate="tanh" if kind == "gelu_tanh" else "none")
+    )
     return y if up is None else y * up
 
 
@@ -35,7 +39,9 @@ class _Fused(torch.autograd.Function):
 
 def activate(gate: Tensor, up: Tensor | None, kind: str, backend: str) -> Tensor:
     if up is not None and up.shape != gate.shape:
-        raise ValueError(f"gate has shape {tuple(gate.shape)} and up has {tuple(up.shape)}. Give them one shape.")
+        raise ValueError(
+            f"gate has shape {tuple(gate.shape)} and up has {tuple(up.shape)}. Give them one shape."
+        )
     if up is not None and up.dtype != gate.dtype:
         dtype = torch.promote_types(gate.dtype, up.dtype)
         gate, up = gate.to(dtype), up.to(dtype)

@@ -29,7 +29,9 @@ def resolve(backend: str, device: torch.device) -> Literal["triton", "torch"]:
     if backend != "triton":
         raise ValueError(f"backend={backend!r} is unknown. Use 'auto', 'triton' or 'torch'.")
     if not has_triton():
-        raise RuntimeError("backend='triton' needs Triton, which is missing. Install it, or use backend='auto'.")
+        raise RuntimeError(
+            "backend='triton' needs Triton, which is missing. Install it, or use backend='auto'."
+        )
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise RuntimeError(
             f"backend='triton' got tensors on {device}. Move them to a GPU, use backend='auto', "
@@ -43,7 +45,9 @@ def use_triton(backend: str, x: torch.Tensor) -> bool:
     if resolve(backend, x.device) == "torch":
         return False
     if x.dtype not in KERNEL_DTYPES and backend == "triton":
-        raise TypeError(f"backend='triton' takes float32, bfloat16 or float16, not {x.dtype}. Use backend='auto'.")
+        raise TypeError(
+            f"backend='triton' takes float32, bfloat16 or float16, not {x.dtype}. Use backend='auto'."
+        )
     return x.dtype in KERNEL_DTYPES
 
 

@@ -39,7 +39,12 @@ class Criterion:
         z = self.shaped(logits)
         weight = None if self.class_weight is None else self.class_weight.to(z.dtype)
         loss = F.cross_entropy(
-            z, target, weight, ignore_index=self.ignore_index, reduction="none", label_smoothing=self.label_smoothing
+            z,
+            target,
+            weight,
+            ignore_index=self.ignore_index,
+            reduction="none",
+            label_smoothing=self.label_smoothing,
         )
         if self.z_loss:
             loss = loss + self.z_loss * self.row_weights(target) * z.logsumexp(-1).square()
@@ -95,7 +100,9 @@ class Criterion:
                 "Give one target a row; classes are the last dimension."
             )
         if self.class_weight is not None and self.class_weight.shape != (classes,):
-            raise ValueError(f"The class weights have shape {tuple(self.class_weight.shape)}. Give {classes}.")
+            raise ValueError(
+                f"The class weights have shape {tuple(self.class_weight.shape)}. Give {classes}."
+            )
 
 
 def count_targets(target: Tensor, classes: int, ignore_index: int) -> int:

@@ -12,7 +12,9 @@ from ._criterion import Criterion, count_targets
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, criterion: Criterion, prediction: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, criterion: Criterion, prediction: Tensor | None
+    ) -> Tensor:
         logits = kernels("launch").dense_last(logits)
         loss = logits.new_empty(target.shape, dtype=torch.float32)
         stats = loss.new_empty((len(target), 3))

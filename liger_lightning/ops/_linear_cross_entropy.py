@@ -150,7 +150,9 @@ def score(
     """`count`, the number of targets not ignored, spares a wait for the device if the caller has checked them."""
     _check(hidden, weight, bias)
     criterion.check_shapes(hidden.shape[:-1], len(weight), target)
-    wants = tuple(torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias))
+    wants = tuple(
+        torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias)
+    )
     job = _Job(criterion, matmul_dtype(hidden), use_triton(backend, hidden), predict, wants)
     rows, flat = hidden.reshape(target.numel(), hidden.shape[-1]), target.contiguous().view(-1)
     if count is None:
@@ -179,7 +181,9 @@ def _check(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
             "Give weight as (classes, width) and hidden as (..., width)."
         )
     if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"bias has shape {tuple(bias.shape)}. Give one value for each of {len(weight)} classes.")
+        raise ValueError(
+            f"bias has shape {tuple(bias.shape)}. Give one value for each of {len(weight)} classes."
+        )
     if matmul_dtype(hidden) != matmul_dtype(weight):
         raise TypeError(f"hidden is {hidden.dtype} and weight is {weight.dtype}. Cast one, or use autocast.")
 
@@ -206,6 +210,8 @@ def linear_cross_entropy(
     Rows whose target is ignored cost no matrix product. The keywords are `cross_entropy`'s, with
     `class_weight` for its `weight`.
     """
-    criterion = Criterion(class_weight, ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
+    criterion = Criterion(
+        class_weight, ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap
+    )
     loss, _, prediction = score(hidden, weight, bias, target, criterion, backend, return_accuracy)
     return loss if prediction is None else (loss, criterion.accuracy(prediction, target))

@@ -91,11 +91,23 @@ def normalize(
 
 @overload
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float = ..., *, form: RmsForm = ..., residual: None = ..., backend: Backend = ...
+    x: Tensor,
+    weight: Tensor,
+    eps: float = ...,
+    *,
+    form: RmsForm = ...,
+    residual: None = ...,
+    backend: Backend = ...,
 ) -> Tensor: ...
 @overload
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float = ..., *, form: RmsForm = ..., residual: Tensor, backend: Backend = ...
+    x: Tensor,
+    weight: Tensor,
+    eps: float = ...,
+    *,
+    form: RmsForm = ...,
+    residual: Tensor,
+    backend: Backend = ...,
 ) -> tuple[Tensor, Tensor]: ...
 def rms_norm(
     x: Tensor,

@@ -44,7 +44,9 @@ def fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     )
 
 
-def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, backend: Backend = "auto") -> tuple[Tensor, Tensor]:
+def rope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, backend: Backend = "auto"
+) -> tuple[Tensor, Tensor]:
     """Rotate q and k, (batch, heads, length, head size), by cos and sin, (batch or 1, length, rotary size).
 
     Columns past the rotary size pass through. The results keep the dtypes of q and k.

@@ -28,7 +28,11 @@ def test_fifty_lengths_compile_nothing_new(monkeypatch):
     from liger_lightning.kernels import launch
 
     builds = set()
-    monkeypatch.setattr(launch, "_run", lambda kernel, grid, args, constants: builds.add(kernel[grid](*args, **constants).hash))
+    monkeypatch.setattr(
+        launch,
+        "_run",
+        lambda kernel, grid, args, constants: builds.add(kernel[grid](*args, **constants).hash),
+    )
 
     def step(length):
         x = torch.randn(2, length, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)

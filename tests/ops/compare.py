@@ -34,7 +34,9 @@ def check(ours, plain, *inputs, autocast=None):
         return run
 
     truths = outputs_and_grads(plain, inputs, torch.float64)
-    results = zip(outputs_and_grads(cast(ours), inputs), outputs_and_grads(cast(plain), inputs), truths, strict=True)
+    results = zip(
+        outputs_and_grads(cast(ours), inputs), outputs_and_grads(cast(plain), inputs), truths, strict=True
+    )
     for index, (got, usual, truth) in enumerate(results):
         assert_accurate(got, usual, truth, f"result {index}")
 

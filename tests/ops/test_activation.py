@@ -22,7 +22,9 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name, dtype, backend, launches):
     ours, plain, arity = CASES[name]
-    check(partial(ours, backend=backend), plain, *(randn(2, 9, 80, dtype=dtype, scale=3) for _ in range(arity)))
+    check(
+        partial(ours, backend=backend), plain, *(randn(2, 9, 80, dtype=dtype, scale=3) for _ in range(arity))
+    )
     assert len(launches) == (2 if backend == "triton" else 0)
 
 

@@ -64,7 +64,11 @@ def chunk_rows(monkeypatch):
 def test_cross_entropy(name, dtype, backend, launches):
     options, target = case(name)
     logits = randn(2, 6, CLASSES, dtype=dtype, scale=5)
-    check(lambda z: ops.cross_entropy(z, target, backend=backend, **options), lambda z: plain(z, target, **options), logits)
+    check(
+        lambda z: ops.cross_entropy(z, target, backend=backend, **options),
+        lambda z: plain(z, target, **options),
+        logits,
+    )
     assert len(launches) == (2 if backend == "triton" else 0)
 
 
@@ -81,7 +85,9 @@ def check_linear(target, options, backend, *inputs, work=None, autocast=False, u
     def reference(*leaves):
         return plain(F.linear(*leaves), target, **options)
 
-    ours = run(lambda h, w, b=None: ops.linear_cross_entropy(h, w, target, b, backend=backend, **ours_options))
+    ours = run(
+        lambda h, w, b=None: ops.linear_cross_entropy(h, w, target, b, backend=backend, **ours_options)
+    )
     for index, results in enumerate(zip(ours, run(reference), run(reference, torch.float64), strict=True)):
         assert_accurate(*results, f"result {index}", work)
 
@@ -131,7 +137,11 @@ def test_fp16_with_a_loss_scale_keeps_small_gradients():
 @pytest.mark.parametrize("classes", [1, 896, 18432])
 def test_vocabulary_sizes(classes):
     target = targets(3, classes=classes)
-    check(lambda z: ops.cross_entropy(z, target, backend="triton"), lambda z: plain(z, target), randn(3, classes))
+    check(
+        lambda z: ops.cross_entropy(z, target, backend="triton"),
+        lambda z: plain(z, target),
+        randn(3, classes),
+    )
     check_linear(target, {}, "triton", randn(3, 16), randn(classes, 16, scale=0.3))
 
 
@@ -147,7 +157,9 @@ def test_a_value_worked_out_on_paper(backend):
     target = torch.tensor([1, 1, -100], device=DEVICE)
     for loss, accuracy in (
         ops.cross_entropy(logits, target, return_accuracy=True, backend=backend),
-        ops.linear_cross_entropy(logits, torch.eye(2, device=DEVICE), target, return_accuracy=True, backend=backend),
+        ops.linear_cross_entropy(
+            logits, torch.eye(2, device=DEVICE), target, return_accuracy=True, backend=backend
+        ),
     ):
         assert loss.item() == pytest.approx((math.log(4 / 3) + math.log(2)) / 2)
         assert accuracy.item() == 0.5  # A tie goes to the first class, as in argmax.
@@ -158,7 +170,9 @@ def test_accuracy_over_several_blocks(backend):
     logits = randn(6, 20000).round()
     target = logits.argmax(-1)
     target[0], target[1] = -100, (target[1] + 1) % 20000
-    assert ops.cross_entropy(logits, target, return_accuracy=True, backend=backend)[1].item() == pytest.approx(0.8)
+    assert ops.cross_entropy(logits, target, return_accuracy=True, backend=backend)[
+        1
+    ].item() == pytest.approx(0.8)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -203,7 +217,9 @@ def test_a_second_loss_and_a_second_backward(backend):
 
     expected = twice(lambda h, w, z: plain(z, target))
     torch.testing.assert_close(twice(lambda h, w, z: ops.cross_entropy(z, target, backend=backend)), expected)
-    torch.testing.assert_close(twice(lambda h, w, z: ops.linear_cross_entropy(h, w, target, backend=backend)), expected)
+    torch.testing.assert_close(
+        twice(lambda h, w, z: ops.linear_cross_entropy(h, w, target, backend=backend)), expected
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -44,12 +44,18 @@ def test_rms_norm_forms(form, dtype, wide_weight, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("dtype", "residual_dtype"), [(d, d) for d in DTYPES] + [(torch.float16, torch.float32)])
+@pytest.mark.parametrize(
+    ("dtype", "residual_dtype"), [(d, d) for d in DTYPES] + [(torch.float16, torch.float32)]
+)
 def test_rms_norm_adds_the_residual(dtype, residual_dtype, backend):
     check(
         lambda x, r, w: ops.rms_norm(x, w, 1e-5, residual=r, backend=backend),
         lambda x, r, w: (plain_rms(x + r, w), x + r),
-        *(randn(2, 7, 96, dtype=dtype), randn(2, 7, 96, dtype=residual_dtype), randn(96, dtype=residual_dtype)),
+        *(
+            randn(2, 7, 96, dtype=dtype),
+            randn(2, 7, 96, dtype=residual_dtype),
+            randn(96, dtype=residual_dtype),
+        ),
     )
 
 

@@ -1,0 +1,81 @@
+"""The `Liger` algorithm."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from composer.core import Algorithm, Event, State
+from composer.loggers import Logger
+from composer.models import HuggingFaceModel
+from composer.utils import dist
+
+from ..rewrite.options import Options, parse, takes_options
+from ..rewrite.report import Report
+from ..rewrite.session import Session
+from . import _metrics
+
+_STATE_FORMAT = 1
+
+
+class Liger(Algorithm):
+    """Rewrites the Hugging Face models in a ComposerModel onto fused kernels.
+
+    Takes the keywords of `liger_lightning.Options`. `report` says what was fused, once the Trainer exists.
+    """
+
+    @takes_options
+    def __init__(self, **options: Any) -> None:
+        self._options = parse(options)
+        self._session: Session | None = None
+
+    @property
+    def report(self) -> Report | None:
+        return None if self._session is None else self._session.report
+
+    def __repr__(self) -> str:
+        changed = asdict(self._options).items() - asdict(Options()).items()
+        return f"Liger({', '.join(f'{name}={value!r}' for name, value in sorted(changed))})"
+
+    def state_dict(self) -> dict[str, Any]:
+        """The rewrite leaves no mark on the weights, so there is nothing to restore."""
+        return {"format_version": _STATE_FORMAT}
+
+    def match(self, event: Event, state: State) -> bool:
+        return event in (Event.INIT, Event.FIT_START, Event.EVAL_STANDALONE_START, Event.BATCH_END)
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        is_rank_zero = dist.get_global_rank() == 0
+        if event == Event.BATCH_END:
+            assert self._session is not None
+            self._session.after_step(is_rank_zero)
+            return
+        # A later algorithm may have swapped modules since INIT.
+        model = getattr(state.model, "_orig_mod", state.model)  # torch.compile's wrapper.
+        model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+        if event == Event.INIT or self._session is None or not self._session.holds(model):
+            self._session = self._rewrite(model, state)
+        if event != Event.INIT and is_rank_zero:
+            self._session.announce()
+
+    def _rewrite(self, model: Any, state: State) -> Session:
+        options = self._options
+        fuses_loss = options.loss and not options.keep_logits
+        in_training, in_evaluation = (
+            _metrics.needing_logits(model, train) if fuses_loss else [] for train in (True, False)
+        )
+        if in_training:
+            if options.strict:
+                raise RuntimeError(
+                    f"strict=True, but {', '.join(in_training)} needs full logits. Make it an eval metric."
+                )
+            options = replace(options, keep_logits=True)
+        device = torch.device("cuda" if state.device.name == "gpu" else "cpu")
+        session = Session(model, options, device)
+        for names, when in ((in_training, "training"), (in_evaluation, "evaluation")):
+            session.report.notes += [f"{name} needs real logits, so {when} builds them." for name in names]
+        if isinstance(model, HuggingFaceModel):
+            _metrics.serve(model, fused_evaluation="loss" in session.report.fused and not in_evaluation)
+            if session.isolates_examples:
+                # The wrapper drops what the forward does not name, and MPT's does not name this.
+                model.model_forward_args = {*model.model_forward_args, "position_ids"}
+        return session

@@ -1,0 +1,72 @@
+"""Keep a HuggingFaceModel's metrics right without full logits."""
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..rewrite import stand_in
+from ..rewrite.head_call import HeadCall
+from ..rewrite.lazy_logits import defer, scored_rows_suffice
+from ..rewrite.probe import sample, sandbox
+
+_CLASSES = 11
+
+
+def _reads_only_scores(metric: Any) -> bool:
+    """Whether the metric comes to its usual value from what the fused loss leaves behind."""
+    with sandbox():
+        head, hidden = stand_in.linear(stand_in.WIDTH, _CLASSES), sample(3, 8, stand_in.WIDTH)
+        logits = head(hidden).detach()
+        labels = torch.where(torch.rand(3, 8) < 0.5, logits.argmax(-1), torch.randint(_CLASSES, (3, 8)))
+        labels[:, ::3] = -100
+        call = HeadCall(head, hidden, head.weight, head.bias, "torch", None)
+        call.close()
+        lazy = defer(call)
+        nn.functional.cross_entropy(lazy.flatten(0, 1), labels.flatten())
+        values = []
+        try:
+            for outputs in (logits, lazy):
+                twin = copy.deepcopy(metric).cpu()
+                twin.reset()
+                twin.sync_on_compute = twin._to_sync = False
+                with torch.no_grad(), scored_rows_suffice(outputs, labels):
+                    twin.update(outputs, labels)
+                values.append(twin.compute())
+            torch.testing.assert_close(*values)
+        except Exception:  # A metric may expect anything of its inputs.
+            return False
+    return call.built_for is None
+
+
+def needing_logits(model: Any, is_train: bool) -> list[str]:
+    return [
+        name for name, metric in (model.get_metrics(is_train) or {}).items() if not _reads_only_scores(metric)
+    ]
+
+
+def serve(model: Any, fused_evaluation: bool) -> None:
+    # Partials of top-level functions, so that the model still pickles and copies.
+    model.__dict__["eval_forward"] = partial(_eval_forward, model, fused_evaluation)
+    served = [
+        type(m) for train in (True, False) for m in model.get_metrics(train).values() if _reads_only_scores(m)
+    ]
+    model.__dict__["update_metric"] = partial(_update_metric, model, tuple(served))
+
+
+def _eval_forward(model: Any, fused: bool, batch: Any, outputs: Any = None) -> Any:
+    # With `use_logits`, Composer would drop the labels first, and the model would build full logits.
+    if fused and outputs is None and isinstance(batch, Mapping) and "labels" in batch and "mode" not in batch:
+        outputs = model.forward(batch)
+    return type(model).eval_forward(model, batch, outputs)
+
+
+def _update_metric(model: Any, served: tuple[type, ...], batch: Any, outputs: Any, metric: Any) -> Any:
+    logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
+    with scored_rows_suffice(
+        logits if type(metric) in served and model.labels is not None else None, model.labels
+    ):
+        return type(model).update_metric(model, batch, outputs, metric)

@@ -1,0 +1,58 @@
+"""The `Liger` callback."""
+
+import warnings
+from typing import Any
+
+from ..rewrite.options import parse, takes_options
+from ..rewrite.report import Report
+from ..rewrite.session import Session
+from ._namespace import Callback
+
+
+class Liger(Callback):
+    """Rewrites the Hugging Face models in a LightningModule onto fused kernels.
+
+    Takes the keywords of `liger_lightning.Options`. `report` says what was fused, once a run has started.
+    """
+
+    @takes_options
+    def __init__(self, **options: Any) -> None:
+        self._options = parse(options)
+        self._session: Session | None = None
+
+    @property
+    def report(self) -> Report | None:
+        return None if self._session is None else self._session.report
+
+    def _start(self, trainer: Any, module: Any) -> None:
+        """No hook lies between `configure_model` and the strategy's wrap, so this meets a wrapped model."""
+        if self._session is None or not self._session.holds(module):
+            self._session = Session(module, self._options, trainer.strategy.root_device)
+            if trainer.is_global_zero:
+                self._session.announce()
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start(trainer, pl_module)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start(trainer, pl_module)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start(trainer, pl_module)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start(trainer, pl_module)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        assert self._session is not None
+        if trainer.is_global_zero and self._session.trains_in_eval_mode():
+            warnings.warn(
+                "liger_lightning: a model that is being trained is in eval mode, as from_pretrained leaves it, and "
+                "Lightning does not change that. It is fused all the same, but its dropout and gradient "
+                "checkpointing are off. Call .train() on it.",
+                stacklevel=2,
+            )
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        assert self._session is not None
+        self._session.after_step(trainer.is_global_zero)

@@ -1,0 +1,282 @@
+"""A whole pre-norm decoder layer as one autograd function, on a flat run of tokens.
+
+    h = x + out(attend(rope(head_norms(qkv(norm1(x))))))
+    y = h + down(f(gate(norm2(h))) * up(norm2(h)))
+
+The residual stream keeps its dtype. All between is in the dtype of the matrix products.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ._attention import Segments
+from ._backend import use_triton
+from ._norm import Norm
+from ._precision import matmul_dtype, without_autocast
+from ._projection import Projection, parameter_grads
+from ._self_attention import Heads
+from ._steps import Angles, KernelSteps, NormGrads, TorchSteps
+
+# What the forward pass leaves for the backward pass, by name.
+Tape = dict[str, Any]
+
+
+class Architecture(NamedTuple):
+    """`qkv` and `gate_up` name the projections that make them: one each, or one for all."""
+
+    norms: dict[str, Norm]  # "norm1", "norm2", and perhaps "q_norm" and "k_norm".
+    qkv: tuple[str, ...]
+    heads: Heads
+    gate_up: tuple[str, ...]
+    gated: bool
+    activation: str
+
+
+class _Layer:
+    """One pass through the layer. Holds the weights by role: (weight, bias) for norms, else a projection's four."""
+
+    def __init__(self, call: "_Call", tensors: tuple[Tensor | None, ...]) -> None:
+        self.call, self.architecture, self.steps = call, call.architecture, call.steps
+        self.weights: dict[str, Any] = {name: tensors[span] for name, span in call.spans.items()}
+        self.grads: list[Tensor | None] = [None] * len(tensors)
+
+    def projection(self, name: str) -> Projection:
+        """The projection in the dtype of the work, cast once for this pass."""
+        found = self.weights[name]
+        if not isinstance(found, Projection):
+            found = self.weights[name] = Projection(*found, self.call.scalings[name]).cast(self.call.dtype)
+        return found
+
+    def project(self, name: str, x: Tensor, tape: Tape, residual: Tensor | None = None) -> Tensor:
+        y, tape[f"{name}.inner"] = self.projection(name).forward(x, residual)
+        return y
+
+    def norm(self, name: str, x: Tensor, tape: Tape, residual: Tensor | None = None) -> Tensor:
+        y, tape[f"{name}.x"], tape[f"{name}.stats"] = self.steps.norm(
+            self.architecture.norms[name], x, residual, *self.weights[name], self.call.dtype
+        )
+        return y
+
+    def attention(self, x: Tensor, tape: Tape) -> Tensor:
+        """Returns the MLP's normalised input. The residual stream so far is left as "norm2.x"."""
+        call, heads = self.call, self.architecture.heads
+        tape["norm1.y"] = normed = self.norm("norm1", x, tape)
+        parts = [self.project(name, normed, tape) for name in self.architecture.qkv]
+        if heads.clip is not None:
+            tape.update({f"unclipped.{index}": part for index, part in enumerate(parts)})
+        q, k, v = heads.split(parts)
+        if "q_norm" in self.architecture.norms:
+            q, k = self.norm("q_norm", q, tape), self.norm("k_norm", k, tape)
+        if call.angles is not None:
+            q, k = self.steps.rotate(q, k, call.angles, False)
+            # As a view, v would keep the unrotated q and k alive.
+            v = v.contiguous()
+        mixed, saved = heads.forward(q, k, v, call.segments, call.backend)
+        tape.update({f"attention.{index}": value for index, value in enumerate((q, k, v, mixed, *saved))})
+        return self.norm("norm2", self.project("out", mixed.flatten(1), tape), tape, residual=x)
+
+    def gate_and_up(self, normed: Tensor, tape: Tape) -> tuple[Tensor, Tensor | None]:
+        tape["norm2.y"] = normed
+        parts = [self.project(name, normed, tape) for name in self.architecture.gate_up]
+        if len(parts) == 1 and self.architecture.gated:
+            parts = list(parts[0].chunk(2, -1))
+        tape["gate"], tape["up"] = parts if self.architecture.gated else (parts[0], None)
+        return tape["gate"], tape["up"]
+
+    def forward(self, x: Tensor, tape: Tape) -> Tensor:
+        gate, up = self.gate_and_up(self.attention(x, tape), tape)
+        tape["activation"] = self.steps.activate(self.architecture.activation, gate, up)
+        return self.project("down", tape["activation"], tape, residual=tape["norm2.x"])
+
+    def wants(self, name: str) -> tuple[torch.dtype | None, ...]:
+        return self.call.grad_dtypes[self.call.spans[name]]
+
+    def reads_input(self, *names: str) -> bool:
+        """Whether the gradient of a weight or of an adapter's first half needs these projections' input."""
+        return any(any(self.wants(name)[::2]) for name in names)
+
+    def projection_grads(self, name: str, x: Any, dy: Tensor, dinner: Tensor | None, tape: Tape) -> None:
+        inner = tape.pop(f"{name}.inner", None)
+        self.grads[self.call.spans[name]] = parameter_grads(self.wants(name), x, inner, dy, dinner)
+
+    def norm_backward(
+        self,
+        name: str,
+        dy: Tensor,
+        tape: Tape,
+        skip: Tensor | None = None,
+        low: bool = False,
+        y: bool = False,
+    ) -> NormGrads:
+        x, stats, wants = tape.pop(f"{name}.x"), tape.pop(f"{name}.stats", None), self.wants(name)
+        weight, bias = self.weights[name]
+        result = self.steps.norm_backward(
+            self.architecture.norms[name],
+            dy,
+            x,
+            weight,
+            bias,
+            stats,
+            skip,
+            trained=any(wants),
+            wants_low=low,
+            wants_y=y,
+        )
+        self.grads[self.call.spans[name]] = wants[0] and result.dweight, wants[1] and result.dbias  # type: ignore[list-item]
+        return result
+
+    def fan_in(
+        self, norm: str, names: tuple[str, ...], grads: list[Tensor], skip: Tensor, tape: Tape
+    ) -> NormGrads:
+        """Backward through the projections that share a norm's output, and through that norm."""
+        dnormed: Any = None
+        dinners = []
+        for name, dy in zip(names, grads, strict=True):
+            dnormed, dinner = self.projection(name).input_grad(dy, dnormed)
+            dinners.append(dinner)
+        normed = tape.pop(f"{norm}.y", None)
+        wants_y = normed is None and self.reads_input(*names)
+        result = self.norm_backward(norm, dnormed, tape, skip, low=norm == "norm2", y=wants_y)
+        for name, dinner in zip(names, dinners, strict=True):
+            self.projection_grads(name, result.y if normed is None else normed, grads.pop(0), dinner, tape)
+        return result
+
+    def mlp_backward(self, dy: Tensor, tape: Tape) -> list[Tensor]:
+        """The gradients of the outputs of the `gate_up` projections."""
+        dy = dy.to(self.call.dtype)
+        down = self.projection("down")
+        dactivation, dinner = down.input_grad(dy)
+        gate, up, activation = tape.pop("gate"), tape.pop("up", None), tape.pop("activation", None)
+        if up is not None and len(self.architecture.gate_up) == 1:
+            grads = [gate.new_empty((len(gate), 2 * gate.shape[1]))]
+            dgate, dup = grads[0].chunk(2, -1)
+        else:
+            dgate, dup = dactivation, None if up is None else torch.empty_like(dactivation)
+            grads = [dgate] if dup is None else [dgate, dup]
+        lacks_inner = down.lora_a is not None and tape.get("down.inner") is None
+        wants_y = activation is None and (self.reads_input("down") or lacks_inner)
+        again = self.steps.activate_backward(
+            self.architecture.activation, dactivation, gate, up, dgate, dup, wants_y
+        )
+        del gate, up
+        activation = again if activation is None else activation
+        if lacks_inner:
+            tape["down.inner"] = down.lora_inner(activation)
+        self.projection_grads("down", activation, dy, dinner, tape)
+        return grads
+
+    def attention_backward(self, dy: Tensor, tape: Tape) -> list[Tensor]:
+        """The gradients of the outputs of the `qkv` projections."""
+        call, heads = self.call, self.architecture.heads
+        q, k, v, mixed, *saved = (tape.pop(name) for name in list(tape) if name.startswith("attention."))
+        dmixed, dinner = self.projection("out").input_grad(dy)
+        self.projection_grads("out", mixed.flatten(1), dy, dinner, tape)
+        dq, dk, dv = heads.backward(
+            dmixed.view(mixed.shape), q, k, v, mixed, tuple(saved), call.segments, call.backend
+        )
+        if call.angles is not None:
+            dq, dk = self.steps.rotate(dq, dk, call.angles, True)
+        if "q_norm" in self.architecture.norms:
+            dq, dk = self.norm_backward("q_norm", dq, tape).dx, self.norm_backward("k_norm", dk, tape).dx
+        grads = [dq.flatten(1), dk.flatten(1), dv.flatten(1)]
+        grads = grads if len(self.architecture.qkv) == 3 else [torch.cat(grads, 1)]
+        if heads.clip is not None:
+            grads = [
+                grad * (tape.pop(f"unclipped.{index}").abs() <= heads.clip)
+                for index, grad in enumerate(grads)
+            ]
+        return grads
+
+    def backward(self, dy: Tensor, tape: Tape) -> Tensor:
+        if "norm2.x" not in tape:
+            self.gate_and_up(self.attention(tape["norm1.x"], tape), tape)
+        elif "gate" not in tape:
+            self.gate_and_up(self.norm("norm2", tape["norm2.x"], tape), tape)
+        middle = self.fan_in("norm2", self.architecture.gate_up, self.mlp_backward(dy, tape), dy, tape)
+        dh, dh_low = middle.dx, middle.dx_low
+        del middle
+        assert dh_low is not None
+        return self.fan_in("norm1", self.architecture.qkv, self.attention_backward(dh_low, tape), dh, tape).dx
+
+
+_RECOMPUTED = {
+    "none": (),
+    "cheap": ("norm1.y", "norm2.y", "activation"),
+    "mlp": ("norm1.y", "norm2.y", "activation", "gate", "up"),
+}
+
+
+class _Call(NamedTuple):
+    architecture: Architecture
+    spans: dict[str, slice]  # Where each role's tensors lie among the function's inputs.
+    scalings: dict[str, float]
+    grad_dtypes: tuple[torch.dtype | None, ...]  # None where no gradient is wanted.
+    segments: Segments
+    angles: Angles | None
+    recompute: str
+    dtype: torch.dtype
+    backend: str
+    steps: type[KernelSteps]
+
+
+class _Block(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, x: Tensor, *tensors: Tensor | None) -> Tensor:
+        layer, tape, kept = _Layer(call, tensors), {}, list(tensors)
+        y = layer.forward(x, tape)
+        if call.recompute == "full":
+            tape = {"norm1.x": x}
+        else:
+            tape = {name: value for name, value in tape.items() if name not in _RECOMPUTED[call.recompute]}
+        if call.recompute in (
+            "none",
+            "cheap",
+        ):  # The other levels cast the weights again, to save their memory.
+            for name in call.scalings:
+                kept[call.spans[name]] = layer.projection(name)[:4]
+        ctx.save_for_backward(*kept, *tape.values())
+        ctx.call, ctx.names = call, list(tape)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(ctx.call.grad_dtypes)
+        layer = _Layer(ctx.call, saved[:count])
+        with without_autocast(dy):
+            dx = layer.backward(dy, dict(zip(ctx.names, saved[count:], strict=True)))
+        return None, dx, *layer.grads
+
+
+def block(
+    x: Tensor,
+    architecture: Architecture,
+    norms: dict[str, tuple[Tensor, Tensor | None]],
+    projections: dict[str, Projection],
+    segments: Segments,
+    angles: Angles | None,
+    recompute: str,
+    backend: str,
+) -> Tensor:
+    """The layer's output for x, (tokens, width). `projections` has `qkv`, "out", `gate_up` and "down"."""
+    tensors: list[Tensor | None] = []
+    spans = {}
+    for name, group in (
+        *norms.items(),
+        *((name, projection[:4]) for name, projection in projections.items()),
+    ):
+        spans[name] = slice(len(tensors), len(tensors) + len(group))
+        tensors += group
+    call = _Call(
+        architecture,
+        spans,
+        {name: projection.scaling for name, projection in projections.items()},
+        tuple(tensor.dtype if tensor is not None and tensor.requires_grad else None for tensor in tensors),
+        *(segments, angles, recompute, matmul_dtype(x), backend),
+        KernelSteps if use_triton(backend, x) else TorchSteps,
+    )
+    with without_autocast(x):
+        return _Block.apply(call, x, *tensors)

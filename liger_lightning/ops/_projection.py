@@ -1,0 +1,60 @@
+"""A linear layer, with or without a LoRA adapter, as explicit forward and backward steps."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._precision import product
+
+
+class Projection(NamedTuple):
+    """`x @ weight.T + bias + scaling * x @ lora_a.T @ lora_b.T`."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
+    scaling: float = 1.0
+
+    def cast(self, dtype: torch.dtype) -> "Projection":
+        weight, bias, lora_a, lora_b = (x if x is None or x.dtype == dtype else x.to(dtype) for x in self[:4])
+        assert weight is not None
+        return Projection(weight, bias, lora_a, lora_b, self.scaling)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The output plus `residual`, and the adapter's scaled inner activations."""
+        if self.lora_a is None or self.lora_b is None:
+            if residual is not None and self.bias is None and residual.dtype == x.dtype:
+                return torch.addmm(residual, x, self.weight.T), None
+            y, inner = torch.nn.functional.linear(x, self.weight, self.bias), None
+        else:
+            # The thin product goes first: the wide one can read it back while it is busy multiplying.
+            inner = self.lora_inner(x)
+            y = torch.nn.functional.linear(inner, self.lora_b, self.bias).addmm_(x, self.weight.T)
+        return y if residual is None else residual + y, inner
+
+    def lora_inner(self, x: Tensor) -> Tensor:
+        assert self.lora_a is not None
+        return torch.mm(x, self.lora_a.T).mul_(self.scaling)
+
+    def input_grad(self, dy: Tensor, total: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The input's gradient, added into `total` if given, and that of the adapter's unscaled activations."""
+        dinner = None
+        if self.lora_a is not None and self.lora_b is not None:
+            dinner = torch.mm(dy, self.lora_b).mul_(self.scaling)
+            total = torch.mm(dinner, self.lora_a) if total is None else total.addmm_(dinner, self.lora_a)
+        return torch.mm(dy, self.weight) if total is None else total.addmm_(dy, self.weight), dinner
+
+
+def parameter_grads(
+    dtypes: tuple[torch.dtype | None, ...], x: Tensor, inner: Tensor | None, dy: Tensor, dinner: Tensor | None
+) -> list[Tensor | None]:
+    """The gradients of a projection's four tensors, each in the dtype given, or None where none is."""
+    weight, bias, lora_a, lora_b = dtypes
+    return [
+        None if weight is None else product(dy.T, x, weight),
+        None if bias is None else dy.sum(0, dtype=bias),
+        None if lora_a is None or dinner is None else product(dinner.T, x, lora_a),
+        None if lora_b is None or inner is None else product(dy.T, inner, lora_b),
+    ]

@@ -1,0 +1,87 @@
+"""A layer's attention settings, and attention within segments as an autograd function."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ._attention import Segments, attention_backward, attention_forward
+from ._precision import matmul_dtype, without_autocast
+
+
+@cache
+def _on_device(slopes: tuple[float, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(slopes, dtype=torch.float32, device=device)
+
+
+class Heads(NamedTuple):
+    size: int
+    q_width: int
+    scale: float
+    clip: float | None = None
+    window: int | None = None
+    slopes: tuple[float, ...] | None = None
+
+    def split(self, parts: list[Tensor]) -> list[Tensor]:
+        """q, k and v as (..., heads, size), from their projections' outputs or from that of one for all three."""
+        if self.clip is not None:
+            parts = [part.clamp(-self.clip, self.clip) for part in parts]
+        if len(parts) == 1:
+            kv_width = (parts[0].shape[-1] - self.q_width) // 2
+            parts = list(parts[0].split_with_sizes([self.q_width, kv_width, kv_width], -1))
+        return [part.view(*part.shape[:-1], part.shape[-1] // self.size, self.size) for part in parts]
+
+    def _options(self, q: Tensor) -> dict[str, Any]:
+        slopes = None if self.slopes is None else _on_device(self.slopes, q.device)
+        return {"scale": self.scale, "window": self.window, "slopes": slopes}
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, backend: str
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        return attention_forward(q, k, v, segments, backend=backend, **self._options(q))
+
+    def backward(
+        self,
+        dy: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        y: Tensor,
+        saved: tuple[Tensor, ...],
+        segments: Segments,
+        backend: str,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return attention_backward(dy, q, k, v, y, saved, segments, backend=backend, **self._options(q))
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, heads: Heads, segments: Segments, backend: str
+    ) -> Tensor:
+        y, saved = heads.forward(q, k, v, segments, backend)
+        ctx.save_for_backward(q, k, v, y, *saved)
+        ctx.settings = heads, segments, backend
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v, y, *saved), (heads, segments, backend) = ctx.saved_tensors, ctx.settings
+        with without_autocast(dy):
+            return (
+                *heads.backward(dy.contiguous(), q, k, v, y, tuple(saved), segments, backend),
+                None,
+                None,
+                None,
+            )
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, segments: Segments, backend: str) -> Tensor:
+    """Causal attention of (tokens, heads, size) tensors, in the dtype that SDPA would use."""
+    dtype = matmul_dtype(v)
+    with without_autocast(q):
+        return _Attend.apply(q.to(dtype), k.to(dtype), v.to(dtype), heads, segments, backend)

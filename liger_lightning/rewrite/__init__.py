@@ -1,0 +1,1 @@
+"""Private: recognise modules by behaviour, swap their forward, undo that, and report."""

@@ -1,0 +1,96 @@
+"""One call of the head whose logits were not built: its inputs, and whether its weight can still be trusted."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..ops._criterion import Criterion
+from ..ops._linear_cross_entropy import Scores, score
+from ..ops._precision import matmul_dtype
+from .optimizer_steps import optimizer_steps
+
+Task = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+class HeadCall:
+    def __init__(
+        self,
+        head: nn.Module,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        backend: str,
+        count: int | None,
+    ) -> None:
+        self.head: nn.Module | None = head  # With its wrappers; None once the model's forward has ended.
+        self.hidden, self.weight, self.bias = hidden, weight, bias
+        self.parameters = [weight] if bias is None else [weight, bias]
+        self.backend = backend
+        self.count = count  # Of the targets that the model's own loss is going to score, if known.
+        self.dtype = matmul_dtype(hidden)
+        self.stepped = False
+        self.versions = self._versions()
+        # A hand-written update through `.data` shows neither in the version nor in an optimizer's hook.
+        self.first_column = weight.detach()[:, 0].clone()
+        self.built_for: str | None = None  # The operation that needed real logits.
+        self.scored: tuple[Tensor, Criterion, Scores] | None = None
+        optimizer_steps().listeners.add(self)
+
+    def on_step(self, updated: set[int]) -> None:
+        self.stepped |= any(id(x) in updated and x.requires_grad for x in self.parameters)
+
+    def _versions(self) -> list[int]:
+        return [x._version for x in (self.hidden, *self.parameters) if not x.is_inference()]
+
+    def _is_fresh(self) -> bool:
+        if self.stepped or self.versions != self._versions():
+            return False
+        if not all(x.numel() and x.untyped_storage().size() for x in self.parameters):
+            return False
+        return torch.allclose(self.weight.detach()[:, 0], self.first_column, rtol=0, atol=0, equal_nan=True)
+
+    def run(self, task: Task) -> Tensor:
+        """Call `task(hidden, weight, bias)` in the precision of the first call."""
+
+        def cast_task(*inputs: Any) -> Tensor:
+            mixed = self.dtype != self.weight.dtype or self.dtype != self.hidden.dtype
+            with torch.autocast(
+                self.hidden.device.type, self.dtype if mixed else None, mixed, cache_enabled=False
+            ):
+                return task(*inputs)
+
+        if self.head is not None:
+            # Through the module, since FSDP gathers the weight and hooks its gradient only for a call.
+            return self.head(self.hidden, liger_task=cast_task)
+        if not self._is_fresh():
+            raise RuntimeError(
+                "These logits were not built during the fused loss, and cannot be built now: the head's weight has "
+                "changed or been resharded since. Use them before the optimizer steps, or pass keep_logits=True."
+            )
+        return cast_task(self.hidden, self.weight, self.bias)
+
+    def logits(self) -> Tensor:
+        with torch.no_grad():
+            return self.run(F.linear).detach()
+
+    def score(self, pick: Callable[[Tensor], Tensor], target: Tensor, criterion: Criterion) -> Scores:
+        """The loss of the rows that `pick` takes from the hidden states."""
+        count, self.count = self.count if criterion.ignore_index == -100 else None, None
+        if count is not None:
+            torch._assert_async(
+                (target != -100).sum() <= count, "The model scores more targets than its labels hold."
+            )
+        results = []
+
+        def task(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            results.append(score(pick(hidden), weight, bias, target, criterion, self.backend, True, count))
+            return results[0].loss
+
+        loss = self.run(task)
+        return results[0]._replace(loss=loss)
+
+    def close(self) -> None:
+        self.head = self.count = None

@@ -1,0 +1,152 @@
+"""A decoder layer's rewrite: take the real tokens, and run them as one fused block where that is possible."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import permutations
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..ops._block import Architecture, block
+from ..ops._precision import matmul_dtype
+from . import mlp, weights
+from .attention import HEAD_NORMS, AttentionPattern, first_argument
+from .layout import Layout, layout_in
+from .mlp import FusedMlp
+from .norm import FusedNorm
+from .patch import can_bypass, is_plain, original, rewrite_of
+
+
+@dataclass(frozen=True)
+class BlockPattern:
+    """Which child of a pre-norm layer plays which part."""
+
+    norm1: str
+    attention_name: str
+    attention: AttentionPattern
+    norm2: str
+    mlp_name: str
+    mlp: FusedMlp
+
+    def parts(self, layer: Any) -> tuple[Architecture, dict[str, Any], dict[str, Any]] | None:
+        """The block's description, norm weights and projections; None if some child must be called."""
+        children = layer._modules
+        attention, feed = children[self.attention_name], children[self.mlp_name]
+        if not (all(map(can_bypass, children.values())) and self.mlp.can_bypass_the_rest(feed)):
+            return None
+        norm_modules = {"norm1": children[self.norm1], "norm2": children[self.norm2]}
+        norm_modules |= {
+            name: attention._modules.get(name) for name in HEAD_NORMS if self.attention.head_norms
+        }
+        linears = {name: attention._modules.get(name) for name in self.attention.inputs}
+        linears |= {name: feed._modules.get(name) for name in self.mlp.inputs}
+        linears |= {
+            "out": attention._modules.get(self.attention.output),
+            "down": feed._modules.get(self.mlp.output),
+        }
+        projections = {name: weights.projection(module) for name, module in linears.items()}
+        if any(projection is None for projection in projections.values()):
+            return None
+        forms, norms = {}, {}
+        for name, module in norm_modules.items():
+            fused = rewrite_of(module)
+            if not (isinstance(fused, FusedNorm) and can_bypass(module) and is_plain(module.weight)):
+                return None
+            forms[name], norms[name] = fused.norm, (module.weight, fused.bias(module))
+        pattern = self.attention
+        return (
+            Architecture(
+                forms, pattern.inputs, pattern.heads, self.mlp.inputs, self.mlp.gated, self.mlp.kind
+            ),
+            norms,
+            projections,
+        )
+
+    def run(
+        self,
+        layer: nn.Module,
+        tokens: Tensor,
+        layout: Layout,
+        kwargs: dict[str, Any],
+        recompute: str,
+        backend: str,
+    ) -> Tensor | None:
+        parts = self.parts(layer)
+        angles = self.attention.angles(layout, kwargs)
+        if parts is None or not is_plain(tokens) or (angles is not None and angles.cos.requires_grad):
+            return None
+        # Where dtypes clash, let the layer's own code say so.
+        if any(matmul_dtype(projection.weight) != matmul_dtype(tokens) for projection in parts[2].values()):
+            return None
+        return block(tokens, *parts, layout.segments, angles, recompute, backend)
+
+
+def block_patterns(
+    layer: nn.Module, attention_name: str, attention: AttentionPattern
+) -> Iterator[BlockPattern]:
+    norms = [name for name, child in layer.named_children() if isinstance(rewrite_of(child), FusedNorm)]
+    for norm1, norm2 in permutations(norms) if len(norms) == 2 else ():
+        for name, child in layer.named_children():
+            for feed in mlp.layouts(child, "torch") if name != attention_name else ():
+                yield BlockPattern(norm1, attention_name, attention, norm2, name, feed)
+
+
+@dataclass(frozen=True)
+class FusedLayer:
+    number: int
+    is_last: bool
+    results: int | None  # The length of the tuple that the forward returns, or None for a bare tensor.
+    pattern: BlockPattern | None
+    recompute: str
+    backend: str
+
+    @torch._disable_dynamo
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        x = first_argument(args, kwargs)
+        layout = layout_in(kwargs, x)
+        checkpoints = (
+            getattr(module, "gradient_checkpointing", False) and module.training and torch.is_grad_enabled()
+        )
+        if layout is None or len(args) > 1:
+            uncached = not kwargs.get("use_cache") and not any(
+                hasattr(v, "get_seq_length") for v in kwargs.values()
+            )
+            if (
+                self.recompute in ("mlp", "full", "auto")
+                and uncached
+                and torch.is_grad_enabled()
+                and not checkpoints
+            ):
+                return checkpoint(partial(original, module, **kwargs), *args, use_reentrant=False)
+            return original(module, *args, **kwargs)
+        kwargs.pop("hidden_states", None)
+        y = self._run(module, layout.tokens(x), layout, kwargs, checkpoints)
+        y = layout.as_batch(y) if self.is_last else layout.as_row(y)
+        return y if self.results is None else (y, *[None] * (self.results - 1))
+
+    def _run(
+        self, module: Any, tokens: Tensor, layout: Layout, kwargs: dict[str, Any], checkpoints: bool
+    ) -> Tensor:
+        def unfused(tokens: Tensor) -> Tensor:
+            y = original(module, layout.as_row(tokens), **kwargs)
+            return (y if self.results is None else y[0]).flatten(0, 1)
+
+        def fused(tokens: Tensor) -> Tensor | None:
+            return self.pattern and self.pattern.run(module, tokens, layout, kwargs, level, self.backend)
+
+        level = layout.recompute[self.number] if layout.recompute else self.recompute
+        # Some versions of transformers checkpoint in the layer's `__call__`, and some in the forward that we replace.
+        if checkpoints and type(module).__call__ is nn.Module.__call__:
+            if self.pattern is None or self.pattern.parts(module) is None:
+                return unfused(tokens)
+            return module._gradient_checkpointing_func(
+                lambda x: y if (y := fused(x)) is not None else unfused(x), tokens
+            )
+        if (y := fused(tokens)) is not None:
+            return y
+        if level in ("mlp", "full") and torch.is_grad_enabled() and not checkpoints:
+            return checkpoint(unfused, tokens, use_reentrant=False)
+        return unfused(tokens)

@@ -1,0 +1,26 @@
+"""Learn of optimizer steps through torch's global hook, since fused optimizers do not bump a tensor's version."""
+
+import weakref
+from functools import cache
+from typing import Any
+
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+
+class OptimizerSteps:
+    def __init__(self) -> None:
+        self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __call__(self, optimizer: Optimizer, *_: Any) -> None:
+        """Give each listener's `on_step` the ids of the optimizer's parameters."""
+        if self.listeners:
+            updated = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+            for listener in self.listeners:
+                listener.on_step(updated)
+
+
+@cache
+def optimizer_steps() -> OptimizerSteps:
+    steps = OptimizerSteps()
+    register_optimizer_step_post_hook(steps)
+    return steps

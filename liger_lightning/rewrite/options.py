@@ -1,0 +1,79 @@
+"""The options that `apply`, both `Liger` classes and a recipe's `algorithms.liger` share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+_Init = TypeVar("_Init", bound=Callable[..., None])
+
+_CHOICES = {"recompute": ("none", "cheap", "mlp", "full", "auto"), "backend": ("auto", "triton", "torch")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What to rewrite, and how.
+
+    Attributes:
+        norm: Fuse RMSNorm and LayerNorm.
+        rope: Fuse rotary position embedding.
+        mlp: Fuse the MLP's activation.
+        loss: Fuse the head with its cross-entropy when labels are given.
+        block: Run a recognised decoder layer as one fused block. Needs `norm`, `rope` and `mlp`.
+        unpad: Do no work on padding.
+        recompute: What a fused block works out again in the backward pass: "none", "cheap" (norm and
+            activation outputs), "mlp", "full", or "auto" (the least that fits the card).
+        keep_logits: Build full logits even when labels are given.
+        backend: "triton", "torch", or "auto" (Triton on a GPU).
+        verify: In a trainer, compare fused and original loss on a slice of the first batch.
+        strict: A skipped rewrite is an error.
+    """
+
+    norm: bool = True
+    rope: bool = True
+    mlp: bool = True
+    loss: bool = True
+    block: bool = True
+    unpad: bool = True
+    recompute: str = "cheap"
+    keep_logits: bool = False
+    backend: str = "auto"
+    verify: bool = True
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, choices = getattr(self, field.name), _CHOICES.get(field.name)
+            if choices and value not in choices:
+                raise ValueError(
+                    f"{field.name}={value!r} is unknown. Use one of {', '.join(map(repr, choices))}."
+                )
+            if not choices and not isinstance(value, bool):
+                raise ValueError(f"{field.name}={value!r} is not a switch. Use True or False.")
+        if self.recompute != "cheap" and not self._fuses_blocks:
+            raise ValueError(
+                f"recompute={self.recompute!r} acts on fused blocks, which need block, norm, rope and mlp. "
+                "Turn those on, or leave recompute out and call the model's gradient_checkpointing_enable()."
+            )
+
+    @property
+    def _fuses_blocks(self) -> bool:
+        return self.block and self.norm and self.rope and self.mlp
+
+
+def parse(given: dict[str, Any]) -> Options:
+    """`Options` from keywords, where a misspelt one is an error that names the nearest."""
+    names = [field.name for field in fields(Options)]
+    for name in given.keys() - names:
+        nearest = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, names, 1))
+        raise TypeError(f"Liger has no option {name!r}.{nearest} The options are {', '.join(names)}.")
+    return Options(**given)
+
+
+def takes_options(init: _Init) -> _Init:
+    """Give `__init__(self, **options)` the options' signature, which LightningCLI and `help` read."""
+    self, *options = inspect.signature(Options.__init__).parameters.values()
+    init.__signature__ = inspect.Signature([self, *options], return_annotation=None)  # type: ignore[attr-defined]
+    init.__annotations__ = {field.name: field.type for field in fields(Options)}
+    return init

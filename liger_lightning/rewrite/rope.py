@@ -1,0 +1,107 @@
+"""Fuse RoPE, a module-level function, for one attention instance.
+
+The instance runs its class's own code with a private copy of the globals, so nothing shared changes.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..ops._rope import fits, rope
+from .patch import is_plain, original
+from .probe import Declined, agrees, observe, sample
+
+
+@dataclass(frozen=True)
+class FusedRope:
+    name: str
+    takes_partial: bool
+    backend: str
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(module, *args, **kwargs)
+        return _private_forward(type(module).forward, self)(module, *args, **kwargs)
+
+    def rotate(self, theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 4 or not all(map(is_plain, args)) or not fits(*args):
+            return theirs(*args, **kwargs)
+        if args[2].shape[-1] != args[0].shape[-1] and not self.takes_partial:
+            return theirs(*args)
+        return rope(*args, backend=self.backend)  # type: ignore[arg-type]
+
+
+@cache
+def _private_forward(function: Any, fused: FusedRope) -> FunctionType:
+    inner = getattr(function, "__wrapped__", None)
+    names, cells = function.__globals__, function.__closure__
+    if inner is None:
+        # With `__name__` in the copy, Dynamo mistakes it for the real module's globals.
+        names = {name: value for name, value in names.items() if name != "__name__"}
+        names[fused.name] = partial(fused.rotate, function.__globals__[fused.name])
+    elif any(_holds(cell, inner) for cell in cells or ()):
+        cells = tuple(
+            CellType(_private_forward(inner, fused)) if _holds(cell, inner) else cell for cell in cells
+        )
+    else:
+        raise Declined("its forward has a decorator that we cannot see through")
+    rebuilt = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    rebuilt.__kwdefaults__ = function.__kwdefaults__
+    return rebuilt
+
+
+def _holds(cell: CellType, value: Any) -> bool:
+    with suppress(ValueError):  # The cell is empty.
+        return cell.cell_contents is value
+    return False
+
+
+@cache
+def _rotary_names(forward: Any) -> list[str]:
+    """The global functions that `forward` uses and that may rotate."""
+    inner = inspect.unwrap(forward)
+    names = inner.__code__.co_names if isinstance(inner, FunctionType) else ()
+    return [name for name in names if _may_rotate(name, inner.__globals__.get(name))]
+
+
+def _may_rotate(name: str, value: Any) -> bool:
+    if not callable(value) or isinstance(value, type):
+        return False
+    arguments = (
+        value.__code__.co_varnames[: value.__code__.co_argcount] if isinstance(value, FunctionType) else ()
+    )
+    return "rotary" in name or "rope" in name or {"cos", "sin"} <= set(arguments)
+
+
+def is_candidate(module: nn.Module) -> bool:
+    return bool(_rotary_names(type(module).forward))
+
+
+def recognise(module: nn.Module, backend: str) -> FusedRope:
+    forward = type(module).forward
+    for name in _rotary_names(forward):
+        theirs = inspect.unwrap(forward).__globals__[name]
+        if (getattr(theirs, "__module__", None) or "").startswith("liger_kernel"):
+            raise Declined("Liger-Kernel has already patched its RoPE")
+        if _matches(theirs, rotary=8):
+            fused = FusedRope(name, _matches(theirs, rotary=4), backend)
+            _private_forward(forward, fused)
+            return fused
+    raise Declined("its RoPE is not the rotate-half form")
+
+
+def _matches(theirs: Callable[..., Any], rotary: int) -> bool:
+    q, k = sample(2, 6, 5, 8), sample(2, 3, 5, 8)
+    cos, sin = sample(2, 5, rotary).detach(), sample(2, 5, rotary).detach()
+    try:
+        seen = observe(partial(theirs, q, k, cos, sin), [q, k])
+    except Declined:
+        return False
+    return agrees(seen, partial(rope, q, k, cos, sin, backend="torch"), [q, k])

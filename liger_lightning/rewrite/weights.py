@@ -1,0 +1,41 @@
+"""Read a child's weights for the fused block, where that leaves out nothing that calling it would do."""
+
+from typing import Any
+
+from torch import nn
+
+from ..ops._projection import Projection
+from .patch import can_bypass, is_plain
+
+
+def _plain_linear(module: Any) -> Projection | None:
+    if type(module) is not nn.Linear or not can_bypass(module):
+        return None
+    weight = module.weight
+    return Projection(weight, module.bias) if is_plain(weight) and weight.is_floating_point() else None
+
+
+def projection(module: Any) -> Projection | None:
+    """None for a layer that is hooked, sharded, quantised or otherwise its own business."""
+    kind = type(module)
+    if kind.__name__ != "Linear" or kind.__module__ != "peft.tuners.lora.layer":
+        return _plain_linear(module)
+    children = module._modules
+    base = _plain_linear(children["base_layer"])
+    if base is None or not can_bypass(module) or module.merged:
+        return None
+    adapters = children["lora_A"]._modules
+    active = [] if module.disable_adapters else [name for name in module.active_adapters if name in adapters]
+    if not active:
+        return base
+    name = active[0]
+    if len(active) > 1 or name in getattr(module, "lora_variant", ()) or module.use_dora.get(name):
+        return None
+    a, b, dropout = (children[part]._modules[name] for part in ("lora_A", "lora_B", "lora_dropout"))
+    a, b = _plain_linear(a), _plain_linear(b)
+    drops = type(dropout) is not nn.Identity and (
+        type(dropout) is not nn.Dropout or (dropout.training and dropout.p)
+    )
+    if a is None or b is None or a.bias is not None or b.bias is not None or drops or not can_bypass(dropout):
+        return None
+    return Projection(base.weight, base.bias, a.weight, b.weight, module.scaling[name])

@@ -1,0 +1,202 @@
+"""The fused block: precision, recomputation and adapters."""
+
+import copy
+
+import pytest
+import torch
+
+from liger_lightning import apply
+from liger_lightning.rewrite import recompute
+from tests.accuracy import BACKENDS, DEVICE, assert_accurate
+from tests.models import assert_trains_alike, batch, loss_and_gradients, pair, tiny
+
+LEVELS = ["none", "cheap", "mlp", "full"]
+FAMILIES = {"qwen2": {}, "qwen3": {}, "phi3": {}, "mpt": {"attn_config": {"clip_qkv": 1.0}}}
+# Wide enough for rounding errors to average out, and with a head size that the GPU's attention kernels take.
+WIDER = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.0}
+HALVES = [torch.bfloat16, torch.float16] if DEVICE == "cuda" else [torch.bfloat16]
+
+
+def with_lora(model, **settings):
+    peft = pytest.importorskip("peft")
+    settings = {
+        "r": 8,
+        "lora_alpha": 12,
+        "target_modules": "all-linear",
+        "init_lora_weights": False,
+    } | settings
+    return peft.get_peft_model(model, peft.LoraConfig(**settings))
+
+
+def blocks_run(loss):
+    nodes, pending = set(), [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return sum(node.name() == "_BlockBackward" for node in nodes)
+
+
+def saved_bytes(model, inputs):
+    storages = {}
+
+    def note(x):
+        if type(x) is torch.Tensor:
+            storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        loss = model(**inputs).loss
+    assert loss.requires_grad
+    return sum(storages.values())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_level_trains_alike_and_keeps_less(family):
+    reference, inputs, kept = tiny(family, **FAMILIES[family]), batch(), []
+    for level in LEVELS:
+        fused = pair(
+            reference,
+            recompute=level,
+        )[1]
+        assert blocks_run(fused(**inputs).loss) == 2
+        assert_trains_alike(reference, fused, inputs)
+        kept.append(saved_bytes(fused, inputs))
+        fused.gradient_checkpointing_enable()
+        assert_trains_alike(reference, fused, batch((4, 3)))
+        assert saved_bytes(fused, inputs) <= kept[-1]
+    assert kept == sorted(set(kept), reverse=True)
+
+
+@pytest.mark.parametrize(("family", "level"), zip(FAMILIES, LEVELS, strict=True))
+def test_on_the_kernels(family, level, launches):
+    assert_trains_alike(
+        *pair(tiny(family, **FAMILIES[family]), recompute=level, backend="triton"), batch((4, 3))
+    )
+    assert "activation_backward_kernel" in launches
+
+
+def test_a_level_that_cannot_be_honoured_is_said_aloud():
+    with pytest.warns(UserWarning, match="recompute='full' has no effect"):
+        assert "recompute='full' has no effect" in str(apply(tiny("gpt2"), recompute="full"))
+
+
+@pytest.mark.filterwarnings("ignore:liger_lightning")
+def test_full_recomputation_holds_on_the_padded_path():
+    reference, fused = pair(tiny(), recompute="full")
+    inputs = batch()
+    inputs["labels"] = inputs["input_ids"]
+    assert_trains_alike(reference, fused, inputs)
+    assert saved_bytes(fused, inputs) < saved_bytes(reference, inputs) / 4
+
+
+@pytest.mark.parametrize("options", [{}, {"block": False, "unpad": False}], ids=["blocks", "leaves"])
+@pytest.mark.parametrize("lengths", [(96, 96), (96, 41, 70)], ids=["dense", "ragged"])
+@pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "pure"])
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("family", ["qwen2", "mistral", "mpt", "lora"])
+def test_half_precision_is_as_good_as_pytorch(family, dtype, autocast, lengths, options):
+    settings = {
+        "mpt": {"d_model": 128, "n_heads": 2, "max_seq_len": 128},
+        "mistral": WIDER | {"sliding_window": 50},
+    }
+    model = tiny("qwen3" if family == "lora" else family, **settings.get(family, WIDER))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter *= 0.4 if parameter.ndim == 2 else 1
+    model = model if autocast else model.to(dtype)
+    reference, fused = pair(with_lora(model) if family == "lora" else model, **options)
+    inputs, work = batch(lengths), dtype if autocast else None
+
+    def scaled(model):
+        return model(**inputs).loss * 1024
+
+    truth = loss_and_gradients(copy.deepcopy(reference).double(), scaled)
+    plain, ours = loss_and_gradients(reference, scaled, work), loss_and_gradients(fused, scaled, work)
+    for name in truth:
+        assert_accurate(ours[name], plain[name], truth[name], name, dtype)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("level", ["cheap", "full"])
+@pytest.mark.parametrize("family", ["qwen2", "mpt"])
+def test_lora_is_fused(family, level, backend):
+    reference, fused = pair(with_lora(tiny(family)), recompute=level, backend=backend, strict=True)
+    assert blocks_run(fused(**batch((3,))).loss) == 2
+    assert_trains_alike(reference, fused, batch((4, 3)))
+
+
+def test_lora_added_later_disabled_doubled_and_merged():
+    reference, fused = pair(tiny())
+    reference, fused = (
+        with_lora(model, target_modules=["v_proj", "down_proj"]) for model in (reference, fused)
+    )
+    for model in (reference, fused):
+        model.add_adapter("second", model.peft_config["default"])
+    fused.load_state_dict(reference.state_dict())
+    inputs = batch()
+    assert blocks_run(fused(**inputs).loss) == 2
+    assert_trains_alike(reference, fused, inputs)
+    with reference.disable_adapter(), fused.disable_adapter():
+        torch.testing.assert_close(fused(**inputs).loss, reference(**inputs).loss)
+    for model in (reference, fused):
+        model.base_model.set_adapter(["default", "second"])
+    assert_trains_alike(reference, fused, inputs)
+    torch.testing.assert_close(fused.merge_and_unload()(**inputs).loss, reference(**inputs).loss)
+
+
+@pytest.mark.parametrize("settings", [{"use_dora": True}, {"modules_to_save": ["input_layernorm"]}], ids=str)
+def test_other_adapters_are_called_as_modules(settings):
+    reference, fused = pair(with_lora(tiny(), **settings))
+    assert "block" not in fused.report.fused and "unpad" in fused.report.fused
+    assert_trains_alike(reference, fused, batch())
+
+
+def test_some_weights_frozen():
+    reference = tiny("qwen2")
+    for number, parameter in enumerate(reference.parameters()):
+        parameter.requires_grad_(number % 3 == 1)
+    assert_trains_alike(*pair(reference), batch())
+
+
+def test_auto_picks_the_least_that_fits():
+    layer = recompute.LayerBytes({"none": 10, "cheap": 7, "mlp": 3, "full": 1}, working=5, new_grads=0)
+    choices = {room: recompute.choose([layer] * 3, room, head=2) for room in (37, 36, 28, 20, 14, 1)}
+    assert choices == {
+        37: ("none", "none", "none"),
+        36: ("cheap", "none", "none"),
+        28: ("cheap", "cheap", "cheap"),
+        20: ("mlp", "mlp", "cheap"),
+        14: ("full", "mlp", "mlp"),
+        1: ("full", "full", "full"),
+    }
+
+
+def test_auto_reports_its_choice():
+    reference, fused = pair(tiny(), recompute="auto")
+    assert_trains_alike(reference, fused, batch())
+    assert f"chose {'none' if DEVICE == 'cuda' else 'cheap'!r} for 2 of 2 layers" in str(fused.report)
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large")
+def test_auto_fits_a_small_card():
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12, "head_dim": 128}
+    model = tiny(**sizes)
+    report, optimizer = apply(model, recompute="auto"), torch.optim.AdamW(model.parameters(), fused=True)
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + 6 * 2**30
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        choices = []
+        for length in (256, 2048, 4096):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(**batch((length,) * 6)).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            choices.append(report.notes[-1])
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "'none' for 12" in choices[0] and len(set(choices)) == 3

@@ -1,0 +1,120 @@
+"""What is not our maths is declined; everything is as the reference."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from liger_lightning import apply
+from tests.models import assert_trains_alike, batch, pair, tiny
+
+ALL = {"norm", "rope", "mlp", "loss", "unpad", "block"}
+NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+CASES = {
+    "gelu and biases": ("llama", {"hidden_act": "gelu", "mlp_bias": True, "attention_bias": True}, ALL),
+    "tied": ("llama", {"tie_word_embeddings": True}, ALL),
+    "eager attention": ("llama", {"attn_implementation": "eager"}, ALL),
+    "relu": ("llama", {"hidden_act": "relu"}, ALL - {"mlp", "block"}),
+    "one plus w": ("gemma", {}, ALL),
+    "soft cap": (
+        "gemma2",
+        {"final_logit_softcapping": 2.0, "attn_implementation": "eager"},
+        ALL - {"unpad", "block"},
+    ),
+    "two kinds of layer": (
+        "gemma3_text",
+        {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
+        ALL - {"block"},
+    ),
+    "some windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}, ALL),
+    "head norms": ("qwen3", {}, ALL),
+    "20 of 80 rotate": ("phi3", {"head_dim": 80, "partial_rotary_factor": 0.25}, ALL),
+    "scaled logits": ("granite", {"logits_scaling": 3.0, "residual_multiplier": 0.5}, ALL - {"block"}),
+    "olmo": ("olmo2", {}, ALL - {"unpad", "block"}),
+    "layers without rope": ("smollm3", {"no_rope_layers": [1, 0]}, ALL),
+    "clipped": ("mpt", {"attn_config": {"clip_qkv": 1.0, "softmax_scale": 0.4}}, ALL - {"rope"}),
+    "gpt2": ("gpt2", NO_DROPOUT, {"norm", "mlp", "loss"}),
+    "router loss": (
+        "mixtral",
+        {"output_router_logits": True, "num_local_experts": 3},
+        {"norm", "rope", "loss"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_as_the_reference(name):
+    family, settings, expected = CASES[name]
+    reference, fused = pair(tiny(family, **settings))
+    assert fused.report.fused.keys() == expected
+    assert expected | {"rope"} == ALL or fused.report.skipped
+    if name == "soft cap":
+        with torch.no_grad():
+            for model in (reference, fused):
+                model.lm_head.weight *= 4  # Logits near 10.
+    assert_trains_alike(reference, fused, batch(side="left"))
+
+
+def test_dropout_keeps_the_models_own_attention():
+    report = apply(tiny(attention_dropout=1e-6).eval())
+    assert "unpad" not in report.fused and "dropout" in str(report)
+
+
+class Norm(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.weight, self.tiny_number, self.finish = nn.Parameter(torch.ones(8)), 1e-6, finish
+
+    def forward(self, x):
+        unit = x.float() * (x.float().square().mean(-1, keepdim=True) + self.tiny_number).rsqrt()
+        return self.finish(self, unit.to(x.dtype), x)
+
+
+@pytest.mark.parametrize(
+    ("finish", "fused"),
+    [
+        (lambda self, unit, x: self.weight * unit, True),
+        (lambda self, unit, x: self.weight * unit * 1.001, False),
+        (lambda self, unit, x: self.weight.detach() * unit, False),
+        (lambda self, unit, x: self.weight * F.dropout(unit, 1e-6, self.training), False),
+        (lambda self, unit, x: self.weight * unit * (x.abs() < 1e4), False),
+        (lambda self, unit, x: (self.weight * unit).float(), False),
+        (lambda self, unit, x: self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-6), False),
+    ],
+)
+def test_a_norm_is_known_by_what_it_does(finish, fused):
+    report = apply(nn.Sequential(Norm(finish)).eval())
+    assert report.fused == ({"norm": 1} if fused else {})
+    assert any(path == "0" for path, _ in report.skipped) != fused
+
+
+class Feed(nn.Module):
+    def __init__(self, join):
+        super().__init__()
+        self.c, self.b, self.a, self.join = nn.Linear(12, 8), nn.Linear(8, 12), nn.Linear(8, 12), join
+
+    def forward(self, x):
+        return self.c(self.join(self.a(x), self.b(x)))
+
+
+@pytest.mark.parametrize(
+    ("join", "fused"),
+    [
+        (lambda a, b: F.silu(a) * b, True),
+        (lambda a, b: F.gelu(b, approximate="tanh") * a, True),
+        (lambda a, b: F.silu(a.clamp(max=100)) * b, False),
+        (lambda a, b: a * torch.sigmoid(1.702 * a) * b, False),
+        (lambda a, b: F.dropout(F.silu(a) * b, 1e-6), False),
+    ],
+)
+def test_an_mlp_is_known_by_what_it_does(join, fused):
+    module, x = Feed(join), torch.randn(4, 8)
+    expected = module(x)
+    assert apply(module).fused == ({"mlp": 1} if fused else {})
+    torch.testing.assert_close(module(x), expected)
+
+
+def test_interleaved_rope_is_declined():
+    reference, fused = pair(tiny("cohere"))
+    assert "rope" not in fused.report.fused and "not the rotate-half form" in str(fused.report)
+    assert_trains_alike(reference, fused, batch())
