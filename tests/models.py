@@ -1,4 +1,4 @@
-"""Tiny Hugging Face models on default configs, batches for them, and a comparison with the model not rewritten."""
+"""Tiny Hugging Face models on default configs, batches for them, and comparisons with the original."""
 
 import copy
 

@@ -3,7 +3,8 @@
 With z the scaled and capped logits, w the class weights, t the target, e the smoothing, V classes:
 
     loss = (1 - e) w[t] (lse - z[t])  +  e / V * sum(w * (lse - z))  +  z_loss * w[t] * lse^2
-    dz   = softmax(z) * ((1 - e) w[t] + e / V * sum(w) + 2 z_loss w[t] lse)  -  e / V * w  -  (1 - e) w[t] onehot(t)
+    push = (1 - e) w[t]  +  e / V * sum(w)  +  2 z_loss w[t] lse
+    dz   = softmax(z) * push  -  e / V * w  -  (1 - e) w[t] onehot(t)
 """
 
 import triton
@@ -15,7 +16,7 @@ from .launch import ceil_div, launch, power_of_two, program_index
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    # The sigmoid form cancels near zero, where the series is exact to fp32. libdevice's fails in the interpreter.
+    # libdevice's fails in the interpreter. The sigmoid form cancels near zero, where the series is exact.
     s = x * x
     tail = 62 / 2835 + s * (-1382 / 155925 + s * (21844 / 6081075))
     series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * tail)))

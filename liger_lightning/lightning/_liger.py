@@ -45,9 +45,10 @@ class Liger(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         assert self._session is not None
+        self._session.before_training()
         if trainer.is_global_zero and self._session.trains_in_eval_mode():
             warnings.warn(
-                "liger_lightning: a model that is being trained is in eval mode, as from_pretrained leaves it, and "
+                "liger_lightning: a model is being trained in eval mode, as from_pretrained leaves it, and "
                 "Lightning does not change that. It is fused all the same, but its dropout and gradient "
                 "checkpointing are off. Call .train() on it.",
                 stacklevel=2,

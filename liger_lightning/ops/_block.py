@@ -36,7 +36,7 @@ class Architecture(NamedTuple):
 
 
 class _Layer:
-    """One pass through the layer. Holds the weights by role: (weight, bias) for norms, else a projection's four."""
+    """One pass through the layer. Holds weights by role: a norm's two tensors, or a projection's four."""
 
     def __init__(self, call: "_Call", tensors: tuple[Tensor | None, ...]) -> None:
         self.call, self.architecture, self.steps = call, call.architecture, call.steps

@@ -46,7 +46,7 @@ def cross_entropy(
     return_accuracy: bool = False,
     backend: Backend = "auto",
 ) -> Any:
-    """Cross-entropy, in fp32, of `logits` (..., classes) against `target` (...). The logits are left unchanged.
+    """Cross-entropy, in fp32, of `logits` (..., classes) against `target` (...). The logits are unchanged.
 
     Logits are multiplied by `logit_scale`, then capped to `softcap * tanh(z / softcap)`. `z_loss` adds that
     multiple of each row's squared log-sum-exp. The mean over no targets is zero. With `return_accuracy`,

@@ -64,7 +64,7 @@ class _Job:
     def sweep(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, upstream: Tensor | None
     ) -> tuple[Tensor, Tensor | None, list[Tensor | None]]:
-        """Each row's loss and argmax and, given the loss's `upstream` gradient by row, the inputs' gradients."""
+        """Each row's loss and argmax and, given an `upstream` gradient by row, the inputs' gradients."""
         rows, classes = len(hidden), len(weight)
         wants_hidden, wants_weight, wants_bias = self.wants if upstream is not None else (False,) * 3
         step, wide = self.chunk_rows(rows, classes), torch.promote_types(self.dtype, torch.float32)
@@ -147,7 +147,7 @@ def score(
     predict: bool,
     count: int | None = None,
 ) -> Scores:
-    """`count`, the number of targets not ignored, spares a wait for the device if the caller has checked them."""
+    """A caller that has checked the targets gives their `count`, which spares a wait for the device."""
     _check(hidden, weight, bias)
     criterion.check_shapes(hidden.shape[:-1], len(weight), target)
     wants = tuple(

@@ -39,7 +39,7 @@ class Projection(NamedTuple):
         return torch.mm(x, self.lora_a.T).mul_(self.scaling)
 
     def input_grad(self, dy: Tensor, total: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """The input's gradient, added into `total` if given, and that of the adapter's unscaled activations."""
+        """The input's gradient, added into `total` if given, and that of the adapter's activations."""
         dinner = None
         if self.lora_a is not None and self.lora_b is not None:
             dinner = torch.mm(dy, self.lora_b).mul_(self.scaling)

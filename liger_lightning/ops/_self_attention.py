@@ -26,7 +26,7 @@ class Heads(NamedTuple):
     slopes: tuple[float, ...] | None = None
 
     def split(self, parts: list[Tensor]) -> list[Tensor]:
-        """q, k and v as (..., heads, size), from their projections' outputs or from that of one for all three."""
+        """q, k and v as (..., heads, size), from the outputs of three projections or of one."""
         if self.clip is not None:
             parts = [part.clamp(-self.clip, self.clip) for part in parts]
         if len(parts) == 1:

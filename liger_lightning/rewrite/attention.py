@@ -1,4 +1,4 @@
-"""Recognise an attention module, and run it within a layout's segments with its children called as modules."""
+"""Recognise an attention module, and run it within a layout's segments, calling its children."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""One call of the head whose logits were not built: its inputs, and whether its weight can still be trusted."""
+"""One call of the head whose logits were not built: its inputs, and whether its weight still holds."""
 
 from collections.abc import Callable
 from typing import Any
@@ -67,8 +67,8 @@ class HeadCall:
             return self.head(self.hidden, liger_task=cast_task)
         if not self._is_fresh():
             raise RuntimeError(
-                "These logits were not built during the fused loss, and cannot be built now: the head's weight has "
-                "changed or been resharded since. Use them before the optimizer steps, or pass keep_logits=True."
+                "The fused loss did not build these logits, and the head's weight has since changed or been "
+                "resharded. Use them before the optimizer steps, or pass keep_logits=True."
             )
         return cast_task(self.hidden, self.weight, self.bias)
 

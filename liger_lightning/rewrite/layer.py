@@ -138,7 +138,7 @@ class FusedLayer:
             return self.pattern and self.pattern.run(module, tokens, layout, kwargs, level, self.backend)
 
         level = layout.recompute[self.number] if layout.recompute else self.recompute
-        # Some versions of transformers checkpoint in the layer's `__call__`, and some in the forward that we replace.
+        # Some versions of transformers checkpoint in `__call__`, and some in the forward that we replace.
         if checkpoints and type(module).__call__ is nn.Module.__call__:
             if self.pattern is None or self.pattern.parts(module) is None:
                 return unfused(tokens)

@@ -83,7 +83,7 @@ def plan(batch: Survey, drop_padding: bool, device: torch.device, steady: Steady
 
 
 class Carrier(Tensor):
-    """An empty 4-D mask. transformers passes those on as they are, and code that tried to use it would fail."""
+    """An empty 4-D mask. transformers passes those on as they are; code that used it would fail."""
 
     carried: Layout
 

@@ -239,7 +239,7 @@ def _is_ddp_copy(lazy: LazyLogits, name: str) -> bool:
 
 @contextmanager
 def scored_rows_suffice(logits: Any, target: Tensor) -> Iterator[None]:
-    """For code that ignores rows with no target: `argmax` then comes from the fused loss, and is 0 elsewhere."""
+    """For code that ignores rows with no target: `argmax` comes from the fused loss, and is 0 there."""
     token = _scored_rows_suffice.set(isinstance(logits, LazyLogits) and logits.was_scored_on(target))
     try:
         yield

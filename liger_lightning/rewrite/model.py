@@ -190,7 +190,7 @@ def _why_padding_shows(model: nn.Module, kwargs: dict[str, Any], batch: Survey, 
         return "the loss is not the usual next-token one"
     if batch.pad_predicts:
         return (
-            "a target is predicted from a pad position. Set to -100 the labels of the padding, and the label of "
+            "a target is predicted from a pad position. Set to -100 the labels of the padding, and that of "
             "a left-padded row's first token"
         )
     return None

@@ -1,4 +1,4 @@
-"""Learn of optimizer steps through torch's global hook, since fused optimizers do not bump a tensor's version."""
+"""Learn of optimizer steps through torch's global hook: fused optimizers do not bump a tensor's version."""
 
 import weakref
 from functools import cache

@@ -19,7 +19,7 @@ class Declined(Exception):
 
 @contextmanager
 def sandbox() -> Iterator[None]:
-    """Probes run on the CPU, with gradients, whatever the caller has set, and leave its random state alone."""
+    """Probe on the CPU, with gradients, whatever the caller has set, and leave its random state alone."""
     with (
         torch.random.fork_rng(devices=[]),
         torch.device("cpu"),

@@ -54,7 +54,7 @@ def layer_bytes(
 
 
 def choose(layers: Sequence[LayerBytes], room: float, head: float) -> tuple[str, ...]:
-    """Raise the levels a layer at a time until the peak fits `room`. `head` is what the loss needs besides."""
+    """Raise the levels a layer at a time until the peak, with `head` for the loss, fits `room`."""
 
     def peak(levels: list[str]) -> float:
         kept = list(accumulate(layer.kept[level] for layer, level in zip(layers, levels, strict=True)))
@@ -82,7 +82,7 @@ def room_on(device: torch.device, model: nn.Module, stepped: bool) -> float:
 
 
 def head_bytes(head: nn.Module) -> float:
-    """A chunk of logits, and the head's gradient twice over: for its sum in fp32, or for a tied embedding's."""
+    """A chunk of logits, and the head's gradient twice: for its sum in fp32, or a tied embedding's."""
     return KERNEL_CHUNK_BYTES + 2 * sum(p.numel() * max(p.element_size(), 3) for p in head.parameters())
 
 

@@ -58,6 +58,11 @@ class Session:
                     print(f"liger_lightning: {note}", flush=True)
         self.printed = list(self.report.notes)
 
+    def before_training(self) -> None:
+        """An evaluation that ran the fused loss says nothing of the training step."""
+        for fused in self.models.values():
+            fused.fused_losses = 0
+
     def after_step(self, is_rank_zero: bool) -> None:
         if self.checked:
             return
@@ -67,8 +72,8 @@ class Session:
         self.announce()
         if "loss" in self.report.fused and not any(fused.fused_losses for fused in self.models.values()):
             warnings.warn(
-                "liger_lightning: the first step ended and the fused loss never ran, so full logits were built. "
-                "Pass labels to the model and use the loss that it returns, as in model(**batch).loss, or call "
-                "liger_lightning.ops.linear_cross_entropy on the hidden states. Liger(loss=False) silences this.",
+                "liger_lightning: the first step ended and the fused loss never ran. Pass labels to the "
+                "model and use the loss that it returns, as in model(**batch).loss. If you call "
+                "liger_lightning.ops.linear_cross_entropy yourself, Liger(loss=False) silences this.",
                 stacklevel=2,
             )

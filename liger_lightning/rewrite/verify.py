@@ -87,7 +87,7 @@ def verify(fused: FusedModel, model: nn.Module, kwargs: dict[str, Any]) -> None:
     allowed = (3e-2 if half else 1e-3) * max(1.0, abs(float(expected.loss)))
     if torch.isfinite(expected.loss) and not abs(loss - float(expected.loss)) <= allowed:
         raise VerificationError(
-            f"The fused loss ({loss:.5f}) is not the original model's ({float(expected.loss):.5f}) on a slice of the "
-            "first batch, so training was stopped before any update. Turn rewrites off one at a time (block=False, "
+            f"The fused loss ({loss:.5f}) is not the original model's ({float(expected.loss):.5f}) on a "
+            "slice of the first batch, so training stopped. Turn rewrites off one at a time (block=False, "
             f"unpad=False, loss=False, ...) to find the one at fault, and please report it.\n{fused.report}"
         )
