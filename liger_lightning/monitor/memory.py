@@ -135,9 +135,10 @@ class Memory(Instrument):
         return sum(size for parameter, size in self._sizes if parameter.grad is not None)
 
     def _optimizer_state(self) -> int:
-        states = [state for optimizer in self.run.optimizers() for state in optimizer.state.values()]
-        if len(states) != self._optimizer_entries:
-            self._optimizer_entries = len(states)
+        optimizers = self.run.optimizers()
+        if (entries := sum(len(optimizer.state) for optimizer in optimizers)) != self._optimizer_entries:
+            self._optimizer_entries = entries
+            states = [state for optimizer in optimizers for state in optimizer.state.values()]
             self._optimizer_bytes = self._bytes(tensor for _, tensor in named_tensors(states))
         return self._optimizer_bytes
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from liger_lightning.monitor.guard import NonFiniteError
 from liger_lightning.optim import AdamW
-from tests.monitor.harness import Bigram, Fit, batch, monitors, plain_loss, weights
+from tests.monitor.harness import Bigram, Fit, batch, monitors, padded_batch, plain_loss, tiny_llama, weights
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 
@@ -117,3 +117,30 @@ def test_composer_refuses_two_of_a_kind():
     pytest.importorskip("composer")
     with pytest.raises(ValueError, match="2 guard callbacks"):
         Fit(Bigram(), [batch()], [monitors("composer").TrainingGuard() for _ in range(2)]).run("composer")
+
+
+def test_lightning_steps_that_return_lazy_logits_do_not_build_them():
+    pl = pytest.importorskip("lightning.pytorch")
+    classes = monitors("lightning")
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = tiny_llama()
+
+        def training_step(self, batch, index):
+            return self.model(**batch)  # Its logits raise if they are built after the update.
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    callbacks = [
+        classes.Liger(),
+        classes.ThroughputMonitor(),
+        classes.MemoryMonitor(),
+        classes.TrainingGuard(),
+    ]
+    trainer = pl.Trainer(callbacks=callbacks, max_epochs=1, **QUIET)
+    trainer.fit(Module(), DataLoader([padded_batch(real=10)] * 3, batch_size=None))
+
+    assert callbacks[0].report.fused["loss"] == 1 and trainer.callback_metrics["tokens/real"] == 30

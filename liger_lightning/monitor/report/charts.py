@@ -44,7 +44,7 @@ def chart(lines: Sequence[Series], points: Sequence[Series] = (), from_zero: boo
         if from_zero and values and min(values) >= 0 and max(values) > 0:
             axes.set_ylim(0, 1.08 * max(values))
         axes.set_xlabel("step")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6, min_n_ticks=1))
         axes.ticklabel_format(axis="y", scilimits=(-3, 6), useOffset=False)
         axes.grid(alpha=0.25)
         text = io.StringIO()

@@ -85,7 +85,8 @@ def _comparison(base: RunRecord, run: RunRecord) -> dict[str, str | None]:
 
     (base_kind, before), (kind, after) = _peak_memory(base), _peak_memory(run)
     if before and after and kind == base_kind:
-        compared["Memory saved"] = f"{before - after:.2f} GB ({1 - after / before:.0%})"
+        saved = round(before - after, 2) + 0  # Adding zero turns -0.0 into 0.0.
+        compared["Memory saved"] = f"{saved:.2f} GB ({round(100 * (1 - after / before))}%)"
 
     if gaps := loss_gaps(base, run):
         if len(sizes := {step: abs(gap) for step, gap in finite(gaps).items()}) < len(gaps):
@@ -94,7 +95,8 @@ def _comparison(base: RunRecord, run: RunRecord) -> dict[str, str | None]:
             step = max(sizes, key=sizes.__getitem__)
             compared["Largest loss gap"] = f"{sizes[step]:.2g} at step {step}"
         if sizes:
-            compared["Mean loss gap"] = f"{statistics.fmean(sizes.values()):.2g} over {len(sizes)} steps"
+            steps = f"{len(sizes)} steps" if len(sizes) > 1 else "1 step"
+            compared["Mean loss gap"] = f"{statistics.fmean(sizes.values()):.2g} over {steps}"
     return compared
 
 
