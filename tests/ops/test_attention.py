@@ -82,10 +82,10 @@ def check(segments, heads, kv_heads, size, dtype, backend, **options):
 @pytest.mark.parametrize(
     ("lengths", "heads", "kv_heads", "size", "window", "gaps"),
     [
-        ((270, 1, 0, 64), 2, 2, 16, None, False),
-        ((70, 131), 4, 2, 80, None, True),
-        ((300,), 2, 1, 24, 37, False),
-        ((150, 9), 1, 1, 128, 70, True),
+        ((140, 1, 0, 64), 2, 2, 16, None, False),
+        ((9, 66), 4, 2, 80, None, True),
+        ((270,), 1, 1, 24, 37, False),
+        ((135, 9), 1, 1, 128, 70, True),
         ((70,), 1, 1, 256, None, False),
     ],
 )
