@@ -21,8 +21,8 @@ from .launch import launch, power_of_two, program_index
 # the keys' STEP divides the queries' OWN.
 # On Hopper in half precision, by head size:
 HOPPER_BLOCKS = {
-    64: ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
-    128: ((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+    64: ((64, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 3)),
+    128: ((64, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 3)),
     256: ((128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 8, 2)),
 }
 # Elsewhere, by the bytes of a head. These fit the 99 KiB of shared memory that small cards have.

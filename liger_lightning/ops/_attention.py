@@ -18,8 +18,8 @@ from ._backend import use_triton
 
 aten = torch.ops.aten
 
-# Whether ragged batches take our kernel on Hopper even where torch's flash attention could serve them.
-_PREFER_OURS_TO_FLASH = False
+# On Hopper, our kernel beats torch's flash attention at these head sizes, and cuDNN up to this length.
+_OURS_BEATS_CUDNN_UP_TO = {64: 2048, 128: 0}
 
 _PLAIN, _OURS, _FLASH, _CUDNN = range(4)
 # Backward must go the way forward went, whatever SDPA's settings are by then. Only tensors can be saved, so
@@ -152,15 +152,16 @@ def _choose(
     has_kernel = has_kernel and (q.is_cpu or capability >= (8, 0))
     needs_columns = slopes is not None or (window is not None and segments.columns is not None)
     if half and not needs_columns and _suits_flash(q, k, v, segments, capability):
+        tuned = has_kernel and capability[0] == 9 and size in _OURS_BEATS_CUDNN_UP_TO
         if (
             segments.steady
+            and not (tuned and segments.longest <= _OURS_BEATS_CUDNN_UP_TO[size])
             and window is None
             and size <= 128
             and _torch_picks_cudnn(q, k, v, segments, scale)
         ):
             return _CUDNN
-        ours_wins = _PREFER_OURS_TO_FLASH and has_kernel and capability[0] == 9 and size in (64, 128)
-        return _OURS if ours_wins else _FLASH
+        return _OURS if tuned else _FLASH
     if has_kernel and ((half and q.is_cuda) or (needs_columns and backend == "triton")):
         return _OURS
     return _PLAIN

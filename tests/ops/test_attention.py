@@ -175,7 +175,7 @@ def test_inputs_that_disagree_are_refused():
 
 @pytest.mark.gpu
 def test_each_kind_of_batch_takes_its_fast_way(monkeypatch):
-    monkeypatch.setattr(_attention, "_PREFER_OURS_TO_FLASH", False)
+    monkeypatch.setattr(_attention, "_OURS_BEATS_CUDNN_UP_TO", {})
     q, k, v, _ = inputs(256, 4, 2, 64, torch.bfloat16)
 
     def way(segments, **options):
