@@ -30,7 +30,7 @@ def _value_and_slope(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 @triton.jit
 def _tile(
-    rows: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
+    rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     across = (WIDTH + BLOCK - 1) // BLOCK
     row = program_index(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
@@ -43,9 +43,9 @@ def activation_forward_kernel(
     gate_ptr: tl.tensor,
     up_ptr: tl.tensor,
     y_ptr: tl.tensor,
-    rows: int,
-    gate_stride: int,
-    up_stride: int,
+    rows: tl.tensor,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
     KIND: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -66,11 +66,11 @@ def activation_backward_kernel(
     dgate_ptr: tl.tensor,
     dup_ptr: tl.tensor,
     y_ptr: tl.tensor,
-    rows: int,
-    dy_stride: int,
-    gate_stride: int,
-    up_stride: int,
-    grad_stride: int,
+    rows: tl.tensor,
+    dy_stride: tl.tensor,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
+    grad_stride: tl.tensor,
     KIND: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,

@@ -24,7 +24,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _shaped(raw: tl.tensor, scale: float, softcap: float) -> tl.tensor:
+def _shaped(raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     z = raw.to(tl.float32)
     if scale is not None:
         z *= scale
@@ -55,14 +55,14 @@ def cross_entropy_kernel(
     prediction_ptr: tl.tensor,
     upstream_ptr: tl.tensor,
     grad_ptr: tl.tensor,
-    logits_stride: int,
-    grad_stride: int,
-    upstream_stride: int,
-    ignore_index: int,
-    smoothing: float,
-    z_loss: float,
-    scale: float,
-    softcap: float,
+    logits_stride: tl.tensor,
+    grad_stride: tl.tensor,
+    upstream_stride: tl.tensor,
+    ignore_index: tl.tensor,
+    smoothing: tl.tensor,
+    z_loss: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
     CLASSES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -154,7 +154,7 @@ def cross_entropy_kernel(
 
 
 @triton.jit(do_not_specialize=["size"])
-def rescale_kernel(x_ptr: tl.tensor, factor_ptr: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
+def rescale_kernel(x_ptr: tl.tensor, factor_ptr: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
     factor = tl.load(factor_ptr)
     if factor != 1:
         start = program_index(0) * BLOCK

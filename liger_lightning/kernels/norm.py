@@ -25,10 +25,10 @@ def norm_forward_kernel(
     y_ptr: tl.tensor,
     total_ptr: tl.tensor,
     stats_ptr: tl.tensor,
-    rows: int,
-    x_stride: int,
-    residual_stride: int,
-    eps: float,
+    rows: tl.tensor,
+    x_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    eps: tl.tensor,
     CENTERED: tl.constexpr,
     OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -69,23 +69,22 @@ def norm_backward_kernel(
     dx_copy_ptr: tl.tensor,
     y_ptr: tl.tensor,
     partial_ptr: tl.tensor,
-    rows: int,
-    dy_stride: int,
-    x_stride: int,
-    skip_stride: int,
+    rows: tl.tensor,
+    dy_stride: tl.tensor,
+    x_stride: tl.tensor,
+    skip_stride: tl.tensor,
     CENTERED: tl.constexpr,
     OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     column = tl.arange(0, BLOCK)[None, :]
     weight = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32) + OFFSET
     dweight = tl.zeros((ROWS, BLOCK), tl.float32)
     dbias = tl.zeros((ROWS, BLOCK), tl.float32)
     # A few programs walk all the rows, so that the weight's gradient is summed in registers.
-    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0), num_stages=STAGES):
+    for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
         row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
         inside = (row < rows) & (column < WIDTH)
         x = tl.load(x_ptr + row * x_stride + column, inside, 0.0).to(tl.float32)
@@ -124,7 +123,7 @@ def norm_backward_kernel(
 def column_sum_kernel(
     partial_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    rows: int,
+    rows: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -150,7 +149,7 @@ def _backward_tile(width: int) -> tuple[dict[str, int], int]:
     block = power_of_two(width)
     rows = max(1, 4096 // block)
     warps = min(16, rows * block // 512)
-    tile = {"WIDTH": width, "BLOCK": block, "ROWS": rows, "STAGES": 1, "num_warps": warps}
+    tile = {"WIDTH": width, "BLOCK": block, "ROWS": rows, "num_warps": warps}
     return tile, 16 // warps
 
 

@@ -13,6 +13,9 @@ from triton.compiler import ASTSource
 from liger_lightning import ops
 from liger_lightning.kernels import launch
 from liger_lightning.ops import _backend
+from liger_lightning.ops._attention import Segments
+from liger_lightning.ops._self_attention import Heads, attend
+from liger_lightning.optim import AdamW
 
 POINTERS = {
     torch.float32: "*fp32",
@@ -30,6 +33,8 @@ def build(kernel, grid, args, constants):
     signature, fixed, hints = {}, {}, {}
     for index, parameter in enumerate(kernel.params):
         name, value = parameter.name, values[parameter.name]
+        # `int` or `float` would make Triton force 32 bits, even on None or on a stride past 2**31.
+        assert parameter.annotation.endswith(("tensor", "constexpr")), f"{kernel}: {name}"
         special = not parameter.do_not_specialize
         if parameter.is_constexpr or value is None or (special and type(value) is int and value == 1):
             signature[name], fixed[name] = "constexpr", value
@@ -65,6 +70,11 @@ def exercise():
         ops.linear_cross_entropy(x, leaf(9000, 896), target, return_accuracy=True)[0],
     ):
         y.sum().backward()
+
+    segments = Segments(torch.tensor([0, 4], dtype=torch.int32), (4,), 4, None, False)
+    heads = Heads(size=64, q_width=128, scale=0.1, window=2, slopes=(0.5, 0.25))
+    attend(leaf(4, 2, 64), leaf(4, 1, 64), leaf(4, 1, 64), heads, segments, "triton").sum().backward()
+    AdamW([x], max_grad_norm=1.0).step()
 
 
 if __name__ == "__main__":
