@@ -123,7 +123,7 @@ class Fit:
 
     def evaluation_loader(self):
         return DataLoader(
-            _Batches(self.batches[:1], 1, _nothing), batch_size=1, collate_fn=lambda items: items[0]
+            _Batches([batch(rows=1)], 1, _nothing), batch_size=1, collate_fn=lambda items: items[0]
         )
 
     def build_optimizer(self):

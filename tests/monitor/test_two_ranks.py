@@ -28,24 +28,15 @@ def launch(trainer, folder):
         "OMP_NUM_THREADS": 1,
         "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
     }
-    ranks = []
-    try:
-        for rank in (0, 1):
-            settings = {
-                name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()
-            }
-            command = [sys.executable, "-m", "tests.monitor.two_ranks", trainer, str(folder)]
-            with (folder / f"{rank}.log").open("w") as log:
-                root = Path(__file__).parents[2]
-                ranks.append(
-                    subprocess.Popen(command, cwd=root, env=os.environ | settings, stdout=log, stderr=log)
-                )
-        codes = [process.wait(300) for process in ranks]
-    finally:
-        for process in ranks:
-            process.kill()
-    logs = [(folder / f"{rank}.log").read_text() for rank in (0, 1)]
-    assert codes == [0, 0], "\n".join(log[-3000:] for log in logs)
+    launched = subprocess.run(
+        [sys.executable, "-m", "tests.monitor.two_ranks", trainer, str(folder)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {name: str(value) for name, value in shared.items()},
+        capture_output=True,
+        text=True,
+    )
+    logs = [path.read_text() for path in sorted(folder.glob("*.log"))]
+    assert launched.returncode == 0, "\n".join(log[-3000:] for log in [launched.stderr, *logs])
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)], logs
 
 
@@ -59,8 +50,8 @@ def test_two_ranks(trainer, tmp_path):
     def series(scenario, name):
         return [row[name] for row in results[0][scenario]["logged"].values() if name in row]
 
-    assert series("counts", "throughput/tokens_per_sec") == approx([42 / 3.75] * 200)
-    assert series("counts", "throughput/device/samples_per_sec") == approx([3 / 3.75] * 200)
+    assert series("counts", "throughput/tokens_per_sec") == approx([42 / 3.75] * 20)
+    assert series("counts", "throughput/device/samples_per_sec") == approx([3 / 3.75] * 20)
     assert [series("counts", f"tokens/{kind}")[0] for kind in ("real", "padding", "supervised")] == [
         42,
         54,

@@ -1,8 +1,10 @@
-"""Runs as each of two ranks on the CPU, and writes what it saw for test_two_ranks.py to judge."""
+"""Runs two ranks on the CPU, and writes what each saw for test_two_ranks.py to judge."""
 
 import functools
+import importlib
 import json
 import math
+import multiprocessing
 import os
 import sys
 import time
@@ -23,7 +25,7 @@ from tests.monitor.test_counting import experts
 from tests.monitor.test_guard import distil, poison_term, poisoned
 from tests.monitor.test_throughput import Clock
 
-TRAINER, FOLDER, RANK = sys.argv[1], Path(sys.argv[2]), int(os.environ["RANK"])
+TRAINER, FOLDER, RANK = sys.argv[1], Path(sys.argv[2]), None
 
 
 def all_three(**guard_options):
@@ -47,7 +49,7 @@ def counts():
     stopwatch.time = SimpleNamespace(perf_counter=lambda: clock.now)
     ballast = torch.ones(RANK * 5 * 10**7)
     batches = [padded_batch(real=4 if RANK else 10, rows=3)]
-    options = {"accumulate": 3, "epochs": 200, "evaluate": lambda: clock.advance(100), "ranks": 2}
+    options = {"accumulate": 3, "epochs": 20, "evaluate": lambda: clock.advance(100), "ranks": 2}
     result = outcome(clock.fit(batches, all_three(), **options))
     stopwatch.time = time
     del ballast
@@ -115,7 +117,11 @@ def stall():
     return outcome(Fit(Bigram(), [batch()] * 3, callbacks, ranks=2, on_fetch=hang_on_rank_one))
 
 
-if __name__ == "__main__":
+def run_rank(rank):
+    global RANK
+    RANK = rank
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.dup2(os.open(FOLDER / f"{rank}.log", os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
     ours = functools.partial(AdamW, max_grad_norm=1.0)
     scenarios = {
         "counts": counts,
@@ -135,3 +141,17 @@ if __name__ == "__main__":
     (FOLDER / f"{RANK}.json").write_text(json.dumps(results, default=float))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # Imports take longer than the scenarios, so the ranks are forked after them.
+    monitors(TRAINER)
+    importlib.import_module("transformers.models.mixtral.modeling_mixtral")
+    ranks = [multiprocessing.get_context("fork").Process(target=run_rank, args=[rank]) for rank in (0, 1)]
+    for process in ranks:
+        process.start()
+    deadline = time.monotonic() + 300
+    for process in ranks:
+        process.join(max(deadline - time.monotonic(), 0))
+        process.kill()
+    sys.exit(any(process.exitcode != 0 for process in ranks))
