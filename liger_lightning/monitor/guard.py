@@ -33,7 +33,7 @@ class Guard(Instrument):
             require_positive("stall_timeout", stall_timeout, "a number of seconds, or None for no watch")
         if pretrained is not None:
             require_flag("pretrained", pretrained)
-        super().__init__(skipped_steps=0, unsupervised_batches=0)
+        super().__init__(steps=0, skipped_steps=0, unsupervised_batches=0)
         self._max_skipped_steps, self._stall_timeout = max_skipped_steps, stall_timeout
         self._pretrained = pretrained
         self._watchdog: Watchdog | None = None
@@ -42,7 +42,8 @@ class Guard(Instrument):
 
     def start(self, run: Run) -> None:
         super().start(run)
-        self._step = run.steps_done + 1
+        self._steps_before_trainer = max(int(self.totals["steps"]) - run.steps_done, 0)
+        self._step = self._steps_before_trainer + run.steps_done + 1
         self._names: dict[Tensor, str] = {p: name for name, p in named_parameters(run.model).items()}
         self._checks: list[learning.GradientCheck | learning.MovementCheck] = [
             learning.GradientCheck(self._names, run.device, self._warn),
@@ -128,19 +129,19 @@ class Guard(Instrument):
             attributes.pop("_after_norm", None)
 
     def read(self, step: Step) -> dict[str, float]:
-        self._step = step.number
+        self.totals["steps"] = self._step = self._steps_before_trainer + step.number
         self.beat()
         updated = _all_finite(step.table["probe"])
         self._count_unsupervised(step)
         if not updated and not self._is_scaling_overflow(step):
             self._handle_fault(step)
-        if step.number == 1:
+        if self._step == 1:
             self._check_first_loss(sum(step.table["loss"]) / len(step.table["loss"]))
         for check in self._checks:
             check.step_ends(updated)
         self._step += 1
         self.progress_bar = {"skipped": skipped} if (skipped := self.totals["skipped_steps"]) else {}
-        return {f"guard/{name}": total for name, total in self.totals.items()}
+        return {f"guard/{name}": self.totals[name] for name in ("skipped_steps", "unsupervised_batches")}
 
     def raise_fault(self) -> None:
         if self._fault:
@@ -178,7 +179,7 @@ class Guard(Instrument):
         if step.table["unsupervised_batches"][rank]:
             causes.insert(1, "a batch has no supervised token")
         where = f" on rank {rank}" if len(by_rank) > 1 else ""
-        message = f"At step {step.number}{where}, {'; '.join(causes)}. The update was not applied."
+        message = f"At step {self._step}{where}, {'; '.join(causes)}. The update was not applied."
 
         skipped, allowed = int(self.totals["skipped_steps"]), self._max_skipped_steps
         if skipped < allowed:

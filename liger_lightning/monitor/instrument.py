@@ -54,11 +54,14 @@ class Instrument:
     def __init__(self, **totals: float) -> None:
         self.totals = totals
         self.progress_bar: dict[str, float] = {}
+        self._restored = False
 
     def start(self, run: Run) -> None:
         self.run = run
-        if run.steps_done == 0:
+        # A recipe resumes by restoring us and starting a trainer that counts from 0.
+        if run.steps_done == 0 and not self._restored:
             self.totals = dict.fromkeys(self.totals, 0)
+        self._restored = False
 
     def read(self, step: Step) -> dict[str, float]:
         """The metrics to log."""
@@ -78,3 +81,4 @@ class Instrument:
                 "A newer liger-lightning wrote this checkpoint's monitor state. Upgrade to resume it."
             )
         self.totals = {name: state.get(name, 0) for name in self.totals}
+        self._restored = True

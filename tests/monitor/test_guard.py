@@ -136,6 +136,21 @@ def test_skips_are_bounded_across_a_resume(trainer, tmp_path):
         run(epochs=4, resume=True)
 
 
+def test_state_restored_by_hand_carries_into_a_trainer_that_counts_from_zero(trainer):
+    def build():
+        return [monitors(trainer).ThroughputMonitor(), monitors(trainer).TrainingGuard(max_skipped_steps=1)]
+
+    first, second = build(), build()
+    Fit(Bigram(), poisoned(3, bad=[1]), first, poison_gradient).run(trainer)
+    for old, new in zip(first, second, strict=True):
+        new.load_state_dict(json.loads(json.dumps(old.state_dict())))
+    fit = Fit(Bigram(), poisoned(3, bad=[2]), second, poison_gradient)
+
+    with pytest.raises(NonFiniteError, match="At step 5, "):
+        fit.run(trainer)
+    assert fit.series("tokens/real") == [64, 80] and second[1].findings[0]["step"] == 5
+
+
 @pytest.fixture
 def scaled(trainer):
     """Options for fp16 loss scaling."""
