@@ -16,7 +16,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_exact():
+    torch.backends.cuda.matmul.allow_tf32 = False  # Composer turns it on for the whole process.
     torch.manual_seed(0)
 
 

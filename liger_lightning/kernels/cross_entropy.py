@@ -16,11 +16,12 @@ from .launch import ceil_div, launch, power_of_two, program_index
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    # libdevice's fails in the interpreter. The sigmoid form cancels near zero, where the series is exact.
+    # libdevice's fails in the interpreter. The exponential form cancels near zero, unlike the series.
     s = x * x
     tail = 62 / 2835 + s * (-1382 / 155925 + s * (21844 / 6081075))
     series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * tail)))
-    return tl.where(s < 0.2, series, 2 * tl.sigmoid(2 * x) - 1)
+    size = 1 - 2 / (tl.exp2(tl.abs(x) * 2.8853900817779268) + 1)  # The constant is 2 / ln 2.
+    return tl.where(s < 0.2, series, tl.where(x < 0, -size, size))
 
 
 @triton.jit
@@ -29,7 +30,7 @@ def _shaped(raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     if scale is not None:
         z *= scale
     if softcap is not None:
-        z = softcap * _tanh(z / softcap)
+        z = softcap * _tanh(tl.div_rn(z, softcap))
     return z
 
 
@@ -147,7 +148,7 @@ def cross_entropy_kernel(
                 if smoothing is not None:
                     grad -= smoothing / CLASSES * _class_weights(weight_ptr, column, inside)
                 if softcap is not None:
-                    grad *= 1 - (z / softcap) * (z / softcap)
+                    grad *= (softcap - z) * (softcap + z) / (softcap * softcap)
                 tl.store(grad_ptr + row * grad_stride + column, grad * upstream, inside)
         if prediction_ptr is not None:
             tl.store(prediction_ptr + row, tl.min(first_top))
@@ -173,7 +174,7 @@ def rescale(x: Tensor, factor: Tensor) -> None:
 
 
 def _tile(classes: int) -> dict[str, int]:
-    block = min(power_of_two(classes), 8192)
+    block = min(power_of_two(classes), 16384)
     return {"CLASSES": classes, "BLOCK": block, "num_warps": max(1, block // 512)}
 
 

@@ -6,6 +6,8 @@ With the rotary part of a head, and cos and sin, each split in halves 1 and 2:
     backward:  the same, with (sin1, sin2) replaced by (-sin2, -sin1)
 """
 
+from functools import cache
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -57,13 +59,11 @@ def rope_kernel(
     length: tl.tensor,
     table_rows: tl.tensor,
     q_batch_stride: tl.tensor,
-    q_head_stride: tl.tensor,
     q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
     k_batch_stride: tl.tensor,
-    k_head_stride: tl.tensor,
     k_token_stride: tl.tensor,
-    q_out_stride: tl.tensor,
-    k_out_stride: tl.tensor,
+    k_head_stride: tl.tensor,
     BACKWARD: tl.constexpr,
     Q_HEADS: tl.constexpr,
     Q_BLOCK: tl.constexpr,
@@ -92,8 +92,8 @@ def rope_kernel(
     size: tl.constexpr = 2 * HALF + REST
     q_ptr += batch * q_batch_stride + step * q_token_stride
     k_ptr += batch * k_batch_stride + step * k_token_stride
-    q_out_ptr += token * q_out_stride
-    k_out_ptr += token * k_out_stride
+    q_out_ptr += token * (Q_HEADS * size)
+    k_out_ptr += token * (K_HEADS * size)
     # fmt: off
     _rotate(q_ptr, q_out_ptr, q_head_stride, size, cos1, cos2, sin1, sin2,
             Q_HEADS, Q_BLOCK, HALF, HALF_BLOCK, REST, REST_BLOCK)
@@ -102,16 +102,25 @@ def rope_kernel(
     # fmt: on
 
 
+@cache
+def _tile(q_heads: int, k_heads: int, half: int, rest: int) -> dict[str, int]:
+    sizes = {"Q_HEADS": q_heads, "K_HEADS": k_heads, "HALF": half, "REST": rest}
+    blocks = zip(
+        ("Q_BLOCK", "K_BLOCK", "HALF_BLOCK", "REST_BLOCK"), map(power_of_two, sizes.values()), strict=True
+    )
+    return sizes | dict(blocks)
+
+
 def rotate(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backward: bool, places: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Rotate q and k, given as (batch, heads, length, size), into new (batch, length, heads, size) tensors.
+    """Rotate q and k, (batch, length, heads, size) or (tokens, heads, size), into new contiguous tensors.
 
     `places` gives each token's row in the flattened cos and sin, where that is not its own index.
     """
     q, k = dense_last(q), dense_last(k)
-    (batch, q_heads, length, size), k_heads = q.shape, k.shape[1]
-    q_out, k_out = q.new_empty((batch, length, q_heads, size)), k.new_empty((batch, length, k_heads, size))
+    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
+    (batch, length, q_heads, size), k_heads = (1, *q.shape)[-4:], k.shape[-2]
     half, rest = cos.shape[-1] // 2, size - cos.shape[-1]
     launch(
         rope_kernel,
@@ -127,16 +136,8 @@ def rotate(
             length,
             cos.shape[0] * cos.shape[1],
         ),
-        *(*q.stride()[:3], *k.stride()[:3], q_heads * size, k_heads * size),
+        *(*(0, *q.stride())[-4:-1], *(0, *k.stride())[-4:-1]),
         BACKWARD=backward,
-        Q_HEADS=q_heads,
-        Q_BLOCK=power_of_two(q_heads),
-        K_HEADS=k_heads,
-        K_BLOCK=power_of_two(k_heads),
-        HALF=half,
-        HALF_BLOCK=power_of_two(half),
-        REST=rest,
-        REST_BLOCK=power_of_two(rest),
-        num_warps=4,
+        **_tile(q_heads, k_heads, half, rest),
     )
     return q_out, k_out

@@ -6,11 +6,12 @@
 The residual stream keeps its dtype. All between is in the dtype of the matrix products.
 """
 
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._attention import Segments
 from ._backend import use_triton
@@ -38,20 +39,20 @@ class Architecture(NamedTuple):
 class _Layer:
     """One pass through the layer. Holds weights by role: a norm's two tensors, or a projection's four."""
 
-    def __init__(self, call: "_Call", tensors: tuple[Tensor | None, ...]) -> None:
-        self.call, self.architecture, self.steps = call, call.architecture, call.steps
-        self.weights: dict[str, Any] = {name: tensors[span] for name, span in call.spans.items()}
-        self.grads: list[Tensor | None] = [None] * len(tensors)
+    def __init__(self, call: "_Call", weights: dict[str, Any]) -> None:
+        self.call, self.architecture, self.steps, self.wants = (
+            call,
+            call.architecture,
+            call.steps,
+            call.grad_dtypes,
+        )
+        self.weights = weights | {name: weights[name].cast(call.dtype) for name in call.scalings}
+        self.grads: dict[str, Sequence[Tensor | None]] = {}
 
-    def projection(self, name: str) -> Projection:
-        """The projection in the dtype of the work, cast once for this pass."""
-        found = self.weights[name]
-        if not isinstance(found, Projection):
-            found = self.weights[name] = Projection(*found, self.call.scalings[name]).cast(self.call.dtype)
-        return found
-
-    def project(self, name: str, x: Tensor, tape: Tape, residual: Tensor | None = None) -> Tensor:
-        y, tape[f"{name}.inner"] = self.projection(name).forward(x, residual)
+    def project(self, name: str, x: Tensor, tape: Tape) -> Tensor:
+        y, inner = self.weights[name].forward(x)
+        if inner is not None:
+            tape[f"{name}.inner"] = inner
         return y
 
     def norm(self, name: str, x: Tensor, tape: Tape, residual: Tensor | None = None) -> Tensor:
@@ -86,21 +87,22 @@ class _Layer:
         tape["gate"], tape["up"] = parts if self.architecture.gated else (parts[0], None)
         return tape["gate"], tape["up"]
 
-    def forward(self, x: Tensor, tape: Tape) -> Tensor:
+    def forward(self, x: Tensor, tape: Tape, out: Tensor) -> None:
         gate, up = self.gate_and_up(self.attention(x, tape), tape)
-        tape["activation"] = self.steps.activate(self.architecture.activation, gate, up)
-        return self.project("down", tape["activation"], tape, residual=tape["norm2.x"])
-
-    def wants(self, name: str) -> tuple[torch.dtype | None, ...]:
-        return self.call.grad_dtypes[self.call.spans[name]]
+        tape["activation"] = activation = self.steps.activate(self.architecture.activation, gate, up)
+        down, h = self.weights["down"], tape["norm2.x"]
+        if down.bias is None and down.lora_a is None and h.dtype == activation.dtype:
+            torch.addmm(h, activation, down.weight.T, out=out)
+        else:
+            torch.add(h, self.project("down", activation, tape), out=out)
 
     def reads_input(self, *names: str) -> bool:
         """Whether the gradient of a weight or of an adapter's first half needs these projections' input."""
-        return any(any(self.wants(name)[::2]) for name in names)
+        return any(any(self.wants[name][::2]) for name in names)
 
     def projection_grads(self, name: str, x: Any, dy: Tensor, dinner: Tensor | None, tape: Tape) -> None:
         inner = tape.pop(f"{name}.inner", None)
-        self.grads[self.call.spans[name]] = parameter_grads(self.wants(name), x, inner, dy, dinner)
+        self.grads[name] = parameter_grads(self.wants[name], x, inner, dy, dinner)
 
     def norm_backward(
         self,
@@ -111,7 +113,7 @@ class _Layer:
         low: bool = False,
         y: bool = False,
     ) -> NormGrads:
-        x, stats, wants = tape.pop(f"{name}.x"), tape.pop(f"{name}.stats", None), self.wants(name)
+        x, stats, wants = tape.pop(f"{name}.x"), tape.pop(f"{name}.stats", None), self.wants[name]
         weight, bias = self.weights[name]
         result = self.steps.norm_backward(
             self.architecture.norms[name],
@@ -125,7 +127,7 @@ class _Layer:
             wants_low=low,
             wants_y=y,
         )
-        self.grads[self.call.spans[name]] = wants[0] and result.dweight, wants[1] and result.dbias  # type: ignore[list-item]
+        self.grads[name] = result.dweight, result.dbias
         return result
 
     def fan_in(
@@ -135,7 +137,7 @@ class _Layer:
         dnormed: Any = None
         dinners = []
         for name, dy in zip(names, grads, strict=True):
-            dnormed, dinner = self.projection(name).input_grad(dy, dnormed)
+            dnormed, dinner = self.weights[name].input_grad(dy, dnormed)
             dinners.append(dinner)
         normed = tape.pop(f"{norm}.y", None)
         wants_y = normed is None and self.reads_input(*names)
@@ -147,7 +149,7 @@ class _Layer:
     def mlp_backward(self, dy: Tensor, tape: Tape) -> list[Tensor]:
         """The gradients of the outputs of the `gate_up` projections."""
         dy = dy.to(self.call.dtype)
-        down = self.projection("down")
+        down = self.weights["down"]
         dactivation, dinner = down.input_grad(dy)
         gate, up, activation = tape.pop("gate"), tape.pop("up", None), tape.pop("activation", None)
         if up is not None and len(self.architecture.gate_up) == 1:
@@ -172,7 +174,7 @@ class _Layer:
         """The gradients of the outputs of the `qkv` projections."""
         call, heads = self.call, self.architecture.heads
         q, k, v, mixed, *saved = (tape.pop(name) for name in list(tape) if name.startswith("attention."))
-        dmixed, dinner = self.projection("out").input_grad(dy)
+        dmixed, dinner = self.weights["out"].input_grad(dy)
         self.projection_grads("out", mixed.flatten(1), dy, dinner, tape)
         dq, dk, dv = heads.backward(
             dmixed.view(mixed.shape), q, k, v, mixed, tuple(saved), call.segments, call.backend
@@ -206,14 +208,14 @@ _RECOMPUTED = {
     "none": (),
     "cheap": ("norm1.y", "norm2.y", "activation"),
     "mlp": ("norm1.y", "norm2.y", "activation", "gate", "up"),
+    "full": (),
 }
 
 
 class _Call(NamedTuple):
     architecture: Architecture
-    spans: dict[str, slice]  # Where each role's tensors lie among the function's inputs.
+    grad_dtypes: dict[str, list[torch.dtype | None]]  # By role. None where no gradient is wanted.
     scalings: dict[str, float]
-    grad_dtypes: tuple[torch.dtype | None, ...]  # None where no gradient is wanted.
     segments: Segments
     angles: Angles | None
     recompute: str
@@ -224,31 +226,44 @@ class _Call(NamedTuple):
 
 class _Block(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, x: Tensor, *tensors: Tensor | None) -> Tensor:
-        layer, tape, kept = _Layer(call, tensors), {}, list(tensors)
-        y = layer.forward(x, tape)
+    def forward(ctx: Any, call: _Call, weights: dict[str, Any], x: Tensor, *trained: Tensor) -> Tensor:
+        """`trained` repeats those of the weights that need a gradient, where autograd sees them."""
+        layer, tape = _Layer(call, weights), Tape()
+        y = x.new_empty(x.shape)
+        layer.forward(x.flatten(0, 1), tape, y.flatten(0, 1))
         if call.recompute == "full":
-            tape = {"norm1.x": x}
-        else:
-            tape = {name: value for name, value in tape.items() if name not in _RECOMPUTED[call.recompute]}
-        if call.recompute in (
-            "none",
-            "cheap",
-        ):  # The other levels cast the weights again, to save their memory.
-            for name in call.scalings:
-                kept[call.spans[name]] = layer.projection(name)[:4]
-        ctx.save_for_backward(*kept, *tape.values())
+            tape = {"norm1.x": tape["norm1.x"]}
+        for name in _RECOMPUTED[call.recompute]:
+            tape.pop(name)
+        # The other levels cast the weights again, to save their memory.
+        kept = layer.weights if call.recompute in ("none", "cheap") else weights
+        ctx.save_for_backward(*[tensor for group in kept.values() for tensor in group[:4]], *tape.values())
         ctx.call, ctx.names = call, list(tape)
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        saved, count = ctx.saved_tensors, len(ctx.call.grad_dtypes)
-        layer = _Layer(ctx.call, saved[:count])
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "A fused block has no second derivative. Use block=False, unpad=False for create_graph."
+            )
+        call, saved = ctx.call, iter(ctx.saved_tensors)
+        weights = {
+            name: Projection(*islice(saved, 4), call.scalings[name])
+            if name in call.scalings
+            else (*islice(saved, 2),)
+            for name in call.grad_dtypes
+        }
         with without_autocast(dy):
-            dx = layer.backward(dy, dict(zip(ctx.names, saved[count:], strict=True)))
-        return None, dx, *layer.grads
+            layer = _Layer(call, weights)
+            dx = layer.backward(dy.flatten(0, 1), dict(zip(ctx.names, saved, strict=True)))
+        grads = [
+            grad
+            for name, wants in call.grad_dtypes.items()
+            for want, grad in zip(wants, layer.grads[name], strict=True)
+            if want
+        ]
+        return None, None, dx.view(dy.shape), *grads
 
 
 def block(
@@ -261,22 +276,20 @@ def block(
     recompute: str,
     backend: str,
 ) -> Tensor:
-    """The layer's output for x, (tokens, width). `projections` has `qkv`, "out", `gate_up` and "down"."""
-    tensors: list[Tensor | None] = []
-    spans = {}
-    for name, group in (
-        *norms.items(),
-        *((name, projection[:4]) for name, projection in projections.items()),
-    ):
-        spans[name] = slice(len(tensors), len(tensors) + len(group))
-        tensors += group
+    """The output for x, (rows, length, width). `projections` has `qkv`, "out", `gate_up` and "down"."""
+    weights: dict[str, Any] = norms | projections
+    trained, grad_dtypes = [], {}
+    for name, group in weights.items():
+        wants: list[torch.dtype | None] = []
+        for tensor in group[:4]:
+            wants.append(tensor.dtype if tensor is not None and tensor.requires_grad else None)
+            if wants[-1]:
+                trained.append(tensor)
+        grad_dtypes[name] = wants
+    scalings = {name: projection.scaling for name, projection in projections.items()}
+    steps = KernelSteps if use_triton(backend, x) else TorchSteps
     call = _Call(
-        architecture,
-        spans,
-        {name: projection.scaling for name, projection in projections.items()},
-        tuple(tensor.dtype if tensor is not None and tensor.requires_grad else None for tensor in tensors),
-        *(segments, angles, recompute, matmul_dtype(x), backend),
-        KernelSteps if use_triton(backend, x) else TorchSteps,
+        architecture, grad_dtypes, scalings, segments, angles, recompute, matmul_dtype(x), backend, steps
     )
     with without_autocast(x):
-        return _Block.apply(call, x, *tensors)
+        return _Block.apply(call, weights, x, *trained)

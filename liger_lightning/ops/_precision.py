@@ -1,5 +1,8 @@
 """Which dtype work is done in, and matrix products whose result is wider than their operands."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,8 +22,9 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def without_autocast(x: Tensor) -> torch.autocast:
-    return torch.autocast(x.device.type, enabled=False)
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    device = x.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def _widens(a: Tensor, dtype: torch.dtype) -> bool:
@@ -29,8 +33,10 @@ def _widens(a: Tensor, dtype: torch.dtype) -> bool:
 
 def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """`a @ b` in `dtype`, straight from cuBLAS's fp32 sums where torch offers that."""
+    if a.dtype == dtype:
+        return torch.mm(a, b)
     if _widens(a, dtype):
-        return torch.ops.aten.mm.dtype(a, b, dtype)
+        return torch.mm(a, b, out_dtype=dtype)  # type: ignore[call-overload]
     return torch.mm(a, b).to(dtype)
 
 

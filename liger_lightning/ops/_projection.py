@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ._precision import product
@@ -18,25 +19,23 @@ class Projection(NamedTuple):
     scaling: float = 1.0
 
     def cast(self, dtype: torch.dtype) -> "Projection":
-        weight, bias, lora_a, lora_b = (x if x is None or x.dtype == dtype else x.to(dtype) for x in self[:4])
-        assert weight is not None
-        return Projection(weight, bias, lora_a, lora_b, self.scaling)
+        weight, bias, lora_a, lora_b, scaling = self
+        if bias is None and lora_a is None:
+            return self if weight.dtype == dtype else Projection(weight.to(dtype))
+        bias, lora_a, lora_b = (None if x is None else x.to(dtype) for x in (bias, lora_a, lora_b))
+        return Projection(weight.to(dtype), bias, lora_a, lora_b, scaling)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """The output plus `residual`, and the adapter's scaled inner activations."""
-        if self.lora_a is None or self.lora_b is None:
-            if residual is not None and self.bias is None and residual.dtype == x.dtype:
-                return torch.addmm(residual, x, self.weight.T), None
-            y, inner = torch.nn.functional.linear(x, self.weight, self.bias), None
-        else:
-            # The thin product goes first: the wide one can read it back while it is busy multiplying.
-            inner = self.lora_inner(x)
-            y = torch.nn.functional.linear(inner, self.lora_b, self.bias).addmm_(x, self.weight.T)
-        return y if residual is None else residual + y, inner
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The output, and the adapter's scaled inner activations."""
+        if self.lora_b is None:
+            return F.linear(x, self.weight, self.bias), None
+        # The thin product goes first: the wide one can read it back while it is busy multiplying.
+        inner = self.lora_inner(x)
+        return F.linear(inner, self.lora_b, self.bias).addmm_(x, self.weight.T), inner
 
     def lora_inner(self, x: Tensor) -> Tensor:
         assert self.lora_a is not None
-        return torch.mm(x, self.lora_a.T).mul_(self.scaling)
+        return F.linear(x, self.lora_a).mul_(self.scaling)
 
     def input_grad(self, dy: Tensor, total: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The input's gradient, added into `total` if given, and that of the adapter's activations."""
@@ -48,7 +47,7 @@ class Projection(NamedTuple):
 
 
 def parameter_grads(
-    dtypes: tuple[torch.dtype | None, ...], x: Tensor, inner: Tensor | None, dy: Tensor, dinner: Tensor | None
+    dtypes: list[torch.dtype | None], x: Tensor, inner: Tensor | None, dy: Tensor, dinner: Tensor | None
 ) -> list[Tensor | None]:
     """The gradients of a projection's four tensors, each in the dtype given, or None where none is."""
     weight, bias, lora_a, lora_b = dtypes

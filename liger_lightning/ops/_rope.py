@@ -26,8 +26,8 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
-        dq, dk = kernels("rope").rotate(dq.transpose(1, 2), dk.transpose(1, 2), *ctx.saved_tensors, True)
-        return dq.transpose(1, 2), dk.transpose(1, 2), None, None
+        dq, dk = kernels("rope").rotate(dq, dk, *ctx.saved_tensors, True)
+        return dq, dk, None, None
 
 
 def fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
@@ -59,6 +59,6 @@ def rope(
         )
     # The kernel has no gradient for learned angles.
     if launch_directly(backend, q) and not (cos.requires_grad or sin.requires_grad):
-        q, k = _Fused.apply(q, k, cos, sin)
+        q, k = _Fused.apply(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
         return q.transpose(1, 2), k.transpose(1, 2)
     return definition(q, cos[:, None], sin[:, None]), definition(k, cos[:, None], sin[:, None])

@@ -81,10 +81,7 @@ class KernelSteps:
     @staticmethod
     def rotate(q: Tensor, k: Tensor, angles: Angles, backward: bool) -> tuple[Tensor, Tensor]:
         """q and k are (tokens, heads, size)."""
-        q, k = kernels("rope").rotate(
-            q[None].transpose(1, 2), k[None].transpose(1, 2), angles.cos, angles.sin, backward, angles.places
-        )
-        return q[0], k[0]
+        return kernels("rope").rotate(q, k, angles.cos, angles.sin, backward, angles.places)
 
 
 def _pull_back(function: Callable[..., Tensor], dy: Tensor, *inputs: Tensor | None) -> list[Tensor | None]:

@@ -43,8 +43,7 @@ class AttentionPattern:
         self, module: Any, x: Tensor, layout: Layout, kwargs: dict[str, Any], backend: str, rope_backend: Any
     ) -> Tensor:
         is_batch = x.shape[:2] == layout.shape
-        if is_batch and layout.index is not None:
-            x = layout.as_row(layout.tokens(x))
+        x = layout.compact(x)
         q, k, v = self.heads.split([getattr(module, name)(x) for name in self.inputs])
         if self.head_norms:
             q, k = module.q_norm(q), module.k_norm(k)
@@ -57,7 +56,7 @@ class AttentionPattern:
             q, k = (t.transpose(1, 2).squeeze(0) for t in turned)
         mixed = attend(q, k, v, self.heads, layout.segments, backend)
         y = getattr(module, self.output)(mixed.view(*x.shape[:2], -1))
-        return layout.as_batch(y.flatten(0, 1)) if is_batch else y
+        return layout.restore(y) if is_batch else y
 
 
 @dataclass(frozen=True)

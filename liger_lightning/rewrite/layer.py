@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..ops._block import Architecture, block
-from ..ops._precision import matmul_dtype
 from . import mlp, weights
 from .attention import HEAD_NORMS, AttentionPattern, first_argument
 from .layout import Layout, layout_in
 from .mlp import FusedMlp
 from .norm import FusedNorm
-from .patch import can_bypass, is_plain, original, rewrite_of
+from .patch import can_bypass, is_plain, original, parameter, rewrite_of
 
 
 @dataclass(frozen=True)
@@ -37,26 +36,22 @@ class BlockPattern:
         attention, feed = children[self.attention_name], children[self.mlp_name]
         if not (all(map(can_bypass, children.values())) and self.mlp.can_bypass_the_rest(feed)):
             return None
-        norm_modules = {"norm1": children[self.norm1], "norm2": children[self.norm2]}
-        norm_modules |= {
-            name: attention._modules.get(name) for name in HEAD_NORMS if self.attention.head_norms
-        }
-        linears = {name: attention._modules.get(name) for name in self.attention.inputs}
-        linears |= {name: feed._modules.get(name) for name in self.mlp.inputs}
-        linears |= {
-            "out": attention._modules.get(self.attention.output),
-            "down": feed._modules.get(self.mlp.output),
-        }
-        projections = {name: weights.projection(module) for name, module in linears.items()}
-        if any(projection is None for projection in projections.values()):
+        inside, pattern = attention._modules, self.attention
+        linears = [(name, inside[name]) for name in pattern.inputs] + [("out", inside[pattern.output])]
+        linears += [(name, feed._modules[name]) for name in self.mlp.inputs] + [
+            ("down", feed._modules[self.mlp.output])
+        ]
+        projections = {name: weights.projection(module) for name, module in linears}
+        if not all(projections.values()):
             return None
+        norm_modules = [("norm1", children[self.norm1]), ("norm2", children[self.norm2])]
+        norm_modules += [(name, inside[name]) for name in HEAD_NORMS if pattern.head_norms]
         forms, norms = {}, {}
-        for name, module in norm_modules.items():
-            fused = rewrite_of(module)
-            if not (isinstance(fused, FusedNorm) and can_bypass(module) and is_plain(module.weight)):
+        for name, module in norm_modules:
+            fused, weight = rewrite_of(module), parameter(module, "weight")
+            if not (isinstance(fused, FusedNorm) and can_bypass(module) and is_plain(weight)):
                 return None
-            forms[name], norms[name] = fused.norm, (module.weight, fused.bias(module))
-        pattern = self.attention
+            forms[name], norms[name] = fused.norm, (weight, fused.bias(module))
         return (
             Architecture(
                 forms, pattern.inputs, pattern.heads, self.mlp.inputs, self.mlp.gated, self.mlp.kind
@@ -79,7 +74,8 @@ class BlockPattern:
         if parts is None or not is_plain(tokens) or (angles is not None and angles.cos.requires_grad):
             return None
         # Where dtypes clash, let the layer's own code say so.
-        if any(matmul_dtype(projection.weight) != matmul_dtype(tokens) for projection in parts[2].values()):
+        mixed = any(projection.weight.dtype != tokens.dtype for projection in parts[2].values())
+        if mixed and not torch.is_autocast_enabled(tokens.device.type):
             return None
         return block(tokens, *parts, layout.segments, angles, recompute, backend)
 
@@ -123,16 +119,16 @@ class FusedLayer:
                 return checkpoint(partial(original, module, **kwargs), *args, use_reentrant=False)
             return original(module, *args, **kwargs)
         kwargs.pop("hidden_states", None)
-        y = self._run(module, layout.tokens(x), layout, kwargs, checkpoints)
-        y = layout.as_batch(y) if self.is_last else layout.as_row(y)
+        y = self._run(module, layout.compact(x), layout, kwargs, checkpoints)
+        y = layout.restore(y) if self.is_last else y
         return y if self.results is None else (y, *[None] * (self.results - 1))
 
     def _run(
         self, module: Any, tokens: Tensor, layout: Layout, kwargs: dict[str, Any], checkpoints: bool
     ) -> Tensor:
         def unfused(tokens: Tensor) -> Tensor:
-            y = original(module, layout.as_row(tokens), **kwargs)
-            return (y if self.results is None else y[0]).flatten(0, 1)
+            y = original(module, tokens, **kwargs)
+            return y if self.results is None else y[0]
 
         def fused(tokens: Tensor) -> Tensor | None:
             return self.pattern and self.pattern.run(module, tokens, layout, kwargs, level, self.backend)

@@ -23,20 +23,17 @@ class Layout:
     segments: Segments
     recompute: tuple[str, ...] = ()  # For each layer.
 
-    def tokens(self, x: Tensor) -> Tensor:
-        """(tokens, width), from the caller's shape or from the single row that an earlier layer returned."""
-        rows = x.flatten(0, 1)
-        return rows if self.index is None or x.shape[:2] != self.shape else take_rows(rows, self.index)
+    def compact(self, x: Tensor) -> Tensor:
+        """What the layers work on: the real tokens as one row. `x` may be that already."""
+        if self.index is None or x.shape[:2] != self.shape:
+            return x
+        return take_rows(x.flatten(0, 1), self.index)[None]
 
-    def as_row(self, tokens: Tensor) -> Tensor:
-        """What one layer hands the next."""
-        return tokens.view(*self.shape, -1) if self.index is None else tokens[None]
-
-    def as_batch(self, tokens: Tensor) -> Tensor:
-        """The caller's shape, with zeros for the padding."""
-        if self.index is not None:
-            tokens = place_rows(tokens, self.index, self.shape[0] * self.shape[1])
-        return tokens.view(*self.shape, -1)
+    def restore(self, x: Tensor) -> Tensor:
+        """The caller's shape again, with zeros for the padding."""
+        if self.index is None:
+            return x
+        return place_rows(x.flatten(0, 1), self.index, self.shape[0] * self.shape[1]).view(*self.shape, -1)
 
 
 class SteadyShapes:

@@ -113,7 +113,10 @@ class FusedModel:
             return None
         targets = None
         every_row = type(kept := kwargs.get("logits_to_keep", 0)) is int and kept == 0
-        if labelled and every_row and "ignore_index" not in kwargs and self._has_usual_loss(model):
+        # Where the layout needs nothing from the device, the loss counts its targets itself. Waiting there
+        # instead lets the host run ahead through the layers.
+        waits = mask is not None or positions is not None
+        if waits and labelled and every_row and "ignore_index" not in kwargs and self._has_usual_loss(model):
             targets = kwargs.get("shift_labels")
             targets = F.pad(kwargs["labels"][..., 1:], (0, 1), value=-100) if targets is None else targets
             targets = targets if targets.shape == shape else None

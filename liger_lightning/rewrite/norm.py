@@ -10,7 +10,7 @@ from torch import nn
 
 from ..ops._norm import RMS_FORMS, Norm, definition, normalize
 from . import stand_in
-from .patch import is_plain, original
+from .patch import is_plain, original, parameter
 from .probe import Declined, agrees, observe, sample
 
 
@@ -28,7 +28,7 @@ class FusedNorm:
         return normalize(args[0], weight, self.bias(module), self.norm, self.backend)
 
     def bias(self, module: nn.Module) -> torch.Tensor | None:
-        return getattr(module, "bias", None) if self.norm.centered else None
+        return parameter(module, "bias") if self.norm.centered else None
 
 
 def is_candidate(module: nn.Module) -> bool:

@@ -110,31 +110,37 @@ def unwrapped(module: Any) -> nn.Module:
     return module
 
 
-def _hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return (
+def is_hooked(module: nn.Module, harmless: tuple[str, ...] = _HARMLESS_HOOKS) -> bool:
+    """Whether a hook may look at what goes into or out of `module`."""
+    if not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    ):
+        return False
+    groups = (
         module._forward_hooks,
         module._forward_pre_hooks,
         module._backward_hooks,
         module._backward_pre_hooks,
     )
-
-
-def is_hooked(module: nn.Module, harmless: tuple[str, ...] = _HARMLESS_HOOKS) -> bool:
-    """Whether a hook may look at what goes into or out of `module`."""
+    functions = (getattr(hook, "func", hook) for hooks in groups for hook in hooks.values())
     return any(
-        not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(harmless)
-        for hooks in _hooks(module)
-        if hooks
-        for hook in hooks.values()
+        not (getattr(function, "__module__", None) or "").startswith(harmless) for function in functions
     )
 
 
 def can_bypass(module: nn.Module) -> bool:
     """Whether doing the module's work without calling it leaves nothing out."""
     forward = module.__dict__.get("forward")
-    if forward is not None and not isinstance(forward, Patch):
-        return False
-    return not any(_hooks(module)) or not is_hooked(module, harmless=("transformers.utils",))
+    return (forward is None or type(forward) is Patch) and not is_hooked(module, ("transformers.utils",))
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr(module, name, None)`, without the microseconds of `nn.Module.__getattr__`."""
+    own = module._parameters
+    return own[name] if name in own and name not in module.__dict__ else getattr(module, name, None)
 
 
 def is_plain(tensor: Any) -> bool:

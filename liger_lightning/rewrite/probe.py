@@ -18,6 +18,17 @@ class Declined(Exception):
 
 
 @contextmanager
+def _exact_products() -> Iterator[None]:
+    """Under `set_float32_matmul_precision("medium")`, oneDNN multiplies fp32 in bf16 on some processors."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
+
+
+@contextmanager
 def sandbox() -> Iterator[None]:
     """Probe on the CPU, with gradients, whatever the caller has set, and leave its random state alone."""
     with (
@@ -27,6 +38,7 @@ def sandbox() -> Iterator[None]:
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         warnings.catch_warnings(),
+        _exact_products(),
     ):
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)

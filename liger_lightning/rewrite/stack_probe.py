@@ -144,8 +144,7 @@ def _examine_layer(
         raise Declined(f"{type(module).__name__} does something that our attention does not")
 
     def run_block(block: BlockPattern, x: Tensor) -> Any:
-        y = block.run(layer, dense.tokens(x), dense, layer_kwargs, "none", "torch")
-        return None if y is None else dense.as_row(y)
+        return block.run(layer, x, dense, layer_kwargs, "none", "torch")
 
     block = _same(layer, layer_kwargs, block_patterns(layer, name, pattern), run_block) if blocks else None
     return LayerFindings(name, pattern, attention_results, results, block)

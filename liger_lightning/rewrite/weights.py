@@ -5,20 +5,24 @@ from typing import Any
 from torch import nn
 
 from ..ops._projection import Projection
-from .patch import can_bypass, is_plain
+from .patch import can_bypass, is_plain, parameter
 
 
 def _plain_linear(module: Any) -> Projection | None:
     if type(module) is not nn.Linear or not can_bypass(module):
         return None
-    weight = module.weight
-    return Projection(weight, module.bias) if is_plain(weight) and weight.is_floating_point() else None
+    weight = parameter(module, "weight")
+    return (
+        Projection(weight, parameter(module, "bias"))
+        if is_plain(weight) and weight.is_floating_point()
+        else None
+    )
 
 
 def projection(module: Any) -> Projection | None:
     """None for a layer that is hooked, sharded, quantised or otherwise its own business."""
     kind = type(module)
-    if kind.__name__ != "Linear" or kind.__module__ != "peft.tuners.lora.layer":
+    if kind is nn.Linear or kind.__name__ != "Linear" or kind.__module__ != "peft.tuners.lora.layer":
         return _plain_linear(module)
     children = module._modules
     base = _plain_linear(children["base_layer"])

@@ -42,7 +42,7 @@ def trainer(*algorithms, family="llama", metrics=None, eval_metrics=None, data=N
         "eval_dataloader": loader if metrics or eval_metrics else None,
         "max_duration": "2ep",
         "device_train_microbatch_size": 2,
-        "device": "gpu" if DEVICE == "cuda" else "cpu",
+        "device": composer.devices.DeviceGPU(allow_tf32=False) if DEVICE == "cuda" else "cpu",
         "precision": "fp32",
     }
     return composer.Trainer(

@@ -27,11 +27,11 @@ def test_every_kernel_builds_for_sm80_and_sm90():
 def test_fifty_lengths_compile_nothing_new(monkeypatch):
     from liger_lightning.kernels import launch
 
-    builds = set()
+    builds, run = set(), launch._run
     monkeypatch.setattr(
         launch,
         "_run",
-        lambda kernel, grid, args, constants: builds.add(kernel[grid](*args, **constants).hash),
+        lambda kernel, grid, args, constants: builds.add(run(kernel, grid, args, constants).hash),
     )
 
     def step(length):

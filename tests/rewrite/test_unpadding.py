@@ -53,9 +53,11 @@ def test_random_masks(family, options):
 
 @pytest.mark.parametrize("options", [{}, {"block": False}], ids=str)
 def test_padding_costs_no_products(options):
+    fused = models(**options)[1]
+
     def products(inputs):
         with FlopCounterMode(display=False) as counter:
-            models(**options)[1](**inputs).loss.backward()
+            fused(**inputs).loss.backward()
         counts = counter.get_flop_counts()["Global"]
         return counts[torch.ops.aten.mm] + counts.get(torch.ops.aten.addmm, 0)
 
