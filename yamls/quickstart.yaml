@@ -22,7 +22,7 @@ algorithms:
     clipping_threshold: 1.0
 optimizer:
   name: decoupled_adamw
-  lr: 2.0e-4
+  lr: 1.0e-4
 scheduler:
   name: cosine_with_warmup
   t_warmup: 2ba

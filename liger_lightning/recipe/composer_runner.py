@@ -1,5 +1,6 @@
 """Runs a session under Composer."""
 
+import atexit
 import re
 from typing import Any
 
@@ -124,7 +125,8 @@ def fit(session: Session) -> None:
         loggers=_loggers(session),
         progress_bar=False,
         run_name=str(recipe.run_name),
-        device="gpu" if plan.ranks.device.type == "cuda" else "cpu",
+        # Composer would turn TF32 on, and fp32 would then mean less here than under Lightning.
+        device=composer.devices.DeviceGPU(allow_tf32=False) if plan.ranks.device.type == "cuda" else "cpu",
         precision=recipe.precision,
         seed=recipe.seed % (2**32 - plan.ranks.count),  # Composer adds the rank.
         dist_timeout=recipe.dist_timeout,
@@ -136,3 +138,5 @@ def fit(session: Session) -> None:
         trainer.fit()
     finally:
         trainer.close()
+        # Composer's exit hook would keep the model on the card for as long as the process lives.
+        atexit.unregister(trainer.engine._close)

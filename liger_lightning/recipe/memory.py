@@ -10,11 +10,14 @@ import torch
 
 import liger_lightning
 
+from ..ops._backend import resolve
+from ..ops._linear_cross_entropy import CHUNK_ROWS, KERNEL_CHUNK_BYTES
+from .errors import RecipeError
+
 if TYPE_CHECKING:
     from .plan import Plan
 
 GIB = 1 << 30
-_LOSS_CHUNK = GIB
 _USABLE_SHARE = 0.8
 _STEPS_SURVEYED = 2000
 _STATES = {"decoupled_adamw": 2, "adamw": 2, "decoupled_lionw": 1, "adafactor": 0}
@@ -36,7 +39,13 @@ def rewrite_report(plan: "Plan") -> Any:
     """What Liger would do to this model; None when it is off."""
     if plan.liger is None:
         return None
-    return liger_lightning.apply(copy.deepcopy(plan.skeleton), **plan.liger)
+    try:
+        report = liger_lightning.apply(copy.deepcopy(plan.skeleton), **plan.liger)
+        # The skeleton is on no device; the run will be.
+        report.backend = resolve(plan.liger.get("backend", "auto"), plan.ranks.device)
+    except (RuntimeError, ValueError) as error:
+        raise RecipeError(f"`algorithms.liger`: {error}") from None
+    return report
 
 
 def microbatch_lengths(plan: "Plan", size: int) -> Iterator[np.ndarray]:
@@ -88,7 +97,11 @@ def estimate(plan: "Plan", microbatch: int, report: Any) -> Estimate:
     head_copy = head.numel() * computed if computed < stored else 0
     head_gradient = head.numel() * 4 if head.requires_grad else 0
     if "loss" in fused and not (plan.liger or {}).get("keep_logits"):
-        loss = min(_LOSS_CHUNK, tokens * len(head) * computed) + head_gradient + head_copy
+        loss = (
+            min(KERNEL_CHUNK_BYTES, min(tokens, CHUNK_ROWS) * len(head) * computed)
+            + head_gradient
+            + head_copy
+        )
     else:
         # Logits, then in fp32 their log-softmax and two gradients.
         loss = tokens * len(head) * (computed + 12) + head_copy

@@ -150,6 +150,9 @@ def build_model(model: Model, config: Any, device: torch.device) -> Any:
         with _blame("model", "Use a causal language model, with sizes that fit each other."), device:
             return transformers.AutoModelForCausalLM.from_config(config, **options)
     source = model.pretrained_model_name_or_path
+    if hasattr(transformers.PreTrainedModel, "use_kernels"):
+        # Newer transformers would fetch Hub kernels, and put them over ours at each train() or eval().
+        options["use_kernels"] = False
     with _blame("model.pretrained_model_name_or_path", "The weights must exist and fit the config."):
         built, loading = transformers.AutoModelForCausalLM.from_pretrained(
             source, config=config, output_loading_info=True, **options, **_hub_options(model)

@@ -20,6 +20,7 @@ def build_monitors(session: Session, adapter: ModuleType) -> list[Any]:
         pretrained = None if recipe.load_path or session.step else recipe.model.pretrained
         session.guard = adapter.TrainingGuard(**_given(callbacks.training_guard), pretrained=pretrained)
         monitors.append(session.guard)
+    session.adopt(monitors)
     return monitors
 
 

@@ -103,6 +103,8 @@ def make_plan(recipe: Recipe, folder: Path, ranks: Ranks, notices: Notices) -> P
     plan = Plan(recipe, ranks, config, tokenizer, skeleton, liger, train, evaluation, schedule)
     if plan.checkpoints_activations and not base.supports_gradient_checkpointing:
         raise RecipeError("this model cannot honour `fsdp_config.activation_checkpointing`. Set it to false.")
+    if liger and (liger.get("strict") or "backend" in liger):
+        memory.rewrite_report(plan)  # These two can fail, and should before the weights load.
     size = recipe.device_train_microbatch_size
     plan.microbatch = (
         min(size, plan.rows_per_rank) if isinstance(size, int) else memory.largest_microbatch(plan)

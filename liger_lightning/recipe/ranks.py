@@ -28,7 +28,7 @@ class Ranks:
         local_count = int(os.environ.get("LOCAL_WORLD_SIZE", count))
         device = torch.device("cpu")
         if torch.cuda.is_available():
-            if local_count > torch.cuda.device_count():
+            if "LOCAL_RANK" in os.environ and local_count > torch.cuda.device_count():
                 raise RecipeError(
                     f"{local_count} processes were started for {torch.cuda.device_count()} GPUs. "
                     "Start one for each GPU."
@@ -48,6 +48,10 @@ class Ranks:
         if self.count == 1 or dist.is_initialized():
             yield
             return
+        if missing := {"RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys():
+            raise RecipeError(
+                f"WORLD_SIZE is set but {min(missing)} is not. Start ranks with composer or torchrun."
+            )
         # Composer needs these, and torchrun sets only some.
         os.environ.setdefault("NODE_RANK", str(self.rank // self.local_count))
         os.environ.setdefault("LOCAL_WORLD_SIZE", str(self.local_count))

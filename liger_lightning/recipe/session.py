@@ -45,6 +45,8 @@ class Session:
         # The runner sets these: its Liger, its TrainingGuard and its gradient scaler.
         self.liger: Any = None
         self.guard: Any = None
+        self._monitors: list[Any] = []
+        self._monitor_states = progress["monitors"] if progress else {}
         self._scaler: Any = None
         self._record: dict[str, Any] = {}
         # Summed loss and supervised tokens, of the step and of the evaluation in progress.
@@ -53,6 +55,13 @@ class Session:
         self._stop_asked = self._stopping = False  # On this rank; on any rank.
         self._bar: tqdm.tqdm | None = None
         self._old_handler = signal.getsignal(signal.SIGTERM)
+
+    def adopt(self, monitors: list[Any]) -> None:
+        """Their totals go into checkpoints, and carry on from the one that this run resumed."""
+        self._monitors = monitors
+        for monitor in monitors:
+            if (state := self._monitor_states.get(type(monitor).__name__)) is not None:
+                monitor.load_state_dict(state)
 
     def step_rows(self, step: int) -> np.ndarray:
         """This rank's share."""
@@ -178,6 +187,7 @@ class Session:
             "signature": signature(self.plan),
             "weights": weights,
             "optimizer": self.optimizer.state_dict()["state"],
+            "monitors": {type(monitor).__name__: monitor.state_dict() for monitor in self._monitors},
             "scaler": self._scaler.state_dict() if self._scaler is not None else None,
         }
         return self.folder.checkpoints.save(self.step, state)

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from ..monitor.guard import NonFiniteError
+from ..rewrite.verify import VerificationError
 from .check import summary
 from .errors import RecipeError
 from .export import export
@@ -45,7 +46,7 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
                 "the GPU is out of memory. Lower `device_train_microbatch_size` or `max_seq_len`, or set "
                 "algorithms.liger.recompute=full. `liger-lightning check` shows where memory goes."
             ) from None
-        except NonFiniteError as error:
+        except (NonFiniteError, VerificationError) as error:
             raise RecipeError(str(error)) from None
         except OSError as error:
             place = error.filename or folder.path

@@ -35,7 +35,15 @@ def at_step(monkeypatch, actions):
 
 
 def assert_same_run(run, straight):
-    for name in ("step", "loss", "grad_norm", "learning_rate", "eval_loss", "initial_eval_loss"):
+    for name in (
+        "step",
+        "loss",
+        "grad_norm",
+        "learning_rate",
+        "eval_loss",
+        "initial_eval_loss",
+        "tokens/real",
+    ):
         assert column(run, name) == column(straight, name), name
     torch.testing.assert_close(weights(run), weights(straight), rtol=0, atol=0)
 

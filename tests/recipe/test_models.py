@@ -102,6 +102,12 @@ def test_other_kinds_of_model_are_refused(work, kind, named):
     assert named in work.refusal("model=null", f"model.config_overrides.model_type={kind}")
 
 
+def test_strict_fails_before_the_weights_are_read(work):
+    folder = save_tiny_model(work.path / "gpt2", "gpt2")
+    (folder / "model.safetensors").unlink()
+    assert "strict=True" in work.refusal(*pretrained(folder), "algorithms.liger.strict=true")
+
+
 def test_config_overrides_take_effect(work, llama):
     config = work.plan(
         *pretrained(llama), "model.config_overrides={rope_theta: 123.0, rms_norm_eps: 0.5}"

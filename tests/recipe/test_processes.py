@@ -75,7 +75,7 @@ def test_a_run_killed_while_it_saves_resumes_to_the_same_weights(work):
     run, straight = work.train(*settings, run="run"), work.train("max_duration=20ba")
     assert column(run, "step") == list(range(1, 21))
     assert column(run, "loss") == pytest.approx(column(straight, "loss"), rel=1e-5)
-    # The killed process may have summed with another number of threads.
+    # The killed process had one thread; more may sum in another order.
     torch.testing.assert_close(
         weights(run), weights(straight), rtol=0, atol=0 if torch.get_num_threads() == 1 else 1e-3
     )
@@ -88,6 +88,8 @@ def test_a_run_killed_while_it_saves_resumes_to_the_same_weights(work):
 def test_each_example_learns(tmp_path, monkeypatch, capfd, script, needs):
     pytest.importorskip(needs)
     monkeypatch.chdir(tmp_path)
+    # Composer turns TF32 on for the whole process: this puts it back afterwards.
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", torch.backends.cuda.matmul.allow_tf32)
     names = runpy.run_path(str(ROOT / "recipes" / f"{script}.py"))
     if needs == "composer":
         names["trainer"].close()

@@ -1,10 +1,14 @@
+import gc
 import math
+import weakref
 
 import pytest
 import torch
 import transformers
 
+from liger_lightning.recipe import train as train_module
 from liger_lightning.recipe.forward import add_neftune
+from liger_lightning.rewrite.patch import patch_of
 from tests.recipe.support import (
     IN_ORDER,
     SAMPLE,
@@ -154,6 +158,30 @@ def test_a_non_finite_step_stops_the_run_with_a_message_and_a_finding(work, trai
     assert "step 1" in work.refusal(*settings).lower()
     assert read_jsonl(work.path / "run/findings.jsonl")[0]["step"] == 1
     assert not (work.path / "run/hf").exists()
+
+
+def test_a_pretrained_model_is_still_fused_after_an_evaluation(work, trainer, llama, monkeypatch):
+    unfused = []
+    monkeypatch.setattr(
+        train_module, "export", lambda model, *_: unfused.append(patch_of(model.model.norm) is None)
+    )
+    work.train(*pretrained(llama), f"trainer={trainer}", f"eval_loader.dataset.hf_name={SAMPLE}")
+    assert unfused == [False]
+    assert work.out.count("back end") == 1
+
+
+def test_a_finished_run_lets_go_of_its_model(work, trainer, monkeypatch):
+    build, alive = train_module.build_trainee, weakref.WeakSet()
+
+    def watch(*arguments):
+        model = build(*arguments)
+        alive.update(model.modules())
+        return model
+
+    monkeypatch.setattr(train_module, "build_trainee", watch)
+    work.train(f"trainer={trainer}")
+    gc.collect()
+    assert not list(alive)
 
 
 def test_tensorboard_gets_every_step(work, trainer):

@@ -6,6 +6,8 @@ import math
 
 import numpy as np
 
+_SIZES_TRIED = 128
+
 
 def pack(lengths: np.ndarray, capacity: int, ratio: float | str) -> np.ndarray:
     """Each example's row. A number asks for that many examples a row on average; `auto` for the most."""
@@ -17,17 +19,20 @@ def pack(lengths: np.ndarray, capacity: int, ratio: float | str) -> np.ndarray:
 
 
 def _fill(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """Fill one row at a time, always with the longest example that still fits."""
+    """Fill one row at a time, with the longest example that fits and leaves a gap that can be filled."""
     waiting: dict[int, list[int]] = {}
     for example, length in enumerate(lengths.tolist()):
         waiting.setdefault(length, []).append(example)
     sizes, rows = sorted(waiting), np.empty(len(lengths), dtype=np.int64)
     row, room = 0, capacity
     while sizes:
-        index = bisect.bisect_right(sizes, room) - 1
-        if index < 0:
+        longest = bisect.bisect_right(sizes, room) - 1
+        if longest < 0:
             row, room = row + 1, capacity
             continue
+        # A row starts with the longest example left, so that the hard ones never pile up at the end.
+        tried = range(longest, max(longest - _SIZES_TRIED, -1), -1) if room < capacity else ()
+        index = next((i for i in tried if (gap := room - sizes[i]) == 0 or gap >= sizes[0]), longest)
         size = sizes[index]
         rows[waiting[size].pop()] = row
         room -= size
