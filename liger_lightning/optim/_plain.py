@@ -53,6 +53,10 @@ class Plain:
         beta2: float,
         eps: float,
     ) -> None:
+        if skip is not None and skip.is_cpu:  # Reading it waits for nothing here, and spares three copies.
+            if skip.item():
+                return
+            skip = None
         log_beta1, log_beta2 = (math.log(max(beta, 1e-30)) for beta in (beta1, beta2))
         for param, grad, exp_avg, exp_avg_sq, step, seed in self.slots:
             stored, dtype = (param, exp_avg, exp_avg_sq), _wide(param.dtype)
