@@ -32,6 +32,7 @@ def load_results(path: Path) -> list[dict[str, Any]]:
 
 def publish(path: Path, *sections: str) -> None:
     text = "\n\n".join(filter(None, sections))
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text + "\n")
     print(f"\n{text}\n\nWritten to {path.parent}", flush=True)
 

@@ -56,8 +56,9 @@ class _Layer:
         return y
 
     def norm(self, name: str, x: Tensor, tape: Tape, residual: Tensor | None = None) -> Tensor:
+        weight, bias = self.weights[name]
         y, tape[f"{name}.x"], tape[f"{name}.stats"] = self.steps.norm(
-            self.architecture.norms[name], x, residual, *self.weights[name], self.call.dtype
+            self.architecture.norms[name], x, residual, weight, bias, self.call.dtype
         )
         return y
 
@@ -248,11 +249,9 @@ class _Block(torch.autograd.Function):
                 "A fused block has no second derivative. Use block=False, unpad=False for create_graph."
             )
         call, saved = ctx.call, iter(ctx.saved_tensors)
-        weights = {
-            name: Projection(*islice(saved, 4), call.scalings[name])
-            if name in call.scalings
-            else (*islice(saved, 2),)
-            for name in call.grad_dtypes
+        weights: dict[str, Any] = {name: [*islice(saved, 2)] for name in call.architecture.norms}
+        weights |= {
+            name: Projection._make([*islice(saved, 4), scaling]) for name, scaling in call.scalings.items()
         }
         with without_autocast(dy):
             layer = _Layer(call, weights)

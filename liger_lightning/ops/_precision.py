@@ -36,7 +36,7 @@ def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     if a.dtype == dtype:
         return torch.mm(a, b)
     if _widens(a, dtype):
-        return torch.mm(a, b, out_dtype=dtype)  # type: ignore[call-overload]
+        return torch.mm(a, b, out_dtype=dtype)  # type: ignore[call-arg, call-overload]
     return torch.mm(a, b).to(dtype)
 
 

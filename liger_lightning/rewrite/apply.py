@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..ops._backend import resolve
-from . import head, mlp, norm, patch, rope, stack_probe, stand_in
+from . import head, hub_kernels, mlp, norm, patch, rope, stack_probe, stand_in
 from . import model as language_model
 from .options import Options, parse
 from .probe import Declined, sandbox, settings
@@ -35,7 +35,12 @@ def apply(model: nn.Module, **options: Any) -> Report:
 
 def revert(model: nn.Module) -> None:
     """Undo `apply`. Outputs are the original's again, bit for bit."""
-    for module in _checked(model).modules():
+    _remove_patches(_checked(model))
+    hub_kernels.turn_back_on(model)
+
+
+def _remove_patches(model: nn.Module) -> None:
+    for module in model.modules():
         patch.remove(module)
 
 
@@ -48,8 +53,10 @@ def _checked(model: Any) -> nn.Module:
 def rewrite(model: nn.Module, options: Options) -> Report:
     report = Report(backend=expected_backend(_checked(model), options.backend))
     before = [(module, found.rewrite) for module in model.modules() if (found := patch.patch_of(module))]
-    revert(model)
+    _remove_patches(model)
     try:
+        if hub_kernels.turn_off(model):
+            report.notes.append("transformers' use_kernels is off, since its kernels would replace ours.")
         with sandbox():
             _Rewriter(model, options, report).run()
         if options.strict and report.skipped:
@@ -57,9 +64,11 @@ def rewrite(model: nn.Module, options: Options) -> Report:
                 f"strict=True, and not all was fused. Turn those rewrites off, or strict.\n{report}"
             )
     except BaseException:
-        revert(model)
+        _remove_patches(model)
         for module, earlier in before:
             patch.install(module, earlier)
+        if not before:
+            hub_kernels.turn_back_on(model)
         raise
     for _, reason in report.skipped:
         if reason.startswith("recompute="):  # Memory that the caller counts on is not saved.

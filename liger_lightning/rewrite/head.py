@@ -27,7 +27,7 @@ class _Deferral:
 _deferral: ContextVar[_Deferral | None] = ContextVar("deferral", default=None)
 
 
-def _linear(head: nn.Module) -> nn.Module:
+def _linear(head: nn.Module) -> Any:
     return head._modules.get("_fsdp_wrapped_module") or head
 
 

@@ -63,7 +63,7 @@ class BlockPattern:
     def run(
         self,
         layer: nn.Module,
-        tokens: Tensor,
+        x: Tensor,
         layout: Layout,
         kwargs: dict[str, Any],
         recompute: str,
@@ -71,13 +71,13 @@ class BlockPattern:
     ) -> Tensor | None:
         parts = self.parts(layer)
         angles = self.attention.angles(layout, kwargs)
-        if parts is None or not is_plain(tokens) or (angles is not None and angles.cos.requires_grad):
+        if parts is None or not is_plain(x) or (angles is not None and angles.cos.requires_grad):
             return None
         # Where dtypes clash, let the layer's own code say so.
-        mixed = any(projection.weight.dtype != tokens.dtype for projection in parts[2].values())
-        if mixed and not torch.is_autocast_enabled(tokens.device.type):
+        mixed = any(projection.weight.dtype != x.dtype for projection in parts[2].values())
+        if mixed and not torch.is_autocast_enabled(x.device.type):
             return None
-        return block(tokens, *parts, layout.segments, angles, recompute, backend)
+        return block(x, *parts, layout.segments, angles, recompute, backend)
 
 
 def block_patterns(
@@ -103,46 +103,39 @@ class FusedLayer:
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         x = first_argument(args, kwargs)
         layout = layout_in(kwargs, x)
-        checkpoints = (
-            getattr(module, "gradient_checkpointing", False) and module.training and torch.is_grad_enabled()
-        )
         if layout is None or len(args) > 1:
-            uncached = not kwargs.get("use_cache") and not any(
-                hasattr(v, "get_seq_length") for v in kwargs.values()
-            )
-            if (
-                self.recompute in ("mlp", "full", "auto")
-                and uncached
-                and torch.is_grad_enabled()
-                and not checkpoints
-            ):
-                return checkpoint(partial(original, module, **kwargs), *args, use_reentrant=False)
-            return original(module, *args, **kwargs)
+            return _unfused(module, self.recompute, args, kwargs)
         kwargs.pop("hidden_states", None)
-        y = self._run(module, layout.compact(x), layout, kwargs, checkpoints)
+        run, x = partial(self._run, module, layout, kwargs), layout.compact(x)
+        # Some versions of transformers checkpoint in `__call__`, some in the forward that the block replaces.
+        skips_checkpoint = _user_checkpoints(module) and type(module).__call__ is nn.Module.__call__
+        if skips_checkpoint and self.pattern is not None and self.pattern.parts(module) is not None:
+            y = module._gradient_checkpointing_func(run, x)
+        else:
+            y = run(x)
         y = layout.restore(y) if self.is_last else y
         return y if self.results is None else (y, *[None] * (self.results - 1))
 
-    def _run(
-        self, module: Any, tokens: Tensor, layout: Layout, kwargs: dict[str, Any], checkpoints: bool
-    ) -> Tensor:
-        def unfused(tokens: Tensor) -> Tensor:
-            y = original(module, tokens, **kwargs)
-            return y if self.results is None else y[0]
-
-        def fused(tokens: Tensor) -> Tensor | None:
-            return self.pattern and self.pattern.run(module, tokens, layout, kwargs, level, self.backend)
-
+    def _run(self, module: Any, layout: Layout, kwargs: dict[str, Any], x: Tensor) -> Tensor:
         level = layout.recompute[self.number] if layout.recompute else self.recompute
-        # Some versions of transformers checkpoint in `__call__`, and some in the forward that we replace.
-        if checkpoints and type(module).__call__ is nn.Module.__call__:
-            if self.pattern is None or self.pattern.parts(module) is None:
-                return unfused(tokens)
-            return module._gradient_checkpointing_func(
-                lambda x: y if (y := fused(x)) is not None else unfused(x), tokens
-            )
-        if (y := fused(tokens)) is not None:
-            return y
-        if level in ("mlp", "full") and torch.is_grad_enabled() and not checkpoints:
-            return checkpoint(unfused, tokens, use_reentrant=False)
-        return unfused(tokens)
+        if self.pattern is not None:
+            y = self.pattern.run(module, x, layout, kwargs, level, self.backend)
+            if y is not None:
+                return y
+        result = _unfused(module, level, (x,), kwargs)
+        return result if self.results is None else result[0]
+
+
+def _user_checkpoints(layer: nn.Module) -> bool:
+    return getattr(layer, "gradient_checkpointing", False) and layer.training and torch.is_grad_enabled()
+
+
+def _unfused(layer: nn.Module, level: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The layer's own code. The levels that are asked for to save memory checkpoint the whole of it."""
+    if level in ("none", "cheap") or not torch.is_grad_enabled() or _user_checkpoints(layer):
+        return original(layer, *args, **kwargs)
+    if any(
+        hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())
+    ):  # A cache must fill once.
+        return original(layer, *args, **kwargs)
+    return checkpoint(partial(original, layer, **kwargs), *args, use_reentrant=False)

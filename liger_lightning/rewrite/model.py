@@ -97,7 +97,7 @@ class FusedModel:
         except Declined as reason:
             self.warn_once(f"the loss is not fused, because {reason}.")
             return nullcontext([])
-        return head.deferring(module, self.options.backend, batch and batch.targets)
+        return head.deferring(module, self.options.backend, None if batch is None else batch.targets)
 
     def _survey(self, model: Any, kwargs: dict[str, Any], labelled: bool) -> Survey | None:
         inputs, mask, positions = _inputs(kwargs), kwargs.get("attention_mask"), kwargs.get("position_ids")

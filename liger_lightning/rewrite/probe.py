@@ -55,8 +55,10 @@ def observe(function: Callable[[], Any], leaves: Sequence[Tensor] = ()) -> Outco
     try:
         result = function()
         outputs = [result] if isinstance(result, Tensor) else list(result)
-        total = sum((y.flatten() * torch.arange(y.numel(), dtype=torch.float32).cos()).sum() for y in outputs)
-        grads = torch.autograd.grad(total, leaves, materialize_grads=True) if leaves else ()
+        upstream = [
+            torch.arange(y.numel(), dtype=torch.float32).cos().view(y.shape).to(y.dtype) for y in outputs
+        ]
+        grads = torch.autograd.grad(outputs, leaves, upstream, materialize_grads=True) if leaves else ()
     except Declined:
         raise
     except Exception as error:  # Anything at all may be raised by code that expected other sizes.

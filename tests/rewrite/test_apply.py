@@ -99,6 +99,25 @@ def test_saved_files_hold_no_trace(tmp_path):
     assert b"liger" not in stream.getvalue()
 
 
+def test_a_loaded_model_stays_fused_through_eval_and_train(tmp_path):
+    made = tiny()
+    made.save_pretrained(tmp_path)
+    model = type(made).from_pretrained(tmp_path)
+    had_hub_kernels, before = getattr(model, "use_kernels", False), model(**batch_on_cpu()).logits
+    apply(model)
+    patched = [module for module in model.modules() if "forward" in vars(module)]
+    model.train().eval().train()
+    assert patched == [module for module in model.modules() if "forward" in vars(module)]
+    assert_trains_alike(made, model.to(DEVICE), batch())
+    revert(model.cpu())
+    assert getattr(model, "use_kernels", False) == had_hub_kernels
+    assert torch.equal(model.eval()(**batch_on_cpu()).logits, before)
+
+
+def batch_on_cpu():
+    return {"input_ids": torch.arange(9)[None]}
+
+
 def test_the_random_state_is_left_alone():
     model = tiny(attention_dropout=0.1)
     state = torch.get_rng_state()
