@@ -12,7 +12,7 @@ from composer.utils import dist
 from ..rewrite.options import Options, parse, takes_options
 from ..rewrite.report import Report
 from ..rewrite.session import Session
-from . import _metrics
+from . import _metrics, _sharding
 
 _STATE_FORMAT = 1
 
@@ -49,6 +49,8 @@ class Liger(Algorithm):
             assert self._session is not None
             self._session.after_step(is_rank_zero)
             return
+        if event == Event.INIT:
+            _sharding.prepare(state)
         # A later algorithm may have swapped modules since INIT.
         model = getattr(state.model, "_orig_mod", state.model)  # torch.compile's wrapper.
         model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model

@@ -86,7 +86,7 @@ def block_patterns(
     norms = [name for name, child in layer.named_children() if isinstance(rewrite_of(child), FusedNorm)]
     for norm1, norm2 in permutations(norms) if len(norms) == 2 else ():
         for name, child in layer.named_children():
-            for feed in mlp.layouts(child, "torch") if name != attention_name else ():
+            if name != attention_name and (feed := mlp.recognised(child)):
                 yield BlockPattern(norm1, attention_name, attention, norm2, name, feed)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..ops._activation import KINDS, activate, definition
 from . import stand_in
-from .patch import can_bypass, is_plain, original, unwrapped
+from .patch import can_bypass, is_plain, original, rewrite_of, unwrapped
 from .probe import Declined, agrees, observe, sample
 
 # Large values show a clamp.
@@ -63,6 +63,19 @@ def layouts(module: nn.Module, backend: str) -> Iterator[FusedMlp]:
         if made == {(hidden, inner)} or (len(inputs) == 1 and made == {(hidden, 2 * inner)}):
             gated = len(inputs) == 2 or made == {(hidden, 2 * inner)}
             yield from (FusedMlp(tuple(inputs), output, gated, kind, backend) for kind in KINDS)
+
+
+def recognised(module: nn.Module) -> FusedMlp | None:
+    """What the leaf's probe found. A whole layer is too coarse a probe to tell the two GELUs apart."""
+    fused = rewrite_of(module)
+    if isinstance(fused, FusedMlp):
+        return fused
+    kinds = [
+        found.kind for child in module.children() if isinstance(found := rewrite_of(child), FusedActivation)
+    ]
+    return next(
+        (layout for layout in layouts(module, "torch") if kinds == [layout.kind] and not layout.gated), None
+    )
 
 
 def is_candidate(module: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from . import attention, stand_in
 from .attention import AttentionPattern, SegmentedAttention, first_argument
 from .layer import BlockPattern, FusedLayer, block_patterns
 from .layout import Carrier, Layout, SteadyShapes, plan
+from .mlp import FusedActivation, FusedMlp
 from .norm import FusedNorm
 from .patch import install, patch_of, unwrapped
 from .probe import Declined, agrees, observe, sample
@@ -118,7 +119,7 @@ def _same(module: nn.Module, kwargs: dict[str, Any], candidates: Any, run: Any) 
     x, large = sample(*_SHAPE, stand_in.WIDTH), sample(*_SHAPE, stand_in.WIDTH, scale=50)
     seen, seen_large = observe(partial(theirs, x), [x]), observe(partial(theirs, large))
     for candidate in candidates:
-        if agrees(seen, partial(run, candidate, x), [x], 1e-4) and agrees(
+        if agrees(seen, partial(run, candidate, x), [x]) and agrees(
             seen_large, partial(run, candidate, large), (), 2e-3
         ):
             return candidate
@@ -174,10 +175,10 @@ def examine(model: Any, blocks: bool) -> list[LayerFindings]:
     for hook in hooks:
         hook.remove()
 
-    # The block reads each norm's form from its rewrite.
+    # The block reads the forms of its norms and MLP from their rewrites.
     for path, real in layers_of(model).named_modules() if blocks else ():
         fused = getattr(patch_of(real), "rewrite", None)
-        if isinstance(fused, FusedNorm):
+        if isinstance(fused, FusedNorm | FusedMlp | FusedActivation):
             with suppress(AttributeError):  # A wrapper's copy, which the stand-in does not have.
                 install(layers.get_submodule(_WRAPPER_NAMES.sub("", path)), replace(fused, backend="torch"))
     findings = [_examine_layer(layer, calls, list(windows), blocks) for layer in layers]

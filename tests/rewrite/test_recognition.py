@@ -33,6 +33,7 @@ CASES = {
     "olmo": ("olmo2", {}, ALL - {"unpad", "block"}),
     "layers without rope": ("smollm3", {"no_rope_layers": [1, 0]}, ALL),
     "clipped": ("mpt", {"attn_config": {"clip_qkv": 1.0, "softmax_scale": 0.4}}, ALL - {"rope"}),
+    "tanh gelu, no gate": ("starcoder2", {}, ALL),
     "gpt2": ("gpt2", NO_DROPOUT, {"norm", "mlp", "loss"}),
     "router loss": (
         "mixtral",
@@ -53,6 +54,14 @@ def test_as_the_reference(name):
             for model in (reference, fused):
                 model.lm_head.weight *= 4  # Logits near 10.
     assert_trains_alike(reference, fused, batch(side="left"))
+
+
+@pytest.mark.parametrize(("name", "kind"), [("gelu", "gelu"), ("gelu_pytorch_tanh", "gelu_tanh")])
+@pytest.mark.parametrize("family", ["llama", "starcoder2"])
+def test_the_block_tells_the_two_gelus_apart(family, name, kind):
+    model = tiny(family, hidden_act=name, num_hidden_layers=6)
+    apply(model, strict=True)
+    assert {layer.forward.rewrite.pattern.mlp.kind for layer in model.model.layers} == {kind}
 
 
 def test_dropout_keeps_the_models_own_attention():
