@@ -17,8 +17,8 @@ QUESTION = "What is the capital of Spain?"  # Not in the training data.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def download(name: str) -> bool:
-    """Whether the model is at hand, from the cache or the Hub."""
+def download(name: str) -> str | None:
+    """The model's folder, from the Hub or else the cache. Nothing after this needs the network."""
     from huggingface_hub import snapshot_download
 
     try:
@@ -27,8 +27,14 @@ def download(name: str) -> bool:
         )
     except Exception as error:  # Each way of having no network has its own type.
         print(f"{name} cannot be downloaded ({type(error).__name__}).")
-        return False
-    return Path(folder, "model.safetensors").exists()
+        return None
+    return folder if Path(folder, "model.safetensors").exists() else None
+
+
+def load(folder: str | Path) -> torch.nn.Module:
+    # Newer transformers would otherwise fetch kernels from the Hub.
+    options = {"use_kernels": False} if hasattr(transformers.PreTrainedModel, "use_kernels") else {}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).float()
 
 
 def reply(model: torch.nn.Module, tokenizer_name: str | Path, chat: bool) -> str:
@@ -54,18 +60,23 @@ def reply(model: torch.nn.Module, tokenizer_name: str | Path, chat: bool) -> str
 
 def main(overrides: list[str]) -> int:
     transformers.logging.disable_progress_bar()
-    models = transformers.AutoModelForCausalLM
     recipe = YAMLS / "quickstart.yaml"
     name = OmegaConf.load(recipe).model.pretrained_model_name_or_path
     print(f"Fetching {name} ...", flush=True)
-    if chat := download(name):
-        before = reply(models.from_pretrained(name).float(), name, chat)
+    folder = download(name)
+    chat = folder is not None
+    if folder is not None:
+        overrides = [
+            f"model.pretrained_model_name_or_path={json.dumps(folder, ensure_ascii=False)}",
+            *overrides,
+        ]
+        before = reply(load(folder), folder, chat)
     else:
         print("No Hub in reach: running yamls/smoke.yaml, a tiny Llama from random weights, instead.")
         recipe = YAMLS / "smoke.yaml"
         config = transformers.AutoConfig.for_model(**OmegaConf.load(recipe).model.config_overrides)
         torch.manual_seed(17)  # The recipe's default seed, so these are the weights that it starts from.
-        before = reply(models.from_config(config), YAMLS / "tiny-tokenizer", chat)
+        before = reply(transformers.AutoModelForCausalLM.from_config(config), YAMLS / "tiny-tokenizer", chat)
 
     run = Path("runs", f"quickstart-{time.strftime('%Y%m%d-%H%M%S')}")
     trainer = "composer" if importlib.util.find_spec("composer") else "lightning"
@@ -76,7 +87,7 @@ def main(overrides: list[str]) -> int:
     losses = [step[key] for step in steps for key in ("initial_eval_loss", "eval_loss") if key in step]
     print("\nHeld-out loss:", " -> ".join(f"{loss:.3f}" for loss in losses))
     print(f"Question: {QUESTION}\nBefore:   {before}")
-    print(f"After:    {reply(models.from_pretrained(run / 'hf'), run / 'hf', chat)}")
+    print(f"After:    {reply(load(run / 'hf'), run / 'hf', chat)}")
     print(f"\nPlots: liger-lightning report {run}")
     return 0
 

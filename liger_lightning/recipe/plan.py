@@ -54,6 +54,14 @@ def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
     for name, settings in vars(recipe.loggers).items():
         if settings:
             require(name, f"`loggers.{name}`", name)
+    if recipe.loggers.wandb and recipe.trainer == "composer":
+        from wandb.sdk.wandb_run import Run
+
+        if not hasattr(Run, "get_url"):
+            raise RecipeError(
+                "Composer's `loggers.wandb` fails with this version of wandb. "
+                "Run: pip install 'composer[wandb]', or set trainer=lightning"
+            )
     if recipe.fsdp_config and ranks.count == 1:
         notices.add(
             "fsdp_config", "one process has nothing to shard; only `activation_checkpointing` applies"

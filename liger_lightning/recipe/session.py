@@ -172,7 +172,7 @@ class Session:
             if self._stopping:
                 raise Terminated(
                     f"stopped by SIGTERM after step {self.step}, and saved to {path}. "
-                    f"Continue with: run_name={self.plan.recipe.run_name} autoresume=true"
+                    f"To continue, add to the command: run_name={self.plan.recipe.run_name} autoresume=true"
                 )
 
     def _save(self) -> Any:

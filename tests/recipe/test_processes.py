@@ -88,8 +88,6 @@ def test_a_run_killed_while_it_saves_resumes_to_the_same_weights(work):
 def test_each_example_learns(tmp_path, monkeypatch, capfd, script, needs):
     pytest.importorskip(needs)
     monkeypatch.chdir(tmp_path)
-    # Composer turns TF32 on for the whole process: this puts it back afterwards.
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", torch.backends.cuda.matmul.allow_tf32)
     names = runpy.run_path(str(ROOT / "recipes" / f"{script}.py"))
     if needs == "composer":
         names["trainer"].close()

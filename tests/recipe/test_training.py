@@ -207,6 +207,8 @@ def test_mlflow_gets_every_step(work, trainer, monkeypatch):
 
 def test_wandb_logs_offline(work, trainer, monkeypatch):
     wandb = pytest.importorskip("wandb")
+    if trainer == "composer" and not hasattr(wandb.sdk.wandb_run.Run, "get_url"):
+        pytest.skip("Composer needs an older wandb")
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "DIR": str(work.path)}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     work.train(f"trainer={trainer}", "loggers.wandb={project: trial, tags: [a]}")
