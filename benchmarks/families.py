@@ -157,8 +157,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     ]
     publish(
         arguments.output / "families.md",
-        f"transformers {transformers.__version__}: {len(right)} of {len(results) - len(unbuilt)} families match the "
-        f"original's loss and gradients to 1e-4. Fused: {', '.join(f'{part} in {counts[part]}' for part in PARTS)}.",
+        f"transformers {transformers.__version__}: {len(right)} of {len(results) - len(unbuilt)} families "
+        "match the original's loss and gradients to 1e-4. "
+        f"Fused: {', '.join(f'{part} in {counts[part]}' for part in PARTS)}.",
         table(["Fused", "Families"], rows),
         f"Not built: {', '.join(unbuilt) or 'none'}.",
     )
