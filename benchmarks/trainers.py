@@ -9,6 +9,7 @@ default monitors and writes its metrics.
 import argparse
 import dataclasses
 import json
+import os
 import statistics
 from collections.abc import Sequence
 from functools import partial
@@ -103,6 +104,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         workload.tiny() if arguments.tiny else workload,
         [side == "on" for side in arguments.liger],
     )
+    # Without Liger, full logits of ever-changing lengths nearly fill an 80 GB card, and must not fragment it.
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     results: list[Result] = []
     with Workers(imports_for(arguments.trainers), arguments.timeout) as workers:
         data = workers.scratch / "data"

@@ -1,6 +1,6 @@
 """The head's rewrite: while a model computes its own loss, the head returns lazy logits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .head_call import HeadCall, Task
+from .head_call import HeadCall
 from .lazy_logits import defer
 from .patch import foreign_patch, install, is_hooked, is_plain, original, patch_of
 from .probe import Declined, agrees, observe, sample
@@ -31,9 +31,11 @@ def _linear(head: nn.Module) -> Any:
     return head._modules.get("_fsdp_wrapped_module") or head
 
 
-def lazy_forward(module: Any, /, *args: Any, liger_task: Task | None = None, **kwargs: Any) -> Any:
+def lazy_forward(
+    module: Any, /, *args: Any, liger_task: Callable[[Tensor], Tensor] | None = None, **kwargs: Any
+) -> Any:
     if liger_task is not None:
-        return liger_task(args[0], module.weight, module.bias)
+        return liger_task(args[0])
     deferral = None if torch.compiler.is_compiling() else _deferral.get()
     if deferral is None or _linear(deferral.head) is not module or kwargs:
         return original(module, *args, **kwargs)

@@ -1,7 +1,6 @@
 """One call of the head whose logits were not built: its inputs, and whether its weight still holds."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -55,12 +54,14 @@ class HeadCall:
     def run(self, task: Task) -> Tensor:
         """Call `task(hidden, weight, bias)` in the precision of the first call."""
 
-        def cast_task(*inputs: Any) -> Tensor:
+        def cast_task(hidden: Tensor) -> Tensor:
             mixed = self.dtype != self.weight.dtype or self.dtype != self.hidden.dtype
             with torch.autocast(
                 self.hidden.device.type, self.dtype if mixed else None, mixed, cache_enabled=False
             ):
-                return task(*inputs)
+                # The first call's weight, whose storage FSDP fills again. In mixed precision, FSDP1 reduces
+                # the gradient of no later call's.
+                return task(hidden, self.weight, self.bias)
 
         if self.head is not None:
             # Through the module, since FSDP gathers the weight and hooks its gradient only for a call.
@@ -70,7 +71,7 @@ class HeadCall:
                 "The fused loss did not build these logits, and the head's weight has since changed or been "
                 "resharded. Use them before the optimizer steps, or pass keep_logits=True."
             )
-        return cast_task(self.hidden, self.weight, self.bias)
+        return cast_task(self.hidden)
 
     def logits(self) -> Tensor:
         with torch.no_grad():
