@@ -1,5 +1,5 @@
 # Qwen2.5-14B, every weight, at 8k context, sharded over eight GPUs.
-# Recipes do not shard yet, so several ranks refuse this file, and it does not fit one card.
+#   composer -n 8 recipes/train.py yamls/qwen2.5-14b-fsdp.yaml
 # It reads the model-written sample data. For your own, add to the command:
 #   train_loader.dataset.hf_name=train.jsonl eval_loader.dataset.hf_name=validation.jsonl
 max_seq_len: 8192
@@ -41,6 +41,7 @@ fsdp_config:
   sharding_strategy: FULL_SHARD
   mixed_precision: PURE
   activation_checkpointing: true
+  state_dict_type: sharded
 
 save_interval: 500ba
 save_num_checkpoints_to_keep: 1

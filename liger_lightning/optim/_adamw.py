@@ -6,13 +6,19 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..ops._backend import KERNEL_DTYPES, Backend, use_triton
 from ._plain import Plain, Slot
-from ._shards import dtensor_types, local_part, refuse_hidden_shards, shard_groups
+from ._shards import (
+    dtensor_types,
+    flat_shard_groups,
+    local_part,
+    norm_over_ranks,
+    refuse_hidden_shards,
+    shard_groups,
+)
 
 _SETTINGS = ("max_grad_norm", "decay", "backend")
 
@@ -91,7 +97,7 @@ class AdamW(torch.optim.Optimizer):
         if self.max_grad_norm is not None:
             refuse_hidden_shards(params)
         batches = self._batches()
-        scale = self._gradient_scale(batches, params[0].device) if params else None
+        scale = self._gradient_scale(batches, params) if params else None
         if self._after_norm is not None and self.max_grad_norm is not None and self.grad_norm is not None:
             self._after_norm(self.grad_norm)
         found_inf = getattr(self, "found_inf", None)
@@ -126,6 +132,8 @@ class AdamW(torch.optim.Optimizer):
                 if isinstance(param, dtensor):
                     shards = shard_groups(param, grad)  # type: ignore[assignment]
                     param, grad, mean, square = map(local_part, (param, grad, mean, square))
+                elif self.max_grad_norm is not None:
+                    shards = flat_shard_groups(param)  # type: ignore[assignment]
                 dense = param.is_contiguous() and mean.is_contiguous() and square.is_contiguous()
                 slot = (param, grad.contiguous() if dense else grad, mean, square, step, seed)
                 kinds[param.device, shards, dense, param.dtype, grad.dtype].append(slot)
@@ -159,13 +167,13 @@ class AdamW(torch.optim.Optimizer):
             step = state["step"] = torch.full((), float(step), dtype=torch.float32, device=device)
         return mean, square, step
 
-    def _gradient_scale(self, batches: list[_Batch], device: torch.device) -> Tensor | None:
+    def _gradient_scale(self, batches: list[_Batch], params: list[Tensor]) -> Tensor | None:
         """The one factor that unscales and clips every gradient."""
-        loss_scale = getattr(self, "grad_scale", None)
+        loss_scale, device = getattr(self, "grad_scale", None), params[0].device
         scale = None if loss_scale is None else _scalar(loss_scale, device).reciprocal()
         if self.max_grad_norm is None:
             return scale
-        norm = _sum_squares(batches, device).sqrt()
+        norm = norm_over_ranks(params, ((batch.shards, batch.tensors.sum_squares()) for batch in batches))
         self.grad_norm = norm = norm if scale is None else norm * scale
         if self.max_grad_norm == math.inf:
             return scale
@@ -175,19 +183,6 @@ class AdamW(torch.optim.Optimizer):
 
 def _scalar(x: Any, device: torch.device) -> Tensor:
     return torch.as_tensor(x, dtype=torch.float32, device=device).reshape(())
-
-
-def _sum_squares(batches: list[_Batch], device: torch.device) -> Tensor:
-    """Over all gradients and all ranks, counting a replicated value once."""
-    sums: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-    for batch in batches:
-        sums[batch.shards].append(batch.tensors.sum_squares().to(device))
-    totals = []
-    for shards, parts in sums.items():
-        totals.append(sum(parts[1:], parts[0]))
-        for group in shards:
-            dist.all_reduce(totals[-1], group=group)
-    return sum(totals[1:], totals[0]) if totals else torch.zeros((), device=device)
 
 
 def _check_group(group: dict[str, Any]) -> None:

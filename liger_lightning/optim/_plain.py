@@ -1,4 +1,4 @@
-"""AdamW's definition in plain PyTorch, one tensor at a time. It never reads a value on the host."""
+"""AdamW's definition in plain PyTorch, one tensor at a time. It never waits for a device."""
 
 import math
 from collections.abc import Sequence

@@ -1,8 +1,11 @@
 """What the optimizer must know of parameters that are spread over ranks."""
 
+import gc
 import sys
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -14,7 +17,7 @@ def dtensor_types() -> tuple[type, ...]:
 
 
 def local_part(x: Any) -> Tensor:
-    return x.to_local()
+    return getattr(x, "_local_tensor", x)
 
 
 def shard_groups(param: Any, grad: Any) -> tuple[Any, ...]:
@@ -30,18 +33,72 @@ def shard_groups(param: Any, grad: Any) -> tuple[Any, ...]:
     )
 
 
+def flat_shard_groups(param: Tensor) -> tuple[Any, ...]:
+    """The same for a plain tensor: one group where FSDP1 has split it, and otherwise none."""
+    if not getattr(param, "_fsdp_flattened", False):
+        return ()
+    if "_liger_groups" not in vars(param):
+        from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+        # Nothing leads from a parameter to its handle, so all handles are looked for, once.
+        for handle in [x for x in gc.get_objects() if type(x) is FlatParamHandle]:
+            for owned in (handle.flat_param, *(handle.flat_param._params or ())):
+                vars(owned)["_liger_groups"] = (handle.process_group,) if handle.uses_sharded_strategy else ()
+    if "_liger_groups" not in vars(param):
+        raise RuntimeError(
+            "AdamW(max_grad_norm=...) got a parameter of FSDP1's, and cannot tell which ranks hold the rest. "
+            "Build the optimizer from the wrapped model's parameters."
+        )
+    return vars(param)["_liger_groups"]
+
+
+def _sum_over(group: Any, value: Tensor) -> Tensor:
+    # Offloaded gradients are on the host, which NCCL cannot read.
+    total = value.cuda() if value.is_cpu and dist.get_backend(group) == "nccl" else value
+    dist.all_reduce(total, group=group)
+    return total.to(value.device)
+
+
+def norm_over_ranks(params: list[Tensor], squares: Iterable[tuple[tuple[Any, ...], Tensor]]) -> Tensor:
+    """From sums of squares, each with the groups over which it is split. A replicated value counts once."""
+    device = params[0].device
+    # Under FSDP1 a rank may hold no piece of any gradient. It must still join each sum, in the same order.
+    sums = {
+        shards: torch.zeros((), device=device)
+        for shards in dict.fromkeys(map(flat_shard_groups, params))
+        if shards
+    }
+    for shards, part in squares:
+        sums[shards] = sums[shards] + part.to(device) if shards in sums else part.to(device)
+    totals = []
+    for shards, total in sums.items():
+        for group in shards:
+            total = _sum_over(group, total)
+        totals.append(total)
+    return sum(totals[1:], totals[0]).sqrt() if totals else torch.zeros((), device=device)
+
+
+@torch.no_grad()
+def gradient_norm(params: list[Tensor]) -> Tensor:
+    """For optimizers that have no kernel of their own for it."""
+
+    def squares(param: Tensor) -> tuple[tuple[Any, ...], Tensor]:
+        shards = (
+            shard_groups(param, param.grad)
+            if isinstance(param, dtensor_types())
+            else flat_shard_groups(param)
+        )
+        return shards, local_part(param.grad).float().square().sum()
+
+    return norm_over_ranks(params, (squares(param) for param in params if param.grad is not None))
+
+
 def refuse_hidden_shards(params: list[Tensor]) -> None:
     """Stop where a parameter is a shard that does not say which ranks hold the rest."""
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return
-    for param in params:
-        if getattr(param, "_fsdp_flattened", False):
-            raise RuntimeError(
-                "AdamW(max_grad_norm=...) would see only this rank's share of FSDP1's gradients. Leave "
-                "max_grad_norm out and call the FSDP model's clip_grad_norm_, or use FSDP2 (fully_shard)."
-            )
-        if not isinstance(param, nn.Parameter):
-            raise RuntimeError(
-                "AdamW(max_grad_norm=...) got a tensor that is no nn.Parameter in a job of several ranks. "
-                "It may be a shard, as in DeepSpeed's ZeRO. Leave max_grad_norm out; let the framework clip."
-            )
+    if not all(isinstance(param, nn.Parameter) for param in params):
+        raise RuntimeError(
+            "AdamW(max_grad_norm=...) got a tensor that is no nn.Parameter in a job of several ranks. "
+            "It may be a shard, as in DeepSpeed's ZeRO. Leave max_grad_norm out; let the framework clip."
+        )

@@ -41,6 +41,8 @@ def summary(plan: Plan, notices: Notices) -> list[str]:
         f"{recipe.global_train_batch_size} rows, in microbatches of {plan.microbatch}, "
         f"on {plan.ranks.count} rank{'s' * (plan.ranks.count > 1)} under {recipe.trainer}"
     )
+    if plan.shards > 1 and (fsdp := recipe.fsdp_config):
+        lines.append(f"  {fsdp.sharding_strategy} over {plan.shards} ranks, with FSDP{fsdp.version}")
     if recipe.train_loader.drop_last and (left := len(plan.train) % recipe.global_train_batch_size):
         lines.append(f"  `drop_last` leaves out {left} rows of each epoch")
     return lines

@@ -1,8 +1,10 @@
-"""Checkpoints: one file a step, the same under both trainers, read without running its pickle."""
+"""Checkpoints: a file or a folder of shards, the same under both trainers, read without running pickle."""
 
+import contextlib
 import datetime
 import pickle
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,13 @@ import numpy as np
 import torch
 
 from .errors import RecipeError, first_line
-from .storage import PARTIAL, atomically
+from .pieces import merge, whole
+from .ranks import Ranks
+from .storage import PARTIAL, atomically, remove, sync
 
 FORMAT_VERSION = 1
-_NAME = re.compile(r"ba(\d+)\.pt")
+_NAME = re.compile(r"ba(\d+)\.(pt|shards)")
+_INDEX = "index.pt"
 
 
 class Checkpoints:
@@ -22,7 +27,7 @@ class Checkpoints:
 
     def all(self) -> list[Path]:
         """Oldest first."""
-        steps = {path: _NAME.fullmatch(path.name) for path in self.folder.glob("ba*.pt")}
+        steps = {path: _NAME.fullmatch(path.name) for path in self.folder.glob("ba*")}
         return [path for _, path in sorted((int(match[1]), path) for path, match in steps.items() if match)]
 
     def latest(self) -> Path | None:
@@ -30,12 +35,57 @@ class Checkpoints:
 
     def save(self, step: int, state: dict[str, Any]) -> Path:
         path = self.folder / f"ba{step}.pt"
+        with self._writing(path):
+            self._prepare()
+            with atomically(path) as partial:
+                _write(partial, {"step": step, **state})
+        self._prune()
+        return path
+
+    def save_shards(
+        self, step: int, state: dict[str, Any], own: Callable[[], dict[str, Any]], ranks: Ranks, shards: int
+    ) -> Path:
+        """Every rank calls this. The first `shards` write their `own` part, and rank 0 the shared `state`."""
+        path = self.folder / f"ba{step}.shards"
+        partial = path.with_name(path.name + PARTIAL)
+
+        @self._writing(path)
+        def begin() -> None:
+            self._prepare()
+            partial.mkdir()
+            _write(partial / _INDEX, {"step": step, "shards": shards, **state})
+
+        @self._writing(path)
+        def write() -> None:
+            if ranks.rank < shards:
+                _write(partial / f"rank{ranks.rank}.pt", own())
+
+        @self._writing(path)
+        def finish() -> None:
+            sync(partial)
+            partial.rename(path)
+            sync(self.folder)
+            self._prune()
+
+        ranks.on_main(begin)
+        ranks.on_all(write)
+        ranks.on_main(finish)
+        return path
+
+    def _prepare(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for abandoned in self.folder.glob(f"ba*{PARTIAL}"):
+            if _NAME.fullmatch(abandoned.name.removesuffix(PARTIAL)):
+                remove(abandoned)
+
+    def _prune(self) -> None:
+        for old in self.all()[: -self._keep] if self._keep > 0 else ():
+            remove(old)
+
+    @contextlib.contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            for abandoned in self.folder.glob(f"ba*.pt{PARTIAL}"):
-                abandoned.unlink()
-            with atomically(path) as partial, partial.open("wb") as file:
-                torch.save({"format_version": FORMAT_VERSION, "step": step, **state}, file)
+            yield
         except (OSError, RuntimeError) as error:  # torch's writer turns a full disk into the second.
             cause = first_line(error.__context__ or error)
             kept = (
@@ -45,13 +95,33 @@ class Checkpoints:
                 f"{path} could not be written ({cause}). {kept}. "
                 "Free some space, then rerun with autoresume=true."
             ) from None
-        if self._keep > 0:
-            for old in self.all()[: -self._keep]:
-                old.unlink()
-        return path
+
+
+def _write(path: Path, state: dict[str, Any]) -> None:
+    with path.open("wb") as file:
+        torch.save({"format_version": FORMAT_VERSION, **state}, file)
+    sync(path)
+
+
+def _read_shards(folder: Path) -> dict[str, Any]:
+    """As from one file, but each tensor is a `Split`, read from the disk only where it is used."""
+    state = read_checkpoint(folder / _INDEX, trusted=False)
+    parts = [read_checkpoint(folder / f"rank{rank}.pt", trusted=False) for rank in range(state["shards"])]
+    try:
+        states = [
+            merge(list(entries)) for entries in zip(*(part["optimizer"] for part in parts), strict=True)
+        ]
+        weights = merge([part["weights"] for part in parts])
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise RecipeError(
+            f"{folder} cannot be read ({first_line(error)}). Remove it, or use another."
+        ) from None
+    return state | {"weights": weights, "optimizer": {at: entry for at, entry in enumerate(states) if entry}}
 
 
 def read_checkpoint(path: Path, trusted: bool) -> dict[str, Any]:
+    if (path / _INDEX).is_file():
+        return _read_shards(path)
     # Plain data that Composer's checkpoints hold beside their tensors.
     array_builder: Any = np.zeros(0).__reduce__()[0]
     harmless: list[Any] = [
@@ -112,4 +182,5 @@ def load_weights(model: torch.nn.Module, stored: dict[str, Any], path: Path) -> 
         raise RecipeError(
             f"{path} does not fit the recipe's model: {problems[0]}. Use the model that wrote it."
         )
-    model.load_state_dict(weights, strict=False)
+    for name, value in weights.items():
+        own[name].copy_(whole(value))

@@ -2,6 +2,7 @@
 
 import atexit
 import re
+from collections.abc import Callable
 from typing import Any
 
 import composer
@@ -70,14 +71,14 @@ class _Driver(Callback):
         self._session.finish_step()
 
 
-def _data_spec(batches: Batches) -> DataSpec:
+def _data_spec(batches: Batches, split: Callable[[Batch, int], list[Batch]] = split_batch) -> DataSpec:
     def tokens(batch: Batch) -> dict[str, int]:
         return {
             "total": int(batch["attention_mask"].sum()),
             "loss_generating": int(batch["supervised"].sum()),
         }
 
-    return DataSpec(batches, split_batch=split_batch, get_num_tokens_in_batch=tokens)
+    return DataSpec(batches, split_batch=split, get_num_tokens_in_batch=tokens)
 
 
 def _loggers(session: Session) -> list[LoggerDestination]:
@@ -109,10 +110,18 @@ def fit(session: Session) -> None:
     batches = Batches(
         lambda index: plan.train.collate(session.step_rows(done + index + 1)), plan.schedule.steps - done
     )
+
+    def split(batch: Batch, size: int) -> list[Batch]:
+        """Each microbatch of a sharded model needs every rank, even one whose rows have run out."""
+        parts = split_batch(batch, size)
+        return parts + [
+            plan.train.collate([]) for _ in range(len(parts), plan.microbatches) if session.sharded
+        ]
+
     trainer = Trainer(
         model=_Model(session),
         optimizers=session.optimizer,
-        train_dataloader=_data_spec(batches),
+        train_dataloader=_data_spec(batches, split),
         max_duration=f"{plan.schedule.steps}ba",
         device_train_microbatch_size=plan.microbatch,
         accumulate_train_batch_on_tokens=True,

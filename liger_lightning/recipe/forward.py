@@ -8,20 +8,26 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.hooks import RemovableHandle
 
 from .data.feed import IGNORED, Batch
+from .ranks import Ranks
 
 _PADDED_WITH = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED}
 _SHORTEST_IN_GROUP = 0.75
 
 
-def mean_loss(model: torch.nn.Module, batch: Batch, isolates: bool) -> torch.Tensor:
+def mean_loss(
+    model: torch.nn.Module, batch: Batch, isolates: bool, in_step_with: Ranks | None = None
+) -> torch.Tensor:
     """The mean over supervised tokens. `isolates`: the model keeps packed examples apart by itself."""
     inputs = {name: values for name, values in batch.items() if name != "supervised"}
     if "position_ids" not in batch or isolates:
         return model(**inputs, use_cache=False).loss
-    counts, losses = [], []
-    for group in _unpack(batch):
-        counts.append((group["labels"] != IGNORED).sum())
-        losses.append(model(**group, use_cache=False).loss)
+    groups = list(_unpack(batch))
+    counts = [(group["labels"] != IGNORED).sum() for group in groups]
+    if in_step_with:  # Each call of a sharded model needs every rank, so some run a row of weight 0.
+        spare = max(in_step_with.on_all(lambda: len(groups))) - len(groups)
+        groups += [{name: values[:1] for name, values in groups[-1].items()}] * spare
+        counts += [torch.zeros_like(counts[0])] * spare
+    losses = [model(**group, use_cache=False).loss for group in groups]
     weights = torch.stack(counts)
     return (torch.stack(losses) * weights).sum() / weights.sum()
 

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, loggers
 from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 
 from .. import lightning as adapter
 from .data.feed import Batch
@@ -45,6 +46,16 @@ class _Module(LightningModule):
     def cpu(self) -> "_Module":
         """Lightning's teardown calls this. The export reads the weights where they are."""
         return self
+
+
+class _AlreadySharded(DDPStrategy):
+    """Several ranks, with nothing to wrap, move or broadcast."""
+
+    def setup(self, trainer: Trainer) -> None:
+        self.accelerator.setup(trainer)
+        if trainer.state.fn == "fit":
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
 
 
 class _Recorder(loggers.Logger):
@@ -134,7 +145,8 @@ def fit(session: Session) -> None:
         accelerator=plan.ranks.device.type,
         devices=plan.ranks.local_count,
         num_nodes=plan.ranks.count // plan.ranks.local_count,
-        strategy="ddp" if plan.ranks.count > 1 else "auto",
+        strategy=_AlreadySharded() if session.sharded else "ddp" if plan.ranks.count > 1 else "auto",
+        inference_mode=not session.sharded,  # Weights first gathered in that mode could never be trained.
         plugins=[LightningEnvironment()],  # The launcher has made the ranks, whatever cluster this is.
         precision=_PRECISIONS[recipe.precision],
         max_steps=plan.schedule.steps,

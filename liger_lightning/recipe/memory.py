@@ -10,6 +10,7 @@ import torch
 
 import liger_lightning
 
+from .. import sharding
 from ..ops._backend import resolve
 from ..ops._linear_cross_entropy import CHUNK_ROWS, KERNEL_CHUNK_BYTES
 from .errors import RecipeError
@@ -77,6 +78,8 @@ def estimate(plan: "Plan", microbatch: int, report: Any) -> Estimate:
     head = plan.skeleton.get_output_embeddings().weight
     stored = head.element_size()
     computed = stored if plan.recipe.precision == "fp32" else 2
+    if plan.shards > 1 and plan.recipe.fsdp_config and plan.recipe.fsdp_config.mixed_precision != "FULL":
+        stored = computed  # The layers see the weights as they were gathered.
 
     unpadded = "unpad" in fused or plan.train.packed
     sizes = [
@@ -106,6 +109,10 @@ def estimate(plan: "Plan", microbatch: int, report: Any) -> Estimate:
         # Logits, then in fp32 their log-softmax and two gradients.
         loss = tokens * len(head) * (computed + 12) + head_copy
 
+    if plan.shards > 1:
+        return _sharded(
+            plan, Estimate(weights, gradients, optimizer, activations, loss, 0), working, computed
+        )
     # DDP keeps a second copy of the gradients in its buckets.
     steady = weights + optimizer + (gradients if plan.ranks.count > 1 else 0)
     accumulated = gradients if microbatch < plan.rows_per_rank else 0
@@ -118,6 +125,23 @@ def estimate(plan: "Plan", microbatch: int, report: Any) -> Estimate:
         gradients + (0 if "adamw" in plan.recipe.optimizer.name else 3 * largest),
     )
     return Estimate(weights, gradients, optimizer, activations, loss, peak)
+
+
+def _sharded(plan: "Plan", whole: Estimate, working: int, computed: int) -> Estimate:
+    """Each rank has its share of the state, and whole: the root's unit, the layer at work and the next."""
+    config = plan.recipe.fsdp_config
+    assert config
+    size = 4 if config.mixed_precision == "FULL" else computed
+    layers = [sum(p.numel() for p in unit.parameters()) for unit in sharding.units(plan.skeleton)] or [0]
+    root = sum(p.numel() for p in plan.skeleton.parameters()) - sum(layers)
+    held = sum(layers) if config.sharding_strategy == "SHARD_GRAD_OP" else 2 * max(layers)
+    # A unit's gradients are made whole, then copied into the buffer that is reduced.
+    trained = whole.gradients / whole.weights
+    reduced = size if config.mixed_precision == "PURE" else 4
+    in_flight = (root + held) * size + int(trained * (root + max(layers)) * (size + reduced))
+    shares = [part // plan.shards for part in (whole.weights, whole.gradients, whole.optimizer)]
+    peak = sum(shares) + in_flight + whole.activations + max(whole.loss, working)
+    return Estimate(shares[0], shares[1], shares[2], whole.activations, whole.loss, peak)
 
 
 def _bytes(tensor: torch.Tensor) -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 from .errors import RecipeError, unknown_key
 from .parse import Notices
-from .schema import Model
+from .schema import INIT_DEVICE, Model
 
 _FREE = {
     "d_model",
@@ -52,7 +52,7 @@ _IDLE = {
     "attn_config.attn_impl": "the attention kernel is chosen for each batch",
     "attn_config.attn_uses_sequence_id": "packed examples never attend to each other",
     "init_config": "transformers initialises random weights",
-    "init_device": "each rank builds the whole model",
+    "init_device": INIT_DEVICE,
 }
 _KNOWN = {*_FREE, *_FIXED, *_IDLE, "learned_pos_emb"}
 _GROUPS = ("attn_config", "ffn_config")

@@ -8,6 +8,7 @@ import torch
 from transformers.optimization import Adafactor
 
 from ..optim import AdamW
+from ..optim._shards import gradient_norm, local_part
 from .schema import Recipe
 
 
@@ -35,9 +36,12 @@ def _backward_and_clip(optimizer: Any, closure: Callable[[], Any] | None) -> Any
         with torch.enable_grad():
             loss = closure()
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    optimizer.grad_norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+    optimizer.grad_norm = gradient_norm(parameters)
     if optimizer.max_grad_norm < math.inf:
-        torch.nn.utils.clip_grads_with_norm_(parameters, optimizer.max_grad_norm, optimizer.grad_norm)
+        scale = (optimizer.max_grad_norm / (optimizer.grad_norm + 1e-6)).clamp(max=1.0)
+        for parameter in parameters:
+            if parameter.grad is not None:
+                local_part(parameter.grad).mul_(scale)
     return loss
 
 

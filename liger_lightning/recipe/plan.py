@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..rewrite.options import Options
-from . import memory, models
+from . import fsdp, memory, models
 from .data.cache import tokenise
 from .data.feed import Feed
 from .data.sources import open_source
@@ -42,6 +42,10 @@ class Plan:
         return math.ceil(self.rows_per_rank / self.microbatch)
 
     @property
+    def shards(self) -> int:
+        return fsdp.shard_count(self.recipe, self.ranks)
+
+    @property
     def checkpoints_activations(self) -> bool:
         return bool(self.recipe.fsdp_config and self.recipe.fsdp_config.activation_checkpointing)
 
@@ -62,18 +66,7 @@ def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
                 "Composer's `loggers.wandb` fails with this version of wandb. "
                 "Run: pip install 'composer[wandb]', or set trainer=lightning"
             )
-    if recipe.fsdp_config and ranks.count == 1:
-        notices.add(
-            "fsdp_config", "one process has nothing to shard; only `activation_checkpointing` applies"
-        )
-    elif recipe.fsdp_config and recipe.fsdp_config.sharding_strategy != "NO_SHARD":
-        raise RecipeError(
-            f"`fsdp_config` on {ranks.count} ranks is not supported: recipes do not shard yet. To hold the "
-            "whole model on each rank (DDP), set fsdp_config.sharding_strategy=NO_SHARD; if it does not "
-            "fit, add a `model.peft_config` or use `optimizer.name: adafactor`."
-        )
-    elif recipe.fsdp_config:
-        notices.add("fsdp_config", "NO_SHARD runs as DDP; only `activation_checkpointing` applies")
+    fsdp.settle(recipe, ranks, notices)
     if recipe.precision == "amp_fp16" and recipe.model.master_weights_dtype in ("bfloat16", "bf16"):
         raise RecipeError("`precision: amp_fp16` needs float32 master weights. Use `precision: amp_bf16`.")
 

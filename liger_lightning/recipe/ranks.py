@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,9 +11,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .errors import RecipeError
+from .errors import RecipeError, first_line
 
 T = TypeVar("T")
+_ROLL_CALL_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,36 @@ class Ranks:
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
         # After an error the group is left alone: closing it would wait for ranks that never come.
-        yield
+        with self._naming_lost_ranks():
+            yield
         dist.destroy_process_group()
+
+    @contextlib.contextmanager
+    def _naming_lost_ranks(self) -> Iterator[None]:
+        """A failed collective names an address at best, so the ranks that are left call the roll."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+                raise
+            raise RecipeError(
+                f"{self._absentees()} stopped, or kept the others waiting for longer than `dist_timeout`. "
+                f"Look in its log; if that ends with no error, memory may have run out. ({first_line(error)})"
+            ) from None
+
+    def _absentees(self) -> str:
+        # Through the rendezvous store, which outlives the process group's connections.
+        store: Any = dist.PrefixStore("liger_lightning/roll", dist.distributed_c10d._get_default_store())
+        absent = None
+        with contextlib.suppress(RuntimeError):
+            store.set(str(self.rank), "here")
+            deadline = time.monotonic() + _ROLL_CALL_SECONDS
+            while time.monotonic() < deadline:
+                absent = [str(rank) for rank in range(self.count) if not store.check([str(rank)])]
+                time.sleep(0.1)
+        if absent is None:  # The store lives with rank 0.
+            return "rank 0"
+        return f"rank {', '.join(absent)}" if absent else "a rank"
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run on rank 0 alone. Every rank gets the result, or the RecipeError."""
@@ -75,6 +105,20 @@ class Ranks:
         if isinstance(outcome[0], RecipeError):
             raise outcome[0]
         return outcome[0]
+
+    def on_all(self, action: Callable[[], T]) -> list[T]:
+        """Every rank gets every rank's result, or the first RecipeError."""
+        try:
+            own: Any = action()
+        except RecipeError as error:
+            own = error
+        outcomes = [own] * self.count
+        if self.count > 1:
+            dist.all_gather_object(outcomes, own)
+        for outcome in outcomes:
+            if isinstance(outcome, RecipeError):
+                raise outcome
+        return outcomes
 
     def total(self, values: torch.Tensor) -> list[float]:
         if self.count > 1:

@@ -1,5 +1,6 @@
 """Where a run starts: fresh, from `load_path`, or from its own last checkpoint."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from . import models
 from .checkpoints import load_weights, read_checkpoint, stored_weights
 from .errors import RecipeError
+from .fsdp import ShardedModel
 from .plan import Plan
 from .run_folder import resolved
 
@@ -60,11 +62,26 @@ def read_progress(plan: Plan, own_checkpoint: Path | None) -> dict[str, Any] | N
     return state | {"path": path}
 
 
-def build_trainee(plan: Plan, progress: dict[str, Any] | None) -> torch.nn.Module:
-    """The model with its adapters and starting weights."""
+def build_trainee(plan: Plan, progress: dict[str, Any] | None) -> tuple[torch.nn.Module, ShardedModel | None]:
+    """The model with its adapters and starting weights, and its shards if it has any."""
+    if plan.shards == 1:
+        return _for_training(plan, _build(plan, progress, plan.ranks.device)), None
+    built = []
+    plan.ranks.on_main(lambda: built.append(_build(plan, progress, torch.device("cpu"))))
+    sharded = ShardedModel(_for_training(plan, built.pop() if built else copy.deepcopy(plan.skeleton)), plan)
+    return sharded.module, sharded
+
+
+def _for_training(plan: Plan, model: Any) -> torch.nn.Module:
+    if plan.checkpoints_activations:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model.train()
+
+
+def _build(plan: Plan, progress: dict[str, Any] | None, device: torch.device) -> torch.nn.Module:
     recipe = plan.recipe
     torch.manual_seed(recipe.seed)
-    base = models.build_model(recipe.model, plan.config, plan.ranks.device)
+    base = models.build_model(recipe.model, plan.config, device)
     loaded = {}
     if recipe.load_path and recipe.load_weights_only:
         loaded = stored_weights(read_checkpoint(Path(recipe.load_path), recipe.load_trusted))
@@ -76,6 +93,4 @@ def build_trainee(plan: Plan, progress: dict[str, Any] | None) -> torch.nn.Modul
         load_weights(model, loaded, Path(str(recipe.load_path)))
     if progress:
         load_weights(model, progress["weights"], progress["path"])
-    if plan.checkpoints_activations:
-        base.gradient_checkpointing_enable({"use_reentrant": False})
-    return model.train()
+    return model

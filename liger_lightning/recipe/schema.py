@@ -20,6 +20,7 @@ _DECODER_ONLY = "Encoder-decoder models do not train here: use a decoder-only mo
 _NO_MDS = "MDS streams are not read: export the data as JSONL or Parquet and name it in `hf_name`."
 _NO_ICL = "In-context evaluations do not run here: remove the key, and evaluate the run's hf/ folder."
 _NO_REWRITE = "Remove it: `algorithms: {liger: {}}` supplies fused norms that keep the model's maths."
+INIT_DEVICE = "rank 0 alone builds a model that is to be sharded, and every rank builds any other"
 _ATTENTION = "the attention kernel is chosen for each batch"
 
 
@@ -36,7 +37,7 @@ class Model(Section):
     revision: str | None = None
 
     IDLE: ClassVar[Reasons] = {
-        "init_device": "each rank builds the whole model",
+        "init_device": INIT_DEVICE,
         "use_flash_attention_2": _ATTENTION,
         "attn_implementation": _ATTENTION,
         "attention_patch_type": _ATTENTION,
@@ -272,12 +273,14 @@ class Fsdp(Section):
     forward_prefetch: bool = False
     backward_prefetch: Literal["NONE", "BACKWARD_PRE", "BACKWARD_POST"] = "BACKWARD_POST"
     use_orig_params: bool = True
-    sync_module_states: bool = False
 
-    IDLE: ClassVar[Reasons] = {"verbose": "the run prints its own plan"}
+    IDLE: ClassVar[Reasons] = {
+        "verbose": "the run prints its own plan",
+        "sync_module_states": "every rank starts from rank 0's weights",
+    }
     LACKING: ClassVar[Reasons] = dict.fromkeys(
         ["activation_cpu_offload", "cpu_offload"],
-        "Nothing is offloaded: save memory with `activation_checkpointing: true` or a `peft_config`.",
+        "Nothing is offloaded: save memory with more ranks, `activation_checkpointing` or a `peft_config`.",
     )
 
 

@@ -5,6 +5,8 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,9 @@ from .checkpoints import trained_weights
 from .data.feed import Batch
 from .errors import RecipeError, Terminated
 from .forward import mean_loss
+from .fsdp import ShardedModel
 from .optimizers import build_optimizer
+from .pieces import whole
 from .plan import Plan
 from .resume import signature
 from .run_folder import RunFolder
@@ -35,13 +39,24 @@ class Batches:
 
 
 class Session:
-    def __init__(self, plan: Plan, model: torch.nn.Module, folder: RunFolder, progress: dict | None) -> None:
-        self.plan, self.model, self.folder = plan, model, folder
+    def __init__(
+        self,
+        plan: Plan,
+        model: torch.nn.Module,
+        sharded: ShardedModel | None,
+        folder: RunFolder,
+        progress: dict | None,
+    ) -> None:
+        self.plan, self.model, self.sharded, self.folder = plan, model, sharded, folder
         self.optimizer = build_optimizer(plan.recipe, model)
         self.first_step = self.step = progress["step"] if progress else 0
         self._scaler_state = progress["scaler"] if progress else None
-        if progress:
-            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": progress["optimizer"]})
+        if progress and sharded:
+            sharded.load_optimizer(self.optimizer, progress["optimizer"])
+        elif progress:
+            saved = progress["optimizer"].items()
+            state = {number: {key: whole(value) for key, value in entry.items()} for number, entry in saved}
+            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         # The runner sets these: its Liger, its TrainingGuard and its gradient scaler.
         self.liger: Any = None
         self.guard: Any = None
@@ -84,7 +99,8 @@ class Session:
 
     def loss(self, batch: Batch) -> torch.Tensor:
         report = self.liger and self.liger.report
-        return mean_loss(self.model, batch, isolates=bool(report and report.fused.get("unpad")))
+        isolates = bool(report and report.fused.get("unpad"))
+        return mean_loss(self.model, batch, isolates, self.plan.ranks if self.sharded else None)
 
     def start(self, scaler: Any) -> None:
         """Call once the trainer has set its own signal handlers, which would stop without saving."""
@@ -168,29 +184,43 @@ class Session:
                 f"grad norm {record['grad_norm']:.3g}, rate {record['learning_rate']:.3g}"
             )
         if self._stopping or schedule.saves(self.step):
-            path = self.plan.ranks.on_main(self._save)
+            path = self._save()
             if self._stopping:
                 raise Terminated(
                     f"stopped by SIGTERM after step {self.step}, and saved to {path}. "
                     f"To continue, add to the command: run_name={self.plan.recipe.run_name} autoresume=true"
                 )
 
-    def _save(self) -> Any:
-        weights = trained_weights(self.model)
-        if not torch.stack([value.isfinite().all() for value in weights.values()]).all():
+    def _save(self) -> Path:
+        ranks, sharded, checkpoints = self.plan.ranks, self.sharded, self.folder.checkpoints
+        if not (sharded.is_finite() if sharded else ranks.on_main(self._is_finite)):
             raise RecipeError(
                 f"the weights are not finite after step {self.step}, so they were not saved. "
                 "Lower `optimizer.lr`."
             )
-        self.folder.sync_logs()
+        ranks.on_main(self.folder.sync_logs)
         state = {
             "signature": signature(self.plan),
-            "weights": weights,
-            "optimizer": self.optimizer.state_dict()["state"],
             "monitors": {type(monitor).__name__: monitor.state_dict() for monitor in self._monitors},
             "scaler": self._scaler.state_dict() if self._scaler is not None else None,
         }
-        return self.folder.checkpoints.save(self.step, state)
+        config = self.plan.recipe.fsdp_config
+        if sharded and config and config.state_dict_type == "sharded":
+            own = partial(sharded.own_state, self.optimizer)
+            return checkpoints.save_shards(self.step, state, own, ranks, self.plan.shards)
+        if sharded:
+            state |= sharded.whole_state(self.optimizer)
+        else:
+            state |= {
+                "weights": trained_weights(self.model),
+                "optimizer": self.optimizer.state_dict()["state"],
+            }
+        return ranks.on_main(lambda: checkpoints.save(self.step, state))
+
+    def _is_finite(self) -> bool:
+        return bool(
+            torch.stack([value.isfinite().all() for value in trained_weights(self.model).values()]).all()
+        )
 
     def _write_findings(self) -> None:
         if self.guard is not None and self.plan.ranks.is_main:

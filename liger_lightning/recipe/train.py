@@ -61,7 +61,7 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
 def _run(plan: Plan, folder: RunFolder, start: Path | None) -> None:
     recipe, ranks = plan.recipe, plan.ranks
     progress = read_progress(plan, start)
-    session = Session(plan, build_trainee(plan, progress), folder, progress)
+    session = Session(plan, *build_trainee(plan, progress), folder, progress)
     ranks.on_main(lambda: folder.open(start, session.step))
     if progress:
         session.say(f"Resuming after step {session.step}, from {progress['path']}")
@@ -76,5 +76,6 @@ def _run(plan: Plan, folder: RunFolder, start: Path | None) -> None:
     session.optimizer.state.clear()
     session.optimizer.zero_grad()
     if recipe.callbacks.hf_checkpointer:
-        ranks.on_main(lambda: export(session.model, plan, folder.path / "hf"))
+        model = session.sharded.whole_model() if session.sharded else session.model
+        ranks.on_main(lambda: export(model, plan, folder.path / "hf"))
         session.say(f"Model: {folder.path / 'hf'}")

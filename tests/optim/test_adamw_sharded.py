@@ -1,5 +1,7 @@
+import copy
 import os
 from datetime import timedelta
+from itertools import product
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from liger_lightning.optim import AdamW
 
 def check_rank(rank, store):
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -42,12 +44,22 @@ def check_rank(rank, store):
     split[2].grad = DTensor.from_local(torch.ones(3), mesh, [Partial()])
     with pytest.raises(RuntimeError, match="redistribute"):
         optimizer.step()
-    for use_orig_params in (False, True):
+    for use_orig_params, strategy in product((False, True), ("FULL_SHARD", "NO_SHARD")):
+        torch.manual_seed(0)
+        plain = nn.Linear(4, 4)
+        # Only rank 1 then holds a piece of a gradient.
+        plain.weight.requires_grad_(not use_orig_params)
         model = FullyShardedDataParallel(
-            nn.Linear(4, 4), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+            copy.deepcopy(plain),
+            sharding_strategy=ShardingStrategy[strategy],
+            device_id=torch.device("cpu"),
+            use_orig_params=use_orig_params,
         )
-        with pytest.raises(RuntimeError, match="FSDP1"):
-            AdamW(model.parameters(), max_grad_norm=1.0).step()
+        optimizer, rows = AdamW(model.parameters(), max_grad_norm=1.0), torch.randn(2, 4)
+        model(rows[rank]).square().mean().backward()
+        plain(rows).square().mean().backward()
+        optimizer.step()
+        torch.testing.assert_close(optimizer.grad_norm, nn.utils.clip_grad_norm_(plain.parameters(), 1.0))
     with pytest.raises(RuntimeError, match="ZeRO"):
         AdamW([torch.ones(2, requires_grad=True)], max_grad_norm=1.0).step()
     dist.destroy_process_group()

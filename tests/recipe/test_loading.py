@@ -125,9 +125,25 @@ def test_a_broken_or_huge_recipe_is_refused_quickly(work, text, expected):
     assert time.process_time() - start < 3
 
 
-def test_sharding_on_several_ranks_is_refused_with_the_way_forward(work, monkeypatch):
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "device_train_microbatch_size=auto",
+        "precision=amp_fp16",
+        "optimizer.name=adafactor",
+        "fsdp_config.version=1",
+        "fsdp_config.use_orig_params=false",
+        "fsdp_config.forward_prefetch=true",
+    ],
+)
+def test_what_sharding_cannot_honour_is_refused_by_name(work, monkeypatch, setting):
     monkeypatch.setattr(Ranks, "from_environment", lambda: Ranks(0, 2, 2, torch.device("cpu")))
-    assert "NO_SHARD" in work.refusal("fsdp_config.sharding_strategy=FULL_SHARD")
+    sharded = [
+        "fsdp_config.sharding_strategy=FULL_SHARD",
+        "device_train_microbatch_size=1",
+        "optimizer.betas=null",
+    ]
+    assert f"`{setting.split('=')[0]}" in work.refusal(*sharded, setting)
 
 
 def test_secrets_reach_neither_the_run_folder_nor_the_output(work, trainer, llama, monkeypatch):

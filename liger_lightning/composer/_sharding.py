@@ -1,0 +1,47 @@
+"""The functions by which Composer learns how to shard, checkpoint and initialise a model."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from composer.core import State
+from composer.utils import dist
+from torch import nn
+
+from .. import sharding
+
+
+def _is_among(layers: set[nn.Module], module: nn.Module) -> bool:
+    return module in layers
+
+
+def _is_unit(units: set[nn.Module], lists: Iterable[nn.ModuleList], module: nn.Module) -> bool:
+    """Under FSDP2 a layer is by now inside its checkpointing wrapper, and the wrapper is the unit."""
+    is_member = any(module in members for members in lists)
+    return is_member and any(inner in units for inner in module.modules())
+
+
+def prepare(state: State) -> None:
+    """Supply what the model does not bring. Without these, it is one unit, and nothing is checkpointed."""
+    if state.fsdp_config is None:
+        return
+    if state.auto_microbatching and dist.get_world_size() > 1:
+        raise ValueError(
+            "device_train_microbatch_size='auto' can hang under FSDP, when one rank runs out of memory while "
+            "the others wait for its weights. Set it to a number."
+        )
+    child: Any
+    for child in state.model.children():
+        lists = sharding.layer_lists(child)
+        if not lists:
+            continue
+        layers = {layer for members in lists for layer in members}
+        for name, mark, function in (
+            ("fsdp_wrap_fn", "_fsdp_wrap", partial(_is_unit, set(sharding.units(child)), lists)),
+            ("activation_checkpointing_fn", "_activation_checkpointing", partial(_is_among, layers)),
+            ("param_init_fn", "param_init_fn", sharding.MetaInit(child)),
+        ):
+            # Marks inside the layers say that the user has chosen. One on the head or the root only adds.
+            chosen = any(hasattr(module, mark) for layer in layers for module in layer.modules())
+            if not (chosen or hasattr(child, name)):
+                setattr(child, name, function)

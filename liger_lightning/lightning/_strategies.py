@@ -1,0 +1,145 @@
+"""Lightning's two FSDP strategies, set up from the model's structure."""
+
+import importlib
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from .. import sharding
+from ._namespace import _NAMESPACES
+
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+_HALF_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+def fsdp_strategy(
+    module: nn.Module,
+    *,
+    version: Literal[1, 2] = 2,
+    sharding_strategy: Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD"] = "FULL_SHARD",
+    activation_checkpointing: bool = False,
+    state_dict_type: Literal["full", "sharded"] = "full",
+    **options: Any,
+) -> Any:
+    """A strategy that shards the LightningModule `module`, with each decoder layer as a unit.
+
+    Version 2 is a `ModelParallelStrategy` and version 1 an `FSDPStrategy`; `options` go to that class. All
+    ranks start from rank 0's weights, so the others may build the model on the meta device.
+    """
+    for name, value, choices in (
+        ("version", version, (1, 2)),
+        ("sharding_strategy", sharding_strategy, sharding.STRATEGIES),
+        ("activation_checkpointing", activation_checkpointing, (False, True)),
+        ("state_dict_type", state_dict_type, ("full", "sharded")),
+    ):
+        if value not in choices:
+            raise ValueError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, choices))}.")
+    for name in ("auto_wrap_policy", "activation_checkpointing_policy", "param_init_fn", "device_mesh"):
+        if name in options:
+            raise TypeError(f"fsdp_strategy chooses {name} itself. To set it, use Lightning's own strategy.")
+    strategies = _strategies_for(module)
+    if version == 1:
+        made = type("FSDPStrategy", (_Version1, strategies.FSDPStrategy), {})(
+            state_dict_type=state_dict_type, **options
+        )
+    else:
+        made = type("ModelParallelStrategy", (_Version2, strategies.ModelParallelStrategy), {})(
+            data_parallel_size="auto",
+            tensor_parallel_size=1,
+            save_distributed_checkpoint=state_dict_type == "sharded",
+            **options,
+        )
+    made._kind, made._checkpoints_layers = sharding_strategy, activation_checkpointing
+    return made
+
+
+def _strategies_for(module: nn.Module) -> Any:
+    """Unlike a callback, a strategy cannot belong to both namespaces."""
+    for base in type(module).__mro__:
+        for namespace in _NAMESPACES:
+            if base.__name__ == "LightningModule" and base.__module__.startswith(namespace):
+                return importlib.import_module(f"{namespace}.strategies")
+    raise TypeError(f"fsdp_strategy takes the LightningModule, not a {type(module).__name__}.")
+
+
+def _mesh(strategy: Any) -> Any:
+    hybrid = strategy._kind == "HYBRID_SHARD"
+    return sharding.device_mesh(
+        strategy.root_device, strategy.num_processes if hybrid else strategy.world_size
+    )
+
+
+def _require_layers(module: nn.Module) -> None:
+    if not sharding.layer_lists(module):
+        raise ValueError(
+            "fsdp_strategy found no Hugging Face model with a list of layers in the LightningModule. "
+            "Build it in __init__ or configure_model, or use Lightning's own strategy."
+        )
+
+
+class _Version1:
+    def _setup_model(self: Any, model: nn.Module) -> nn.Module:
+        from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
+        from torch.distributed.fsdp.wrap import CustomPolicy
+
+        if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+            return super()._setup_model(model)  # type: ignore[misc]
+        _require_layers(model)
+        if self._checkpoints_layers:
+            sharding.checkpoint_layers(model)
+        mesh, units = _mesh(self), set(sharding.units(model))
+        self.kwargs["auto_wrap_policy"] = CustomPolicy(units.__contains__)
+        self.kwargs["param_init_fn"] = partial(sharding.MetaInit(model).materialize, device=self.root_device)
+        self.kwargs.setdefault("sync_module_states", self.root_device.type != "cpu")
+        kind = self._kind
+        if kind == "HYBRID_SHARD" and mesh.ndim == 1:
+            kind = "FULL_SHARD"
+        elif kind == "HYBRID_SHARD" and mesh.size(1) == 1:
+            kind = "NO_SHARD"  # FSDP1 would choose this too, but then never average between nodes.
+        elif kind == "HYBRID_SHARD":
+            self.kwargs["device_mesh"] = mesh
+        self.sharding_strategy = ShardingStrategy[kind]
+        if self.mixed_precision is None and (half := _HALF_DTYPES.get(self.precision_plugin.precision)):
+            # Lightning's default would round RoPE's frequencies too, and sum gradients in half precision.
+            self.mixed_precision = MixedPrecision(half, torch.float32, cast_root_forward_inputs=False)
+        return super()._setup_model(model)  # type: ignore[misc]
+
+
+class _Version2:
+    def setup_environment(self: Any) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        super().setup_environment()  # type: ignore[misc]
+
+    def setup(self: Any, trainer: Any) -> None:
+        from torch.distributed.fsdp import FSDPModule
+
+        module = self.lightning_module
+        if not any(isinstance(part, FSDPModule) for part in module.modules()):
+            self._shard(module)
+        # Weights that FSDP2 first gathers in inference mode could never be trained.
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            loop.inference_mode = False
+        # Lightning insists on this hook, in which users would shard. It has already been called.
+        module.configure_model = lambda: None
+        try:
+            super().setup(trainer)  # type: ignore[misc]
+        finally:
+            del module.configure_model
+
+    def _shard(self: Any, module: nn.Module) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, register_fsdp_forward_method
+
+        _require_layers(module)
+        self.precision_plugin.convert_module(module)
+        if self._checkpoints_layers:
+            sharding.checkpoint_layers(module)
+        half = _HALF_DTYPES.get(self.precision_plugin.precision)
+        policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
+        # The LightningModule is the root, or weights outside the Hugging Face model would never be averaged.
+        sharding.shard(
+            module, _mesh(self), self.root_device, reshard=self._kind != "SHARD_GRAD_OP", mp_policy=policy
+        )
+        for step in _STEPS:
+            register_fsdp_forward_method(module, step)

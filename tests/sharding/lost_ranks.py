@@ -1,0 +1,59 @@
+"""A rank that fails takes the other with it, and is named. No launcher is there to end the survivor."""
+
+import multiprocessing
+import os
+import signal
+import sys
+from functools import partial
+
+import torch
+
+from liger_lightning.cli import main
+from liger_lightning.recipe.session import Session
+from tests.recipe.support import SHORT, SMOKE
+from tests.sharding.ranks import environment
+from tests.sharding.recipes import TRAINERS
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_out_of_memory():
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+def _rank(rank, victim, fault, trainer, folder, variables):
+    os.environ.update(variables, RANK=str(rank), NODE_RANK=str(rank), HF_DATASETS_CACHE=str(folder / "cache"))
+    log = os.open(folder / f"{rank}.txt", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, sys.stdout.fileno())
+    os.dup2(log, sys.stderr.fileno())
+    loss = Session.loss
+    Session.loss = lambda self, batch: fault() if (rank, self.step) == (victim, 2) else loss(self, batch)
+    settings = [f"trainer={trainer}", "fsdp_config.version=2", "dist_timeout=60", f"run_dir={folder}/run"]
+    sys.exit(main(["train", str(SMOKE), *SHORT, *settings]))
+
+
+def lose(victim, fault, trainer, folder):
+    context, variables = multiprocessing.get_context("fork"), environment()
+    ranks = [
+        context.Process(target=_rank, args=(n, victim, fault, trainer, folder, variables)) for n in (0, 1)
+    ]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(90)
+        process.kill()
+    logs, survivor = [(folder / f"{rank}.txt").read_text() for rank in (0, 1)], 1 - victim
+    assert ranks[survivor].exitcode == 1 and f"rank {victim} stopped" in logs[survivor], logs[survivor][
+        -2000:
+    ]
+    if fault is run_out_of_memory:
+        message = logs[victim].partition(f"liger-lightning (rank {victim}):")[2]
+        assert ranks[victim].exitcode == 1 and "out of memory" in message, logs[victim][-2000:]
+
+
+FORKING_CASES = {
+    "rank 0 is killed": partial(lose, 0, die, "lightning"),
+    "rank 1 runs out of memory": partial(lose, 1, run_out_of_memory, TRAINERS[-1]),
+}

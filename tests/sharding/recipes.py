@@ -1,0 +1,154 @@
+"""The cases for recipes. Each is judged by the same recipe in one process, neither sharded nor rewritten."""
+
+import importlib.util
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+
+from liger_lightning.recipe import fsdp, train
+from liger_lightning.recipe.load import load_recipe
+from liger_lightning.recipe.parse import Notices
+from tests.accuracy import DEVICE, distance
+from tests.recipe import support
+from tests.recipe.support import IN_ORDER, SHORT, SMOKE, UNEVEN, column
+
+TRAINERS = [name for name in ("lightning", "composer") if importlib.util.find_spec(name)]
+for _name in TRAINERS:  # Before the ranks are forked.
+    importlib.import_module(f"liger_lightning.recipe.{_name}_runner")
+# The last step has three rows: rank 1 runs out, a microbatch before rank 0.
+ROWS = [*UNEVEN, *UNEVEN[1:3]]
+SETTINGS = [
+    *SHORT,
+    *IN_ORDER,
+    "global_train_batch_size=4",
+    "device_train_microbatch_size=1",
+    "autoresume=true",
+]
+SETTINGS += ["optimizer.eps=1e-3", "algorithms.gradient_clipping.clipping_threshold=0.1", "save_interval=2ba"]
+LORA = "model.peft_config={r: 4, target_modules: all-linear}"
+PACKED = ["train_loader.dataset.packing_ratio=auto", "max_seq_len=128", "global_train_batch_size=2"]
+
+
+def prepare(folder, family):
+    if dist.get_rank() == 0:
+        support.save_tiny_model(folder / "model", family)
+        transformers.GenerationConfig(max_new_tokens=7).save_pretrained(folder / "model")
+        support.Workspace(folder, None).write("rows.jsonl", ROWS)
+    dist.barrier()
+    return [*SETTINGS, *support.pretrained(folder / "model"), support.data(folder / "rows.jsonl")]
+
+
+def run(folder, *settings):
+    with (
+        mock.patch.dict("os.environ", HF_DATASETS_CACHE=str(Path("cache").absolute())),
+        mock.patch.object(fsdp, "_runs_version_1", lambda ranks: True),
+    ):
+        return train.train(load_recipe(SMOKE, [*settings, f"run_dir={folder}"], Notices()), SMOKE, Notices())
+
+
+def run_alone(folder, *settings):
+    """Rank 1 waits. The process group is hidden, or the trainer and the monitors would use it."""
+    if dist.get_rank() == 0:
+        with (
+            mock.patch.dict("os.environ", WORLD_SIZE="1"),
+            mock.patch.object(dist, "is_initialized", lambda: False),
+        ):
+            run(folder, *settings, "trainer=lightning")
+    dist.barrier()
+    return folder
+
+
+def assert_same_run(folder, ours, theirs, tolerance):
+    for name in ("loss", "grad_norm", "eval_loss", "initial_eval_loss"):
+        assert column(ours, name) == pytest.approx(column(theirs, name), rel=tolerance), name
+    assert column(ours, "step") == [1, 2, 3]
+    start = load_file(folder / "model/model.safetensors")
+    weights, expected = support.weights(ours), support.weights(theirs)
+    assert weights.keys() == expected.keys() == start.keys()
+    updates = [torch.cat([(x[name] - start[name]).flatten() for name in start]) for x in (weights, expected)]
+    assert updates[1].any() and distance(*updates) < 10 * tolerance, distance(*updates)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(ours / "hf")
+    assert exported.generation_config.max_new_tokens == 7
+
+
+def straight(name, trainer, version, *extra, family="llama", sharded=(), tolerance=1e-4):
+    folder = Path(name.replace(" ", "-")).absolute()
+    settings = [*prepare(folder, family), *extra]
+    settings += [f"eval_loader.dataset.hf_name={folder}/rows.jsonl", "eval_first=true", "eval_interval=2ba"]
+    settings += ["eval_subset_num_batches=1"]
+    with mock.patch.object(fsdp.ShardedModel, "__init__", watched_init(version)):
+        ours = run(
+            folder / "two", *settings, f"trainer={trainer}", f"fsdp_config.version={version}", *sharded
+        )
+    alone = run_alone(folder / "one", *settings, "algorithms.liger=false", "device_eval_batch_size=2")
+    assert_same_run(folder, ours, alone, tolerance)
+
+
+def watched_init(version):
+    init = fsdp.ShardedModel.__init__
+
+    def watched(self, model, plan):
+        assert {p.device.type for p in model.parameters()} == {"meta" if dist.get_rank() else "cpu"}
+        whole = sum(p.numel() for p in model.parameters())
+        init(self, model, plan)
+        assert (type(self.module).__name__ == "FullyShardedDataParallel") == (version == 1)
+        held = sum(getattr(p, "_local_tensor", p).numel() for p in self.module.parameters())
+        assert 0.48 < held / whole < 0.52
+
+    return watched
+
+
+def resumed(name, *extra):
+    """Two ranks under FSDP1 save shards; one process and FSDP2 each go on; so does FSDP1, from one file."""
+    folder = Path(name.replace(" ", "-")).absolute()
+    settings = [*prepare(folder, "llama"), *extra, "save_interval=1ba", "max_duration=4ba"]
+    expected = run_alone(folder / "straight", *settings)
+    ours, shards = folder / "resumed", "fsdp_config.state_dict_type=sharded"
+    run(ours, *settings, "max_duration=1ba", f"trainer={TRAINERS[-1]}", "fsdp_config.version=1", shards)
+    assert sorted(path.name for path in (ours / "checkpoints/ba1.shards").iterdir())[1:] == [
+        "rank0.pt",
+        "rank1.pt",
+    ]
+    run(ours, *settings, "max_duration=2ba", "fsdp_config.version=2")
+    assert (ours / "checkpoints/ba2.pt").is_file()
+    run(
+        ours, *settings, "max_duration=3ba", "fsdp_config.version=1", shards, "save_num_checkpoints_to_keep=1"
+    )
+    assert [path.name for path in (ours / "checkpoints").iterdir()] == ["ba3.shards"]
+    run_alone(ours, *settings)
+    assert column(ours, "loss") == pytest.approx(column(expected, "loss"), rel=1e-5)
+    torch.testing.assert_close(support.weights(ours), support.weights(expected), rtol=0, atol=2e-6)
+
+
+def case(name, function, *arguments, **settings):
+    CASES[name] = partial(function, name, *arguments, **settings)
+
+
+CASES = {}
+_CHECKPOINTED = ["fsdp_config.activation_checkpointing=true"]
+_LION = ["optimizer.name=decoupled_lionw", "optimizer.eps=null"]
+_UNFUSED = [*PACKED, "algorithms.liger=false"]  # Ranks then need unequal numbers of forwards.
+case(
+    "fsdp2 tied",
+    straight,
+    "lightning",
+    2,
+    family="mpt",
+    sharded=["fsdp_config.sharding_strategy=SHARD_GRAD_OP"],
+)
+case("fsdp2 lion", straight, TRAINERS[-1], 2, *_LION, sharded=_CHECKPOINTED, tolerance=1e-3)
+case("fsdp2 packed", straight, TRAINERS[-1], 2, *_UNFUSED)
+case("fsdp1 packed", straight, "lightning", 1, *PACKED, sharded=_CHECKPOINTED)
+case("fsdp1 tied", straight, TRAINERS[-1], 1, family="mpt")
+case("resumed", resumed)
+case("resumed lora", resumed, LORA)
+for _version in (1, 2) if DEVICE == "cuda" else ():
+    for _trainer, _mixed in zip(TRAINERS, ("DEFAULT", "PURE"), strict=False):
+        _bf16 = ["precision=amp_bf16", f"fsdp_config.mixed_precision={_mixed}"]
+        case(f"bf16 {_trainer} {_version}", straight, _trainer, _version, sharded=_bf16, tolerance=2e-2)

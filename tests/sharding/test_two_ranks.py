@@ -1,0 +1,34 @@
+"""Two ranks end with one process's weights. The other modules here hold the cases."""
+
+from importlib.util import find_spec
+
+import pytest
+
+from tests.sharding.ranks import ON_GPU, check
+
+pytest.importorskip("lightning")
+LAUNCHES = [
+    (f"under_{trainer}", part) for trainer in ("lightning", "composer") for part in ("fsdp1", "fsdp2")
+]
+LAUNCHES += [(f"under_{trainer}", part) for trainer in ("lightning", "composer") for part in ("ddp", "bf16")]
+LAUNCHES += [("recipes", part) for part in ("fsdp1", "fsdp2", "resumed", "bf16")]
+
+
+@pytest.mark.skipif(ON_GPU, reason="the launches that share the GPU run these cases")
+def test_on_a_cpu(tmp_path):
+    """One launch, since its imports take as long as twenty cases."""
+    modules = ["under_lightning", "tensor_parallel", "recipes", "lost_ranks"]
+    check(modules + ["under_composer"] * bool(find_spec("composer")), "", tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("module", "part"), LAUNCHES)
+def test_sharing_one_gpu(module, part, tmp_path):
+    if module == "under_composer":
+        pytest.importorskip("composer")
+    check([module], part if part == "bf16" else f"^{part}(?!.*bf16)", tmp_path)
+
+
+@pytest.mark.skipif(ON_GPU or not find_spec("deepspeed"), reason="needs DeepSpeed, and no GPU in sight")
+def test_deepspeed(tmp_path):
+    check(["under_deepspeed"], "", tmp_path)
