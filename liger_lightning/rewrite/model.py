@@ -108,7 +108,7 @@ class FusedModel:
             return None
         if positions is not None and positions.shape not in (shape, (1, shape[1])):
             return None
-        returns_cache = kwargs.get("use_cache") is None and getattr(model.config, "use_cache", False)
+        returns_cache = kwargs.get("use_cache") is None and _configured(model, "use_cache")
         if not labelled and (self.stack is None or (returns_cache and positions is None)):
             return None
         targets = None
@@ -162,9 +162,9 @@ class FusedModel:
             return "this model's layers were not recognised"
         if batch.jumps:
             return "position_ids break off to something other than 0"
-        if kwargs.get("use_cache") is None and getattr(model.config, "use_cache", False):
+        if kwargs.get("use_cache") is None and _configured(model, "use_cache"):
             return "a cache is expected"
-        if kwargs.get("output_attentions") is None and getattr(model.config, "output_attentions", False):
+        if kwargs.get("output_attentions") is None and _configured(model, "output_attentions"):
             return "the config asks for attention weights"
         known = _UNDERSTOOD | _PACKING_HINTS if kwargs.get("position_ids") is not None else _UNDERSTOOD
         for name, value in kwargs.items():
@@ -178,6 +178,10 @@ class FusedModel:
             notes[:] = [*(note for note in notes if not note.startswith("recompute='auto' chose")), choice]
 
 
+def _configured(model: nn.Module, name: str) -> Any:
+    return getattr(getattr(model, "config", None), name, False)
+
+
 def _inputs(kwargs: dict[str, Any]) -> Tensor | None:
     return kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
 
@@ -187,7 +191,7 @@ def _why_padding_shows(model: nn.Module, kwargs: dict[str, Any], batch: Survey, 
     if watched:
         return "a hook watches them"
     hidden_states = kwargs.get("output_hidden_states")
-    if getattr(model.config, "output_hidden_states", False) if hidden_states is None else hidden_states:
+    if _configured(model, "output_hidden_states") if hidden_states is None else hidden_states:
         return "hidden states are asked for"
     if batch.targets is None:
         return "the loss is not the usual next-token one"

@@ -23,6 +23,7 @@ from .probe import Declined, agrees, observe, sample
 class FusedRope:
     name: str
     takes_partial: bool
+    takes_positions: bool  # The older form: whole tables of cos and sin, and then each token's row in them.
     backend: str
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -31,11 +32,16 @@ class FusedRope:
         return _private_forward(type(module).forward, self)(module, *args, **kwargs)
 
     def rotate(self, theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 4 or not all(map(is_plain, args)) or not fits(*args):
+        if kwargs or len(args) != 4 + self.takes_positions or not all(map(is_plain, args)):
             return theirs(*args, **kwargs)
-        if args[2].shape[-1] != args[0].shape[-1] and not self.takes_partial:
+        q, k, cos, sin = args[:4]
+        if self.takes_positions:
+            if cos.ndim != 2 or sin.ndim != 2:
+                return theirs(*args)
+            cos, sin = cos[args[4]], sin[args[4]]
+        if not fits(q, k, cos, sin) or (cos.shape[-1] != q.shape[-1] and not self.takes_partial):
             return theirs(*args)
-        return rope(*args, backend=self.backend)  # type: ignore[arg-type]
+        return rope(q, k, cos, sin, backend=self.backend)  # type: ignore[arg-type]
 
 
 @cache
@@ -90,18 +96,20 @@ def recognise(module: nn.Module, backend: str) -> FusedRope:
         theirs = inspect.unwrap(forward).__globals__[name]
         if (getattr(theirs, "__module__", None) or "").startswith("liger_kernel"):
             raise Declined("Liger-Kernel has already patched its RoPE")
-        if _matches(theirs, rotary=8):
-            fused = FusedRope(name, _matches(theirs, rotary=4), backend)
-            _private_forward(forward, fused)
-            return fused
+        for positions in (False, True):
+            if _matches(theirs, 8, positions):
+                fused = FusedRope(name, _matches(theirs, 4, positions), positions, backend)
+                _private_forward(forward, fused)
+                return fused
     raise Declined("its RoPE is not the rotate-half form")
 
 
-def _matches(theirs: Callable[..., Any], rotary: int) -> bool:
-    q, k = sample(2, 6, 5, 8), sample(2, 3, 5, 8)
-    cos, sin = sample(2, 5, rotary).detach(), sample(2, 5, rotary).detach()
+def _matches(theirs: Callable[..., Any], rotary: int, takes_positions: bool) -> bool:
+    q, k, positions = sample(2, 6, 5, 8), sample(2, 3, 5, 8), torch.randint(9, (2, 5))
+    cos, sin = sample(2, 9, rotary).detach()
+    angles = (cos, sin, positions) if takes_positions else (cos[positions], sin[positions])
     try:
-        seen = observe(partial(theirs, q, k, cos, sin), [q, k])
+        seen = observe(partial(theirs, q, k, *angles), [q, k])
     except Declined:
         return False
-    return agrees(seen, partial(rope, q, k, cos, sin, backend="torch"), [q, k])
+    return agrees(seen, partial(rope, q, k, cos[positions], sin[positions], backend="torch"), [q, k])

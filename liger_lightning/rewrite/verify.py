@@ -78,8 +78,12 @@ def verify(fused: FusedModel, model: nn.Module, kwargs: dict[str, Any]) -> None:
     )
     counted = fused.fused_losses
     with _without_a_trace(model, tokens.device):
-        with suspended(model):
-            expected = original(model, **theirs, return_dict=True)
+        try:
+            with suspended(model):
+                expected = original(model, **theirs, return_dict=True)
+        except (TypeError, ValueError) as error:
+            fused.warn_once(f"verify was skipped, because the model needs more than tokens ({error}).")
+            return
         loss = float(fused(model, **ours, return_dict=True).loss)
     fused.fused_losses = counted
     half = min(matmul_dtype(expected.logits).itemsize, next(model.parameters()).element_size()) < 4

@@ -8,7 +8,7 @@ from liger_lightning.ops import _norm
 from liger_lightning.rewrite.verify import VerificationError
 from tests.accuracy import DEVICE
 from tests.lightning.modules import finetuner
-from tests.models import assert_same
+from tests.models import assert_same, tiny
 
 L = pytest.importorskip("lightning.pytorch")
 from liger_lightning import Liger  # noqa: E402
@@ -74,6 +74,21 @@ def test_verify_stops_a_wrong_kernel_before_any_update(monkeypatch):
     assert module.losses == []
     monkeypatch.undo()
     assert run(module, Liger(backend="torch", verify=False), Sabotage(), num_sanity_val_steps=0).losses
+
+
+def test_verify_gives_way_to_a_model_that_needs_more_than_tokens():
+    class Picky(type(tiny())):
+        def forward(self, input_ids, attention_mask, labels, image, **options):
+            return super().forward(input_ids, attention_mask, labels=labels, **options)
+
+    class WithImages(finetuner(L)):
+        def training_step(self, inputs, index):
+            return super().training_step(inputs | {"image": None}, index)
+
+    module = WithImages()
+    module.model = Picky(module.model.config)
+    with pytest.warns(UserWarning, match="verify was skipped"):
+        assert run(module, Liger(), limit_val_batches=0).lazy == [True] * 3
 
 
 def test_a_model_left_in_eval_mode_is_fused_with_a_warning():
