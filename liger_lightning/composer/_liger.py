@@ -27,21 +27,25 @@ class Liger(Algorithm):
     def __init__(self, **options: Any) -> None:
         self._options = parse(options)
         self._session: Session | None = None
+        # Composer asks for it on every event that matches.
+        changed = asdict(self._options).items() - asdict(Options()).items()
+        self._repr = f"Liger({', '.join(f'{name}={value!r}' for name, value in sorted(changed))})"
 
     @property
     def report(self) -> Report | None:
         return None if self._session is None else self._session.report
 
     def __repr__(self) -> str:
-        changed = asdict(self._options).items() - asdict(Options()).items()
-        return f"Liger({', '.join(f'{name}={value!r}' for name, value in sorted(changed))})"
+        return self._repr
 
     def state_dict(self) -> dict[str, Any]:
         """The rewrite leaves no mark on the weights, so there is nothing to restore."""
         return {"format_version": _STATE_FORMAT}
 
     def match(self, event: Event, state: State) -> bool:
-        return event in (Event.INIT, Event.FIT_START, Event.EVAL_STANDALONE_START, Event.BATCH_END)
+        if event == Event.BATCH_END:
+            return self._session is not None and not self._session.checked
+        return event in (Event.INIT, Event.FIT_START, Event.EVAL_STANDALONE_START)
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         is_rank_zero = dist.get_global_rank() == 0

@@ -88,7 +88,9 @@ def gradient_norm(params: list[Tensor]) -> Tensor:
             if isinstance(param, dtensor_types())
             else flat_shard_groups(param)
         )
-        return shards, local_part(param.grad).float().square().sum()
+        grad = local_part(param.grad)
+        # On a CPU, `vector_norm` adds one value after another and is percents off on large tensors.
+        return shards, grad.float().square().sum() if grad.is_cpu else grad.norm(dtype=torch.float32).square()
 
     return norm_over_ranks(params, (squares(param) for param in params if param.grad is not None))
 

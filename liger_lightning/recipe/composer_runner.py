@@ -146,6 +146,6 @@ def fit(session: Session) -> None:
             trainer.eval()
         trainer.fit()
     finally:
-        trainer.close()
+        trainer.engine.close()  # After an error, `trainer.close` would wait for ranks that never come.
         # Composer's exit hook would keep the model on the card for as long as the process lives.
         atexit.unregister(trainer.engine._close)

@@ -30,7 +30,7 @@ def _rank(rank, victim, fault, trainer, folder, variables):
     os.dup2(log, sys.stderr.fileno())
     loss = Session.loss
     Session.loss = lambda self, batch: fault() if (rank, self.step) == (victim, 2) else loss(self, batch)
-    settings = [f"trainer={trainer}", "fsdp_config.version=2", "dist_timeout=60", f"run_dir={folder}/run"]
+    settings = [f"trainer={trainer}", "fsdp_config.version=2", "dist_timeout=600", f"run_dir={folder}/run"]
     sys.exit(main(["train", str(SMOKE), *SHORT, *settings]))
 
 
@@ -42,7 +42,7 @@ def lose(victim, fault, trainer, folder):
     for process in ranks:
         process.start()
     for process in ranks:
-        process.join(90)
+        process.join(120)
         process.kill()
     logs, survivor = [(folder / f"{rank}.txt").read_text() for rank in (0, 1)], 1 - victim
     assert ranks[survivor].exitcode == 1 and f"rank {victim} stopped" in logs[survivor], logs[survivor][

@@ -60,7 +60,7 @@ def strategy_for(case, module):
     if case.engine == "ddp":
         return pl.strategies.DDPStrategy(find_unused_parameters=case.find_unused)
     if case.engine.startswith("zero"):
-        return pl.strategies.DeepSpeedStrategy(stage=int(case.engine[-1]))
+        return pl.strategies.DeepSpeedStrategy(stage=int(case.engine[-1]), logging_batch_size_per_gpu=1)
     if case.head_unit and case.engine == "fsdp2":
         return pl.strategies.ModelParallelStrategy(2, 1)
     if case.head_unit:
