@@ -11,6 +11,7 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from liger_lightning.kernels import launch
 from liger_lightning.optim import AdamW
@@ -101,6 +102,9 @@ def _local(x):
 
 def gathered(case, model):
     """Each weight, flattened. Every engine gives rank 0 the first piece and rank 1 the rest."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):  # An evaluation leaves the root gathered.
+            module.reshard()
     own = {
         plain_name(name): _local(p).detach().flatten().cpu().clone() for name, p in model.named_parameters()
     }
@@ -189,8 +193,6 @@ def judge(case, fit):
 
 
 def _check_halves(case, model, optimizer, whole):
-    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-
     units = [m for m in list(model.modules())[1:] if isinstance(m, FSDPModule | FullyShardedDataParallel)]
     assert len(units) == LAYERS + case.head_unit, f"{len(units)} units"
 

@@ -19,6 +19,7 @@ import warnings
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -100,14 +101,15 @@ def _cases(modules, pattern, kind="CASES"):
         f"{module}: {name}": case
         for module in modules
         for name, case in getattr(importlib.import_module(f"tests.sharding.{module}"), kind, {}).items()
-        if re.search(pattern, name)
+        if re.search(pattern, f"{module}: {name}")
     }
 
 
 def _outcome(name, case):
     outcome, start = PASSED, time.monotonic()
     try:
-        case()
+        with mock.patch.dict(os.environ):  # Lightning removes WORLD_SIZE when it ends.
+            case()
     except (Exception, pytest.fail.Exception):
         outcome = traceback.format_exc(limit=-7)
     print(f"case {name}: {time.monotonic() - start:.1f} s", flush=True)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.sharding.ranks import ON_GPU, check
 
-pytest.importorskip("lightning")
+pytestmark = pytest.mark.skipif(not find_spec("lightning"), reason="needs Lightning")
 LAUNCHES = [
     (f"under_{trainer}", part) for trainer in ("lightning", "composer") for part in ("fsdp1", "fsdp2")
 ]
@@ -18,15 +18,19 @@ LAUNCHES += [("recipes", part) for part in ("fsdp1", "fsdp2", "resumed", "bf16")
 def test_on_a_cpu(tmp_path):
     """One launch, since its imports take as long as twenty cases."""
     modules = ["under_lightning", "tensor_parallel", "recipes", "lost_ranks"]
-    check(modules + ["under_composer"] * bool(find_spec("composer")), "", tmp_path)
+    pattern = ""
+    if find_spec("composer"):  # It runs the cases that depend on the engine and not on the trainer.
+        modules.append("under_composer")
+        pattern = "^(?!under_lightning.*(logits|options|family|lora|rewrite_first|resumed|hybrid))"
+    check(modules, pattern, tmp_path)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("module", "part"), LAUNCHES)
 def test_sharing_one_gpu(module, part, tmp_path):
-    if module == "under_composer":
-        pytest.importorskip("composer")
-    check([module], part if part == "bf16" else f"^{part}(?!.*bf16)", tmp_path)
+    if module == "under_composer" and not find_spec("composer"):
+        pytest.skip("needs Composer")
+    check([module], part if part == "bf16" else f": {part}(?!.*bf16)", tmp_path)
 
 
 @pytest.mark.skipif(ON_GPU or not find_spec("deepspeed"), reason="needs DeepSpeed, and no GPU in sight")

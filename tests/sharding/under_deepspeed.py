@@ -1,6 +1,7 @@
 """ZeRO-2 and ZeRO-3 through Lightning's strategy, on a CPU."""
 
 import sys
+from argparse import Namespace
 from functools import partial
 from unittest import mock
 
@@ -11,11 +12,16 @@ from tests.sharding import under_lightning
 from tests.sharding.case import Case, judge
 
 
+def first_device(device_rank):
+    return Namespace(device_rank=0)
+
+
 def fit(case):
     # Lightning allows DeepSpeed on GPUs alone. DeepSpeed's own shared-memory collectives need a compiler.
     with (
         mock.patch.object(pl.strategies.deepspeed, "CUDAAccelerator", pl.accelerators.CPUAccelerator),
         mock.patch.object(pl.strategies.deepspeed, "_validate_device_index_selection"),
+        mock.patch.object(pl.strategies.deepspeed, "argparse", mock.Mock(Namespace=first_device)),
         mock.patch.object(sys.modules["deepspeed.comm.torch"], "build_shm_op", lambda: None),
     ):
         return under_lightning.fit(case)

@@ -31,6 +31,8 @@ class Finetuner(pl.LightningModule):
 
     def training_step(self, batch, index):
         inputs, weight = batch
+        if self.case.engine.startswith("zero"):  # Lightning and DeepSpeed each divide by the microbatches.
+            weight = weight * self.trainer.accumulate_grad_batches
         return self.case.loss(self(inputs), inputs) * weight
 
     def configure_optimizers(self):
@@ -125,7 +127,7 @@ class WithAScale(Finetuner):
         return super().training_step(batch, index) + self.scale.sum() * self.global_rank
 
     def validation_step(self, batch, index):
-        self(batch[0])
+        return self(batch[0]).loss
 
 
 def validated_saved_and_resumed(engine, kind):
