@@ -43,8 +43,8 @@ class _Recorder(LoggerDestination):
 
 
 class _Driver(Callback):
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, batches: Batches) -> None:
+        self._session, self._batches = session, batches
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self._session.start(state.scaler if self._session.plan.recipe.precision == "amp_fp16" else None)
@@ -57,6 +57,10 @@ class _Driver(Callback):
 
     def after_loss(self, state: State, logger: Logger) -> None:
         self._session.count(state.loss, state.batch, training=True)
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        # Composer waits for the GPU at the end of each step, which is then idle until the next forward.
+        self._batches.prepare_next()
 
     def batch_end(self, state: State, logger: Logger) -> None:
         logger.log_metrics({"grad_norm": self._session.measure_step()["grad_norm"]})
@@ -97,7 +101,10 @@ def fit(session: Session) -> None:
     plan, recipe, done = session.plan, session.plan.recipe, session.step
     if plan.liger is not None:
         session.liger = adapter.Liger(**plan.liger)
-    callbacks = [*build_monitors(session, adapter), _Driver(session)]
+    batches = Batches(
+        lambda index: plan.train.collate(session.step_rows(done + index + 1)), plan.schedule.steps - done
+    )
+    callbacks = [*build_monitors(session, adapter), _Driver(session, batches)]
     if recipe.callbacks.lr_monitor:
         callbacks.append(composer.callbacks.LRMonitor())
     evaluator = None
@@ -107,9 +114,6 @@ def fit(session: Session) -> None:
             dataloader=_data_spec(session.eval_batches()),
             device_eval_microbatch_size=recipe.device_eval_batch_size or plan.microbatch,
         )
-    batches = Batches(
-        lambda index: plan.train.collate(session.step_rows(done + index + 1)), plan.schedule.steps - done
-    )
 
     def split(batch: Batch, size: int) -> list[Batch]:
         """Each microbatch of a sharded model needs every rank, even one whose rows have run out."""

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -29,13 +30,21 @@ class Batches:
     """A loader that holds the whole run, so that a trainer sees one epoch however many there are."""
 
     def __init__(self, make: Callable[[int], Batch], count: int) -> None:
-        self._make, self._count = make, count
+        self._make, self._count = lru_cache(maxsize=1)(make), count
+        self._next = 0
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self._make, range(self._count))
+        for index in range(self._count):
+            self._next = index + 1
+            yield dict(self._make(index))  # A copy, since a trainer moves a batch to the device in place.
+
+    def prepare_next(self) -> None:
+        """Collate the next batch now, while the GPU is busy."""
+        if self._next < self._count:
+            self._make(self._next)
 
 
 class Session:
