@@ -179,6 +179,7 @@ def fit_composer(model: Any, optimizer: Any, loader: DataLoader, probe: Probe) -
         optimizers=optimizer,
         train_dataloader=loader,
         max_duration="1ep",
+        device_train_microbatch_size=len(next(iter(loader))["input_ids"]),  # The loader's own size is 1.
         device="gpu" if ON_GPU else "cpu",
         precision="fp32",  # No autocast: the weights are bf16.
         algorithms=[] if isinstance(optimizer, AdamW) else [GradientClipping("norm", 1.0)],
@@ -215,7 +216,7 @@ def main() -> None:
         "--optimizer", choices=["ours", "torch"], default="ours", help="torch: its fused AdamW"
     )
     parser.add_argument(
-        "--rounds", type=int, default=5, help="pairs of blocks, with and without the monitors"
+        "--rounds", type=int, default=10, help="pairs of blocks, with and without the monitors"
     )
     arguments = parser.parse_args()
     if not (ON_GPU or arguments.tiny) or arguments.rounds < 2:
