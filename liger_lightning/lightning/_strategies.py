@@ -72,6 +72,11 @@ def _mesh(strategy: Any) -> Any:
 
 
 def _require_layers(module: nn.Module) -> None:
+    if any(getattr(part, "_is_fsdp_managed_module", False) for part in module.modules()):
+        raise ValueError(
+            "fsdp_strategy got a module that is already sharded. "
+            "Build a new one, or use Lightning's own strategy."
+        )
     if not sharding.layer_lists(module):
         raise ValueError(
             "fsdp_strategy found no Hugging Face model with a list of layers in the LightningModule. "
@@ -80,12 +85,14 @@ def _require_layers(module: nn.Module) -> None:
 
 
 class _Version1:
+    _wrapped: Any = None
+
     def _setup_model(self: Any, model: nn.Module) -> nn.Module:
-        from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
+        from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
         from torch.distributed.fsdp.wrap import CustomPolicy
 
-        if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
-            return super()._setup_model(model)  # type: ignore[misc]
+        if self._wrapped is not None and self._wrapped.module is model:  # As in `test` after `fit`.
+            return self._wrapped
         _require_layers(model)
         if self._checkpoints_layers:
             sharding.checkpoint_layers(model)
@@ -104,7 +111,8 @@ class _Version1:
         if self.mixed_precision is None and (half := _HALF_DTYPES.get(self.precision_plugin.precision)):
             # Lightning's default would round RoPE's frequencies too, and sum gradients in half precision.
             self.mixed_precision = MixedPrecision(half, torch.float32, cast_root_forward_inputs=False)
-        return super()._setup_model(model)  # type: ignore[misc]
+        self._wrapped = super()._setup_model(model)  # type: ignore[misc]
+        return self._wrapped
 
 
 class _Version2:
@@ -116,7 +124,7 @@ class _Version2:
         from torch.distributed.fsdp import FSDPModule
 
         module = self.lightning_module
-        if not any(isinstance(part, FSDPModule) for part in module.modules()):
+        if not isinstance(module, FSDPModule):
             self._shard(module)
         # Weights that FSDP2 first gathers in inference mode could never be trained.
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):

@@ -66,6 +66,11 @@ def settle(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
             "`fsdp_config.version: 1` needs GPUs. Set it to 2.",
         ),
         (
+            two_dtypes and torch.__version__ < "2.8",
+            "this torch cannot shard fp32 adapters beside `model.master_weights_dtype: bfloat16`. "
+            "Set it to float32.",
+        ),
+        (
             config.version == 1 and two_dtypes,
             "`fsdp_config.version: 1` cannot hold fp32 adapters beside bfloat16 weights. Set it to 2.",
         ),

@@ -162,7 +162,8 @@ def _settle_checkpoints(recipe: Recipe, folder: Path, notices: Notices) -> None:
         if "://" in (getattr(recipe, key) or ""):
             raise RecipeError(f"`{key}` in an object store is not supported. Use a local or mounted path.")
     recipe.load_path = _locate(recipe.load_path, folder)
-    if recipe.load_path and not os.path.isfile(recipe.load_path):
+    is_shards = recipe.load_path and os.path.isfile(os.path.join(recipe.load_path, "index.pt"))
+    if recipe.load_path and not (is_shards or os.path.isfile(recipe.load_path)):
         raise RecipeError(
             f"`load_path`: there is no file {recipe.load_path}. Name a checkpoint file; "
             "a Hugging Face folder goes in `model.pretrained_model_name_or_path`."

@@ -3,6 +3,7 @@ import time
 import pytest
 import torch
 
+from liger_lightning.recipe import memory
 from liger_lightning.recipe.load import SHIPPED, load_recipe
 from liger_lightning.recipe.parse import Notices
 from liger_lightning.recipe.ranks import Ranks
@@ -144,6 +145,15 @@ def test_what_sharding_cannot_honour_is_refused_by_name(work, monkeypatch, setti
         "optimizer.betas=null",
     ]
     assert f"`{setting.split('=')[0]}" in work.refusal(*sharded, setting)
+
+
+def test_check_divides_the_state_between_shards(work, monkeypatch):
+    monkeypatch.setattr(Ranks, "from_environment", lambda: Ranks(0, 8, 4, torch.device("cpu")))
+    held = {}
+    for strategy in ("NO_SHARD", "HYBRID_SHARD", "FULL_SHARD"):
+        plan = work.plan(f"fsdp_config.sharding_strategy={strategy}")
+        held[strategy] = memory.estimate(plan, 1, None).optimizer
+    assert held["NO_SHARD"] == 4 * held["HYBRID_SHARD"] == 8 * held["FULL_SHARD"]
 
 
 def test_secrets_reach_neither_the_run_folder_nor_the_output(work, trainer, llama, monkeypatch):

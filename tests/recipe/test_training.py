@@ -174,9 +174,9 @@ def test_a_finished_run_lets_go_of_its_model(work, trainer, monkeypatch):
     build, alive = train_module.build_trainee, weakref.WeakSet()
 
     def watch(*arguments):
-        model = build(*arguments)
+        model, sharded = build(*arguments)
         alive.update(model.modules())
-        return model
+        return model, sharded
 
     monkeypatch.setattr(train_module, "build_trainee", watch)
     work.train(f"trainer={trainer}")

@@ -121,8 +121,8 @@ def resumed(name, *extra):
         ours, *settings, "max_duration=3ba", "fsdp_config.version=1", shards, "save_num_checkpoints_to_keep=1"
     )
     assert [path.name for path in (ours / "checkpoints").iterdir()] == ["ba3.shards"]
-    run_alone(ours, *settings)
-    assert column(ours, "loss") == pytest.approx(column(expected, "loss"), rel=1e-5)
+    ours = run_alone(folder / "last", *settings, f"load_path={ours}/checkpoints/ba3.shards")
+    assert column(ours, "loss") == pytest.approx(column(expected, "loss")[3:], rel=1e-5)
     torch.testing.assert_close(support.weights(ours), support.weights(expected), rtol=0, atol=2e-6)
 
 

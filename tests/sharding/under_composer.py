@@ -87,6 +87,7 @@ def train(case, metrics=None):
         run_name="sharded",
         seed=0,
     )
+    torch.backends.cuda.matmul.allow_tf32 = False  # Composer's FSDP2 wrap turns it on again.
     try:
         if case.engine == "fsdp2":
             sharding.mend_averaging(model, config["fsdp"].device_mesh)

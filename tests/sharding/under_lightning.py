@@ -137,7 +137,7 @@ def validated_saved_and_resumed(engine, kind):
         module = WithAScale(case)
         strategy = fsdp_strategy(module, version=int(engine[-1]), state_dict_type=kind)
         trainer = trainer_for(strategy, Liger(), max_epochs=epochs, limit_val_batches=1)
-        if epochs == 1 and engine == "fsdp2":  # Lightning cannot wrap a module in FSDP1 twice.
+        if epochs == 1:
             trainer.validate(module, loader(), verbose=False)
         trainer.fit(module, loader(), loader(), ckpt_path=resume)
         if epochs == 1:
