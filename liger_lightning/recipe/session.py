@@ -5,9 +5,8 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
