@@ -47,42 +47,47 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Data and paths get printed, and the terminal's encoding may not hold them.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Read now, since Lightning's teardown removes WORLD_SIZE.
+    rank = f" (rank {os.environ.get('RANK')})" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
     try:
         if arguments.command == "report":
-            return _report(arguments.run_dirs, arguments.output or arguments.run_dirs[0] / "report.html")
-        return _run_recipe(arguments.command, arguments.recipe, arguments.overrides)
+            _report(arguments.run_dirs, arguments.output or arguments.run_dirs[0] / "report.html")
+        else:
+            _run_recipe(arguments)
+        return 0
     except KeyboardInterrupt:
-        return _fail("interrupted", 128 + signal.SIGINT)
-
-
-def _fail(message: str, status: int = 1) -> int:
-    rank = f" (rank {os.environ.get('RANK')})" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
+        message, status = "interrupted", 128 + signal.SIGINT
+    except _Failure as failure:
+        message, status = failure.args
     print(f"liger-lightning{rank}: {message}", file=sys.stderr, flush=True)
     return status
 
 
-def _report(run_dirs: list[Path], output: Path) -> int:
+class _Failure(Exception):
+    """A message and an exit status."""
+
+
+def _report(run_dirs: list[Path], output: Path) -> None:
     from .monitor.report import write_report
 
     try:
         print(write_report(run_dirs, output))
     except (ValueError, OSError) as error:
-        return _fail(str(error))
-    return 0
+        raise _Failure(str(error), 1) from None
 
 
-def _run_recipe(command: str, name: str, overrides: list[str]) -> int:
+def _run_recipe(arguments: argparse.Namespace) -> None:
     from .recipe.errors import RecipeError, Terminated
     from .recipe.load import find_recipe, load_recipe
     from .recipe.parse import Notices
     from .recipe.redaction import scrub
 
-    path = find_recipe(name)
+    path = find_recipe(arguments.recipe)
     try:
         notices = Notices()
         # Before torch is imported, so that a typo is reported at once.
-        recipe = load_recipe(path, overrides, notices)
-        if command == "check":
+        recipe = load_recipe(path, arguments.overrides, notices)
+        if arguments.command == "check":
             from .recipe.check import check
 
             print(check(recipe, path, notices))
@@ -91,7 +96,6 @@ def _run_recipe(command: str, name: str, overrides: list[str]) -> int:
 
             train(recipe, path, notices)
     except RecipeError as error:
-        return _fail(scrub(f"{path}: {error}"))
+        raise _Failure(scrub(f"{path}: {error}"), 1) from None
     except Terminated as error:
-        return _fail(str(error), 128 + signal.SIGTERM)
-    return 0
+        raise _Failure(str(error), 128 + signal.SIGTERM) from None

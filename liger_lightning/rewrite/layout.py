@@ -33,7 +33,9 @@ class Layout:
         """The caller's shape again, with zeros for the padding."""
         if self.index is None:
             return x
-        return place_rows(x.flatten(0, 1), self.index, self.shape[0] * self.shape[1]).view(*self.shape, -1)
+        rows = place_rows(x.flatten(0, 1), self.index, self.shape[0] * self.shape[1])
+        # Not a view, from which an in-place change would drop FSDP's backward hook.
+        return torch.ops.aten._unsafe_view(rows, (*self.shape, x.shape[-1]))
 
 
 class SteadyShapes:

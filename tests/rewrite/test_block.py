@@ -69,7 +69,7 @@ def test_every_level_trains_alike_and_keeps_less(family):
     assert kept == sorted(set(kept), reverse=True)
 
 
-@pytest.mark.parametrize(("family", "level"), zip(FAMILIES, LEVELS, strict=True))
+@pytest.mark.parametrize(("family", "level"), list(zip(FAMILIES, LEVELS, strict=True)))
 def test_on_the_kernels(family, level, launches):
     assert_trains_alike(
         *pair(tiny(family, **FAMILIES[family]), recompute=level, backend="triton"), batch((4, 3))

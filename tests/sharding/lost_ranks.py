@@ -29,7 +29,7 @@ def _rank(rank, victim, fault, trainer, folder, variables):
     os.dup2(log, sys.stdout.fileno())
     os.dup2(log, sys.stderr.fileno())
     loss = Session.loss
-    Session.loss = lambda self, batch: fault() if (rank, self.step) == (victim, 2) else loss(self, batch)
+    Session.loss = lambda self, *args: fault() if (rank, self.step) == (victim, 2) else loss(self, *args)
     settings = [f"trainer={trainer}", "fsdp_config.version=2", "dist_timeout=600", f"run_dir={folder}/run"]
     sys.exit(main(["train", str(SMOKE), *SHORT, *settings]))
 
