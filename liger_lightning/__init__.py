@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import ops
+    from . import losses, ops
     from .lightning import Liger as Liger
     from .rewrite.apply import apply, revert
     from .rewrite.options import Options
     from .rewrite.report import Report
 
 # `Liger` is public too, but a star import must not need Lightning.
-__all__ = ["Options", "Report", "apply", "ops", "revert"]
+__all__ = ["Options", "Report", "apply", "losses", "ops", "revert"]
 
 # Names load on first use, so that the command line starts without torch, and `apply` without a trainer.
 _HOMES = {
@@ -24,8 +24,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module(".ops", __name__)
+    if name in ("losses", "ops"):
+        return import_module(f".{name}", __name__)
     if name in _HOMES:
         return getattr(import_module(_HOMES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -25,7 +25,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _shaped(raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+def shaped(raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     z = raw.to(tl.float32)
     if scale is not None:
         z *= scale
@@ -89,7 +89,7 @@ def cross_entropy_kernel(
         pull *= 1 - smoothing
 
     if loss_ptr is not None:
-        target_z = _shaped(tl.load(logits_ptr + target), scale, softcap)
+        target_z = shaped(tl.load(logits_ptr + target), scale, softcap)
         # A finite start keeps a block of minus infinities from making NaN.
         top = tl.full((), -3e38, tl.float32)
         total = tl.zeros((), tl.float32)
@@ -97,7 +97,7 @@ def cross_entropy_kernel(
         weight_sum = tl.zeros((), tl.float32)
         for start in range(0, CLASSES, BLOCK):
             inside = start + lanes < CLASSES
-            z = _shaped(tl.load(logits_ptr + start + lanes, inside, 0.0), scale, softcap)
+            z = shaped(tl.load(logits_ptr + start + lanes, inside, 0.0), scale, softcap)
             if smoothing is not None:
                 weight = _class_weights(weight_ptr, start + lanes, inside)
                 weighted_z += tl.sum(weight * z)
@@ -140,7 +140,7 @@ def cross_entropy_kernel(
             # Last block first: it is the likeliest to be in the cache still.
             column = (blocks - 1 - block) * BLOCK + lanes
             inside = column < CLASSES
-            z = _shaped(tl.load(logits_ptr + column, inside, 0.0), scale, softcap)
+            z = shaped(tl.load(logits_ptr + column, inside, 0.0), scale, softcap)
             if prediction_ptr is not None:
                 first_top = tl.where(inside & (z >= top), column, first_top)
             if grad_ptr is not None:

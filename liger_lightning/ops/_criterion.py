@@ -10,6 +10,11 @@ from ._backend import kernels
 from ._precision import widened
 
 
+def shaped(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
+    z = widened(logits) if scale == 1 else widened(logits) * scale
+    return z if softcap is None else softcap * torch.tanh(z / softcap)
+
+
 @dataclass(frozen=True)
 class Criterion:
     class_weight: Tensor | None = None
@@ -31,8 +36,7 @@ class Criterion:
             raise ValueError("Class weights get no gradient. Detach them.")
 
     def shaped(self, logits: Tensor) -> Tensor:
-        z = widened(logits) if self.logit_scale == 1 else widened(logits) * self.logit_scale
-        return z if self.softcap is None else self.softcap * torch.tanh(z / self.softcap)
+        return shaped(logits, self.logit_scale, self.softcap)
 
     def definition(self, logits: Tensor, target: Tensor) -> Tensor:
         """Each row's loss; zero where the target is ignored."""

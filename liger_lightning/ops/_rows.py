@@ -24,3 +24,22 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
 def place_rows(x: Tensor, index: Tensor, rows: int) -> Tensor:
     """A matrix of `rows` rows that holds x's at `index`, and zeros elsewhere."""
     return x.new_zeros((rows, x.shape[1])).index_copy_(0, index, x)
+
+
+class ScoredRows:
+    """The `count` positions of `target` that are not ignored, found with no wait for the device."""
+
+    def __init__(self, target: Tensor, ignore_index: int, count: int) -> None:
+        self.shape, self.index = target.shape, None
+        if count < target.numel():
+            self.index = (target.flatten() == ignore_index).to(torch.uint8).argsort(stable=True)[:count]
+
+    def take(self, x: Tensor) -> Tensor:
+        """Those positions of a tensor whose leading dimensions are the target's."""
+        rows = x.reshape(self.shape.numel(), *x.shape[len(self.shape) :])
+        return rows if self.index is None else take_rows(rows, self.index)
+
+    def spread(self, values: Tensor, blank: int = 0) -> Tensor:
+        if self.index is not None:
+            values = values.new_full((self.shape.numel(),), blank).index_copy(0, self.index, values)
+        return values.reshape(self.shape)

@@ -12,7 +12,7 @@ import liger_lightning
 
 from .. import sharding
 from ..ops._backend import resolve
-from ..ops._linear_cross_entropy import CHUNK_ROWS, KERNEL_CHUNK_BYTES
+from ..ops._chunked_head import CHUNK_ROWS, KERNEL_CHUNK_BYTES
 from .errors import RecipeError
 
 if TYPE_CHECKING:

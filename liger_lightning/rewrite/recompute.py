@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops._linear_cross_entropy import KERNEL_CHUNK_BYTES
+from ..ops._chunked_head import KERNEL_CHUNK_BYTES
 
 LEVELS = ("none", "cheap", "mlp", "full")
 # For fragmentation, library workspaces and all that the estimate leaves out.

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from liger_lightning import ops
+from liger_lightning import losses, ops
 from liger_lightning.kernels import launch
 from liger_lightning.ops import _backend
 from liger_lightning.ops._attention import Segments
@@ -70,6 +70,11 @@ def exercise():
         ops.linear_cross_entropy(x, leaf(9000, 896), target, return_accuracy=True)[0],
     ):
         y.sum().backward()
+
+    head, teacher = losses.Head(leaf(9000, 896), None, 0.5, 2.0), (x, leaf(9000, 896))
+    for kind in ("forward_kl", "reverse_kl", "jsd", "tv"):
+        losses.distill(x, head, target, teacher, kind=kind, temperature=2.0).loss.backward()
+    losses.token_logprobs(x, head.weight, target, return_entropy=True)[1].sum().backward()
 
     segments = Segments(torch.tensor([0, 4], dtype=torch.int32), (4,), 4, None, False)
     heads = Heads(size=64, q_width=128, scale=0.1, window=2, slopes=(0.5, 0.25))

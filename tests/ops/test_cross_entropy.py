@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from liger_lightning import ops
-from liger_lightning.ops import _linear_cross_entropy as chunked
+from liger_lightning.ops import _chunked_head as chunked
 from tests.accuracy import BACKENDS, DEVICE, DTYPES, HALF_DTYPES, assert_accurate, distance
 from tests.ops.compare import check, randn, wide
 

@@ -51,6 +51,19 @@ def test_last_rows(name, launches):
     assert len(launches) == 4
 
 
+def test_the_last_rows_of_a_divergence():
+    from liger_lightning.kernels import divergence
+
+    def last_rows(x):
+        logits, values, plain = x.flip(1), x.new_empty((len(x), 2), dtype=torch.float32), (1.0, None, 1.0)
+        settings = {"kind": "jsd", "beta": 0.5, "shaping": plain, "teacher_shaping": plain}
+        divergence.run(logits, x, target(x), values, torch.ones_like(values), **settings)
+        return values[-8:].clone(), logits[-8:].clone()
+
+    x = torch.randn(ROWS, WIDTH, device="cuda", dtype=torch.bfloat16)
+    torch.testing.assert_close(last_rows(x), last_rows(x[-8:].clone()), rtol=0, atol=0)
+
+
 def test_a_head_past_the_limit(launches):
     weight = torch.randn(ROWS, WIDTH, device="cuda", dtype=torch.bfloat16).mul_(0.02).requires_grad_()
     hidden = torch.randn(8, WIDTH, device="cuda", dtype=torch.bfloat16)

@@ -1,0 +1,33 @@
+"""What an objective returns, and the check that they all make of a setting."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The `loss` to minimise, and `terms` to log. Each term is a mean over `counts[name]` items."""
+
+    loss: Tensor
+    terms: dict[str, Tensor] = field(default_factory=dict)
+    counts: dict[str, Tensor] = field(default_factory=dict)
+
+    def _with_sum(self, name: str, total: Tensor, count: Tensor | int) -> "Outcome":
+        count = count if isinstance(count, Tensor) else torch.full((), count, device=total.device)
+        mean = total.detach() / count.clamp_min(1)
+        return Outcome(self.loss, self.terms | {name: mean}, self.counts | {name: count})
+
+    def _with_means(self, **terms: Tensor) -> "Outcome":
+        outcome = self
+        for name, values in terms.items():
+            outcome = outcome._with_sum(name, values.detach().sum(), values.numel())
+        return outcome
+
+
+def require_positive(**settings: float) -> None:
+    for name, value in settings.items():
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name}={value} is out of range. Give a number above 0.")

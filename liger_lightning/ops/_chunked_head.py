@@ -1,0 +1,166 @@
+"""A linear layer and a function of each row of its output, a chunk at a time: full logits never exist."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ._backend import kernels
+from ._precision import add_product, matmul_dtype, product, without_autocast
+
+# Each chunk rewrites the whole weight gradient, so chunks are as large as memory allows. The PyTorch
+# definitions make several fp32 copies of a chunk, and so get smaller ones.
+KERNEL_CHUNK_BYTES = 2**30
+TORCH_CHUNK_BYTES = 2**27
+CHUNK_ROWS = 4096
+# Up to this many chunks, a half-precision weight gradient is summed in its own dtype; beyond, in fp32.
+FEW_CHUNKS = 4
+
+
+def logit_buffer(like: Tensor, rows: int, classes: int) -> Tensor:
+    """Rows start on a multiple of 16, so that loads stay wide with an odd vocabulary."""
+    return like.new_empty((rows, -(-classes // 16) * 16))[:, :classes]
+
+
+def linear_into(logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return torch.mm(x, weight.T, out=logits)
+    return torch.addmm(bias.to(x.dtype), x, weight.T, out=logits)
+
+
+def score_by_definition(
+    definition: Callable[[Tensor], Tensor], logits: Tensor, values: Tensor, upstream: Tensor | None
+) -> None:
+    """A job's `score` in plain PyTorch."""
+    leaf = logits.detach().requires_grad_(upstream is not None)
+    with torch.enable_grad():
+        found = definition(leaf)
+    values.copy_(found)
+    if upstream is not None:
+        logits.copy_(torch.autograd.grad(found, leaf, upstream)[0])
+
+
+@dataclass(frozen=True)
+class Job:
+    """`score(logits, part, values, upstream, *constants)` fills the values of the rows in the slice `part`.
+
+    Given the values' `upstream` gradient, it also replaces the logits by theirs.
+    """
+
+    score: Callable[..., None]
+    triton: bool
+    reduced: bool
+    row_shape: tuple[int, ...] = ()
+    bytes_beside: int = 0  # What `score` itself holds for each logit.
+    # Hold one chunk's logits for the backward pass, which then need not make them again.
+    keeps_chunk: bool = False
+
+    def chunk_rows(self, rows: int, classes: int, dtype: torch.dtype) -> int:
+        budget = KERNEL_CHUNK_BYTES if self.triton else TORCH_CHUNK_BYTES
+        most = max(1, min(CHUNK_ROWS, budget // (classes * (dtype.itemsize + self.bytes_beside))))
+        chunks = max(1, -(-rows // most))
+        return max(1, -(-rows // chunks))
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    job: Job
+    dtype: torch.dtype
+    wants: tuple[bool, ...]  # Whether hidden, weight and bias need a gradient.
+
+    def __call__(
+        self, tensors: Sequence[Any], upstream: Tensor | None, first_chunk: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor | None], Tensor]:
+        """The rows' values; given `upstream`, the inputs' gradients; and without it, the first logits."""
+        hidden, weight, bias, *constants = tensors
+        job, rows, classes = self.job, len(hidden), len(weight)
+        wants_hidden, wants_weight, wants_bias = self.wants if upstream is not None else (False,) * 3
+        step, wide = job.chunk_rows(rows, classes, self.dtype), torch.promote_types(self.dtype, torch.float32)
+        summed = weight.dtype if rows <= FEW_CHUNKS * step else torch.promote_types(weight.dtype, wide)
+        x, w = hidden.to(self.dtype), weight.to(self.dtype)
+        values = x.new_empty((rows, *job.row_shape), dtype=wide)
+        upstream = None if upstream is None else upstream.expand(values.shape)
+        dx = x.new_empty(x.shape) if wants_hidden else None
+        dw = None
+        db = x.new_zeros(classes, dtype=wide) if wants_bias else None
+        buffer = logit_buffer(x, step, classes) if first_chunk is None else first_chunk
+        for start in range(0, max(rows, 1), step)[:: -1 if upstream is None else 1]:
+            part = slice(start, start + step)
+            logits = buffer[: len(x[part])]
+            if start or first_chunk is None:
+                linear_into(logits, x[part], w, bias)
+            job.score(logits, part, values[part], None if upstream is None else upstream[part], *constants)
+            if dx is not None:
+                torch.mm(logits, w, out=dx[part])
+            if dw is not None:
+                add_product(dw, logits.T, x[part])
+            elif wants_weight:
+                dw = product(logits.T, x[part], summed)
+            if db is not None:
+                db += logits.sum(0, dtype=wide)
+        return values, [dx, dw, db], buffer
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sweep: _Sweep, share: Tensor, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
+        job, trains = sweep.job, any(sweep.wants)
+        # A reduced loss's gradients are known now up to one factor, which saves building the logits twice.
+        # Not so in fp16: they would underflow without the loss scale, which only arrives in backward.
+        early = job.reduced and trains and sweep.dtype != torch.float16
+        values, grads, first_chunk = sweep(tensors, share if early else None)
+        ctx.save_for_backward(share, *tensors)
+        ctx.sweep, ctx.grads = sweep, grads if early else None
+        ctx.first_chunk = first_chunk if job.keeps_chunk and trains and not early else None
+        ctx.mark_non_differentiable(values)
+        if not job.reduced:
+            return values * share, values
+        total = values.sum(0) * share
+        return total.sum() if job.row_shape else total, values
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        share, *tensors = ctx.saved_tensors
+        # What the forward pass left is used up, so a second backward pass works it out again.
+        grads, first_chunk, ctx.grads, ctx.first_chunk = ctx.grads, ctx.first_chunk, None, None
+        if grads is None:
+            with without_autocast(upstream):
+                grads = ctx.sweep(tensors, upstream * share, first_chunk)[1]
+        else:
+            rescale = kernels("cross_entropy").rescale if ctx.sweep.job.triton else Tensor.mul_
+            for grad in grads:
+                if grad is not None:
+                    rescale(grad, upstream)
+        return None, None, *grads, *[None] * (len(tensors) - 3)
+
+
+def run_in_chunks(
+    job: Job, share: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, *constants: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`values * share`, summed if the job is reduced; and the values, which carry no gradient."""
+    wants = tuple(
+        torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias)
+    )
+    sweep = _Sweep(job, matmul_dtype(hidden), wants)
+    with without_autocast(hidden):
+        return _Chunked.apply(sweep, share, hidden, weight, bias, *constants)
+
+
+def check_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, whose: str = "") -> None:
+    if weight.ndim != 2 or weight.shape[1:] != hidden.shape[-1:]:
+        raise ValueError(
+            f"{whose}weight has shape {tuple(weight.shape)} and {whose}hidden has {tuple(hidden.shape)}. "
+            "Give weight as (classes, width) and hidden as (..., width)."
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"{whose}bias has shape {tuple(bias.shape)}. Give one value for each of {len(weight)} classes."
+        )
+    if matmul_dtype(hidden) != matmul_dtype(weight):
+        raise TypeError(
+            f"{whose}hidden is {hidden.dtype} and {whose}weight is {weight.dtype}. Cast one, or use autocast."
+        )

@@ -1,0 +1,56 @@
+"""Descriptions of where logits come from, for ops that make them a chunk at a time."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._chunked_head import check_linear, linear_into, logit_buffer
+from ._precision import widened
+
+
+class Head(NamedTuple):
+    """Logits are `softcap * tanh(logit_scale * (hidden @ weight.T + bias) / softcap)`.
+
+    With no `weight`, the hidden states are the logits already.
+    """
+
+    weight: Tensor | None
+    bias: Tensor | None = None
+    logit_scale: float = 1.0
+    softcap: float | None = None
+
+
+class TopK(NamedTuple):
+    """A teacher's stored logits and their token ids, both (..., k). Every other token has probability 0."""
+
+    logits: Tensor
+    indices: Tensor
+
+
+def checked_head(hidden: Tensor, weight: Tensor | Head | None, whose: str = "") -> tuple[Head, int]:
+    """The head, and its number of classes."""
+    head = weight if isinstance(weight, Head) else Head(weight)
+    if head.softcap is not None and not head.softcap > 0:
+        raise ValueError(f"softcap={head.softcap} is not positive. Give None for no cap.")
+    if head.weight is None:
+        if head.bias is not None:
+            raise ValueError(f"The {whose}head has a bias and no weight. Add the bias to the logits.")
+        return head, hidden.shape[-1]
+    check_linear(hidden, head.weight, head.bias, whose)
+    return head, len(head.weight)
+
+
+def unshaped_logits(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """For rows that need no gradient, in the weight's dtype."""
+    if weight is None:
+        return hidden.contiguous()
+    x = hidden.to(weight.dtype)
+    return linear_into(logit_buffer(x, len(x), len(weight)), x, weight, bias)
+
+
+def dense_logprobs(stored: TopK, classes: int, temperature: float) -> Tensor:
+    """An id that is named twice gets the sum of its probabilities."""
+    probabilities = torch.softmax(widened(stored.logits) / temperature, -1)
+    dense = logit_buffer(probabilities, len(probabilities), classes).zero_()
+    return dense.scatter_add_(1, stored.indices.long(), probabilities).log_()
