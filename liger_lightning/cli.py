@@ -20,6 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, job in (
         ("train", "train a recipe; also works under `composer` and `torchrun`"),
         ("check", "validate a recipe and print its plan, without loading weights"),
+        ("teach", "store the top-k outputs of a recipe's `objective.teacher` on its data"),
     ):
         command = commands.add_parser(name, help=job, description=job)
         command.add_argument(
@@ -32,6 +33,11 @@ def _parser() -> argparse.ArgumentParser:
             metavar="key=value",
             help="such as optimizer.lr=1e-5; key=null removes a key",
         )
+    command.add_argument("--output", type=Path, required=True, help="a new folder for the Parquet files")
+    command.add_argument("--top-k", type=int, default=10, help="logits to keep for each token (default: 10)")
+    command.add_argument(
+        "--also", action="append", default=[], metavar="TEACHER", help="a further teacher; may be repeated"
+    )
     job = "plots and a summary of one run, or several side by side"
     report = commands.add_parser("report", help=job, description=job)
     report.add_argument("run_dirs", nargs="+", type=Path, metavar="RUN_DIR")
@@ -91,6 +97,10 @@ def _run_recipe(arguments: argparse.Namespace) -> None:
             from .recipe.check import check
 
             print(check(recipe, path, notices))
+        elif arguments.command == "teach":
+            from .recipe.teach import teach
+
+            print(teach(recipe, path, notices, arguments.output, arguments.top_k, arguments.also))
         else:
             from .recipe.train import train
 

@@ -15,9 +15,8 @@ def full_logits(classes, rows):
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if any(
-                kind is not torch.Tensor for kind in types
-            ):  # Let a tensor subclass run, so that what it does in turn is seen.
+            # Let a tensor subclass run, so that what it does in turn is seen.
+            if set(types) - {torch.Tensor, torch.nn.Parameter}:
                 return NotImplemented
             result = func(*args, **(kwargs or {}))
             is_product = func.overloadpacket in (aten.mm, aten.addmm, aten.linear, aten.matmul)

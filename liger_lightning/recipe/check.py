@@ -25,7 +25,7 @@ def check(recipe: Recipe, path: Path, notices: Notices) -> str:
 
 
 def summary(plan: Plan, notices: Notices) -> list[str]:
-    recipe, parameters = plan.recipe, list(plan.skeleton.parameters())
+    recipe, parameters = plan.recipe, list(plan.hollow_trainee.parameters())
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     weights = recipe.model.pretrained_model_name_or_path if recipe.model.pretrained else "random weights"
     lines = [f"Notice: {line}" for line in notices.lines()]
@@ -33,6 +33,9 @@ def summary(plan: Plan, notices: Notices) -> list[str]:
         f"Model: {plan.config.model_type} ({recipe.load_path or weights}), "
         f"{sum(parameter.numel() for parameter in parameters):,} parameters, {trained:,} trained"
     )
+    if recipe.objective:
+        given = [f"{key} {value}" for key, value in vars(recipe.objective).items() if value is not None]
+        lines.append(f"Objective: {', '.join(given).removeprefix('name ')}")
     lines += _data("Train", plan.train, recipe.train_loader.dataset.max_seq_len)
     if plan.eval and recipe.eval_loader:
         lines += _data("Eval", plan.eval, recipe.eval_loader.dataset.max_seq_len)
@@ -52,7 +55,7 @@ def _data(title: str, feed: Feed, capacity: int | None) -> list[str]:
     tokens = int(feed.lengths.sum())
     line = (
         f"{title}: {len(feed.lengths):,} examples, {tokens:,} tokens, "
-        f"{feed.row_supervised.sum():,} supervised, longest {feed.lengths.max():,}"
+        f"{feed.row_supervised.sum():,} supervised, longest {feed.longest:,}"
     )
     if feed.packed and capacity:
         unused = 1 - tokens / (len(feed) * capacity)
@@ -76,7 +79,7 @@ def _padding(plan: Plan) -> str:
 
 
 def _example(plan: Plan) -> str:
-    ids, targets = plan.train.sets[0][0]
+    ids, targets = plan.train.sets[0].sequence(0)
     text = ""
     for supervised, run in itertools.groupby(
         zip(ids.tolist(), targets, strict=True), key=lambda token: token[1]

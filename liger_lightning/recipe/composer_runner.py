@@ -16,7 +16,7 @@ from .monitors import build_monitors
 from .session import Batches, Session
 
 # Composer's own counters, which restart on a resume, and what the session records by other names.
-_NOT_RECORDED = re.compile(r"time/(epoch|batch|sample|token)|trainer/|loss/train/|metrics/eval/")
+_NOT_RECORDED = re.compile(r"time/(epoch|batch|sample|token)|trainer/|loss/train/|metrics/")
 
 
 class _Model(composer.ComposerModel):
@@ -25,13 +25,13 @@ class _Model(composer.ComposerModel):
         self.model, self._loss = session.model, session.loss
 
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
-        return {"loss": self._loss(batch)}
+        return {"loss": self._loss(batch, True)}
 
     def loss(self, outputs: dict[str, torch.Tensor], batch: Batch) -> torch.Tensor:
         return outputs["loss"]
 
     def eval_forward(self, batch: Batch, outputs: Any = None) -> dict[str, torch.Tensor]:
-        return outputs or self.forward(batch)
+        return outputs or {"loss": self._loss(batch, False)}
 
 
 class _Recorder(LoggerDestination):
@@ -55,18 +55,12 @@ class _Driver(Callback):
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self._session.seed_step()
 
-    def after_loss(self, state: State, logger: Logger) -> None:
-        self._session.count(state.loss, state.batch, training=True)
-
     def after_train_batch(self, state: State, logger: Logger) -> None:
         # Composer waits for the GPU at the end of each step, which is then idle until the next forward.
         self._batches.prepare_next()
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        logger.log_metrics({"grad_norm": self._session.measure_step()["grad_norm"]})
-
-    def eval_after_forward(self, state: State, logger: Logger) -> None:
-        self._session.count(state.outputs["loss"], state.batch, training=False)
+        logger.log_metrics(self._session.measure_step()[1])
 
     def eval_end(self, state: State, logger: Logger) -> None:
         logger.log_metrics(self._session.end_evaluation())

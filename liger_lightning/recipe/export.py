@@ -1,16 +1,21 @@
 """Writes the finished model as an ordinary Hugging Face folder."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 
 import liger_lightning
 
 from .errors import RecipeError, first_line
+from .objectives.holder import Holder
 from .plan import Plan
 from .storage import atomically
+
+_MEDUSA_FORMAT = 1
 
 
 def export(model: Any, plan: Plan, folder: Path) -> None:
@@ -18,6 +23,9 @@ def export(model: Any, plan: Plan, folder: Path) -> None:
     assert settings
     if plan.liger is not None:
         liger_lightning.revert(model)
+    heads: Any = None
+    if isinstance(model, Holder):
+        model, heads = model.model, model.medusa
     if plan.recipe.model.peft_config is not None and settings.adapters != "apart":
         model = model.merge_and_unload()
     if settings.precision:
@@ -29,11 +37,21 @@ def export(model: Any, plan: Plan, folder: Path) -> None:
         with atomically(folder) as partial:
             model.save_pretrained(partial)
             plan.tokenizer.save_pretrained(partial)
+            if heads:
+                _save_medusa(heads.to(model.dtype), partial / "medusa")
     except (OSError, SafetensorError) as error:
         raise RecipeError(
             f"{folder} could not be written ({first_line(error)}). Free some space; "
             "if the run saved checkpoints, autoresume=true exports the last one."
         ) from None
+
+
+def _save_medusa(heads: torch.nn.ModuleList, folder: Path) -> None:
+    """Under the file and key names of Medusa's own release. The base model is the folder above."""
+    folder.mkdir()
+    save_file(heads.state_dict(), folder / "medusa_lm_head.safetensors", {"format": "pt"})
+    config = {"format_version": _MEDUSA_FORMAT, "medusa_num_heads": len(heads), "medusa_num_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _settle_generation(generation: Any, end_token: int) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -48,7 +49,7 @@ def _unpack(batch: Batch) -> Iterator[Batch]:
         }
 
 
-def add_neftune(model: torch.nn.Module, alpha: float, length: float) -> RemovableHandle:
+def add_neftune(model: Any, alpha: float, length: float) -> RemovableHandle:
     """Uniform noise on the embeddings in training. `length` is the data's mean, not a batch's width."""
 
     def add_noise(module: torch.nn.Module, _: object, embedded: torch.Tensor) -> torch.Tensor:
@@ -57,4 +58,4 @@ def add_neftune(model: torch.nn.Module, alpha: float, length: float) -> Removabl
         bound = alpha / math.sqrt(length * embedded.shape[-1])
         return embedded + torch.empty_like(embedded).uniform_(-bound, bound)
 
-    return model.get_input_embeddings().register_forward_hook(add_noise)  # type: ignore[operator]
+    return model.get_input_embeddings().register_forward_hook(add_noise)

@@ -17,7 +17,7 @@ from .session import Batches, Session
 
 _PRECISIONS = {"amp_bf16": "bf16-mixed", "amp_fp16": "16-mixed", "fp32": "32-true"}
 # The session records these by other names; the run is one epoch to Lightning.
-_NOT_RECORDED = re.compile(r"epoch$|loss/train/|metrics/eval/")
+_NOT_RECORDED = re.compile(r"epoch$|loss/train/|metrics/")
 
 
 class _Module(LightningModule):
@@ -32,16 +32,12 @@ class _Module(LightningModule):
         session, plan = self._session, self._session.plan
         if index % plan.microbatches == 0:
             session.seed_step()
-        loss = session.loss(batch)
-        session.count(loss, batch, training=True)
-        step_total = plan.train.row_supervised[
-            plan.train.rows(session.step, plan.recipe.global_train_batch_size)
-        ].sum()
-        # Lightning divides by the microbatches and DDP by the ranks; this leaves its share of tokens.
-        return loss * (batch["supervised"].sum() * float(plan.microbatches * plan.ranks.count / step_total))
+        # Lightning divides by the microbatches and DDP by the ranks; this leaves its share of the step.
+        share = batch["supervised"].sum() * (plan.microbatches * plan.ranks.count / session.step_weight)
+        return session.loss(batch, True) * share
 
     def validation_step(self, batch: Batch, index: int) -> None:
-        self._session.count(self._session.loss(batch), batch, training=False)
+        self._session.loss(batch, False)
 
     def cpu(self) -> "_Module":
         """Lightning's teardown calls this. The export reads the weights where they are."""
@@ -98,8 +94,8 @@ class _Driver(Callback):
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Batch, index: int
     ) -> None:
         if (index + 1) % self._session.plan.microbatches == 0:
-            measured = self._session.measure_step()
-            self._log(trainer, {"loss/train/total": measured["loss"], "grad_norm": measured["grad_norm"]})
+            loss, metrics = self._session.measure_step()
+            self._log(trainer, {"loss/train/total": loss} | metrics)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._log(trainer, self._session.end_evaluation())

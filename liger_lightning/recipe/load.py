@@ -10,6 +10,7 @@ from typing import Any
 from . import mpt
 from .document import read_document
 from .errors import RecipeError
+from .objectives import settings
 from .parse import Notices, parse
 from .schedule import parse_duration
 from .schema import Loader, Recipe, Source
@@ -40,6 +41,9 @@ def load_recipe(path: Path, overrides: Sequence[str], notices: Notices) -> Recip
     for key in ("train_loader", "eval_loader"):
         if loader := getattr(recipe, key):
             _settle_loader(loader, key, recipe, folder, notices)
+    settings.settle(recipe)
+    if recipe.objective:
+        recipe.objective.teacher = _locate(recipe.objective.teacher, folder)
     _check_optimization(recipe)
     _settle_checkpoints(recipe, folder, notices)
     for key in ("max_duration", "eval_interval", "console_log_interval", "save_interval"):

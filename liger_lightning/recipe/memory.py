@@ -71,8 +71,11 @@ def largest_microbatch(plan: "Plan") -> int:
 
 def estimate(plan: "Plan", microbatch: int, report: Any) -> Estimate:
     fused = report.fused if report else {}
-    parameters = list(plan.skeleton.parameters())
+    parameters = list(plan.hollow_trainee.parameters())
     weights = sum(map(_bytes, parameters))
+    objective, frozen = plan.recipe.objective, 0
+    if plan.teacher or (objective and objective.reference == "copy"):
+        frozen = sum(map(_bytes, (plan.teacher or plan).skeleton.parameters()))
     gradients = sum(_bytes(parameter) for parameter in parameters if parameter.requires_grad)
     optimizer = _STATES[plan.recipe.optimizer.name] * gradients
     head = plan.skeleton.get_output_embeddings().weight
@@ -96,6 +99,10 @@ def estimate(plan: "Plan", microbatch: int, report: Any) -> Estimate:
     if computed < stored and level not in ("mlp", "full"):
         embeddings = {plan.skeleton.get_input_embeddings().weight, head}
         activations += (weights - sum(map(_bytes, embeddings))) // 2
+
+    if objective and objective.train_backbone is False:
+        activations = 0
+    weights += frozen
 
     head_copy = head.numel() * computed if computed < stored else 0
     head_gradient = head.numel() * 4 if head.requires_grad else 0

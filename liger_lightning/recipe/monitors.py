@@ -18,6 +18,7 @@ def build_monitors(session: Session, adapter: ModuleType) -> list[Any]:
     if callbacks.training_guard:
         # What a checkpoint has learnt is unknown, so the guard is told nothing.
         pretrained = None if recipe.load_path or session.step else recipe.model.pretrained
+        pretrained = False if recipe.objective else pretrained  # Its loss is no cross-entropy.
         session.guard = adapter.TrainingGuard(**_given(callbacks.training_guard), pretrained=pretrained)
         monitors.append(session.guard)
     session.adopt(monitors)

@@ -3,9 +3,11 @@
 import copy
 import dataclasses
 import math
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..rewrite.options import Options
@@ -14,6 +16,9 @@ from .data.cache import tokenise
 from .data.feed import Feed
 from .data.sources import open_source
 from .errors import RecipeError, require, unknown_key
+from .objectives.data import reader_and_feed
+from .objectives.holder import Holder
+from .objectives.teachers import Teacher, plan_teacher
 from .parse import Notices
 from .ranks import Ranks
 from .schedule import Schedule
@@ -31,7 +36,27 @@ class Plan:
     train: Feed
     eval: Feed | None
     schedule: Schedule
+    teacher: Teacher | None
     microbatch: int = 1
+
+    @property
+    def classes(self) -> int:
+        return len(self.skeleton.get_output_embeddings().weight)
+
+    def held(self, model: Any) -> torch.nn.Module:
+        """What is trained: the model, in a holder if there is an objective."""
+        return Holder(model, self.recipe.objective) if self.recipe.objective else model
+
+    @cached_property
+    def hollow_trainee(self) -> torch.nn.Module:
+        return self.held(copy.deepcopy(self.skeleton)) if self.recipe.objective else self.skeleton
+
+    def eval_rows(self) -> list[np.ndarray]:
+        """The rows of each batch of an evaluation, for all ranks together."""
+        assert self.eval is not None
+        size = (self.recipe.device_eval_batch_size or self.microbatch) * self.ranks.count
+        count, limit = self.eval.steps_per_epoch(size), self.recipe.eval_subset_num_batches
+        return [self.eval.rows(step + 1, size) for step in range(count if limit < 0 else min(count, limit))]
 
     @property
     def rows_per_rank(self) -> int:
@@ -78,14 +103,20 @@ def make_plan(recipe: Recipe, folder: Path, ranks: Ranks, notices: Notices) -> P
     with torch.device("meta"):
         skeleton = models.add_adapters(base, recipe.model.peft_config)
     tokenizer = models.load_tokenizer(recipe)
+    objective, teacher, classes = recipe.objective, None, len(base.get_output_embeddings().weight)
+    if objective and objective.teacher:
+        teacher = plan_teacher(objective.teacher, recipe, tokenizer, classes)
+    read, feed_class = reader_and_feed(objective, tokenizer, classes)
 
     def feed(key: str, loader: Loader) -> Feed:
         dataset = loader.dataset
         opened = [open_source(source, f"{key}.dataset", folder, notices) for source in dataset.sources]
-        sets = [tokenise(source, dataset, tokenizer) for source in opened]
+        sets = [tokenise(source, read, dataset, tokenizer) for source in opened]
         # Padding is masked out, so any real token will do, and every tokenizer here has this one.
-        made = Feed(sets, loader, recipe.seed, pad_id=tokenizer.eos_token_id)
+        made = feed_class(sets, loader, recipe.seed, pad_id=tokenizer.eos_token_id)
         _check_fit(made, config, base.get_input_embeddings().num_embeddings)
+        if teacher and (limit := _positions(teacher.config)[1]) and limit < made.longest:
+            raise RecipeError(f"`objective.teacher` has {limit:,} positions. Lower `max_seq_len` to that.")
         ratio, reached = dataset.packing_ratio, len(made.lengths) / len(made)
         if isinstance(ratio, float) and len(made) > math.ceil(len(made.lengths) / ratio):
             notices.add(f"{key}.dataset.packing_ratio", f"only {reached:.1f} whole examples fit a row")
@@ -101,7 +132,7 @@ def make_plan(recipe: Recipe, folder: Path, ranks: Ranks, notices: Notices) -> P
         )
     if schedule.warmup >= schedule.steps:
         notices.add("scheduler.t_warmup", f"the run's {schedule.steps} steps end before the rate peaks")
-    plan = Plan(recipe, ranks, config, tokenizer, skeleton, liger, train, evaluation, schedule)
+    plan = Plan(recipe, ranks, config, tokenizer, skeleton, liger, train, evaluation, schedule, teacher)
     if plan.checkpoints_activations and not base.supports_gradient_checkpointing:
         raise RecipeError("this model cannot honour `fsdp_config.activation_checkpointing`. Set it to false.")
     if liger and (liger.get("strict") or "backend" in liger):
@@ -129,6 +160,12 @@ def _liger_options(recipe: Recipe, notices: Notices) -> dict[str, Any] | None:
     return options
 
 
+def _positions(config: Any) -> tuple[str, int]:
+    """The setting that limits a sequence's length, and its value; 0 for no limit."""
+    key = "max_seq_len" if config.model_type == "mpt" else "max_position_embeddings"
+    return key, max(getattr(config, key, None) or 0, 0)
+
+
 def _check_fit(feed: Feed, config: Any, vocabulary: int) -> None:
     largest = max(tokenised.counts.largest_id for tokenised in feed.sets)
     if largest >= vocabulary:
@@ -136,10 +173,9 @@ def _check_fit(feed: Feed, config: Any, vocabulary: int) -> None:
             f"the tokenizer gives the id {largest:,}, but the model has {vocabulary:,} embeddings. Use the "
             "model's own tokenizer, or with random weights raise `model.config_overrides.vocab_size`."
         )
-    key = "max_seq_len" if config.model_type == "mpt" else "max_position_embeddings"
-    longest = (feed.row_lengths if config.model_type == "mpt" else feed.lengths).max()
-    limit = getattr(config, key, None)
-    if limit and 0 < limit < longest:
+    key, limit = _positions(config)
+    longest = feed.row_lengths.max() if config.model_type == "mpt" and feed.packed else feed.longest
+    if limit and limit < longest:
         raise RecipeError(
             f"a row has {longest:,} tokens, but the model has {limit:,} positions. "
             f"Lower `max_seq_len`, or raise `model.config_overrides.{key}`."

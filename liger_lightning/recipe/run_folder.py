@@ -64,7 +64,8 @@ class RunFolder:
                 "or replace it with save_overwrite=true."
             )
         doomed = [(self.path / "hf").resolve(), *map(Path.resolve, self.checkpoints.all())]
-        for source in (recipe.load_path, recipe.model.pretrained_model_name_or_path, recipe.tokenizer.name):
+        sources = recipe.load_path, recipe.model.pretrained_model_name_or_path, recipe.tokenizer.name
+        for source in (*sources, recipe.objective.teacher if recipe.objective else None):
             if source and Path(source).resolve() in doomed:
                 raise RecipeError(
                     f"this run starts from {source}, and would delete it. Choose another `run_dir`."

@@ -67,6 +67,9 @@ class Columns(Section):
     response: str | None = None
     messages: str | None = None
     text: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    label: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -148,6 +151,29 @@ class Scheduler(Section):
     t_warmup: Duration | None = None
     t_max: Duration | None = None
     alpha_f: NonNegative | None = None
+
+
+@dataclass(kw_only=True)
+class Objective(Section):
+    name: Literal["dpo", "orpo", "simpo", "cpo", "kto", "distill", "medusa"]
+    beta: Positive | None = None
+    loss_type: Literal["sigmoid", "ipo", "hinge"] | None = None
+    gamma: NonNegative | None = None
+    lm_loss_weight: NonNegative | None = None
+    desirable_weight: Positive | None = None
+    undesirable_weight: Positive | None = None
+    reference: Literal["copy", "adapters_off", "precomputed"] | None = None
+
+    teacher: str | None = None
+    kind: Literal["forward_kl", "reverse_kl", "jsd", "tv"] | None = None
+    temperature: Positive | None = None
+    combine: Literal["weighted", "lowest_ce"] | None = None
+    teacher_weights: list[NonNegative] | None = None
+
+    heads: Annotated[int, Within("a whole number from 1 to 64", 1, 64)] | None = None
+    decay: Positive | None = None
+    train_backbone: bool | None = None
+    heads_weight: Positive | None = None
 
 
 @dataclass(kw_only=True)
@@ -297,6 +323,7 @@ class Recipe(Section):
     tokenizer: Tokenizer = field(default_factory=Tokenizer)
     train_loader: Loader
     eval_loader: Loader | None = None
+    objective: Objective | None = None
 
     optimizer: Optimizer
     scheduler: Scheduler = field(default_factory=lambda: Scheduler(name="constant"))
@@ -341,7 +368,6 @@ class Recipe(Section):
     }
     LACKING: ClassVar[Reasons] = {
         **dict.fromkeys(["icl_tasks", "icl_tasks_str", "eval_gauntlet", "eval_gauntlet_str"], _NO_ICL),
-        "objective": "Recipes train on next-token cross-entropy only: remove the key.",
         "eval_loaders": "Give one `eval_loader`; its `dataset.mix` can hold several sets.",
         "tp_config": "Tensor parallelism does not run here: remove the key.",
         "compile_config": "Remove it: `algorithms: {liger: {}}` fuses the model with no compile step.",

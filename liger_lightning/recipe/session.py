@@ -18,11 +18,14 @@ from .data.feed import Batch
 from .errors import RecipeError, Terminated
 from .forward import mean_loss
 from .fsdp import ShardedModel
+from .objectives.base import Cohort, Loss
+from .objectives.holder import Holder
 from .optimizers import build_optimizer
 from .pieces import whole
 from .plan import Plan
 from .resume import signature
 from .run_folder import RunFolder
+from .tally import Tally
 
 
 class Batches:
@@ -54,8 +57,10 @@ class Session:
         sharded: ShardedModel | None,
         folder: RunFolder,
         progress: dict | None,
+        objective: Loss | None,
     ) -> None:
         self.plan, self.model, self.sharded, self.folder = plan, model, sharded, folder
+        self._objective = objective
         self.optimizer = build_optimizer(plan.recipe, model)
         self.first_step = self.step = progress["step"] if progress else 0
         self._scaler_state = progress["scaler"] if progress else None
@@ -72,8 +77,9 @@ class Session:
         self._monitor_states = progress["monitors"] if progress else {}
         self._scaler: Any = None
         self._record: dict[str, Any] = {}
-        # Summed loss and supervised tokens, of the step and of the evaluation in progress.
-        self._sums = torch.zeros(2, 2, dtype=torch.float64, device=plan.ranks.device)
+        # Of the step (True) and of the evaluation (False) in progress.
+        self._tallies = {True: Tally(), False: Tally()}
+        self._cohorts: dict[bool, Cohort] = {}
         self._findings_written = 0
         self._stop_asked = self._stopping = False  # On this rank; on any rank.
         self._bar: tqdm.tqdm | None = None
@@ -88,27 +94,46 @@ class Session:
 
     def step_rows(self, step: int) -> np.ndarray:
         """This rank's share."""
-        ranks = self.plan.ranks
-        return self.plan.train.rows(step, self.plan.recipe.global_train_batch_size)[ranks.rank :: ranks.count]
+        return self._own(self.plan.train.rows(step, self.plan.recipe.global_train_batch_size))
+
+    def _own(self, rows: np.ndarray) -> np.ndarray:
+        return rows[self.plan.ranks.rank :: self.plan.ranks.count]
 
     def eval_batches(self) -> Batches:
-        plan, feed = self.plan, self.plan.eval
+        feed, rows = self.plan.eval, self.plan.eval_rows()
         assert feed is not None
-        size = (plan.recipe.device_eval_batch_size or plan.microbatch) * plan.ranks.count
-        count, limit = feed.steps_per_epoch(size), plan.recipe.eval_subset_num_batches
-        return Batches(
-            lambda index: feed.collate(feed.rows(index + 1, size)[plan.ranks.rank :: plan.ranks.count]),
-            count if limit < 0 else min(count, limit),
-        )
+        return Batches(lambda index: feed.collate(self._own(rows[index])), len(rows))
 
     @property
     def evaluates_first(self) -> bool:
         return self.plan.eval is not None and self.plan.recipe.eval_first and self.step == 0
 
-    def loss(self, batch: Batch) -> torch.Tensor:
-        report = self.liger and self.liger.report
-        isolates = bool(report and report.fused.get("unpad"))
-        return mean_loss(self.model, batch, isolates, self.plan.ranks if self.sharded else None)
+    def loss(self, batch: Batch, training: bool) -> torch.Tensor:
+        """The microbatch's mean, which is also counted towards the step's or the evaluation's."""
+        weight = batch["supervised"].sum()
+        if self._objective is None:
+            report = self.liger and self.liger.report
+            isolates = bool(report and report.fused.get("unpad"))
+            loss = mean_loss(self.model, batch, isolates, self.plan.ranks if self.sharded else None)
+        else:
+            loss = self.model(partial(self._objective_loss, self._objective, batch, training, weight > 0))
+        self._tallies[training].add("loss", loss, weight)
+        return loss
+
+    def _objective_loss(
+        self, objective: Loss, batch: Batch, training: bool, counts: torch.Tensor, holder: Holder
+    ) -> torch.Tensor:
+        if not training and False not in self._cohorts:
+            self._cohorts[False] = Cohort(self.plan.eval, np.concatenate(self.plan.eval_rows()))
+        outcome = objective(holder, batch, self._cohorts[training])
+        for name, mean in outcome.terms.items():
+            self._tallies[training].add(name, mean, outcome.counts[name] * counts)
+        return outcome.loss
+
+    @property
+    def step_weight(self) -> int:
+        """How many items the step's loss is a mean over."""
+        return int(self.plan.train.row_weights(self._cohorts[True].rows).sum())
 
     def start(self, scaler: Any) -> None:
         """Call once the trainer has set its own signal handlers, which would stop without saving."""
@@ -136,7 +161,8 @@ class Session:
         for group in self.optimizer.param_groups:
             group["lr"] = self._record["learning_rate"]
         self.optimizer.grad_norm = None
-        self._sums[0].zero_()
+        rows = self.plan.train.rows(self.step, self.plan.recipe.global_train_batch_size)
+        self._cohorts[True] = Cohort(self.plan.train, rows)
 
     def seed_step(self) -> None:
         """Dropout and noise depend on the step alone, so a checkpoint needs no random state."""
@@ -147,33 +173,28 @@ class Session:
             torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         ).manual_seed(seed)
 
-    def count(self, loss: torch.Tensor, batch: Batch, training: bool) -> None:
-        supervised = batch["supervised"].sum().double()
-        self._sums[0 if training else 1] += torch.stack([loss.detach().double() * supervised, supervised])
-
     def note(self, metrics: Mapping[str, Any]) -> None:
         self._record.update({name: float(value) for name, value in metrics.items()})
 
     def end_evaluation(self) -> dict[str, float]:
         """The metrics for the trainer's loggers, under llm-foundry's names."""
-        total, count = self.plan.ranks.total(self._sums[1])
-        self._sums[1].zero_()
-        loss = self._record["eval_loss" if self.step else "initial_eval_loss"] = total / count
+        means, _ = self._tallies[False].take(self.plan.ranks)
+        self._cohorts.pop(False, None)
+        self._record |= {f"{'' if self.step else 'initial_'}eval_{name}": x for name, x in means.items()}
+        loss = means["loss"]
         self.say(f"step {self.step}: held-out loss {loss:.4f}")
-        perplexity = math.exp(min(loss, 700))
-        return {"metrics/eval/LanguageCrossEntropy": loss, "metrics/eval/LanguagePerplexity": perplexity}
+        if self._objective is None:
+            means = {"LanguageCrossEntropy": loss, "LanguagePerplexity": math.exp(min(loss, 700))}
+        return {f"metrics/eval/{name}": mean for name, mean in means.items()}
 
-    def measure_step(self) -> dict[str, float]:
-        """After the update: the step's loss over all ranks, and its gradient norm."""
-        total, count, stops = self.plan.ranks.total(
-            torch.cat([self._sums[0], self._sums.new_tensor([self._stop_asked])])
-        )
-        self._stopping = stops > 0
+    def measure_step(self) -> tuple[float, dict[str, float]]:
+        """After the update: the step's loss over all ranks, and the other metrics for the loggers."""
+        means, self._stopping = self._tallies[True].take(self.plan.ranks, self._stop_asked)
+        loss = means.pop("loss")
         # None where fp16 overflowed and the scaler skipped the update.
         norm = math.inf if self.optimizer.grad_norm is None else float(self.optimizer.grad_norm)
-        measured = {"loss": total / count, "grad_norm": norm}
-        self._record = measured | self._record
-        return measured
+        self._record = {"loss": loss, "grad_norm": norm} | means | self._record
+        return loss, {"grad_norm": norm} | {f"metrics/train/{name}": mean for name, mean in means.items()}
 
     def finish_step(self) -> None:
         """After evaluation and logging: record the step, then save, so that no saved step lacks its row."""

@@ -11,6 +11,7 @@ from .check import summary
 from .errors import RecipeError
 from .export import export
 from .forward import add_neftune
+from .objectives.build import build_objective
 from .parse import Notices
 from .plan import Plan, check_setting, make_plan
 from .ranks import Ranks
@@ -61,13 +62,15 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
 def _run(plan: Plan, folder: RunFolder, start: Path | None) -> None:
     recipe, ranks = plan.recipe, plan.ranks
     progress = read_progress(plan, start)
-    session = Session(plan, *build_trainee(plan, progress), folder, progress)
+    objective = build_objective(plan, progress["step"] if progress else 0)
+    session = Session(plan, *build_trainee(plan, progress), folder, progress, objective)
     ranks.on_main(lambda: folder.open(start, session.step))
     if progress:
         session.say(f"Resuming after step {session.step}, from {progress['path']}")
     del progress
     if neftune := recipe.algorithms.neftune:
-        add_neftune(session.model, neftune.alpha, float(plan.train.lengths.mean()))
+        length = float(plan.train.lengths.mean()) / plan.train.sets[0].sequences
+        add_neftune(session.model.model if objective else session.model, neftune.alpha, length)
     try:
         if session.step < plan.schedule.steps:
             importlib.import_module(f"{__package__}.{recipe.trainer}_runner").fit(session)

@@ -18,6 +18,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_map_only
 
 from ..ops._criterion import Criterion
+from ..ops._head import Head
 from ..ops._precision import product
 from .head_call import HeadCall
 
@@ -209,6 +210,15 @@ class LazyLogits(Tensor):
                 )
             loss = scores.loss
         return loss if torch.is_autocast_enabled(self.device.type) else loss.to(self.dtype)
+
+    def as_head(self) -> Head | None:
+        """The head that makes these logits from the hidden states as they are, if one does."""
+        call, shaping = self.call, self.recipe.criterion()
+        if self.built is not None or not self.recipe.all_rows or self.shape[:-1] != call.hidden.shape[:-1]:
+            return None
+        if self.requires_grad and not self._gradient_is_as_recorded():
+            return None
+        return Head(call.weight, call.bias, shaping.logit_scale, shaping.softcap)
 
     def was_scored_on(self, target: Tensor) -> bool:
         """Whether the fused loss has seen these very rows and targets."""

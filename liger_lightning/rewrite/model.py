@@ -60,11 +60,12 @@ class FusedModel:
             warnings.warn(f"liger_lightning: {message}", stacklevel=2)
 
     @torch._disable_dynamo
-    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, model: Any, /, *args: Any, liger_targets: Tensor | None = None, **kwargs: Any) -> Any:
+        """`liger_targets` stands for labels, shifted, that the caller is going to score itself."""
         if len(args) > len(self.names) or kwargs.keys() & self.names[: len(args)]:
             return original(model, *args, **kwargs)
         kwargs = dict(zip(self.names, args, strict=False)) | kwargs
-        labelled = kwargs.get("labels") is not None
+        labelled = kwargs.get("labels") is not None or liger_targets is not None
         cached = kwargs.get("use_cache") or any(kwargs.get(name) is not None for name in _CACHES)
         if cached and not labelled:
             return original(model, **kwargs)
@@ -72,10 +73,9 @@ class FusedModel:
             check, self.before_next_batch = self.before_next_batch, None
             check(model, kwargs)
 
-        watched = self.stack is not None and self.stack.is_watched(
-            model
-        )  # Before the wait, while the GPU is busy.
-        batch = self._survey(model, kwargs, labelled)
+        # Before the wait, while the GPU is busy.
+        watched = self.stack is not None and self.stack.is_watched(model)
+        batch = self._survey(model, kwargs, labelled, liger_targets)
         if batch is not None:
             if not cached and not batch.jumps and (labelled or batch.packed) and "use_cache" in self.names:
                 kwargs["use_cache"] = False
@@ -99,7 +99,9 @@ class FusedModel:
             return nullcontext([])
         return head.deferring(module, self.options.backend, None if batch is None else batch.targets)
 
-    def _survey(self, model: Any, kwargs: dict[str, Any], labelled: bool) -> Survey | None:
+    def _survey(
+        self, model: Any, kwargs: dict[str, Any], labelled: bool, targets: Tensor | None
+    ) -> Survey | None:
         inputs, mask, positions = _inputs(kwargs), kwargs.get("attention_mask"), kwargs.get("position_ids")
         if inputs is None or inputs.ndim < 2 or not inputs.numel() or inputs.is_meta:
             return None
@@ -111,11 +113,10 @@ class FusedModel:
         returns_cache = kwargs.get("use_cache") is None and _configured(model, "use_cache")
         if not labelled and (self.stack is None or (returns_cache and positions is None)):
             return None
-        targets = None
         every_row = type(kept := kwargs.get("logits_to_keep", 0)) is int and kept == 0
         # Where the layout needs nothing from the device, the loss counts its targets itself. Waiting there
         # instead lets the host run ahead through the layers.
-        waits = mask is not None or positions is not None
+        waits = targets is None and (mask is not None or positions is not None)
         if waits and labelled and every_row and "ignore_index" not in kwargs and self._has_usual_loss(model):
             targets = kwargs.get("shift_labels")
             targets = F.pad(kwargs["labels"][..., 1:], (0, 1), value=-100) if targets is None else targets

@@ -20,6 +20,7 @@ _HARMLESS_HOOKS = (
     "deepspeed.runtime.zero",
     "composer.distributed",
     "composer.trainer",
+    "liger_lightning.rewrite",
 )
 
 

@@ -34,6 +34,7 @@ TINY = {
     },
 }
 TINY["qwen2"] = TINY["llama"] | {"num_key_value_heads": 1}
+TINY["granite"] = TINY["llama"] | {"logits_scaling": 0.25}
 
 
 def shared(path):
@@ -46,11 +47,10 @@ def tokenizer():
     return transformers.AutoTokenizer.from_pretrained(TOKENIZER)
 
 
-def save_tiny_model(folder, kind):
+def save_tiny_model(folder, kind, **settings):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        kind, vocab_size=512, bos_token_id=0, eos_token_id=1, **TINY[kind]
-    )
+    settings = {"vocab_size": 512, "bos_token_id": 0, "eos_token_id": 1} | TINY[kind] | settings
+    config = transformers.AutoConfig.for_model(kind, **settings)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder

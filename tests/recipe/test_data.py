@@ -206,14 +206,14 @@ def test_sets_are_mixed_by_weight_and_none_loses_a_row(work):
 
 
 def test_a_packed_run_sees_each_example_once_an_epoch_and_ends_its_schedule(work, trainer, monkeypatch):
-    seen, count = Counter(), Session.count
+    seen, loss = Counter(), Session.loss
 
-    def record(session, loss, batch, training):
+    def record(session, batch, training):
         if batch["supervised"].sum():
             seen.update(map(tuple, batch["input_ids"][batch["attention_mask"].bool()].view(-1, 8).tolist()))
-        count(session, loss, batch, training)
+        return loss(session, batch, training)
 
-    monkeypatch.setattr(Session, "count", record)
+    monkeypatch.setattr(Session, "loss", record)
     rows = work.write("eights.jsonl", [{"prompt": f"{n:03}", "response": "xxx"} for n in range(100)])
     run = work.train(
         data(rows),

@@ -86,7 +86,6 @@ def test_variables_anchors_overrides_and_old_spellings(work):
         ("seed=${seed}", "itself"),
         ("seed", "not key=value"),
         ("seed=[1", "override of `seed`"),
-        ("objective.name=dpo", "`objective` is not supported"),
         ("icl_tasks=tasks.yaml", "In-context evaluations"),
         ("train_loader.dataset.remote=s3://bucket", "MDS streams"),
         ("model.name=hf_t5", "Encoder-decoder"),
@@ -212,6 +211,7 @@ def test_each_shipped_recipe_trains_when_shrunk(work, trainer, name):
         "global_train_batch_size=2",
         "max_duration=2ba",
         f"trainer={trainer}",
+        *[f"objective.teacher={work.path / 'model'}"] * (name == "distill.yaml"),
         recipe=name,
         short=False,
     )

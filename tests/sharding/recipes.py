@@ -15,7 +15,7 @@ from liger_lightning.recipe import fsdp, train
 from liger_lightning.recipe.load import load_recipe
 from liger_lightning.recipe.parse import Notices
 from tests.accuracy import DEVICE, distance
-from tests.recipe import support
+from tests.recipe import objectives, support
 from tests.recipe.support import IN_ORDER, SHORT, SMOKE, UNEVEN, column
 
 TRAINERS = [name for name in ("lightning", "composer") if importlib.util.find_spec(name)]
@@ -65,29 +65,44 @@ def run_alone(folder, *settings):
 
 
 def assert_same_run(folder, ours, theirs, tolerance):
-    for name in ("loss", "grad_norm", "eval_loss", "initial_eval_loss"):
+    for name in ("loss", "grad_norm", "eval_loss", "initial_eval_loss", "lm_loss", "head_2_loss"):
         assert column(ours, name) == pytest.approx(column(theirs, name), rel=tolerance), name
     assert column(ours, "step") == [1, 2, 3]
     start = load_file(folder / "model/model.safetensors")
     weights, expected = support.weights(ours), support.weights(theirs)
     assert weights.keys() == expected.keys() == start.keys()
+    if (ours / "hf/medusa").exists():
+        heads = [load_file(run / "hf/medusa/medusa_lm_head.safetensors") for run in (ours, theirs)]
+        start |= {name: start["lm_head.weight"] if name.endswith("1.weight") else 0 for name in heads[0]}
+        weights, expected = weights | heads[0], expected | heads[1]
     updates = [torch.cat([(x[name] - start[name]).flatten() for name in start]) for x in (weights, expected)]
     assert updates[1].any() and distance(*updates) < 10 * tolerance, distance(*updates)
     exported = transformers.AutoModelForCausalLM.from_pretrained(ours / "hf")
     assert exported.generation_config.max_new_tokens == 7
 
 
-def straight(name, trainer, version, *extra, family="llama", sharded=(), tolerance=1e-4):
+def straight(name, trainer, version, *extra, family="llama", sharded=(), tolerance=1e-4, eval_rows=None):
     folder = Path(name.replace(" ", "-")).absolute()
     settings = [*prepare(folder, family), *extra]
-    settings += [f"eval_loader.dataset.hf_name={folder}/rows.jsonl", "eval_first=true", "eval_interval=2ba"]
-    settings += ["eval_subset_num_batches=1"]
+    settings += [f"eval_loader.dataset.hf_name={eval_rows or folder / 'rows.jsonl'}", "eval_first=true"]
+    settings += ["eval_interval=2ba", "eval_subset_num_batches=1"]
     with mock.patch.object(fsdp.ShardedModel, "__init__", watched_init(version)):
         ours = run(
             folder / "two", *settings, f"trainer={trainer}", f"fsdp_config.version={version}", *sharded
         )
     alone = run_alone(folder / "one", *settings, "algorithms.liger=false", "device_eval_batch_size=2")
     assert_same_run(folder, ours, alone, tolerance)
+
+
+def with_objective(name, trainer, version, objective, *extra, **settings):
+    folder = Path(name.replace(" ", "-") + "-data").absolute()
+    if dist.get_rank() == 0:
+        listed = objectives.rows_for(objective)
+        support.Workspace(folder, None).write("rows.jsonl", [*listed, *listed[1:3]])
+        objectives.save_teacher(folder / "teacher")
+    extra = [f"objective.name={objective}", support.data(folder / "rows.jsonl"), *extra]
+    extra += [f"objective.teacher={folder}/teacher"] * (objective == "distill")
+    straight(name, trainer, version, *extra, eval_rows=folder / "rows.jsonl", **settings)
 
 
 def watched_init(version):
@@ -146,9 +161,22 @@ case("fsdp2 lion", straight, TRAINERS[-1], 2, *_LION, sharded=_CHECKPOINTED, tol
 case("fsdp2 packed", straight, TRAINERS[-1], 2, *_UNFUSED)
 case("fsdp1 packed", straight, "lightning", 1, *PACKED, sharded=_CHECKPOINTED)
 case("fsdp1 tied", straight, TRAINERS[-1], 1, family="mpt")
+for _version, _first, _second in ((1, TRAINERS[-1], "lightning"), (2, "lightning", TRAINERS[-1])):
+    _name = f"objective fsdp{_version}"
+    case(f"{_name} dpo", with_objective, _first, _version, "dpo")
+    case(f"{_name} kto", with_objective, _second, _version, "kto", LORA, "optimizer.lr=1e-2")
+    case(f"{_name} distill", with_objective, _first, _version, "distill")
+    _medusa = ["objective.heads=2", f"objective.train_backbone={_version == 2}"]
+    case(f"{_name} medusa", with_objective, _second, _version, "medusa", *_medusa)
+_DDP = ["fsdp_config.sharding_strategy=NO_SHARD"]
+case("objective fsdp2 precomputed", with_objective, "lightning", 2, "dpo", "objective.reference=precomputed")
+case("objective ddp kto", with_objective, TRAINERS[-1], 2, "kto", "optimizer.lr=1e-2", sharded=_DDP)
+case("objective ddp orpo", with_objective, "lightning", 2, "orpo", sharded=_DDP)
 case("resumed", resumed)
 case("resumed lora", resumed, LORA)
 for _version in (1, 2) if DEVICE == "cuda" else ():
     for _trainer, _mixed in zip(TRAINERS, ("DEFAULT", "PURE"), strict=False):
         _bf16 = ["precision=amp_bf16", f"fsdp_config.mixed_precision={_mixed}"]
         case(f"bf16 {_trainer} {_version}", straight, _trainer, _version, sharded=_bf16, tolerance=2e-2)
+    _half = {"sharded": ["precision=amp_bf16"], "tolerance": 2e-2}
+    case(f"bf16 distill {_version}", with_objective, "lightning", _version, "distill", **_half)

@@ -12,6 +12,7 @@ LAUNCHES = [
 ]
 LAUNCHES += [(f"under_{trainer}", part) for trainer in ("lightning", "composer") for part in ("ddp", "bf16")]
 LAUNCHES += [("recipes", part) for part in ("fsdp1", "fsdp2", "resumed", "bf16")]
+LAUNCHES += [("recipes", f"objective {part}") for part in ("fsdp1", "fsdp2", "ddp")]
 
 
 @pytest.mark.skipif(ON_GPU, reason="the launches that share the GPU run these cases")

@@ -9,12 +9,14 @@ import numpy as np
 from ..errors import RecipeError, first_line
 from ..schema import Dataset
 from .files import MAX_ROW_CHARACTERS, TOO_LONG
-from .formats import Conversation, Example, Pair
+from .formats import Conversation, Example, Pair, Tokens
 
 Encoded = tuple[list[int], np.ndarray]
 
 
 def characters(example: Example) -> int:
+    if isinstance(example, Tokens):
+        return len(example.ids)
     if isinstance(example, list):
         return sum(len(message["content"]) for message in example)
     return sum(map(len, example)) if isinstance(example, Pair) else len(example)
@@ -36,10 +38,13 @@ class Encoder:
         for where, example in batch:
             if characters(example) > MAX_ROW_CHARACTERS:
                 raise RecipeError(f"{where}: {TOO_LONG}")
-            if not isinstance(example, list):
+            if isinstance(example, Pair | str):
                 texts += example if isinstance(example, Pair) else ("", example)
         pieces = iter(self._ids(texts))
         for where, example in batch:
+            if isinstance(example, Tokens):
+                yield example.ids, example.targets
+                continue
             if not isinstance(example, list):
                 yield self._join(next(pieces), next(pieces))
                 continue

@@ -15,6 +15,8 @@ IGNORED = -100
 _MAX_REPEATS = 1000
 
 Batch = dict[str, torch.Tensor]
+Encoded = tuple[np.ndarray, np.ndarray]  # Token ids, and which are targets.
+Rows = Sequence[int] | np.ndarray
 
 
 class Feed:
@@ -23,12 +25,13 @@ class Feed:
     def __init__(self, sets: list[Tokenised], loader: Loader, seed: int, pad_id: int) -> None:
         dataset = loader.dataset
         self.sets, self._loader, self._pad_id = sets, loader, pad_id
-        self._seed = seed if dataset.shuffle_seed is None else dataset.shuffle_seed
-        self.picks = _mix(sets, [source.weight for source in dataset.mix], self._seed)
+        self.seed = seed if dataset.shuffle_seed is None else dataset.shuffle_seed
+        self.picks = _mix(sets, [source.weight for source in dataset.mix], self.seed)
         self._set_of = np.repeat(np.arange(len(sets)), [len(picks) for picks in self.picks])
         self._index_of = np.concatenate(self.picks)
         chosen = list(zip(sets, self.picks, strict=True))
         self.lengths = np.concatenate([tokenised.lengths[picks] for tokenised, picks in chosen])
+        self.longest = max(tokenised.longest for tokenised in sets)
         supervised = np.concatenate([tokenised.supervised[picks] for tokenised, picks in chosen])
 
         self.packed = dataset.packing_ratio not in (None, 1)
@@ -55,28 +58,35 @@ class Feed:
             order = np.arange(len(self))
             if self._loader.dataset.shuffle:
                 # RandomState, because numpy promises that its stream never changes.
-                np.random.RandomState([self._seed, epoch]).shuffle(order)
+                np.random.RandomState([self.seed, epoch]).shuffle(order)
             self._order = (epoch, order)
         return self._order[1][index * batch_size : (index + 1) * batch_size]
 
-    def examples(self, row: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    def place(self, example: int) -> tuple[Tokenised, int]:
+        return self.sets[self._set_of[example]], self._index_of[example]
+
+    def examples(self, row: int) -> list[Encoded]:
         members = self._members[self._bounds[row] : self._bounds[row + 1]]
-        return [self.sets[self._set_of[member]][self._index_of[member]] for member in members]
+        return [tokenised.sequence(index) for tokenised, index in map(self.place, members)]
 
-    def collate(self, rows: Sequence[int] | np.ndarray) -> Batch:
-        """Right-padded tensors. `supervised` is each row's weight in the loss.
+    def row_weights(self, rows: Rows) -> np.ndarray:
+        """How many of the items that the loss is a mean over each row has."""
+        return self.row_supervised[np.asarray(rows, dtype=np.int64)]
 
-        No rows give a two-token row of weight 0, with which a rank that has run out keeps in step.
-        """
-        filler = [(np.full(2, self._pad_id), np.array([False, True]))]
-        contents = [self.examples(row) for row in rows] or [filler]
+    def collate(self, rows: Rows) -> Batch:
+        """`supervised` is each row's weight in the loss. A rank that has run out gets a row of weight 0."""
+        weights = self.row_weights(rows) if len(rows) else np.zeros(1, dtype=np.int64)
+        return self.pad([self.examples(row) for row in rows]) | {"supervised": torch.from_numpy(weights)}
+
+    def pad(self, contents: list[list[Encoded]]) -> Batch:
+        """Right-padded tensors. No rows give one of two tokens, with which a rank keeps in step."""
+        contents = contents or [[(np.full(2, self._pad_id), np.array([False, True]))]]
         shape = (len(contents), max(sum(len(ids) for ids, _ in row) for row in contents))
         batch = {
             "input_ids": np.full(shape, self._pad_id, dtype=np.int64),
             "attention_mask": np.zeros(shape, dtype=np.int64),
             "labels": np.full(shape, IGNORED, dtype=np.int64),
             "position_ids": np.zeros(shape, dtype=np.int64),
-            "supervised": self.row_supervised[rows] if len(rows) else np.zeros(1, dtype=np.int64),
         }
         for index, row in enumerate(contents):
             start = 0
@@ -97,10 +107,12 @@ def split_batch(batch: Batch, size: int) -> list[Batch]:
     parts = []
     for start in range(0, len(batch["input_ids"]), size):
         rows = slice(start, start + size)
-        width = int(batch["attention_mask"][rows].sum(1).max())
-        parts.append(
-            {k: (v[rows, :width] if v.ndim == 2 else v[rows]).contiguous() for k, v in batch.items()}
-        )
+        widths = {name: int(x[rows].sum(1).max()) for name, x in batch.items() if "attention_mask" in name}
+        part = {}
+        for name, values in batch.items():
+            width = widths["rejected_attention_mask" if name.startswith("rejected_") else "attention_mask"]
+            part[name] = (values[rows, :width] if values.ndim > 1 else values[rows]).contiguous()
+        parts.append(part)
     return parts
 
 

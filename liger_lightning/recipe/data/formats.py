@@ -2,8 +2,12 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..errors import RecipeError
 from ..schema import Source
@@ -18,6 +22,20 @@ _LAYOUTS = [
     ("instruction", "output"),  # Alpaca
     ("instruction", "response"),  # Dolly
 ]
+_MAPPINGS = (
+    "prompt response",
+    "messages",
+    "text",
+    "prompt chosen rejected",
+    "chosen rejected",
+    "prompt response label",
+)
+# Columns that only an objective reads, and which.
+_FOR_OBJECTIVES = {
+    ("chosen", "rejected"): "`objective.name` to dpo, orpo, simpo or cpo",
+    ("per_step_logits", "per_step_indices"): "`objective: {name: distill}`, with no `teacher`",
+}
+_TURNS_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:')
 _ROLES = {
     "system": "system",
     "user": "user",
@@ -33,8 +51,27 @@ class Pair(NamedTuple):
     response: str
 
 
+@dataclass
+class Tokens:
+    ids: list[int]
+    targets: np.ndarray
+
+
 Conversation = list[dict[str, Any]]
-Example = Pair | Conversation | str
+Example = Pair | Conversation | Tokens | str
+
+
+class Record(NamedTuple):
+    """What is kept of a row: one sequence or a pair, and what an objective needs beside it."""
+
+    sequences: tuple[Example, ...]
+    desirable: bool | None = None
+    teacher: np.ndarray | None = None  # For each token: k logits, then their k ids.
+
+
+# Gives None where the row has nothing to learn from. Its messages leave the row's place to the caller, and
+# its repr is part of the token cache's key.
+Reader = Callable[[Any, Source], Record | None]
 
 
 def column_name(name: Any) -> str:
@@ -46,8 +83,8 @@ def _mapped(source: Source) -> dict[str, str]:
 
 
 def check_columns(source: Source) -> None:
-    if source.columns and set(_mapped(source)) not in ({"prompt", "response"}, {"messages"}, {"text"}):
-        raise RecipeError("`columns` must name `prompt` and `response`, or `messages`, or `text`.")
+    if source.columns and " ".join(_mapped(source)) not in _MAPPINGS:
+        raise RecipeError(f"`columns` must name one of these sets: {'; '.join(_MAPPINGS)}.")
 
 
 @functools.lru_cache(maxsize=64)
@@ -61,11 +98,11 @@ def recognises(columns: Iterable[Any], source: Source) -> bool:
     names = frozenset(map(column_name, columns))
     if source.columns:
         return names.issuperset(map(column_name, _mapped(source).values()))
-    return bool(_layouts(names))
+    return bool(_layouts(names)) or any(map(names.issuperset, _FOR_OBJECTIVES))
 
 
-def to_example(raw: Any, source: Source) -> Example | None:
-    """None where the row has nothing to learn from. Messages leave the row's place to the caller."""
+def named_row(raw: Any, source: Source) -> dict[str, Any] | None:
+    """The row under our column names, or None if it is blank."""
     if not isinstance(raw, Mapping):
         raise RecipeError('the row is not an object. Write it like {"prompt": "...", "response": "..."}.')
     row = {column_name(name): value for name, value in raw.items()}
@@ -73,14 +110,49 @@ def to_example(raw: Any, source: Source) -> Example | None:
         raise RecipeError("two columns differ only in case or spaces. Rename one.")
     if all(value is None for value in row.values()):
         return None
+    if not source.columns:
+        return row
     if not recognises(row, source):
-        wanted = " and ".join(_mapped(source).values()) or "prompt and response, or messages, or text"
-        raise RecipeError(
-            f"the row has the columns {', '.join(map(str, raw))[:200]}; expected {wanted}. Mend the row, "
-            "or name your columns: `columns: {prompt: NAME, response: NAME}`."
-        )
-    if source.columns:
-        row = {role: row[column_name(name)] for role, name in _mapped(source).items()}
+        raise _lacks(raw, " and ".join(_mapped(source).values()))
+    return {role: row[column_name(name)] for role, name in _mapped(source).items()}
+
+
+def _lacks(row: Mapping, wanted: str) -> RecipeError:
+    return RecipeError(
+        f"the row has the columns {', '.join(map(str, row))[:200]}; expected {wanted}. Mend the row, "
+        "or name your columns: `columns: {prompt: NAME, response: NAME}`."
+    )
+
+
+def verdict(label: Any) -> bool | None:
+    return {"true": True, "1": True, "false": False, "0": False}.get(str(label).strip().lower())
+
+
+@dataclass(frozen=True)
+class TextReader:
+    def __call__(self, raw: Any, source: Source) -> Record | None:
+        if (row := named_row(raw, source)) is None:
+            return None
+        for names, setting in _FOR_OBJECTIVES.items():
+            if names[0] in row and names[1] in row:
+                raise _unused(" and ".join(names), setting)
+        # Finetuning on these would teach the undesirable answers too.
+        if "label" in row and "prompt" in row and (source.columns or verdict(row["label"]) is not None):
+            raise _unused("label", "`objective.name` to kto")
+        if not _layouts(frozenset(row)):
+            raise _lacks(raw, "prompt and response, or messages, or text")
+        example = _example(row, source)
+        return None if example is None else Record((example,))
+
+
+def _unused(names: str, setting: str) -> RecipeError:
+    return RecipeError(
+        f"the row's {names} would go unused. Set {setting}, or name the columns to train on: "
+        "`columns: {prompt: NAME, response: NAME}`."
+    )
+
+
+def _example(row: dict[str, Any], source: Source) -> Example | None:
     layout, *others = _layouts(frozenset(row))
     if others:
         raise RecipeError(
@@ -88,16 +160,16 @@ def to_example(raw: Any, source: Source) -> Example | None:
             "Choose with `columns`, such as `columns: {prompt: NAME, response: NAME}`."
         )
     if layout == ("text",):
-        text = _text(row["text"], "text")
+        text = as_text(row["text"], "text")
         return text if text.strip() else None
     if len(layout) == 1:
-        return _conversation(_turns(row[layout[0]], layout[0]))
+        return conversation_of(turns_of(row[layout[0]], layout[0]))
     if all(isinstance(row[name], list) for name in layout):
-        return _conversation(row[layout[0]] + row[layout[1]])
+        return conversation_of(row[layout[0]] + row[layout[1]])
     return _pair(row, layout, source.chat_template)
 
 
-def _text(value: Any, name: str) -> str:
+def as_text(value: Any, name: str) -> str:
     if type(value) is int:
         return str(value)
     if not isinstance(value, str):
@@ -111,12 +183,12 @@ def _text(value: Any, name: str) -> str:
 
 
 def _pair(row: dict[str, Any], layout: tuple[str, ...], chat_template: bool) -> Example | None:
-    prompt, response = (_text(row[name], name) for name in layout)
+    prompt, response = (as_text(row[name], name) for name in layout)
     if not response.strip():
         return None
     context = ""
     if layout[0] == "instruction":
-        context = _text(row.get("input") or row.get("context") or "", "input")
+        context = as_text(row.get("input") or row.get("context") or "", "input")
     if chat_template:
         request = f"{prompt}\n\n{context}" if context.strip() else prompt
         return [{"role": "user", "content": request}, {"role": "assistant", "content": response}]
@@ -126,7 +198,12 @@ def _pair(row: dict[str, Any], layout: tuple[str, ...], chat_template: bool) -> 
     return Pair(prompt, response)
 
 
-def _turns(value: Any, name: str) -> list[Any]:
+def is_turns(value: Any) -> bool:
+    """Whether a cell that may hold text or messages holds messages. A table's holds them as JSON."""
+    return isinstance(value, list) or (isinstance(value, str) and bool(_TURNS_AS_JSON.match(value)))
+
+
+def turns_of(value: Any, name: str) -> list[Any]:
     if isinstance(value, str):  # A table's cell holds the list as JSON.
         try:
             value = json.loads(value)
@@ -137,7 +214,7 @@ def _turns(value: Any, name: str) -> list[Any]:
     return value
 
 
-def _conversation(turns: list[Any]) -> Conversation | None:
+def conversation_of(turns: list[Any]) -> Conversation | None:
     if len(turns) > MAX_TURNS:
         raise RecipeError(f"the conversation has over {MAX_TURNS:,} turns, the limit. Split it.")
     messages = [_message(turn, number) for number, turn in enumerate(turns, 1)]
@@ -158,5 +235,5 @@ def _message(turn: Any, number: int) -> dict[str, Any]:
     content = fields.pop("content", fields.pop("value", "" if "tool_calls" in fields else None))
     return fields | {
         "role": _ROLES[column_name(speaker)],
-        "content": _text(content, f"turn {number}'s content"),
+        "content": as_text(content, f"turn {number}'s content"),
     }

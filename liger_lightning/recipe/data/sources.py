@@ -17,7 +17,7 @@ from ..load import FILE_BUILDERS
 from ..parse import Notices
 from ..schema import Source
 from .files import Rows, kind_of, read_rows
-from .formats import Example, check_columns, to_example
+from .formats import Reader, Record, check_columns
 
 _FILE_OPTIONS = ("data_files", "data_dir", "encoding", "delimiter", "sep", "quoting")
 _SPLIT_WORDS = [{"train", "training"}, {"validation", "valid", "val", "dev"}, {"test", "testing", "eval"}]
@@ -33,10 +33,10 @@ class OpenSource:
     rows: Callable[[], Rows]
     preprocess: Callable[[Any], Any] | None = None
 
-    def examples(self) -> Iterator[tuple[str, Example | None]]:
+    def records(self, read: Reader) -> Iterator[tuple[str, Record | None]]:
         for where, row in self.rows():
             try:
-                yield where, to_example(self._preprocessed(row), self.source)
+                yield where, read(self._preprocessed(row), self.source)
             except RecipeError as error:
                 raise RecipeError(f"{where}: {error}") from None
 

@@ -1,0 +1,81 @@
+"""Batches for objectives. Their rows are never packed, so a row is one example."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .feed import Batch, Encoded, Feed, Rows
+from .stored_teachers import ABSENT
+
+
+class AnswerFeed(Feed):
+    """Each row has two sequences and counts once, however long they are."""
+
+    def row_weights(self, rows: Rows) -> np.ndarray:
+        return np.ones(len(rows), dtype=np.int64)
+
+    def sequence(self, row: int, second: bool) -> Encoded:
+        tokenised, index = self.place(row)
+        return tokenised.sequence(index, second)
+
+    def sequences(self, rows: Rows, second: bool) -> Batch:
+        return self.pad([[self.sequence(row, second)] for row in rows])
+
+    def collate(self, rows: Rows) -> Batch:
+        return super().collate(rows) | {"row": torch.tensor(list(rows) or [0])}
+
+
+class PairFeed(AnswerFeed):
+    """The chosen answer, then the rejected one."""
+
+    def chosen_targets(self, rows: Rows) -> int:
+        return sum(tokenised.first_supervised[index] for tokenised, index in map(self.place, rows))
+
+    def collate(self, rows: Rows) -> Batch:
+        rejected = {f"rejected_{name}": values for name, values in self.sequences(rows, True).items()}
+        return super().collate(rows) | rejected
+
+
+class JudgedFeed(AnswerFeed):
+    """An answer that is desirable or not; then, for KTO's baseline, its prompt with another row's answer."""
+
+    _partners: np.ndarray | None = None
+
+    def sequence(self, row: int, second: bool) -> Encoded:
+        ids, targets = super().sequence(row, False)
+        if not second:
+            return ids, targets
+        if self._partners is None:
+            # Not the next row, which often has the same prompt.
+            order = np.random.RandomState(self.seed).permutation(len(self))
+            self._partners = np.roll(order, -1)[np.argsort(order)]
+        other_ids, other_targets = super().sequence(self._partners[row], False)
+        end, start = targets.argmax(), other_targets.argmax()
+        return (
+            np.concatenate([ids[:end], other_ids[start:]])[: self.longest],
+            np.concatenate([targets[:end], other_targets[start:]])[: self.longest],
+        )
+
+    def collate(self, rows: Rows) -> Batch:
+        desirable = [bool(tokenised.desirable[index]) for tokenised, index in map(self.place, rows)]
+        return super().collate(rows) | {"desirable": torch.tensor(desirable or [True])}
+
+
+class TaughtFeed(Feed):
+    """Stored logits and ids, at the positions that predict a target."""
+
+    def collate(self, rows: Rows) -> Batch:
+        batch = super().collate(rows)
+        stored: Sequence[np.ndarray] = [
+            tokenised.teacher(index) for tokenised, index in map(self.place, rows)
+        ]
+        shape = (*batch["labels"].shape, max((table.shape[1] // 2 for table in stored), default=1))
+        logits, indices = np.full(shape, ABSENT, dtype=np.float32), np.zeros(shape, dtype=np.int64)
+        for number, table in enumerate(stored):
+            place = number, np.flatnonzero(batch["labels"][number, 1:] >= 0), slice(table.shape[1] // 2)
+            logits[place], indices[place] = np.hsplit(table, 2)
+        return batch | {
+            "teacher_logits": torch.from_numpy(logits),
+            "teacher_indices": torch.from_numpy(indices),
+        }

@@ -1,0 +1,75 @@
+"""A teacher: checked against the student before any weights load, and built beside it."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from ...ops._head import Head
+from ...rewrite.head_inputs import HeadInputs
+from .. import models
+from ..errors import RecipeError
+from ..parse import Notices
+from ..schema import Model, Recipe, Tokenizer
+
+
+@dataclasses.dataclass
+class Teacher:
+    model: Model
+    config: Any
+    skeleton: Any
+
+    def build(self, device: torch.device) -> Any:
+        with _as_teacher():
+            return models.build_model(self.model, self.config, device)
+
+
+@contextmanager
+def _as_teacher() -> Iterator[None]:
+    try:
+        yield
+    except RecipeError as error:
+        problem = str(error).removeprefix("`model.pretrained_model_name_or_path`: ")
+        raise RecipeError(f"`objective.teacher`: {problem}") from None
+
+
+def plan_teacher(name: str, recipe: Recipe, tokenizer: Any, classes: int) -> Teacher:
+    model = Model(
+        pretrained_model_name_or_path=name,
+        pretrained=True,
+        master_weights_dtype="bfloat16" if recipe.precision == "amp_bf16" else "float32",
+        trust_remote_code=recipe.model.trust_remote_code,
+        use_auth_token=recipe.model.use_auth_token,
+    )
+    with _as_teacher():
+        config = models.load_config(model, Notices())
+        skeleton = models.build_model(model, copy.deepcopy(config), torch.device("meta"))
+    own, theirs = tokenizer.get_vocab(), None
+    with suppress(RecipeError):  # A folder of weights may come with no tokenizer.
+        theirs = models.load_tokenizer(
+            dataclasses.replace(recipe, model=model, tokenizer=Tokenizer(name=name))
+        )
+    width = len(skeleton.get_output_embeddings().weight)
+    # Within a family, reserved tokens get other names, and larger models pad their heads further.
+    ordinary = own.items() - tokenizer.get_added_vocab().items()
+    fits = width >= classes and ordinary <= theirs.get_vocab().items() if theirs else width == classes
+    if not fits:
+        tokens = "" if theirs is None else f" for {len(theirs):,} tokens"
+        raise RecipeError(
+            f"`objective.teacher`: {name} has another vocabulary ({width:,} outputs{tokens}; the student has "
+            f"{classes:,} for {len(own):,}). Use a teacher with the student's tokenizer."
+        )
+    return Teacher(model, config, skeleton)
+
+
+def first_classes(inputs: HeadInputs, classes: int) -> tuple[torch.Tensor, Head]:
+    """The teacher's rows and head, without the padding of a head that is wider than the student's."""
+    weight, bias = inputs.head[:2]
+    if weight is None:
+        return inputs.rows[..., :classes], inputs.head
+    return inputs.rows, inputs.head._replace(
+        weight=weight[:classes], bias=None if bias is None else bias[:classes]
+    )
