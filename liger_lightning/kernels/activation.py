@@ -1,4 +1,4 @@
-"""SiLU and GELU, alone or as the gate of a second input.
+"""SiLU, GELU and squared ReLU, alone or as the gate of a second input.
 
 y = f(gate) * up        dgate = dy * up * f'(gate)        dup = dy * f(gate)
 """
@@ -22,6 +22,9 @@ def _value_and_slope(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.te
         # (1 + tanh(u)) / 2 = sigmoid(2u); 1.5957... is 2 * sqrt(2 / pi).
         share = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
         rise = share * (1 - share) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
+    elif KIND == "relu2":
+        share = tl.maximum(x, 0.0)
+        rise = (x > 0).to(tl.float32)
     else:
         share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         rise = 0.3989422804014327 * tl.exp(-0.5 * x * x)

@@ -1,4 +1,4 @@
-"""Causal flash attention over segments of any length, with ALiBi, windows and grouped heads.
+"""Causal flash attention over segments of any length, with ALiBi, windows, a soft cap and grouped heads.
 
 A program owns OWN tokens of one head and walks the other side STEP tokens at a time. Backward has one kernel
 for queries and one for keys and values, so it needs no atomics and gives the same bits on every run.
@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .attention_backward import _attention_keys_backward_kernel, _attention_queries_backward_kernel
-from .attention_tiles import VARYING, add_product, biased, columns_of, find_block, pairs, tile
+from .attention_tiles import VARYING, add_product, biased, capped, columns_of, find_block, pairs, tile
 from .launch import launch, power_of_two, program_index
 
 # (OWN, STEP, warps, stages) for forward, the queries' backward and the keys' backward. STEP divides OWN, and
@@ -49,6 +49,7 @@ def _attention_forward_kernel(
     window: tl.tensor,
     scale: tl.tensor,
     scale2: tl.tensor,
+    cap: tl.tensor,
     Q_ROW: tl.constexpr,
     K_ROW: tl.constexpr,
     V_ROW: tl.constexpr,
@@ -81,6 +82,8 @@ def _attention_forward_kernel(
             keys_at, keys_live = tile(k, key, length, K_ROW, STEP, SIZE, WIDTH, DIAGONAL)
             dots = pairs(queries, tl.load(keys_at, keys_live, 0.0))
             distance = places[:, None] - columns_of(columns, start, key, length, STEP)[None, :]
+            if cap is not None:
+                dots, _rise = capped(dots, cap)
             dots = biased(dots, distance, slopes, slope, window)
             if DIAGONAL:
                 dots = tl.where((rows - key)[:, None] >= tl.arange(0, STEP)[None, :], dots, -float("inf"))
@@ -116,6 +119,7 @@ class Attention:
         slopes: Tensor | None,
         window: int | None,
         scale: float,
+        softcap: float | None,
     ) -> None:
         self.tokens, self.heads, size = q.shape
         self.inputs = [x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q, k, v)]
@@ -128,6 +132,7 @@ class Attention:
         self.shared: tuple[Any, ...] = (
             *(None if x is None else x.contiguous() for x in (bounds, columns, slopes)),
             *(self.segments, self.tokens, window, float(scale), scale * math.log2(math.e)),
+            None if softcap is None else softcap / scale,
             *(x.stride(0) for x in self.inputs),
             *(self.heads, self.heads // k.shape[1], size, width),
         )

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .attention_tiles import VARYING, add_product, biased, columns_of, find_block, pairs, tile
+from .attention_tiles import VARYING, add_product, biased, capped, columns_of, find_block, pairs, tile
 from .launch import program_index
 
 
@@ -25,6 +25,7 @@ def _attention_queries_backward_kernel(
     window: tl.tensor,
     scale: tl.tensor,
     scale2: tl.tensor,
+    cap: tl.tensor,
     Q_ROW: tl.constexpr,
     K_ROW: tl.constexpr,
     V_ROW: tl.constexpr,
@@ -67,10 +68,14 @@ def _attention_queries_backward_kernel(
             dots = pairs(queries, keys)
             grad_weights = pairs(grads, tl.load(values_at, keys_live, 0.0))
             distance = places[:, None] - columns_of(columns, start, key, length, STEP)[None, :]
+            if cap is not None:
+                dots, rise = capped(dots, cap)
             dots = biased(dots, distance, slopes, slope, window)
             if DIAGONAL:
                 dots = tl.where((rows - key)[:, None] >= tl.arange(0, STEP)[None, :], dots, -float("inf"))
             weights = tl.exp2(dots * scale2 - log_sum[:, None])
+            if cap is not None:
+                weights *= rise
             result = add_product(weights * (grad_weights - shift[:, None]), keys, result)
 
     at, live = tile(
@@ -96,6 +101,7 @@ def _attention_keys_backward_kernel(
     window: tl.tensor,
     scale: tl.tensor,
     scale2: tl.tensor,
+    cap: tl.tensor,
     Q_ROW: tl.constexpr,
     K_ROW: tl.constexpr,
     V_ROW: tl.constexpr,
@@ -137,6 +143,8 @@ def _attention_keys_backward_kernel(
                 log_sum, shift = tl.load(log_sums + rows), tl.load(log_sums + slots * SLOT + rows)
                 dots = pairs(keys, queries)
                 distance = columns_of(columns, start, query, length, STEP)[None, :] - places[:, None]
+                if cap is not None:
+                    dots, rise = capped(dots, cap)
                 dots = biased(dots, distance, slopes, slope, window)
                 if not PAST:
                     dots = tl.where(
@@ -145,6 +153,8 @@ def _attention_keys_backward_kernel(
                 weights = tl.exp2(dots * scale2 - log_sum[None, :])
                 value_result = add_product(weights, grads, value_result)
                 grad_weights = pairs(values, grads)
+                if cap is not None:
+                    weights *= rise
                 key_result = add_product(weights * (grad_weights - shift[None, :]), queries, key_result)
 
     base = (start * KV_HEADS + kv_head) * SIZE

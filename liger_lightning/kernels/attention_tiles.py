@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .cross_entropy import tanh
+
 # The arguments that change from batch to batch, or from layer to layer.
 VARYING = ["segments", "tokens", "window"]
 
@@ -55,6 +57,13 @@ def columns_of(
         at = first + tl.arange(0, ROWS)
         places = tl.load(columns + start + at, at < length, 0).to(tl.float32)
     return places
+
+
+@triton.jit
+def capped(dots: tl.tensor, cap: tl.tensor) -> tl.tuple:
+    """The soft cap, over the softmax scale as the scores are; and its derivative."""
+    share = tanh(dots * (1 / cap))
+    return cap * share, 1 - share * share
 
 
 @triton.jit

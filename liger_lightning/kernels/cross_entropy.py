@@ -7,6 +7,7 @@ With z the scaled and capped logits, w the class weights, t the target, e the sm
     dz   = softmax(z) * push  -  e / V * w  -  (1 - e) w[t] onehot(t)
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +16,7 @@ from .launch import ceil_div, launch, power_of_two, program_index
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor) -> tl.tensor:
     # libdevice's fails in the interpreter. The exponential form cancels near zero, unlike the series.
     s = x * x
     tail = 62 / 2835 + s * (-1382 / 155925 + s * (21844 / 6081075))
@@ -30,7 +31,7 @@ def shaped(raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     if scale is not None:
         z *= scale
     if softcap is not None:
-        z = softcap * _tanh(tl.div_rn(z, softcap))
+        z = softcap * tanh(tl.div_rn(z, softcap))
     return z
 
 
@@ -174,7 +175,8 @@ def rescale(x: Tensor, factor: Tensor) -> None:
 
 
 def _tile(classes: int) -> dict[str, int]:
-    block = min(power_of_two(classes), 16384)
+    # A program has at most 1,024 threads, and AMD's warps are twice as wide.
+    block = min(power_of_two(classes), 8192 if torch.version.hip else 16384)
     return {"CLASSES": classes, "BLOCK": block, "num_warps": max(1, block // 512)}
 
 

@@ -4,6 +4,8 @@ With the rotary part of a head, and cos and sin, each split in halves 1 and 2:
 
     forward:   y1 = x1 * cos1 - x2 * sin1        y2 = x2 * cos2 + x1 * sin2
     backward:  the same, with (sin1, sin2) replaced by (-sin2, -sin1)
+
+With NEIGHBOURS, x1 and x2 are a head's even and odd columns. cos and sin still come in halves.
 """
 
 from functools import cache
@@ -25,6 +27,7 @@ def _rotate(
     cos2: tl.tensor,
     sin1: tl.tensor,
     sin2: tl.tensor,
+    NEIGHBOURS: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     HALF: tl.constexpr,
@@ -33,14 +36,22 @@ def _rotate(
     REST_BLOCK: tl.constexpr,
 ) -> None:
     head = tl.arange(0, HEAD_BLOCK)[:, None].to(tl.int64)
-    column = tl.arange(0, HALF_BLOCK)[None, :]
     x_ptr += head * x_head_stride
     y_ptr += head * y_head_stride
-    inside = (head < HEADS) & (column < HALF)
-    x1 = tl.load(x_ptr + column, inside, 0.0).to(tl.float32)
-    x2 = tl.load(x_ptr + HALF + column, inside, 0.0).to(tl.float32)
-    tl.store(y_ptr + column, x1 * cos1 - x2 * sin1, inside)
-    tl.store(y_ptr + HALF + column, x2 * cos2 + x1 * sin2, inside)
+    if NEIGHBOURS:
+        both = tl.arange(0, 2 * HALF_BLOCK)[None, :]
+        live = (head < HEADS) & (both < 2 * HALF)
+        x = tl.load(x_ptr + both, live, 0.0).to(tl.float32)
+        x1, x2 = tl.split(tl.reshape(x, (HEAD_BLOCK, HALF_BLOCK, 2)))
+        y = tl.join(x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2)
+        tl.store(y_ptr + both, tl.reshape(y, (HEAD_BLOCK, 2 * HALF_BLOCK)), live)
+    else:
+        column = tl.arange(0, HALF_BLOCK)[None, :]
+        inside = (head < HEADS) & (column < HALF)
+        x1 = tl.load(x_ptr + column, inside, 0.0).to(tl.float32)
+        x2 = tl.load(x_ptr + HALF + column, inside, 0.0).to(tl.float32)
+        tl.store(y_ptr + column, x1 * cos1 - x2 * sin1, inside)
+        tl.store(y_ptr + HALF + column, x2 * cos2 + x1 * sin2, inside)
     if REST > 0:
         rest = tl.arange(0, REST_BLOCK)[None, :]
         kept = (head < HEADS) & (rest < REST)
@@ -65,6 +76,7 @@ def rope_kernel(
     k_token_stride: tl.tensor,
     k_head_stride: tl.tensor,
     BACKWARD: tl.constexpr,
+    NEIGHBOURS: tl.constexpr,
     Q_HEADS: tl.constexpr,
     Q_BLOCK: tl.constexpr,
     K_HEADS: tl.constexpr,
@@ -96,9 +108,9 @@ def rope_kernel(
     k_out_ptr += token * (K_HEADS * size)
     # fmt: off
     _rotate(q_ptr, q_out_ptr, q_head_stride, size, cos1, cos2, sin1, sin2,
-            Q_HEADS, Q_BLOCK, HALF, HALF_BLOCK, REST, REST_BLOCK)
+            NEIGHBOURS, Q_HEADS, Q_BLOCK, HALF, HALF_BLOCK, REST, REST_BLOCK)
     _rotate(k_ptr, k_out_ptr, k_head_stride, size, cos1, cos2, sin1, sin2,
-            K_HEADS, K_BLOCK, HALF, HALF_BLOCK, REST, REST_BLOCK)
+            NEIGHBOURS, K_HEADS, K_BLOCK, HALF, HALF_BLOCK, REST, REST_BLOCK)
     # fmt: on
 
 
@@ -112,7 +124,13 @@ def _tile(q_heads: int, k_heads: int, half: int, rest: int) -> dict[str, int]:
 
 
 def rotate(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backward: bool, places: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    backward: bool,
+    neighbours: bool,
+    places: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Rotate q and k, (batch, length, heads, size) or (tokens, heads, size), into new contiguous tensors.
 
@@ -138,6 +156,7 @@ def rotate(
         ),
         *(*(0, *q.stride())[-4:-1], *(0, *k.stride())[-4:-1]),
         BACKWARD=backward,
+        NEIGHBOURS=neighbours,
         **_tile(q_heads, k_heads, half, rest),
     )
     return q_out, k_out

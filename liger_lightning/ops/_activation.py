@@ -9,15 +9,16 @@ from torch.autograd.function import once_differentiable
 
 from ._backend import Backend, kernels, launch_directly
 
-KINDS = ("silu", "gelu", "gelu_tanh")
+KINDS = ("silu", "gelu", "gelu_tanh", "relu2")
 
 
 def definition(gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
-    y = (
-        F.silu(gate)
-        if kind == "silu"
-        else F.gelu(gate, approximate="tanh" if kind == "gelu_tanh" else "none")
-    )
+    if kind == "silu":
+        y = F.silu(gate)
+    elif kind == "relu2":
+        y = F.relu(gate).square().to(gate.dtype)  # Autocast would square in fp32.
+    else:
+        y = F.gelu(gate, approximate="tanh" if kind == "gelu_tanh" else "none")
     return y if up is None else y * up
 
 

@@ -2,7 +2,8 @@
 
 There is no autograd here: the fused block calls both directions itself, with autocast off. q is (tokens,
 heads, size), and k and v are (tokens, kv_heads, size). A query sees the keys of its segment up to itself
-whose column is less than `window` before its own, with a bias of -slope times that distance.
+whose column is less than `window` before its own, with a bias of -slope times that distance. A soft
+cap applies to the scaled scores, before the bias.
 """
 
 from dataclasses import dataclass
@@ -47,12 +48,13 @@ def attention_forward(
     scale: float,
     window: int | None = None,
     slopes: Tensor | None = None,
+    softcap: float | None = None,
     backend: str,
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The contiguous output, and the tensors that `attention_backward` needs."""
     _check(q, k, v, segments, window, slopes)
     window = _binding(window, segments)
-    way = _choose(q, k, v, segments, scale, window, slopes, backend)
+    way = _choose(q, k, v, segments, scale, window, slopes is not None or softcap is not None, backend)
     if way == _CUDNN:
         out, log_sums, *_, seed, offset, _ = aten._scaled_dot_product_cudnn_attention.default(
             *_as_batch(segments, q, k, v), None, True, 0.0, True, False, scale=scale
@@ -64,12 +66,10 @@ def attention_forward(
         )
         out = out.contiguous()
     elif way == _OURS:
-        out, *saved = _kernels(q, k, v, segments, scale, window, slopes).forward()
+        out, *saved = _kernels(q, k, v, segments, scale, window, slopes, softcap).forward()
     else:
-        out, saved = (
-            PlainAttention(segments.lengths, segments.columns, slopes, window, scale).forward(q, k, v),
-            [],
-        )
+        plain = PlainAttention(segments.lengths, segments.columns, slopes, window, scale, softcap)
+        out, saved = plain.forward(q, k, v), []
     return out, (_MARKS[way], *saved)
 
 
@@ -85,6 +85,7 @@ def attention_backward(
     scale: float,
     window: int | None = None,
     slopes: Tensor | None = None,
+    softcap: float | None = None,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v, in new tensors. The arguments must be those that forward got."""
@@ -99,10 +100,9 @@ def attention_backward(
         arguments = (grad_out, q, k, v, out, saved[1], *_flash_bounds(segments), 0.0, True, *saved[2:])
         return aten._flash_attention_backward.default(*arguments, scale=scale, **_flash_window(window))
     if way == _OURS:
-        return _kernels(q, k, v, segments, scale, window, slopes).backward(grad_out, out, saved[1])
-    return PlainAttention(segments.lengths, segments.columns, slopes, window, scale).backward(
-        grad_out, q, k, v
-    )
+        return _kernels(q, k, v, segments, scale, window, slopes, softcap).backward(grad_out, out, saved[1])
+    plain = PlainAttention(segments.lengths, segments.columns, slopes, window, scale, softcap)
+    return plain.backward(grad_out, q, k, v)
 
 
 def _check(
@@ -142,7 +142,7 @@ def _choose(
     segments: Segments,
     scale: float,
     window: int | None,
-    slopes: Tensor | None,
+    shapes_scores: bool,
     backend: str,
 ) -> int:
     size, half, capability = q.shape[2], q.itemsize == 2, _capability(q.device)
@@ -150,8 +150,8 @@ def _choose(
     if not (q.numel() and scale > 0 and size <= 256):
         return _PLAIN
     has_kernel = has_kernel and (q.is_cpu or capability >= (8, 0))
-    needs_columns = slopes is not None or (window is not None and segments.columns is not None)
-    if half and not needs_columns and _suits_flash(q, k, v, segments, capability):
+    beyond_flash = shapes_scores or (window is not None and segments.columns is not None)
+    if half and not beyond_flash and _suits_flash(q, k, v, segments, capability):
         tuned = has_kernel and capability[0] == 9 and size in _OURS_BEATS_CUDNN_UP_TO
         if (
             segments.steady
@@ -162,7 +162,7 @@ def _choose(
         ):
             return _CUDNN
         return _OURS if tuned else _FLASH
-    if has_kernel and ((half and q.is_cuda) or (needs_columns and backend == "triton")):
+    if has_kernel and ((half and q.is_cuda) or (beyond_flash and backend == "triton")):
         return _OURS
     return _PLAIN
 
@@ -217,7 +217,8 @@ def _kernels(
     scale: float,
     window: int | None,
     slopes: Tensor | None,
+    softcap: float | None,
 ) -> Any:
     from ..kernels.attention import Attention
 
-    return Attention(q, k, v, segments.bounds, segments.columns, slopes, window, scale)
+    return Attention(q, k, v, segments.bounds, segments.columns, slopes, window, scale, softcap)

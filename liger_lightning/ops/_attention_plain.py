@@ -18,6 +18,7 @@ class PlainAttention:
     slopes: Tensor | None
     window: int | None
     scale: float
+    softcap: float | None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out, dtype = q.new_empty(q.shape), torch.promote_types(q.dtype, torch.float32)
@@ -44,14 +45,18 @@ class PlainAttention:
         if group > 1:  # With `enable_gqa`, fp32 on a GPU takes the back end that builds all scores.
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         q, k, v = (x.contiguous().transpose(0, 1)[None] for x in (q, k, v))
-        out = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=self.scale)
+        if self.softcap is None:
+            out = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=self.scale)
+        else:
+            scores = self.softcap * torch.tanh(q @ k.mT * (self.scale / self.softcap))
+            out = torch.softmax(scores + mask, -1) @ v  # type: ignore[operator]
         return out[0].transpose(0, 1)
 
     def _pieces(self, q: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor | None]]:
         """Queries, the keys that they may see, and their additive mask unless it is the causal one."""
         # Otherwise SDPA has no fused kernel, and would build a whole segment's scores.
         fused = q.is_cpu or (q.is_cuda and dtype == torch.float32 and q.shape[2] % 4 == 0)
-        whole = fused and self.slopes is None and self.window is None and self.scale > 0
+        whole = fused and self.scale > 0 and all(x is None for x in (self.slopes, self.window, self.softcap))
         end = 0
         for length in filter(None, self.lengths):
             start, end = end, end + length

@@ -1,8 +1,9 @@
-"""A whole pre-norm decoder layer as one autograd function, on a flat run of tokens.
+"""A whole decoder layer as one autograd function, on a flat run of tokens.
 
-    h = x + out(attend(rope(head_norms(qkv(norm1(x))))))
-    y = h + down(f(gate(norm2(h))) * up(norm2(h)))
+    h = x + scale * post1(out(attend(rope(qk_norms(qkv(norm1(x)))))))
+    y = h + scale * post2(down(f(gate(norm2(h))) * up(norm2(h))))
 
+Any norm may be absent. In a parallel layer, norm2 takes x in place of h.
 The residual stream keeps its dtype. All between is in the dtype of the matrix products.
 """
 
@@ -28,12 +29,15 @@ Tape = dict[str, Any]
 class Architecture(NamedTuple):
     """`qkv` and `gate_up` name the projections that make them: one each, or one for all."""
 
-    norms: dict[str, Norm]  # "norm1", "norm2", and perhaps "q_norm" and "k_norm".
+    norms: dict[str, Norm]  # Of "norm1", "post1", "norm2", "post2", "q_norm" and "k_norm".
     qkv: tuple[str, ...]
     heads: Heads
     gate_up: tuple[str, ...]
     gated: bool
     activation: str
+    wide_qk_norms: bool = False  # Over all heads together.
+    branch_scale: float = 1.0
+    parallel: bool = False
 
 
 class _Layer:
@@ -56,29 +60,44 @@ class _Layer:
         return y
 
     def norm(self, name: str, x: Tensor, tape: Tape, residual: Tensor | None = None) -> Tensor:
+        if name not in self.weights:
+            tape[f"{name}.x"] = x if residual is None else x + residual
+            return tape[f"{name}.x"].to(self.call.dtype)
         weight, bias = self.weights[name]
         y, tape[f"{name}.x"], tape[f"{name}.stats"] = self.steps.norm(
             self.architecture.norms[name], x, residual, weight, bias, self.call.dtype
         )
         return y
 
-    def attention(self, x: Tensor, tape: Tape) -> Tensor:
-        """Returns the MLP's normalised input. The residual stream so far is left as "norm2.x"."""
+    def qk_rows(self, x: Tensor) -> Tensor:
+        return x.flatten(1) if self.architecture.wide_qk_norms else x
+
+    def finish(self, post: str, branch: Tensor, tape: Tape) -> Tensor:
+        """What a branch adds to the residual stream."""
+        branch = self.norm(post, branch, tape) if post in self.weights else branch
+        return branch if self.architecture.branch_scale == 1 else branch * self.architecture.branch_scale
+
+    def attention(self, x: Tensor, tape: Tape) -> tuple[Tensor, Tensor]:
+        """The MLP's normalised input, and the residual stream so far."""
         call, heads = self.call, self.architecture.heads
         tape["norm1.y"] = normed = self.norm("norm1", x, tape)
         parts = [self.project(name, normed, tape) for name in self.architecture.qkv]
         if heads.clip is not None:
             tape.update({f"unclipped.{index}": part for index, part in enumerate(parts)})
         q, k, v = heads.split(parts)
-        if "q_norm" in self.architecture.norms:
-            q, k = self.norm("q_norm", q, tape), self.norm("k_norm", k, tape)
+        if "q_norm" in self.weights:
+            q = self.norm("q_norm", self.qk_rows(q), tape).view(q.shape)
+            k = self.norm("k_norm", self.qk_rows(k), tape).view(k.shape)
         if call.angles is not None:
             q, k = self.steps.rotate(q, k, call.angles, False)
             # As a view, v would keep the unrotated q and k alive.
             v = v.contiguous()
         mixed, saved = heads.forward(q, k, v, call.segments, call.backend)
         tape.update({f"attention.{index}": value for index, value in enumerate((q, k, v, mixed, *saved))})
-        return self.norm("norm2", self.project("out", mixed.flatten(1), tape), tape, residual=x)
+        branch = self.finish("post1", self.project("out", mixed.flatten(1), tape), tape)
+        if self.architecture.parallel:
+            return self.norm("norm2", x, tape), x + branch
+        return self.norm("norm2", branch, tape, residual=x), tape["norm2.x"]
 
     def gate_and_up(self, normed: Tensor, tape: Tape) -> tuple[Tensor, Tensor | None]:
         tape["norm2.y"] = normed
@@ -88,14 +107,24 @@ class _Layer:
         tape["gate"], tape["up"] = parts if self.architecture.gated else (parts[0], None)
         return tape["gate"], tape["up"]
 
+    def activate(self, normed: Tensor, tape: Tape) -> Tensor:
+        tape["activation"] = self.steps.activate(
+            self.architecture.activation, *self.gate_and_up(normed, tape)
+        )
+        return tape["activation"]
+
     def forward(self, x: Tensor, tape: Tape, out: Tensor) -> None:
-        gate, up = self.gate_and_up(self.attention(x, tape), tape)
-        tape["activation"] = activation = self.steps.activate(self.architecture.activation, gate, up)
-        down, h = self.weights["down"], tape["norm2.x"]
-        if down.bias is None and down.lora_a is None and h.dtype == activation.dtype:
-            torch.addmm(h, activation, down.weight.T, out=out)
+        normed, h = self.attention(x, tape)
+        activation, down = self.activate(normed, tape), self.weights["down"]
+        if (
+            down.bias is None
+            and down.lora_a is None
+            and h.dtype == activation.dtype
+            and "post2" not in self.weights
+        ):
+            torch.addmm(h, activation, down.weight.T, alpha=self.architecture.branch_scale, out=out)
         else:
-            torch.add(h, self.project("down", activation, tape), out=out)
+            torch.add(h, self.finish("post2", self.project("down", activation, tape), tape), out=out)
 
     def reads_input(self, *names: str) -> bool:
         """Whether the gradient of a weight or of an adapter's first half needs these projections' input."""
@@ -114,8 +143,11 @@ class _Layer:
         low: bool = False,
         y: bool = False,
     ) -> NormGrads:
-        x, stats, wants = tape.pop(f"{name}.x"), tape.pop(f"{name}.stats", None), self.wants[name]
-        weight, bias = self.weights[name]
+        x, stats = tape.pop(f"{name}.x"), tape.pop(f"{name}.stats", None)
+        if name not in self.weights:
+            dx = skip + dy  # type: ignore[operator]
+            return NormGrads(dx, None, None, dx.to(dy.dtype) if low else None, x.to(dy.dtype) if y else None)
+        (weight, bias), wants = self.weights[name], self.wants[name]
         result = self.steps.norm_backward(
             self.architecture.norms[name],
             dy,
@@ -130,6 +162,10 @@ class _Layer:
         )
         self.grads[name] = result.dweight, result.dbias
         return result
+
+    def finish_backward(self, post: str, dy: Tensor, tape: Tape) -> Tensor:
+        dy = dy if self.architecture.branch_scale == 1 else dy * self.architecture.branch_scale
+        return self.norm_backward(post, dy, tape).dx if post in self.weights else dy
 
     def fan_in(
         self, norm: str, names: tuple[str, ...], grads: list[Tensor], skip: Tensor, tape: Tape
@@ -149,7 +185,7 @@ class _Layer:
 
     def mlp_backward(self, dy: Tensor, tape: Tape) -> list[Tensor]:
         """The gradients of the outputs of the `gate_up` projections."""
-        dy = dy.to(self.call.dtype)
+        dy = self.finish_backward("post2", dy.to(self.call.dtype), tape)
         down = self.weights["down"]
         dactivation, dinner = down.input_grad(dy)
         gate, up, activation = tape.pop("gate"), tape.pop("up", None), tape.pop("activation", None)
@@ -175,6 +211,7 @@ class _Layer:
         """The gradients of the outputs of the `qkv` projections."""
         call, heads = self.call, self.architecture.heads
         q, k, v, mixed, *saved = (tape.pop(name) for name in list(tape) if name.startswith("attention."))
+        dy = self.finish_backward("post1", dy, tape)
         dmixed, dinner = self.weights["out"].input_grad(dy)
         self.projection_grads("out", mixed.flatten(1), dy, dinner, tape)
         dq, dk, dv = heads.backward(
@@ -182,10 +219,10 @@ class _Layer:
         )
         if call.angles is not None:
             dq, dk = self.steps.rotate(dq, dk, call.angles, True)
-        if "q_norm" in self.architecture.norms:
-            dq, dk = self.norm_backward("q_norm", dq, tape).dx, self.norm_backward("k_norm", dk, tape).dx
-        grads = [dq.flatten(1), dk.flatten(1), dv.flatten(1)]
-        grads = grads if len(self.architecture.qkv) == 3 else [torch.cat(grads, 1)]
+        if "q_norm" in self.weights:
+            dq = self.norm_backward("q_norm", self.qk_rows(dq), tape).dx.view(dq.shape)
+            dk = self.norm_backward("k_norm", self.qk_rows(dk), tape).dx.view(dk.shape)
+        grads = heads.join((dq, dk, dv), len(self.architecture.qkv))
         if heads.clip is not None:
             grads = [
                 grad * (tape.pop(f"unclipped.{index}").abs() <= heads.clip)
@@ -194,12 +231,16 @@ class _Layer:
         return grads
 
     def backward(self, dy: Tensor, tape: Tape) -> Tensor:
-        if "norm2.x" not in tape:
-            self.gate_and_up(self.attention(tape["norm1.x"], tape), tape)
+        if "norm2.x" not in tape and "post2" in self.weights:
+            activation = self.activate(self.attention(tape["norm1.x"], tape)[0], tape)
+            self.norm("post2", self.project("down", activation, tape), tape)
+            del activation
+        elif "norm2.x" not in tape:
+            self.gate_and_up(self.attention(tape["norm1.x"], tape)[0], tape)
         elif "gate" not in tape:
             self.gate_and_up(self.norm("norm2", tape["norm2.x"], tape), tape)
         middle = self.fan_in("norm2", self.architecture.gate_up, self.mlp_backward(dy, tape), dy, tape)
-        dh, dh_low = middle.dx, middle.dx_low
+        dh, dh_low = middle.dx, dy.to(self.call.dtype) if self.architecture.parallel else middle.dx_low
         del middle
         assert dh_low is not None
         return self.fan_in("norm1", self.architecture.qkv, self.attention_backward(dh_low, tape), dh, tape).dx

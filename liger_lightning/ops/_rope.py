@@ -8,26 +8,44 @@ from torch.autograd.function import once_differentiable
 
 from ._backend import Backend, kernels, launch_directly
 
+# Which columns of a head turn together: i and i + half, or 2i and 2i + 1. For the second, a model's cos and
+# sin hold a value for each column, or one for each pair in their first half.
+PAIRINGS = ("halves", "neighbours", "neighbours, half table")
 
-def definition(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+
+def in_halves(table: Tensor, pairing: str) -> Tensor:
+    """cos or sin with the value for each pair's first column in its first half, and the second's after."""
+    if pairing == "halves":
+        return table
+    if pairing == "neighbours":
+        return torch.cat((table[..., ::2], table[..., 1::2]), -1)
+    return torch.cat([table[..., : table.shape[-1] // 2]] * 2, -1)
+
+
+def definition(x: Tensor, cos: Tensor, sin: Tensor, neighbours: bool = False) -> Tensor:
     """Rotate the leading `cos.shape[-1]` columns of x. cos and sin broadcast against them."""
     rotary = cos.shape[-1]
-    first, second = x[..., : rotary // 2], x[..., rotary // 2 : rotary]
-    turned = (x[..., :rotary] * cos + torch.cat((-second, first), -1) * sin).to(x.dtype)
+    leading = in_halves(x[..., :rotary], "neighbours" if neighbours else "halves")
+    first, second = leading[..., : rotary // 2], leading[..., rotary // 2 :]
+    turned = (leading * cos + torch.cat((-second, first), -1) * sin).to(x.dtype)
+    turned = torch.stack(turned.chunk(2, -1), -1).flatten(-2) if neighbours else turned
     return turned if rotary == x.shape[-1] else torch.cat((turned, x[..., rotary:]), -1)
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, neighbours: bool
+    ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
-        return kernels("rope").rotate(q, k, cos, sin, False)
+        ctx.neighbours = neighbours
+        return kernels("rope").rotate(q, k, cos, sin, False, neighbours)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
-        dq, dk = kernels("rope").rotate(dq, dk, *ctx.saved_tensors, True)
-        return dq, dk, None, None
+        dq, dk = kernels("rope").rotate(dq, dk, *ctx.saved_tensors, True, ctx.neighbours)
+        return dq, dk, None, None, None
 
 
 def fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
@@ -57,8 +75,15 @@ def rope(
             f"q, k, cos and sin have shapes {shapes}. Give q and k as (batch, heads, length, head size), and "
             "cos and sin as (batch or 1, length, rotary size), with an even rotary size up to the head size."
         )
+    return rotate(q, k, cos, sin, False, backend)
+
+
+def rotate(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, neighbours: bool, backend: str
+) -> tuple[Tensor, Tensor]:
     # The kernel has no gradient for learned angles.
     if launch_directly(backend, q) and not (cos.requires_grad or sin.requires_grad):
-        q, k = _Fused.apply(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+        q, k = _Fused.apply(q.transpose(1, 2), k.transpose(1, 2), cos, sin, neighbours)
         return q.transpose(1, 2), k.transpose(1, 2)
-    return definition(q, cos[:, None], sin[:, None]), definition(k, cos[:, None], sin[:, None])
+    cos, sin = cos[:, None], sin[:, None]
+    return definition(q, cos, sin, neighbours), definition(k, cos, sin, neighbours)

@@ -24,19 +24,29 @@ class Heads(NamedTuple):
     clip: float | None = None
     window: int | None = None
     slopes: tuple[float, ...] | None = None
+    softcap: float | None = None
+    by_head: bool = False  # One projection makes each head's q, k and v in turn.
 
     def split(self, parts: list[Tensor]) -> list[Tensor]:
         """q, k and v as (..., heads, size), from the outputs of three projections or of one."""
         if self.clip is not None:
             parts = [part.clamp(-self.clip, self.clip) for part in parts]
+        if self.by_head:
+            return list(parts[0].unflatten(-1, (-1, 3, self.size)).unbind(-2))
         if len(parts) == 1:
             kv_width = (parts[0].shape[-1] - self.q_width) // 2
             parts = list(parts[0].split_with_sizes([self.q_width, kv_width, kv_width], -1))
         return [part.view(*part.shape[:-1], part.shape[-1] // self.size, self.size) for part in parts]
 
+    def join(self, grads: tuple[Tensor, ...], projections: int) -> list[Tensor]:
+        """The projections' gradients, from those of q, k and v as (tokens, heads, size)."""
+        if projections == 3:
+            return [grad.flatten(1) for grad in grads]
+        return [(torch.stack(grads, 2) if self.by_head else torch.cat(grads, 1)).flatten(1)]
+
     def _options(self, q: Tensor) -> dict[str, Any]:
         slopes = None if self.slopes is None else _on_device(self.slopes, q.device)
-        return {"scale": self.scale, "window": self.window, "slopes": slopes}
+        return {"scale": self.scale, "window": self.window, "slopes": slopes, "softcap": self.softcap}
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, segments: Segments, backend: str

@@ -20,11 +20,12 @@ class NormGrads(NamedTuple):
 
 
 class Angles(NamedTuple):
-    """cos and sin as the model made them, and each token's row in them if that is not its own index."""
+    """cos and sin in halves, and each token's row in them if that is not its own index."""
 
     cos: Tensor
     sin: Tensor
     places: Tensor | None
+    neighbours: bool
 
 
 class KernelSteps:
@@ -81,7 +82,9 @@ class KernelSteps:
     @staticmethod
     def rotate(q: Tensor, k: Tensor, angles: Angles, backward: bool) -> tuple[Tensor, Tensor]:
         """q and k are (tokens, heads, size)."""
-        return kernels("rope").rotate(q, k, angles.cos, angles.sin, backward, angles.places)
+        return kernels("rope").rotate(
+            q, k, angles.cos, angles.sin, backward, angles.neighbours, angles.places
+        )
 
 
 def _pull_back(function: Callable[..., Tensor], dy: Tensor, *inputs: Tensor | None) -> list[Tensor | None]:
@@ -161,4 +164,6 @@ class TorchSteps(KernelSteps):
         cos, sin = (x[:, None] for x in token_angles(angles, len(q)))
         if backward:
             sin = -sin.roll(sin.shape[-1] // 2, -1)
-        return _rope.definition(q, cos, sin), _rope.definition(k, cos, sin)
+        return _rope.definition(q, cos, sin, angles.neighbours), _rope.definition(
+            k, cos, sin, angles.neighbours
+        )

@@ -178,7 +178,7 @@ class _Rewriter:
 
     def _count_block(self, layer: nn.Module, found: stack_probe.LayerFindings) -> None:
         if found.block is None:
-            raise Declined("it is not a pre-norm layer that we know")
+            raise Declined("it is not a layer that we know")
         if not found.can_fuse(layer):
             raise Declined(
                 "a child is hooked, wrapped, quantised or an adapter that we cannot fuse, so each is called"

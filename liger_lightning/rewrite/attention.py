@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..ops._rope import rope
+from ..ops._rope import PAIRINGS, in_halves, rotate
 from ..ops._self_attention import Heads, attend
 from ..ops._steps import Angles, token_angles
 from . import stand_in
@@ -18,7 +18,9 @@ from .probe import Declined
 # Names only propose a reading of the module. Its behaviour decides.
 _PROJECTIONS = (
     (("q_proj", "k_proj", "v_proj"), "o_proj"),
+    (("q_proj", "k_proj", "v_proj"), "dense"),
     (("qkv_proj",), "o_proj"),
+    (("query_key_value",), "dense"),
     (("Wqkv",), "out_proj"),
 )
 HEAD_NORMS = ("q_norm", "k_norm")
@@ -33,11 +35,16 @@ class AttentionPattern:
     inputs: tuple[str, ...]
     output: str
     heads: Heads
-    head_norms: bool
-    rotates: bool
+    qk_norms: str | None  # Over each "head", or as "wide" as all of them.
+    pairing: str | None  # Of RoPE, if there is any.
 
     def angles(self, layout: Layout, kwargs: dict[str, Any]) -> Angles | None:
-        return Angles(*kwargs["position_embeddings"], layout.index) if self.rotates else None  # type: ignore[call-arg]
+        if self.pairing is None:
+            return None
+        cos, sin = kwargs["position_embeddings"]
+        return Angles(
+            in_halves(cos, self.pairing), in_halves(sin, self.pairing), layout.index, self.pairing != "halves"
+        )
 
     def run(
         self, module: Any, x: Tensor, layout: Layout, kwargs: dict[str, Any], backend: str, rope_backend: Any
@@ -45,14 +52,15 @@ class AttentionPattern:
         is_batch = x.shape[:2] == layout.shape
         x = layout.compact(x)
         q, k, v = self.heads.split([getattr(module, name)(x) for name in self.inputs])
-        if self.head_norms:
+        if self.qk_norms == "head":
             q, k = module.q_norm(q), module.k_norm(k)
+        elif self.qk_norms:
+            q, k = module.q_norm(q.flatten(2)).view(q.shape), module.k_norm(k.flatten(2)).view(k.shape)
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
         if angles := self.angles(layout, kwargs):
             cos, sin = token_angles(angles, len(q))
-            turned = rope(
-                q[None].transpose(1, 2), k[None].transpose(1, 2), cos[None], sin[None], backend=rope_backend
-            )
+            q, k = q[None].transpose(1, 2), k[None].transpose(1, 2)
+            turned = rotate(q, k, cos[None], sin[None], angles.neighbours, rope_backend)
             q, k = (t.transpose(1, 2).squeeze(0) for t in turned)
         mixed = attend(q, k, v, self.heads, layout.segments, backend)
         y = getattr(module, self.output)(mixed.view(*x.shape[:2], -1))
@@ -83,14 +91,14 @@ def projections(module: nn.Module) -> tuple[tuple[str, ...], str] | None:
     )
 
 
-def miniature(module: nn.Module) -> nn.Module:
+def _head_size(module: nn.Module) -> Any:
+    return getattr(module, "head_dim", None) or getattr(module, "head_size", None)
+
+
+def miniature(module: nn.Module, wide_norms: bool) -> nn.Module:
     """The heads keep their real number and size, which the module's own attributes describe."""
     twin, found = stand_in.with_vectors(module, 0), projections(module)
-    if (
-        found is None
-        or not isinstance(getattr(module, "head_dim", None), int)
-        or stand_in.own_weights(module)
-    ):
+    if found is None or not isinstance(_head_size(module), int) or stand_in.own_weights(module):
         raise Declined(f"{type(module).__name__} is not an attention module that we know")
     linears = stand_in.linear_children(module)
     for name, child in module.named_children():
@@ -98,8 +106,10 @@ def miniature(module: nn.Module) -> nn.Module:
             twin._modules[name] = stand_in.linear(linears[name][0], stand_in.WIDTH)
         elif name in linears:
             twin._modules[name] = stand_in.linear(stand_in.WIDTH, linears[name][1])
+        elif wide_norms and name in HEAD_NORMS and len(found[0]) == 3:
+            twin._modules[name] = stand_in.with_vectors(child, linears[found[0][HEAD_NORMS.index(name)]][1])
         else:
-            twin._modules[name] = stand_in.with_vectors(child, twin.head_dim)
+            twin._modules[name] = stand_in.with_vectors(child, _head_size(module))
     return twin
 
 
@@ -108,21 +118,25 @@ def patterns(module: Any, kwargs: dict[str, Any], windows: list[int]) -> Iterato
     found = projections(module)
     assert found is not None
     inputs, output = found
-    scale = (
-        getattr(module, "scaling", None) or getattr(module, "softmax_scale", None) or module.head_dim**-0.5
-    )
-    clip = (
-        getattr(module, "clip_qkv", None)
-        or getattr(getattr(module, "config", None), "clip_qkv", None)
-        or None
+    size = _head_size(module)
+    scale = getattr(module, "scaling", None) or getattr(module, "softmax_scale", None) or size**-0.5
+    clip, softcap = (
+        getattr(module, name, None) or getattr(getattr(module, "config", None), name, None) or None
+        for name in ("clip_qkv", "attn_logit_softcapping")
     )
     bias, slopes = kwargs.get("position_bias"), None
     if isinstance(bias, Tensor) and bias.ndim == 3 and bias.shape[2] > 1:
         slopes = tuple((bias[:, 0, -1] - bias[:, 0, -2]).tolist())
     q_width = stand_in.linear_children(module)[output][0]
-    head_norms = all(name in module._modules for name in HEAD_NORMS)
-    for rotates, window in product(
-        (True, False) if kwargs.get("position_embeddings") else (False,), (None, *windows)
+    norms = None
+    if all(name in module._modules for name in HEAD_NORMS):
+        weight = getattr(module.q_norm, "weight", None)
+        norms = "head" if weight is None or len(weight) == size else "wide"
+    for pairing, by_head, cap, window in product(
+        (*PAIRINGS, None) if kwargs.get("position_embeddings") else (None,),
+        (False, True) if len(inputs) == 1 else (False,),
+        dict.fromkeys((softcap, None)),  # Some of transformers' attention functions leave the cap out.
+        (None, *windows),
     ):
-        heads = Heads(module.head_dim, q_width, float(scale), clip, window, slopes)
-        yield AttentionPattern(inputs, output, heads, head_norms, rotates)
+        heads = Heads(size, q_width, float(scale), clip, window, slopes, cap and float(cap), by_head)
+        yield AttentionPattern(inputs, output, heads, norms, pairing)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import permutations
+from itertools import cycle, permutations, product
 from typing import Any
 
 import torch
@@ -18,17 +18,25 @@ from .mlp import FusedMlp
 from .norm import FusedNorm
 from .patch import can_bypass, is_plain, original, parameter, rewrite_of
 
+# For a layer with so many norms: the roles that they may have, and whether its branches are then parallel.
+_NORM_ROLES = {
+    1: [(("norm1", "norm2"), True)],
+    2: [(("norm1", "norm2"), False), (("post1", "post2"), False), (("norm1", "norm2"), True)],
+    4: [(("norm1", "post1", "norm2", "post2"), False)],
+}
+
 
 @dataclass(frozen=True)
 class BlockPattern:
-    """Which child of a pre-norm layer plays which part."""
+    """Which child of a layer plays which part."""
 
-    norm1: str
+    norms: tuple[tuple[str, str], ...]  # A role, and the child that has it.
     attention_name: str
     attention: AttentionPattern
-    norm2: str
     mlp_name: str
     mlp: FusedMlp
+    branch_scale: float
+    parallel: bool
 
     def parts(self, layer: Any) -> tuple[Architecture, dict[str, Any], dict[str, Any]] | None:
         """The block's description, norm weights and projections; None if some child must be called."""
@@ -44,21 +52,19 @@ class BlockPattern:
         projections = {name: weights.projection(module) for name, module in linears}
         if not all(projections.values()):
             return None
-        norm_modules = [("norm1", children[self.norm1]), ("norm2", children[self.norm2])]
-        norm_modules += [(name, inside[name]) for name in HEAD_NORMS if pattern.head_norms]
+        norm_modules = [(role, children[name]) for role, name in self.norms]
+        norm_modules += [(name, inside[name]) for name in HEAD_NORMS if pattern.qk_norms]
         forms, norms = {}, {}
         for name, module in norm_modules:
             fused, weight = rewrite_of(module), parameter(module, "weight")
             if not (isinstance(fused, FusedNorm) and can_bypass(module) and is_plain(weight)):
                 return None
             forms[name], norms[name] = fused.norm, (weight, fused.bias(module))
-        return (
-            Architecture(
-                forms, pattern.inputs, pattern.heads, self.mlp.inputs, self.mlp.gated, self.mlp.kind
-            ),
-            norms,
-            projections,
+        architecture = Architecture(
+            *(forms, pattern.inputs, pattern.heads, self.mlp.inputs, self.mlp.gated, self.mlp.kind),
+            *(pattern.qk_norms == "wide", self.branch_scale, self.parallel),
         )
+        return architecture, norms, projections
 
     def run(
         self,
@@ -84,10 +90,18 @@ def block_patterns(
     layer: nn.Module, attention_name: str, attention: AttentionPattern
 ) -> Iterator[BlockPattern]:
     norms = [name for name, child in layer.named_children() if isinstance(rewrite_of(child), FusedNorm)]
-    for norm1, norm2 in permutations(norms) if len(norms) == 2 else ():
-        for name, child in layer.named_children():
-            if name != attention_name and (feed := mlp.recognised(child)):
-                yield BlockPattern(norm1, attention_name, attention, norm2, name, feed)
+    feeds = [
+        (name, mlp.recognised(child)) for name, child in layer.named_children() if name != attention_name
+    ]
+    scales = dict.fromkeys(
+        [1.0, *(value for value in vars(layer).values() if type(value) is float and value)]
+    )
+    for (roles, parallel), (name, feed), scale in product(_NORM_ROLES.get(len(norms), ()), feeds, scales):
+        for order in permutations(norms) if feed else ():
+            assert feed
+            yield BlockPattern(
+                tuple(zip(roles, cycle(order))), attention_name, attention, name, feed, scale, parallel
+            )
 
 
 @dataclass(frozen=True)

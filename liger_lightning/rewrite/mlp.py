@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import permutations
+from operator import ge
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ class FusedMlp:
         if kwargs or len(args) != 1 or not self.can_bypass_the_rest(module):
             return original(module, *args, **kwargs)
         parts = [getattr(module, name)(args[0]) for name in self.inputs]
-        gate, up = parts if len(parts) == 2 else parts[0].chunk(2, -1)
+        gate, up = (parts[0], None) if not self.gated else parts if len(parts) == 2 else parts[0].chunk(2, -1)
         y = activate(gate, up, self.kind, self.backend) if is_plain(gate) else definition(gate, up, self.kind)
         return getattr(module, self.output)(y)
 
@@ -87,21 +88,23 @@ def is_candidate(module: nn.Module) -> bool:
 
 
 def recognise(module: nn.Module, backend: str) -> tuple[str, FusedMlp | FusedActivation]:
-    """The rewrite, and the child that takes it: "" for a gated MLP itself, else its activation."""
-    gated = [layout for layout in layouts(module, "torch") if layout.gated]
-    if not gated:
-        return _activation(module, backend)
-    hidden = stand_in.linear_children(module)[gated[0].output][1]
-    twin = stand_in.miniature(module, hidden)
+    """The rewrite, and the child that takes it: a plain MLP's activation module, or else "" for the MLP."""
+    candidates = list(layouts(module, "torch"))
+    if not any(layout.gated for layout in candidates) and (found := _activation(module, backend)):
+        return found
+    # Without a gate, widths alone do not say which layer is first. An MLP widens, and then narrows.
+    widths = stand_in.linear_children(module)
+    candidates = [x for x in candidates if x.gated] or [x for x in candidates if ge(*widths[x.output])]
+    twin = stand_in.miniature(module, widths[candidates[0].output][1])
     inputs = [sample(2, 3, stand_in.WIDTH, scale=scale) for scale in _SCALES]
     seen = [observe(partial(twin, x), [x]) for x in inputs]
-    for layout in gated:
+    for layout in candidates:
         if all(agrees(theirs, partial(layout, twin, x), [x]) for x, theirs in zip(inputs, seen, strict=True)):
-            return "", FusedMlp(layout.inputs, layout.output, True, layout.kind, backend)
-    raise Declined("it is not a gated MLP with SiLU or GELU")
+            return "", replace(layout, backend=backend)
+    raise Declined("it is not an MLP with SiLU, GELU or squared ReLU")
 
 
-def _activation(module: nn.Module, backend: str) -> tuple[str, FusedActivation]:
+def _activation(module: nn.Module, backend: str) -> tuple[str, FusedActivation] | None:
     inputs: list[Tensor] = [sample(2, 3, stand_in.WIDTH, scale=2 * scale) for scale in _SCALES]
     for name, child in module.named_children():
         if unwrapped(child)._modules or stand_in.own_weights(child) or getattr(child, "inplace", False):
@@ -115,4 +118,4 @@ def _activation(module: nn.Module, backend: str) -> tuple[str, FusedActivation]:
                 agrees(y, partial(definition, x, None, kind), [x]) for x, y in zip(inputs, seen, strict=True)
             ):
                 return name, FusedActivation(kind, backend)
-    raise Declined("it has no SiLU or GELU module between its linear layers")
+    return None

@@ -12,15 +12,16 @@ from torch import Tensor, nn
 Rewrite = Callable[..., Any]
 
 _WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_ONLY_RECORD = ("transformers.utils", "liger_lightning.rewrite")
 # Hooks from these packages gather weights or record outputs, and never look at a tensor's shape or values.
 _HARMLESS_HOOKS = (
+    *_ONLY_RECORD,
     "torch.distributed.fsdp",
     "torch.distributed._composable",
-    "transformers.utils",
     "deepspeed.runtime.zero",
+    "deepspeed.utils.nvtx",
     "composer.distributed",
     "composer.trainer",
-    "liger_lightning.rewrite",
 )
 
 
@@ -135,7 +136,7 @@ def is_hooked(module: nn.Module, harmless: tuple[str, ...] = _HARMLESS_HOOKS) ->
 def can_bypass(module: nn.Module) -> bool:
     """Whether doing the module's work without calling it leaves nothing out."""
     forward = module.__dict__.get("forward")
-    return (forward is None or type(forward) is Patch) and not is_hooked(module, ("transformers.utils",))
+    return (forward is None or type(forward) is Patch) and not is_hooked(module, _ONLY_RECORD)
 
 
 def parameter(module: nn.Module, name: str) -> Any:

@@ -18,7 +18,7 @@ _LONGER = 1.05
 
 class LayerWidths(NamedTuple):
     hidden: int
-    attention: int  # q, k, v, their mix, and the inputs of head norms or clipping.
+    attention: int  # q, k, v, their mix, and the inputs of further norms or clipping.
     inner: int
     gated: bool
 

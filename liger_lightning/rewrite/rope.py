@@ -8,13 +8,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import product
 from types import CellType, FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..ops._rope import fits, rope
+from ..ops._rope import PAIRINGS, fits, in_halves, rotate
 from .patch import is_plain, original
 from .probe import Declined, agrees, observe, sample
 
@@ -22,6 +23,7 @@ from .probe import Declined, agrees, observe, sample
 @dataclass(frozen=True)
 class FusedRope:
     name: str
+    pairing: str
     takes_partial: bool
     takes_positions: bool  # The older form: whole tables of cos and sin, and then each token's row in them.
     backend: str
@@ -41,7 +43,13 @@ class FusedRope:
             cos, sin = cos[args[4]], sin[args[4]]
         if not fits(q, k, cos, sin) or (cos.shape[-1] != q.shape[-1] and not self.takes_partial):
             return theirs(*args)
-        return rope(q, k, cos, sin, backend=self.backend)  # type: ignore[arg-type]
+        return _rotate(q, k, cos, sin, self.pairing, self.backend)
+
+
+def _rotate(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, pairing: str, backend: str
+) -> tuple[Tensor, Tensor]:
+    return rotate(q, k, in_halves(cos, pairing), in_halves(sin, pairing), pairing != "halves", backend)
 
 
 @cache
@@ -96,15 +104,15 @@ def recognise(module: nn.Module, backend: str) -> FusedRope:
         theirs = inspect.unwrap(forward).__globals__[name]
         if (getattr(theirs, "__module__", None) or "").startswith("liger_kernel"):
             raise Declined("Liger-Kernel has already patched its RoPE")
-        for positions in (False, True):
-            if _matches(theirs, 8, positions):
-                fused = FusedRope(name, _matches(theirs, 4, positions), positions, backend)
+        for pairing, positions in product(PAIRINGS, (False, True)):
+            if _matches(theirs, pairing, 8, positions):
+                fused = FusedRope(name, pairing, _matches(theirs, pairing, 4, positions), positions, backend)
                 _private_forward(forward, fused)
                 return fused
-    raise Declined("its RoPE is not the rotate-half form")
+    raise Declined("its RoPE is not a form that we know")
 
 
-def _matches(theirs: Callable[..., Any], rotary: int, takes_positions: bool) -> bool:
+def _matches(theirs: Callable[..., Any], pairing: str, rotary: int, takes_positions: bool) -> bool:
     q, k, positions = sample(2, 6, 5, 8), sample(2, 3, 5, 8), torch.randint(9, (2, 5))
     cos, sin = sample(2, 9, rotary).detach()
     angles = (cos, sin, positions) if takes_positions else (cos[positions], sin[positions])
@@ -112,4 +120,4 @@ def _matches(theirs: Callable[..., Any], rotary: int, takes_positions: bool) -> 
         seen = observe(partial(theirs, q, k, *angles), [q, k])
     except Declined:
         return False
-    return agrees(seen, partial(rope, q, k, cos[positions], sin[positions], backend="torch"), [q, k])
+    return agrees(seen, partial(_rotate, q, k, cos[positions], sin[positions], pairing, "torch"), [q, k])

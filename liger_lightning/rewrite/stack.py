@@ -103,7 +103,11 @@ def _widths(layer: nn.Module, found: LayerFindings) -> recompute.LayerWidths:
     qkv = sum(attention[name][1] for name in pattern.inputs)
     mixed, hidden = attention[pattern.output]
     inner = max(found_widths[0] for module in layer.modules() if (found_widths := stand_in.widths(module)))
-    kept_twice = pattern.head_norms or pattern.heads.clip is not None
+    kept_twice = pattern.qk_norms is not None or pattern.heads.clip is not None
+    post_norms = sum(role.startswith("post") for role, _ in found.block.norms) if found.block else 0
     return recompute.LayerWidths(
-        hidden, qkv * (1 + kept_twice) + mixed, inner, found.block is None or found.block.mlp.gated
+        hidden,
+        qkv * (1 + kept_twice) + mixed + post_norms * hidden,
+        inner,
+        found.block is None or found.block.mlp.gated,
     )

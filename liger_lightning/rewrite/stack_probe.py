@@ -70,7 +70,7 @@ def _attention_name(layer: nn.Module) -> str | None:
     return names[0] if len(names) == 1 else None
 
 
-def _miniature(model: Any) -> tuple[Any, dict[int, int]]:
+def _miniature(model: Any, wide_norms: bool) -> tuple[Any, dict[int, int]]:
     """The stand-in, and the real window for each small one that it has."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     found = stand_in.widths(head)
@@ -82,7 +82,8 @@ def _miniature(model: Any) -> tuple[Any, dict[int, int]]:
             return stand_in.linear(stand_in.WIDTH, _TOKENS)
         if module is embedding:
             return stand_in.embedding(module, _TOKENS)
-        return attention.miniature(unwrapped(module)) if attention.projections(unwrapped(module)) else None
+        module = unwrapped(module)
+        return attention.miniature(module, wide_norms) if attention.projections(module) else None
 
     twin = stand_in.miniature(model, found[0], special)
     config = stand_in.replace_config(twin, model.config)
@@ -152,8 +153,19 @@ def _examine_layer(
 
 
 def examine(model: Any, blocks: bool) -> list[LayerFindings]:
-    layers_of(model)
-    twin, windows = _miniature(model)
+    has_qk_norms = any("q_norm" in module._modules for module in layers_of(model).modules())
+    try:
+        return _examine(model, blocks, wide_norms=False)
+    except Declined:
+        # Their real width may be hidden in a shard. A stand-in with the wrong one cannot run.
+        with suppress(Declined):
+            if has_qk_norms:
+                return _examine(model, blocks, wide_norms=True)
+        raise
+
+
+def _examine(model: Any, blocks: bool, wide_norms: bool) -> list[LayerFindings]:
+    twin, windows = _miniature(model, wide_norms)
     layers, tokens = layers_of(twin), torch.randint(_TOKENS, _SHAPE)
     mask = torch.ones(_SHAPE, dtype=torch.long)
     mask[0, :2] = mask[1, 3] = mask[1, 7:] = 0

@@ -12,7 +12,7 @@ from triton.compiler import ASTSource
 
 from liger_lightning import losses, ops
 from liger_lightning.kernels import launch
-from liger_lightning.ops import _backend
+from liger_lightning.ops import _activation, _backend, _rope
 from liger_lightning.ops._attention import Segments
 from liger_lightning.ops._self_attention import Heads, attend
 from liger_lightning.optim import AdamW
@@ -48,9 +48,13 @@ def build(kernel, grid, args, constants):
     key = repr((kernel.fn.__name__, signature, fixed))
     if key not in built:
         built.add(key)
-        for architecture in map(int, sys.argv[1:]):
-            source, target = ASTSource(kernel, signature, fixed, hints), GPUTarget("cuda", architecture, 32)
-            print(kernel.fn.__name__, architecture, len(triton.compile(source, target, options).asm["cubin"]))
+        for name in sys.argv[1:]:
+            on_amd = name.startswith("gfx")
+            target = GPUTarget("hip", name, 64) if on_amd else GPUTarget("cuda", int(name), 32)
+            compiled = triton.compile(ASTSource(kernel, signature, fixed, hints), target, options)
+            # A block has at most 1,024 threads, and AMD's warps have 64.
+            assert compiled.metadata.num_warps * target.warp_size <= 1024, kernel
+            print(kernel.fn.__name__, name, len(compiled.asm["hsaco" if on_amd else "cubin"]))
 
 
 def exercise():
@@ -66,6 +70,8 @@ def exercise():
         ops.geglu(x, x, approximate="tanh"),
         ops.gelu(x),
         ops.rope(leaf(1, 6, 4, 80), leaf(1, 2, 4, 80), table, table)[0],
+        _rope.rotate(leaf(1, 6, 4, 80), leaf(1, 2, 4, 80), table, table, True, "triton")[0],
+        _activation.activate(x, None, "relu2", "triton"),
         ops.cross_entropy(x, target, weight=torch.ones(896), **options),
         ops.linear_cross_entropy(x, leaf(9000, 896), target, return_accuracy=True)[0],
     ):
@@ -77,12 +83,13 @@ def exercise():
     losses.token_logprobs(x, head.weight, target, return_entropy=True)[1].sum().backward()
 
     segments = Segments(torch.tensor([0, 4], dtype=torch.int32), (4,), 4, None, False)
-    heads = Heads(size=64, q_width=128, scale=0.1, window=2, slopes=(0.5, 0.25))
+    heads = Heads(size=64, q_width=128, scale=0.1, window=2, slopes=(0.5, 0.25), softcap=5.0)
     attend(leaf(4, 2, 64), leaf(4, 1, 64), leaf(4, 1, 64), heads, segments, "triton").sum().backward()
     AdamW([x], max_grad_norm=1.0).step()
 
 
 if __name__ == "__main__":
+    torch.version.hip = "6" if sys.argv[1].startswith("gfx") else None
     launch._run = build
     _backend.resolve = lambda backend, device: "triton"
     exercise()

@@ -12,15 +12,16 @@ from liger_lightning import ops
 ROOT = Path(__file__).parents[2]
 
 
-def test_every_kernel_builds_for_sm80_and_sm90():
+@pytest.mark.parametrize("targets", [("80", "90"), ("gfx90a", "gfx942")], ids=["nvidia", "amd"])
+def test_every_kernel_builds(targets):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compile_ahead", "80", "90"]
+    command = [sys.executable, "-m", "tests.kernels.compile_ahead", *targets]
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     built = {(name, target) for name, target, size in map(str.split, run.stdout.splitlines()) if int(size)}
     source = "".join(path.read_text() for path in (ROOT / "liger_lightning/kernels").glob("*.py"))
     launched = set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
-    assert built == {(name, target) for name in launched for target in ("80", "90")}
+    assert built == {(name, target) for name in launched for target in targets}
 
 
 @pytest.mark.gpu

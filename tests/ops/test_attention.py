@@ -36,7 +36,7 @@ def alibi(heads):
     return 2 ** (-8 * torch.arange(1, heads + 1, device=DEVICE) / heads)
 
 
-def dense(q, k, v, grad, segments, scale, window=None, slopes=None):
+def dense(q, k, v, grad, segments, scale, window=None, slopes=None, softcap=None):
     """All tokens at once under one mask: by the formula in float64, and by PyTorch's SDPA in other dtypes."""
     q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
     owner = torch.tensor([i for i, n in enumerate(segments.lengths) for _ in range(n)], device=DEVICE)
@@ -48,7 +48,10 @@ def dense(q, k, v, grad, segments, scale, window=None, slopes=None):
     queries, keys, values = (
         x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (q, k, v)
     )
-    if q.dtype == torch.float64:
+    if softcap:  # SDPA has none, so this is what transformers does.
+        scores = softcap * (queries @ keys.mT * scale / softcap).tanh() + bias
+        out = scores.softmax(-1, torch.promote_types(q.dtype, torch.float32)).to(q.dtype) @ values
+    elif q.dtype == torch.float64:
         out = (queries @ keys.mT * scale + bias).softmax(-1) @ values
     else:
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
@@ -93,6 +96,14 @@ def test_alibi(backend, dtype, lengths, heads, kv_heads, size, window, gaps, lau
     check(
         segments_of(lengths, gaps), heads, kv_heads, size, dtype, backend, window=window, slopes=alibi(heads)
     )
+    assert launches == (KERNELS if backend == "triton" else [])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("size", "window", "softcap"), [(64, None, 1.5), (256, 40, 50.0)])
+def test_a_soft_cap(backend, dtype, size, window, softcap, launches):
+    check(segments_of((75, 9)), 2, 1, size, dtype, backend, window=window, softcap=softcap)
     assert launches == (KERNELS if backend == "triton" else [])
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from liger_lightning import ops
+from liger_lightning.ops import _rope
 from tests.accuracy import BACKENDS, DTYPES
 from tests.ops.compare import check, randn
 
@@ -33,6 +34,23 @@ def check_rope(batch, heads, kv_heads, length, size, rotary, shared, dtype, back
 def test_grouped_heads_in_one_launch(dtype, wide_table, backend, launches):
     check_rope(2, 6, 2, 5, 16, 16, False, dtype, backend, torch.float32 if wide_table else dtype)
     assert launches == (["rope_kernel"] * 2 if backend == "triton" else [])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_neighbouring_columns_turn_together(dtype, backend):
+    angle = randn(2, 5, 10)
+    cos, sin = (x.to(dtype) for x in (angle.cos(), angle.sin()))
+
+    def turn(x):
+        (a, b), c, s = x[..., :20].unflatten(-1, (10, 2)).unbind(-1), cos[:, None].to(x), sin[:, None].to(x)
+        return torch.cat([torch.stack([a * c - b * s, b * c + a * s], -1).flatten(-2), x[..., 20:]], -1)
+
+    check(
+        lambda q, k: _rope.rotate(q, k, cos.repeat(1, 1, 2), sin.repeat(1, 1, 2), True, backend),
+        lambda q, k: (turn(q), turn(k)),
+        *(randn(2, heads, 5, 80, dtype=dtype) for heads in (3, 1)),
+    )
 
 
 @pytest.mark.parametrize("seed", range(8))

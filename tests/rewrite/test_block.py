@@ -12,6 +12,14 @@ from tests.models import assert_trains_alike, batch, loss_and_gradients, pair, t
 
 LEVELS = ["none", "cheap", "mlp", "full"]
 FAMILIES = {"qwen2": {}, "qwen3": {}, "phi3": {}, "mpt": {"attn_config": {"clip_qkv": 1.0}}}
+FAMILIES |= {
+    "gemma2": {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8, "attn_implementation": "eager"},
+    "olmo2": {},
+    "granite": {"residual_multiplier": 0.3, "hidden_act": "relu2"},
+    "gpt_neox": {},
+    "cohere": {},
+    "glm": {},
+}
 # Wide enough for rounding errors to average out, and with a head size that the GPU's attention kernels take.
 WIDER = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.0}
 HALVES = [torch.bfloat16, torch.float16] if DEVICE == "cuda" else [torch.bfloat16]
@@ -69,7 +77,7 @@ def test_every_level_trains_alike_and_keeps_less(family):
     assert kept == sorted(set(kept), reverse=True)
 
 
-@pytest.mark.parametrize(("family", "level"), list(zip(FAMILIES, LEVELS, strict=True)))
+@pytest.mark.parametrize(("family", "level"), list(zip(FAMILIES, LEVELS * 3, strict=False)))
 def test_on_the_kernels(family, level, launches):
     assert_trains_alike(
         *pair(tiny(family, **FAMILIES[family]), recompute=level, backend="triton"), batch((4, 3))
@@ -97,9 +105,22 @@ def test_full_recomputation_holds_on_the_padded_path():
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("family", ["qwen2", "mistral", "mpt", "lora"])
 def test_half_precision_is_as_good_as_pytorch(family, dtype, autocast, lengths, options):
+    check_half_precision(family, dtype, autocast, lengths, options)
+
+
+@pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "pure"])
+@pytest.mark.parametrize("family", ["gemma2", "olmo2", "granite", "gpt_neox", "glm"])
+def test_other_layers_in_bf16(family, autocast):
+    check_half_precision(family, torch.bfloat16, autocast, (96, 41, 70), {})
+
+
+def check_half_precision(family, dtype, autocast, lengths, options):
     settings = {
         "mpt": {"d_model": 128, "n_heads": 2, "max_seq_len": 128},
         "mistral": WIDER | {"sliding_window": 50},
+        "gemma2": WIDER | FAMILIES["gemma2"] | {"query_pre_attn_scalar": 64, "sliding_window": 60},
+        "granite": WIDER | FAMILIES["granite"] | {"attention_multiplier": 0.125},
+        "gpt_neox": WIDER | {"num_attention_heads": 2},
     }
     model = tiny("qwen3" if family == "lora" else family, **settings.get(family, WIDER))
     with torch.no_grad():
@@ -120,7 +141,7 @@ def test_half_precision_is_as_good_as_pytorch(family, dtype, autocast, lengths, 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("level", ["cheap", "full"])
-@pytest.mark.parametrize("family", ["qwen2", "mpt"])
+@pytest.mark.parametrize("family", ["qwen2", "mpt", "olmo2"])
 def test_lora_is_fused(family, level, backend):
     reference, fused = pair(with_lora(tiny(family)), recompute=level, backend=backend, strict=True)
     assert blocks_run(fused(**batch((3,))).loss) == 2

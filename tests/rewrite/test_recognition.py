@@ -10,27 +10,31 @@ from tests.models import assert_trains_alike, batch, pair, tiny
 
 ALL = {"norm", "rope", "mlp", "loss", "unpad", "block"}
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+CAPPED = {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8}
 CASES = {
     "gelu and biases": ("llama", {"hidden_act": "gelu", "mlp_bias": True, "attention_bias": True}, ALL),
     "tied": ("llama", {"tie_word_embeddings": True}, ALL),
     "eager attention": ("llama", {"attn_implementation": "eager"}, ALL),
     "relu": ("llama", {"hidden_act": "relu"}, ALL - {"mlp", "block"}),
     "one plus w": ("gemma", {}, ALL),
-    "soft cap": (
-        "gemma2",
-        {"final_logit_softcapping": 2.0, "attn_implementation": "eager"},
-        ALL - {"unpad", "block"},
-    ),
+    "soft cap": ("gemma2", {"final_logit_softcapping": 2.0} | CAPPED | {"attn_implementation": "eager"}, ALL),
+    "a cap that SDPA leaves out": ("gemma2", CAPPED, ALL),
     "two kinds of layer": (
         "gemma3_text",
         {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
-        ALL - {"block"},
+        ALL,
     ),
+    "parallel, q, k and v by head": ("gpt_neox", {}, ALL),
+    "in turn, q, k and v by head": ("gpt_neox", {"use_parallel_residual": False}, ALL),
+    "parallel, one norm": ("phi", {}, ALL),
+    "neighbours rotate": ("cohere", {}, ALL),
+    "some neighbours rotate": ("glm", {}, ALL),
+    "squared relu": ("llama", {"hidden_act": "relu2"}, ALL),
     "some windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}, ALL),
     "head norms": ("qwen3", {}, ALL),
     "20 of 80 rotate": ("phi3", {"head_dim": 80, "partial_rotary_factor": 0.25}, ALL),
-    "scaled logits": ("granite", {"logits_scaling": 3.0, "residual_multiplier": 0.5}, ALL - {"block"}),
-    "olmo": ("olmo2", {}, ALL - {"unpad", "block"}),
+    "scaled logits": ("granite", {"logits_scaling": 3.0, "residual_multiplier": 0.5}, ALL),
+    "olmo": ("olmo2", {}, ALL),
     "layers without rope": ("smollm3", {"no_rope_layers": [1, 0]}, ALL),
     "clipped": ("mpt", {"attn_config": {"clip_qkv": 1.0, "softmax_scale": 0.4}}, ALL - {"rope"}),
     "tanh gelu, no gate": ("starcoder2", {}, ALL),
@@ -38,6 +42,16 @@ CASES = {
     "router loss": (
         "mixtral",
         {"output_router_logits": True, "num_local_experts": 3},
+        {"norm", "rope", "loss"},
+    ),
+    "experts and head norms": (
+        "qwen3_moe",
+        {
+            "output_router_logits": True,
+            "num_experts": 3,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+        },
         {"norm", "rope", "loss"},
     ),
 }
@@ -121,9 +135,3 @@ def test_an_mlp_is_known_by_what_it_does(join, fused):
     expected = module(x)
     assert apply(module).fused == ({"mlp": 1} if fused else {})
     torch.testing.assert_close(module(x), expected)
-
-
-def test_interleaved_rope_is_declined():
-    reference, fused = pair(tiny("cohere"))
-    assert "rope" not in fused.report.fused and "not the rotate-half form" in str(fused.report)
-    assert_trains_alike(reference, fused, batch())
