@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import losses, ops
+    from . import nn as nn
     from .lightning import Liger as Liger
     from .rewrite.apply import apply, revert
     from .rewrite.options import Options
     from .rewrite.report import Report
 
-# `Liger` is public too, but a star import must not need Lightning.
+# `Liger` and `nn` are public too, but a star import must neither need Lightning nor hide torch's `nn`.
 __all__ = ["Options", "Report", "apply", "losses", "ops", "revert"]
 
 # Names load on first use, so that the command line starts without torch, and `apply` without a trainer.
@@ -24,7 +25,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("losses", "ops"):
+    if name in ("losses", "nn", "ops"):
         return import_module(f".{name}", __name__)
     if name in _HOMES:
         return getattr(import_module(_HOMES[name], __name__), name)

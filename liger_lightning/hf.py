@@ -1,14 +1,34 @@
 """The `Liger` callback for transformers' Trainer, and so for trainers built on it."""
 
+import sys
 from typing import Any
 
+import torch.nn.functional as F
 from transformers import TrainerCallback
 
+from .rewrite.model import FusedModel
 from .rewrite.options import parse, takes_options
+from .rewrite.patch import patch_of
 from .rewrite.report import Report
 from .rewrite.session import Session
 
 __all__ = ["Liger"]
+
+
+def _lay_out_for_trl(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """TRL's trainers call the layers themselves, past the model's forward, and chunk their own loss."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    fused = getattr(patch_of(base), "rewrite", None)
+    if args or not (kwargs.get("fused_lm_head") and isinstance(fused, FusedModel)):
+        return None
+    fused.fused_losses += 1
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        return None  # It adds tokens after this hook.
+    targets = kwargs.get("shift_labels")
+    targets = F.pad(kwargs["labels"][:, 1:], (0, 1), value=-100) if targets is None else targets
+    inputs = {name: value for name, value in kwargs.items() if name != "fused_lm_head"}
+    fused.prepare(base, inputs, True, targets)
+    return args, kwargs | {"attention_mask": inputs.get("attention_mask")}
 
 
 class Liger(TrainerCallback):
@@ -29,6 +49,8 @@ class Liger(TrainerCallback):
     def _start(self, args: Any, state: Any, model: Any) -> Session:
         if self._session is None or not self._session.holds(model):
             self._session = Session(model, self._options, args.device)
+            if "trl" in sys.modules and _lay_out_for_trl not in model._forward_pre_hooks.values():
+                model.register_forward_pre_hook(_lay_out_for_trl, with_kwargs=True)
             if state.is_world_process_zero:
                 self._session.announce()
         return self._session

@@ -12,7 +12,7 @@ from composer.utils import dist
 from ..rewrite.options import Options, parse, takes_options
 from ..rewrite.report import Report
 from ..rewrite.session import Session
-from . import _metrics, _sharding
+from . import _metrics, _own_loss, _sharding
 
 _STATE_FORMAT = 1
 
@@ -82,6 +82,8 @@ class Liger(Algorithm):
         for names, when in ((in_training, "training"), (in_evaluation, "evaluation")):
             session.report.notes += [f"{name} needs real logits, so {when} builds them." for name in names]
         if isinstance(model, HuggingFaceModel):
+            if "loss" in session.report.fused:
+                _own_loss.serve(model, device)
             _metrics.serve(model, fused_evaluation="loss" in session.report.fused and not in_evaluation)
             if session.isolates_examples:
                 # The wrapper drops what the forward does not name, and MPT's does not name this.

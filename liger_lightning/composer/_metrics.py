@@ -43,9 +43,17 @@ def _reads_only_scores(metric: Any) -> bool:
 
 
 def needing_logits(model: Any, is_train: bool) -> list[str]:
+    # llm-foundry always lists its in-context metrics. Their batches have a "mode", and get real logits.
     return [
-        name for name, metric in (model.get_metrics(is_train) or {}).items() if not _reads_only_scores(metric)
+        name
+        for name, metric in (model.get_metrics(is_train) or {}).items()
+        if all(kind.__name__ != "InContextLearningMetric" for kind in type(metric).__mro__)
+        if not _reads_only_scores(metric)
     ]
+
+
+def is_labelled(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and "labels" in batch and "mode" not in batch
 
 
 def serve(model: Any, fused_evaluation: bool) -> None:
@@ -59,7 +67,7 @@ def serve(model: Any, fused_evaluation: bool) -> None:
 
 def _eval_forward(model: Any, fused: bool, batch: Any, outputs: Any = None) -> Any:
     # With `use_logits`, Composer would drop the labels first, and the model would build full logits.
-    if fused and outputs is None and isinstance(batch, Mapping) and "labels" in batch and "mode" not in batch:
+    if fused and outputs is None and is_labelled(batch):
         outputs = model.forward(batch)
     return type(model).eval_forward(model, batch, outputs)
 

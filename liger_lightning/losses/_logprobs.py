@@ -10,8 +10,8 @@ from ..ops._criterion import Criterion, count_targets
 from ..ops._cross_entropy import cross_entropy
 from ..ops._divergence import diverge
 from ..ops._head import Head, checked_head
-from ..ops._linear_cross_entropy import score
 from ..ops._rows import ScoredRows
+from ..ops._scores import score
 
 
 @torch._disable_dynamo

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..ops._backend import Backend
 from ..ops._criterion import Criterion
 from ..ops._head import Head, checked_head
-from ..ops._linear_cross_entropy import score
+from ..ops._scores import score
 from ._outcome import Outcome, require_positive
 
 

@@ -155,10 +155,7 @@ class _Rewriter:
             patch.install(model, language_model.FusedModel(model, options, self.report, stack, fuses_loss))
 
     def _head(self, model: Any) -> None:
-        module = model.get_output_embeddings()
-        is_new = patch.patch_of(patch.unwrapped(module)) is None
-        head.prepare(module)
-        self.fused["loss"] += is_new
+        self.fused["loss"] += head.prepare(model.get_output_embeddings())
 
     def _stack(self, model: Any) -> Stack:
         for module in model.modules():

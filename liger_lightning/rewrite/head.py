@@ -1,19 +1,22 @@
 """The head's rewrite: while a model computes its own loss, the head returns lazy logits."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops._precision import matmul_dtype
+from . import stand_in, weights
 from .head_call import HeadCall
 from .lazy_logits import defer
 from .patch import foreign_patch, install, is_hooked, is_plain, original, patch_of
-from .probe import Declined, agrees, observe, sample
+from .probe import Declined, agrees, observe, sample, sandbox
 
 
 @dataclass
@@ -27,8 +30,32 @@ class _Deferral:
 _deferral: ContextVar[_Deferral | None] = ContextVar("deferral", default=None)
 
 
-def _linear(head: nn.Module) -> Any:
-    return head._modules.get("_fsdp_wrapped_module") or head
+def _linear(head: Any) -> Any:
+    """The module that makes the logits: inside FSDP1's wrapper, or peft's for `modules_to_save`."""
+    head = head._modules.get("_fsdp_wrapped_module") or head
+    if "modules_to_save" not in head._modules:
+        return head
+    active = [
+        name for name in head.active_adapters if name in head.modules_to_save and not head.disable_adapters
+    ]
+    return head.modules_to_save[active[0]] if active else head.original_module
+
+
+def _operands(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """The input, weight and bias of the one linear layer that `module` amounts to."""
+    if not weights.is_lora(module):
+        return (x, module.weight, getattr(module, "bias", None)) if is_plain(module.weight) else None
+    found = weights.lora_parts(module)
+    if found is None:
+        return None
+    (weight, bias, a, b, scaling), dropout = found
+    if a is None or b is None:
+        return x, weight, bias
+    # The adapter becomes further columns, as many as keep the rows aligned for cuBLAS.
+    inner = x.to(a.dtype) if dropout is None else dropout(x.to(a.dtype))
+    dtype, spare = matmul_dtype(weight), (0, -len(a) % 8)
+    inner, b = F.pad(F.linear(inner, a) * scaling, spare), F.pad(b, spare)
+    return torch.cat([x.to(dtype), inner.to(dtype)], -1), torch.cat([weight.to(dtype), b.to(dtype)], 1), bias
 
 
 def lazy_forward(
@@ -39,27 +66,45 @@ def lazy_forward(
     deferral = None if torch.compiler.is_compiling() else _deferral.get()
     if deferral is None or _linear(deferral.head) is not module or kwargs:
         return original(module, *args, **kwargs)
-    if not (is_plain(args[0]) and is_plain(module.weight)):
+    unembeds = len(args) == 2 and args[1] is True if isinstance(module, nn.Embedding) else len(args) == 1
+    operands = _operands(module, args[0]) if unembeds and is_plain(args[0]) else None
+    if operands is None:
         return original(module, *args)
-    call = HeadCall(deferral.head, args[0], module.weight, module.bias, deferral.backend, deferral.count)
+    call = HeadCall(deferral.head, *operands, deferral.backend, deferral.count)
     deferral.calls.append(call)
     return defer(call)
 
 
-def prepare(head: nn.Module) -> None:
-    """Patch the head, or decline it. Each forward asks again: adapters and resizing replace a head."""
+def _unembeds(embedding: nn.Module) -> bool:
+    """Whether `embedding(x, True)` is a linear layer with its weight, as in llm-foundry's tied MPT."""
+    if not isinstance(embedding, nn.Embedding):
+        return False
+    with sandbox(), suppress(Declined):
+        twin, x = stand_in.embedding(embedding, 7), sample(2, 3, stand_in.WIDTH)
+        leaves: list[Any] = [x, twin.weight]
+        return agrees(observe(partial(twin, x, True), leaves), partial(F.linear, *leaves), leaves)
+    return False
+
+
+def prepare(head: nn.Module) -> bool:
+    """Patch the head, or decline it. Each forward asks again: adapters and resizing replace a head.
+
+    Returns whether it was not patched before.
+    """
     linear = _linear(head)
-    if type(linear).forward is not nn.Linear.forward:
-        raise Declined(
-            f"its head is a {type(linear).__module__}.{type(linear).__name__}, not a plain linear layer"
-        )
+    is_new = getattr(patch_of(linear), "rewrite", None) is not lazy_forward
+    if weights.is_lora(linear):
+        if linear is not head or weights.lora_parts(linear) is None:
+            raise Declined("its head has adapters other than one plain LoRA, or is sharded apart with them")
+    elif is_new and (kind := type(linear)).forward is not nn.Linear.forward and not _unembeds(linear):
+        raise Declined(f"its head is a {kind.__module__}.{kind.__name__}, not a plain linear layer")
     if reason := foreign_patch(linear):
         raise Declined(f"its head is not ours to change: {reason}")
     if is_hooked(head) or is_hooked(linear):
         raise Declined("a hook on its head needs real logits")
-    patch = patch_of(linear)
-    if patch is None or patch.rewrite is not lazy_forward:
+    if is_new:
         install(linear, lazy_forward)
+    return is_new
 
 
 @contextmanager

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops._criterion import Criterion
-from ..ops._linear_cross_entropy import Scores, score
 from ..ops._precision import matmul_dtype
+from ..ops._scores import Scores, score
 from .optimizer_steps import optimizer_steps
 
 Task = Callable[[Tensor, Tensor, Tensor | None], Tensor]

@@ -36,5 +36,5 @@ def head_inputs(model: Any, input_ids: Tensor, attention_mask: Tensor, target: T
             return_dict=True,
             **({"liger_targets": target} if is_rewritten else {}),
         ).logits
-    head = logits.as_head() if isinstance(logits, LazyLogits) else None
-    return HeadInputs(seen[0], logits, Head(None)) if head is None else HeadInputs(seen[0], seen[0], head)
+    found = logits.as_head() if isinstance(logits, LazyLogits) else None
+    return HeadInputs(seen[0], *found or (logits, Head(None)))

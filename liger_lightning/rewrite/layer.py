@@ -19,7 +19,7 @@ from .norm import FusedNorm
 from .patch import can_bypass, is_plain, original, parameter, rewrite_of
 
 # For a layer with so many norms: the roles that they may have, and whether its branches are then parallel.
-_NORM_ROLES = {
+_NORM_ROLES: dict[int, list[tuple[tuple[str, ...], bool]]] = {
     1: [(("norm1", "norm2"), True)],
     2: [(("norm1", "norm2"), False), (("post1", "post2"), False), (("norm1", "norm2"), True)],
     4: [(("norm1", "post1", "norm2", "post2"), False)],
@@ -90,15 +90,13 @@ def block_patterns(
     layer: nn.Module, attention_name: str, attention: AttentionPattern
 ) -> Iterator[BlockPattern]:
     norms = [name for name, child in layer.named_children() if isinstance(rewrite_of(child), FusedNorm)]
-    feeds = [
-        (name, mlp.recognised(child)) for name, child in layer.named_children() if name != attention_name
-    ]
+    others = [(name, child) for name, child in layer.named_children() if name != attention_name]
+    feeds = [(name, feed) for name, child in others if (feed := mlp.recognised(child))]
     scales = dict.fromkeys(
         [1.0, *(value for value in vars(layer).values() if type(value) is float and value)]
     )
-    for (roles, parallel), (name, feed), scale in product(_NORM_ROLES.get(len(norms), ()), feeds, scales):
-        for order in permutations(norms) if feed else ():
-            assert feed
+    for (roles, parallel), (name, feed), scale in product(_NORM_ROLES.get(len(norms), []), feeds, scales):
+        for order in permutations(norms):
             yield BlockPattern(
                 tuple(zip(roles, cycle(order))), attention_name, attention, name, feed, scale, parallel
             )

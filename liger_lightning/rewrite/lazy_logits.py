@@ -27,6 +27,7 @@ aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _ALIASES = (aten.detach.default, aten.alias.default)
 _SCALES = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
+_SCALES_IN_PLACE = {aten.mul_.Tensor: 1, aten.mul_.Scalar: 1, aten.div_.Tensor: -1, aten.div_.Scalar: -1}
 # The backward nodes of the operations that are recorded.
 _PLAIN_NODES = ("View", "UnsafeView", "Alias", "Slice", "Select", "Clone", "ToCopy", "Mul", "Div", "Tanh")
 _READS_MEMORY = {"tolist", "numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__", "__repr__"}
@@ -132,6 +133,14 @@ class LazyLogits(Tensor):
 
     def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LazyLogits | None":
         recipe, shape = self.recipe, self.shape
+        if func in _SCALES_IN_PLACE:
+            # Only while nothing is derived from it, which would have to keep or follow the old values.
+            if len(self.family) > 1 or type(args[0]) not in (int, float) or args[0] == 0:
+                return None
+            unscaled: Any = self.make
+            self.recipe = recipe._replace(outer=recipe.outer * args[0] ** _SCALES_IN_PLACE[func])
+            self.make = lambda: func(unscaled(), *args)
+            return self
         is_view = func in (*_RESHAPES, *_ALIASES, aten.slice.Tensor, aten.select.int)
         if is_view:
             meta = torch.empty(0, dtype=self.dtype, device="meta")
@@ -211,14 +220,14 @@ class LazyLogits(Tensor):
             loss = scores.loss
         return loss if torch.is_autocast_enabled(self.device.type) else loss.to(self.dtype)
 
-    def as_head(self) -> Head | None:
-        """The head that makes these logits from the hidden states as they are, if one does."""
+    def as_head(self) -> tuple[Tensor, Head] | None:
+        """The rows and the head that make these logits, if the model has done no more than shape them."""
         call, shaping = self.call, self.recipe.criterion()
         if self.built is not None or not self.recipe.all_rows or self.shape[:-1] != call.hidden.shape[:-1]:
             return None
         if self.requires_grad and not self._gradient_is_as_recorded():
             return None
-        return Head(call.weight, call.bias, shaping.logit_scale, shaping.softcap)
+        return call.hidden, Head(call.weight, call.bias, shaping.logit_scale, shaping.softcap)
 
     def was_scored_on(self, target: Tensor) -> bool:
         """Whether the fused loss has seen these very rows and targets."""

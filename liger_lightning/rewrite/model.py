@@ -52,6 +52,8 @@ class FusedModel:
         )
         self.fused_losses = 0
         self.before_next_batch: Any = None
+        # Set by a wrapper that keeps the labels from the model. Their mean loss is output["liger_loss"].
+        self.targets_to_score: Tensor | None = None
         self.warned: set[str] = set()
 
     def warn_once(self, message: str) -> None:
@@ -65,23 +67,17 @@ class FusedModel:
         if len(args) > len(self.names) or kwargs.keys() & self.names[: len(args)]:
             return original(model, *args, **kwargs)
         kwargs = dict(zip(self.names, args, strict=False)) | kwargs
-        labelled = kwargs.get("labels") is not None or liger_targets is not None
-        cached = kwargs.get("use_cache") or any(kwargs.get(name) is not None for name in _CACHES)
-        if cached and not labelled:
+        to_score, self.targets_to_score = self.targets_to_score, None
+        targets = liger_targets if to_score is None else to_score
+        labelled = kwargs.get("labels") is not None or targets is not None
+        if not labelled and _is_cached(kwargs):
             return original(model, **kwargs)
-        if self.before_next_batch is not None:
-            check, self.before_next_batch = self.before_next_batch, None
-            check(model, kwargs)
-
-        # Before the wait, while the GPU is busy.
-        watched = self.stack is not None and self.stack.is_watched(model)
-        batch = self._survey(model, kwargs, labelled, liger_targets)
-        if batch is not None:
-            if not cached and not batch.jumps and (labelled or batch.packed) and "use_cache" in self.names:
-                kwargs["use_cache"] = False
-            self._lay_out(model, kwargs, batch, labelled, watched)
+        batch = self.prepare(model, kwargs, labelled, targets)
         with self._deferring(model, batch) if labelled and self.fuses_loss else nullcontext([]) as calls:
             output = original(model, **kwargs)
+            if to_score is not None:
+                total = F.cross_entropy(output.logits.flatten(0, 1), to_score.flatten(), reduction="sum")
+                output["liger_loss"] = total / (to_score != -100).sum().clamp_min(1)
         for call in calls:
             if call.built_for is not None:
                 self.warn_once(
@@ -89,6 +85,26 @@ class FusedModel:
                 )
             self.fused_losses += call.built_for is None
         return output
+
+    def prepare(
+        self, model: Any, kwargs: dict[str, Any], labelled: bool, targets: Tensor | None
+    ) -> Survey | None:
+        """Read the batch, and change `kwargs` so that the layers take its layout."""
+        if self.before_next_batch is not None:
+            check, self.before_next_batch = self.before_next_batch, None
+            check(model, kwargs)
+        # Before the wait, while the GPU is busy.
+        watched = self.stack is not None and self.stack.is_watched(model)
+        batch = self._survey(model, kwargs, labelled, targets)
+        if batch is not None:
+            if (
+                (labelled or batch.packed)
+                and not (batch.jumps or _is_cached(kwargs))
+                and "use_cache" in self.names
+            ):
+                kwargs["use_cache"] = False
+            self._lay_out(model, kwargs, batch, labelled, watched)
+        return batch
 
     def _deferring(self, model: Any, batch: Survey | None) -> Any:
         module = model.get_output_embeddings()
@@ -177,6 +193,10 @@ class FusedModel:
         notes = self.report.notes
         if choice not in notes:
             notes[:] = [*(note for note in notes if not note.startswith("recompute='auto' chose")), choice]
+
+
+def _is_cached(kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("use_cache")) or any(kwargs.get(name) is not None for name in _CACHES)
 
 
 def _configured(model: nn.Module, name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import MethodType
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 Rewrite = Callable[..., Any]
 
 _WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_ONLY_RECORD = ("transformers.utils", "liger_lightning.rewrite")
+_ONLY_RECORD = ("transformers.utils", "liger_lightning.rewrite", "liger_lightning.hf")
 # Hooks from these packages gather weights or record outputs, and never look at a tensor's shape or values.
 _HARMLESS_HOOKS = (
     *_ONLY_RECORD,
@@ -51,9 +51,13 @@ def _slot(module: nn.Module) -> str:
 
 
 def patch_of(module: nn.Module) -> Patch | None:
-    """Our patch, even where a decorator has since been put round it."""
+    """Our patch, even where a decorator or a closure has since been put round it."""
     forward = module.__dict__.get(_slot(module))
     while forward is not None and not isinstance(forward, Patch):
+        for cell in getattr(forward, "__closure__", None) or ():
+            with suppress(ValueError):  # The cell is empty.
+                if isinstance(cell.cell_contents, Patch) and cell.cell_contents.module is module:
+                    return cell.cell_contents
         forward = getattr(forward, "__wrapped__", None)
     return forward
 

@@ -19,11 +19,21 @@ def _plain_linear(module: Any) -> Projection | None:
     )
 
 
+def is_lora(module: Any) -> bool:
+    kind = type(module)
+    return kind is not nn.Linear and kind.__name__ == "Linear" and kind.__module__ == "peft.tuners.lora.layer"
+
+
 def projection(module: Any) -> Projection | None:
     """None for a layer that is hooked, sharded, quantised or otherwise its own business."""
-    kind = type(module)
-    if kind is nn.Linear or kind.__name__ != "Linear" or kind.__module__ != "peft.tuners.lora.layer":
+    if not is_lora(module):
         return _plain_linear(module)
+    found = lora_parts(module)
+    return None if found is None or found[1] is not None else found[0]
+
+
+def lora_parts(module: Any) -> tuple[Projection, nn.Module | None] | None:
+    """A LoRA layer's weights, and its dropout if that drops anything."""
     children = module._modules
     base = _plain_linear(children["base_layer"])
     if base is None or not can_bypass(module) or module.merged:
@@ -31,15 +41,16 @@ def projection(module: Any) -> Projection | None:
     adapters = children["lora_A"]._modules
     active = [] if module.disable_adapters else [name for name in module.active_adapters if name in adapters]
     if not active:
-        return base
+        return base, None
     name = active[0]
     if len(active) > 1 or name in getattr(module, "lora_variant", ()) or module.use_dora.get(name):
         return None
     a, b, dropout = (children[part]._modules[name] for part in ("lora_A", "lora_B", "lora_dropout"))
     a, b = _plain_linear(a), _plain_linear(b)
-    drops = type(dropout) is not nn.Identity and (
-        type(dropout) is not nn.Dropout or (dropout.training and dropout.p)
-    )
-    if a is None or b is None or a.bias is not None or b.bias is not None or drops or not can_bypass(dropout):
+    if a is None or b is None or a.bias is not None or b.bias is not None:
         return None
-    return Projection(base.weight, base.bias, a.weight, b.weight, module.scaling[name])
+    idle = type(dropout) is nn.Identity or (
+        type(dropout) is nn.Dropout and not (dropout.training and dropout.p)
+    )
+    weights = Projection(base.weight, base.bias, a.weight, b.weight, module.scaling[name])
+    return weights, None if idle and can_bypass(dropout) else dropout

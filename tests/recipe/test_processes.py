@@ -83,7 +83,12 @@ def test_a_run_killed_while_it_saves_resumes_to_the_same_weights(work):
 
 @pytest.mark.parametrize(
     ("script", "needs"),
-    [("plain_pytorch", "torch"), ("lightning_callback", "lightning"), ("composer_algorithm", "composer")],
+    [
+        ("plain_pytorch", "torch"),
+        ("fabric_loop", "lightning"),
+        ("lightning_callback", "lightning"),
+        ("composer_algorithm", "composer"),
+    ],
 )
 def test_each_example_learns(tmp_path, monkeypatch, capfd, script, needs):
     pytest.importorskip(needs)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -11,7 +12,16 @@ import torch.nn.functional as F
 
 from liger_lightning import apply, ops
 from tests.accuracy import DEVICE
-from tests.models import VOCABULARY, assert_trains_alike, batch, gradients, loss_and_gradients, pair, tiny
+from tests.models import (
+    VOCABULARY,
+    assert_same,
+    assert_trains_alike,
+    batch,
+    gradients,
+    loss_and_gradients,
+    pair,
+    tiny,
+)
 from tests.peaks import full_logits
 
 DENSE = (6, 6)
@@ -205,13 +215,66 @@ def test_a_loss_function_of_the_users_own(models):
     assert any("needs full logits for aten.logsumexp" in str(warning.message) for warning in caught)
 
 
-def test_lora_on_the_head_gets_its_gradient():
+@pytest.mark.filterwarnings("error:liger_lightning")
+@pytest.mark.parametrize("adapters_first", [True, False])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["lm_head", "q_proj"], "r": 3},
+        {"target_modules": ["lm_head"], "lora_dropout": 0.5},
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    ],
+    ids=["lora", "dropout", "saved"],
+)
+def test_an_adapted_head_gets_its_gradient_with_no_full_logits(settings, adapters_first):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["lm_head", "q_proj"], init_lora_weights=False)
+    config, inputs = peft.LoraConfig(init_lora_weights=False, **settings), batch()
+    if adapters_first:
+        reference, fused = pair(peft.get_peft_model(tiny(), config))
+        assert fused.report.fused["loss"] == 1
+    else:
+        reference, fused = (peft.get_peft_model(model, config) for model in pair(tiny()))
+    with torch.no_grad():
+        for parameter in reference.parameters():
+            parameter *= 1.5 if parameter.requires_grad else 1
+    fused.load_state_dict(reference.state_dict())
+
+    def seeded(model):
+        torch.manual_seed(1)
+        return model(**inputs).loss
+
+    with full_logits(VOCABULARY, inputs["labels"].numel()) as built:
+        ours = loss_and_gradients(fused, seeded)
+    assert not built
+    assert_same(ours, loss_and_gradients(reference, seeded))
+    with reference.disable_adapter(), fused.disable_adapter():
+        torch.testing.assert_close(seeded(fused), seeded(reference))
+
+
+def test_a_head_with_an_adapter_that_we_do_not_know_is_called_as_it_is():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False, use_dora=True)
     reference, fused = pair(peft.get_peft_model(tiny(), config))
-    assert "not a plain linear layer" in str(fused.report)
+    assert "other than one plain LoRA" in str(fused.report)
     with pytest.warns(UserWarning, match="the loss is not fused"):
         assert_trains_alike(reference, fused, batch())
+
+
+@pytest.mark.parametrize("sliced_first", [False, True])
+def test_logits_that_are_scaled_in_place(sliced_first):
+    def scaling_loss(logits, labels, **_):
+        rows = logits[:, :-1] if sliced_first else logits
+        logits *= 0.5
+        rows = rows if sliced_first else logits[:, :-1]
+        return torch.nn.functional.cross_entropy(rows.flatten(0, 1), labels[:, 1:].flatten())
+
+    (reference, fused), inputs = pair(tiny()), batch((6, 6))
+    reference.loss_function = fused.loss_function = scaling_loss
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_trains_alike(reference, fused, inputs)
+    assert any("needs full logits" in str(warning.message) for warning in caught) == sliced_first
+    torch.testing.assert_close(fused(**inputs).logits, reference(**inputs).logits)
 
 
 @pytest.mark.gpu

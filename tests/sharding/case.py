@@ -52,7 +52,7 @@ class Case:
         torch.manual_seed(0)
         model = tiny(self.family, tie_word_embeddings=self.tied).cpu()
         if self.lora:
-            targets = ["q_proj", "v_proj", "down_proj"]
+            targets = ["q_proj", "v_proj", "down_proj", "lm_head"]
             model = peft.get_peft_model(
                 model, peft.LoraConfig(target_modules=targets, init_lora_weights=False)
             )

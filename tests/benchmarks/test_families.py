@@ -1,0 +1,25 @@
+"""A sample of the sweep over transformers' families."""
+
+import pytest
+from transformers import CONFIG_MAPPING
+
+from benchmarks.families import PARTS, compare
+
+WHOLE = "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi3 granite olmo2 smollm3 gpt_neox cohere"
+EXPECTED = dict.fromkeys(WHOLE.split(), PARTS) | {
+    "mpt": ("loss", "norm", "mlp"),
+    "gpt2": ("loss", "norm", "mlp"),
+    "mixtral": ("loss", "norm", "rope"),
+    "qwen3_moe": ("loss", "norm", "rope"),
+    "bloom": ("loss", "norm"),
+    "mamba": ("norm",),
+}
+
+
+@pytest.mark.parametrize("family", EXPECTED)
+def test_it_matches_and_these_parts_are_fused(family):
+    if family not in CONFIG_MAPPING:
+        pytest.skip("this transformers does not have it")
+    result = compare(family)
+    assert result.get("wrong") is False, result
+    assert set(result["parts"]) >= set(EXPECTED[family]), result["report"]

@@ -1,0 +1,121 @@
+"""TRL's trainers: ours as a callback in SFTTrainer, and theirs as the judge of our preference losses."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from liger_lightning import losses
+from liger_lightning.hf import Liger
+from liger_lightning.rewrite import layer
+from tests.models import assert_same, loss_and_gradients, tiny
+from tests.recipe.objectives import JUDGED, PAIRS, TEXT
+from tests.recipe.support import tokenizer
+
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+COMMON = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+
+
+def llama():
+    return tiny(vocab_size=512).cpu()
+
+
+def finetune(folder, *callbacks, lora=False, **settings):
+    import peft
+
+    torch.manual_seed(0)
+    model, rows = llama(), [{"prompt": row["prompt"], "completion": row["response"]} for row in TEXT]
+    settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 3}
+    trainer = trl.SFTTrainer(
+        model,
+        trl.SFTConfig(folder, optim="sgd", learning_rate=0.3, **COMMON | settings),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=tokenizer(),
+        peft_config=peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM") if lora else None,
+        callbacks=list(callbacks),
+    )
+    trainer.train()
+    return trainer.model.state_dict()
+
+
+@pytest.mark.filterwarnings("error:liger_lightning")
+@pytest.mark.parametrize(
+    "settings", [{}, {"lora": True}, {"padding_free": True, "max_length": None}], ids=str
+)
+def test_sft_trainer_runs_unpadded_blocks(tmp_path, monkeypatch, settings):
+    expected = finetune(tmp_path, lora=settings.get("lora", False))
+    shapes, block = [], layer.block
+    monkeypatch.setattr(layer, "block", lambda x, *rest: shapes.append(x.shape) or block(x, *rest))
+    assert_same(finetune(tmp_path, Liger(), **settings), expected)
+    trained = [rows for rows, _, width in shapes if width == 32]
+    assert len(trained) >= 2 * 5 and trained.count(1) > trained.count(
+        2
+    )  # Two rows stay if neither is padded.
+
+
+def logprobs(model, ids, mask, scored):
+    """Of the tokens that `scored` marks, at the positions that predict them; and those positions."""
+    target = F.pad(ids.masked_fill(scored == 0, -100)[:, 1:], (0, 1), value=-100)
+    hidden = model.model(ids, attention_mask=mask).last_hidden_state
+    return losses.token_logprobs(hidden, model.lm_head.weight, target), target != -100
+
+
+def compare(kind, config, rows, ours, folder, has_reference=False, **settings):
+    model, reference, words = llama(), llama(), tokenizer()
+    words.pad_token = words.eos_token
+    trainer = kind(
+        copy.deepcopy(model),
+        args=config(folder, beta=0.3, per_device_train_batch_size=4, **COMMON | settings),
+        train_dataset=datasets.Dataset.from_list(rows[:4]),
+        processing_class=words,
+        **({"ref_model": copy.deepcopy(reference)} if has_reference else {}),
+    )
+    batch = next(iter(trainer.get_train_dataloader()))
+    trainer.model.train()
+    theirs = loss_and_gradients(trainer.model, lambda model: trainer.compute_loss(model, batch))
+    assert_same(loss_and_gradients(model, lambda model: ours(model, reference, batch, trainer).loss), theirs)
+
+
+@pytest.mark.parametrize("loss_type", ["sigmoid", "ipo", "hinge"])
+def test_dpo(tmp_path, loss_type):
+    def ours(model, reference, batch, _):
+        inputs = batch["input_ids"], batch["attention_mask"], batch["completion_mask"]
+        return losses.dpo(
+            *logprobs(model, *inputs), logprobs(reference, *inputs)[0], beta=0.3, loss_type=loss_type
+        )
+
+    compare(trl.DPOTrainer, trl.DPOConfig, PAIRS, ours, tmp_path, True, loss_type=[loss_type])
+
+
+@pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+@pytest.mark.parametrize("name", ["orpo", "cpo", "simpo"])
+def test_losses_with_no_reference(tmp_path, name):
+    from trl.experimental import cpo, orpo
+
+    def ours(model, _, batch, trainer):
+        both = trainer.concatenated_inputs(batch)
+        ids, real, labels = (both[f"concatenated_{key}"] for key in ("input_ids", "attention_mask", "labels"))
+        every, with_prompts = logprobs(model, ids, real, real)
+        answers = F.pad(labels[:, 1:] != -100, (0, 1))
+        return getattr(losses, name)(
+            every, answers, beta=0.3, **({"lm_mask": with_prompts} if name == "orpo" else {})
+        )
+
+    classes = (orpo.ORPOTrainer, orpo.ORPOConfig) if name == "orpo" else (cpo.CPOTrainer, cpo.CPOConfig)
+    settings = {"loss_type": "simpo", "cpo_alpha": 0.0} if name == "simpo" else {}
+    compare(*classes, PAIRS, ours, tmp_path, remove_unused_columns=False, **settings)
+
+
+def test_kto(tmp_path):
+    def ours(model, reference, batch, _):
+        own, mismatched = (
+            [batch[prefix + key] for key in ("input_ids", "attention_mask", "completion_mask")]
+            for prefix in ("", "KL_")
+        )
+        kl = (logprobs(model, *mismatched)[0] - logprobs(reference, *mismatched)[0]).sum(1).mean()
+        theirs, desirable = logprobs(reference, *own)[0], torch.as_tensor(batch["label"])
+        return losses.kto(*logprobs(model, *own), theirs, desirable, kl, beta=0.3, undesirable_weight=2.0)
+
+    compare(trl.KTOTrainer, trl.KTOConfig, JUDGED, ours, tmp_path, True, undesirable_weight=2.0)
