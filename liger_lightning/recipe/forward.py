@@ -49,6 +49,19 @@ def _unpack(batch: Batch) -> Iterator[Batch]:
         }
 
 
+def activations_on_host(device: torch.device) -> torch.autograd.graph.saved_tensors_hooks:
+    """What is saved for the backward pass waits in host memory, apart from weights."""
+    move = torch.autograd.graph.save_on_cpu(pin_memory=device.type == "cuda")
+
+    def pack(x: torch.Tensor) -> Any:
+        is_computed = (x if x._base is None else x._base).grad_fn is not None
+        return move.pack_hook(x) if is_computed else x
+
+    return torch.autograd.graph.saved_tensors_hooks(
+        pack, lambda packed: packed if isinstance(packed, torch.Tensor) else move.unpack_hook(packed)
+    )
+
+
 def add_neftune(model: Any, alpha: float, length: float) -> RemovableHandle:
     """Uniform noise on the embeddings in training. `length` is the data's mean, not a batch's width."""
 

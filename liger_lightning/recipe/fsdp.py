@@ -35,9 +35,14 @@ def settle(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
         notices.add(
             "fsdp_config.activation_checkpointing_reentrant", "no effect: checkpointing never re-enters"
         )
+    if config.activation_cpu_offload and not config.activation_checkpointing:
+        raise RecipeError(
+            "`fsdp_config.activation_cpu_offload` moves what checkpointing keeps. "
+            "Set `fsdp_config.activation_checkpointing: true` too."
+        )
     if shard_count(recipe, ranks) == 1:
         reason = "one process has nothing to shard" if ranks.count == 1 else "each rank holds it all (DDP)"
-        notices.add("fsdp_config", f"{reason}; only `activation_checkpointing` applies")
+        notices.add("fsdp_config", f"{reason}; only the `activation_` keys apply")
         return
     on_gpus = ranks.device.type == "cuda"
     # peft keeps adapters in fp32, and FSDP1 joins a unit's weights in one tensor.

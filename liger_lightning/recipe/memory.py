@@ -100,7 +100,7 @@ def estimate(plan: "Plan", microbatch: int, report: Any) -> Estimate:
         embeddings = {plan.skeleton.get_input_embeddings().weight, head}
         activations += (weights - sum(map(_bytes, embeddings))) // 2
 
-    if objective and objective.train_backbone is False:
+    if plan.offloads_activations or (objective and objective.train_backbone is False):
         activations = 0
     weights += frozen
 

@@ -74,6 +74,10 @@ class Plan:
     def checkpoints_activations(self) -> bool:
         return bool(self.recipe.fsdp_config and self.recipe.fsdp_config.activation_checkpointing)
 
+    @property
+    def offloads_activations(self) -> bool:
+        return bool(self.recipe.fsdp_config and self.recipe.fsdp_config.activation_cpu_offload)
+
 
 def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
     """What the recipe asks of this machine and its packages."""

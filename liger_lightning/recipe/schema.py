@@ -294,6 +294,7 @@ class Fsdp(Section):
     mixed_precision: Literal["FULL", "DEFAULT", "PURE"] = "DEFAULT"
     activation_checkpointing: bool = False
     activation_checkpointing_reentrant: bool = False
+    activation_cpu_offload: bool = False
     state_dict_type: Literal["full", "sharded"] = "full"
     limit_all_gathers: bool = True
     forward_prefetch: bool = False
@@ -304,10 +305,9 @@ class Fsdp(Section):
         "verbose": "the run prints its own plan",
         "sync_module_states": "every rank starts from rank 0's weights",
     }
-    LACKING: ClassVar[Reasons] = dict.fromkeys(
-        ["activation_cpu_offload", "cpu_offload"],
-        "Nothing is offloaded: save memory with more ranks, `activation_checkpointing` or a `peft_config`.",
-    )
+    LACKING: ClassVar[Reasons] = {
+        "cpu_offload": "Weights stay on the GPUs. Use `activation_cpu_offload`, or more ranks."
+    }
 
 
 @dataclass(kw_only=True)

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import tqdm
 from .checkpoints import trained_weights
 from .data.feed import Batch
 from .errors import RecipeError, Terminated
-from .forward import mean_loss
+from .forward import activations_on_host, mean_loss
 from .fsdp import ShardedModel
 from .objectives.base import Cohort, Loss
 from .objectives.holder import Holder
@@ -111,12 +112,13 @@ class Session:
     def loss(self, batch: Batch, training: bool) -> torch.Tensor:
         """The microbatch's mean, which is also counted towards the step's or the evaluation's."""
         weight = batch["supervised"].sum()
-        if self._objective is None:
-            report = self.liger and self.liger.report
-            isolates = bool(report and report.fused.get("unpad"))
-            loss = mean_loss(self.model, batch, isolates, self.plan.ranks if self.sharded else None)
-        else:
-            loss = self.model(partial(self._objective_loss, self._objective, batch, training, weight > 0))
+        with activations_on_host(self.plan.ranks.device) if self.plan.offloads_activations else nullcontext():
+            if self._objective is None:
+                report = self.liger and self.liger.report
+                isolates = bool(report and report.fused.get("unpad"))
+                loss = mean_loss(self.model, batch, isolates, self.plan.ranks if self.sharded else None)
+            else:
+                loss = self.model(partial(self._objective_loss, self._objective, batch, training, weight > 0))
         self._tallies[training].add("loss", loss, weight)
         return loss
 

@@ -44,7 +44,7 @@ class HeadCall:
     def _versions(self) -> list[int]:
         return [x._version for x in (self.hidden, *self.parameters) if not x.is_inference()]
 
-    def _is_fresh(self) -> bool:
+    def is_fresh(self) -> bool:
         if self.stepped or self.versions != self._versions():
             return False
         if not all(x.numel() and x.untyped_storage().size() for x in self.parameters):
@@ -66,7 +66,7 @@ class HeadCall:
         if self.head is not None:
             # Through the module, since FSDP gathers the weight and hooks its gradient only for a call.
             return self.head(self.hidden, liger_task=cast_task)
-        if not self._is_fresh():
+        if not self.is_fresh():
             raise RuntimeError(
                 "The fused loss did not build these logits, and the head's weight has since changed or been "
                 "resharded. Use them before the optimizer steps, or pass keep_logits=True."

@@ -29,7 +29,20 @@ _ALIASES = (aten.detach.default, aten.alias.default)
 _SCALES = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
 _SCALES_IN_PLACE = {aten.mul_.Tensor: 1, aten.mul_.Scalar: 1, aten.div_.Tensor: -1, aten.div_.Scalar: -1}
 # The backward nodes of the operations that are recorded.
-_PLAIN_NODES = ("View", "UnsafeView", "Alias", "Slice", "Select", "Clone", "ToCopy", "Mul", "Div", "Tanh")
+_PLAIN_NODES: tuple[str, ...] = (
+    "View",
+    "UnsafeView",
+    "Alias",
+    "Slice",
+    "Select",
+    "Clone",
+    "ToCopy",
+    "Mul",
+    "Div",
+    "Tanh",
+)
+# ZeRO-3's, which only gathers the head's weight. The head's second call gets one of its own.
+_PLAIN_NODES += ("PreBackwardFunctionForModule",)
 _READS_MEMORY = {"tolist", "numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__", "__repr__"}
 _READS_MEMORY |= {"__format__", "__reduce_ex__", "__deepcopy__"}
 # After the forward, these are how a script sets logits aside for later, when the weight may have stepped.
@@ -102,7 +115,12 @@ class LazyLogits(Tensor):
                     result = lazy._cross_entropy(*args[1:], **kwargs)
                 elif name == "argmax":
                     result = lazy._argmax(*args[1:], **kwargs)
-                elif name in _KEEPS and lazy.call.head is None and not _is_ddp_copy(lazy, name):
+                elif (
+                    name in _KEEPS
+                    and lazy.call.head is None
+                    and not _in_autograd_function()
+                    and lazy.call.is_fresh()
+                ):
                     lazy.build(name)
                 if result is not None:
                     return result
@@ -178,7 +196,7 @@ class LazyLogits(Tensor):
     def _gradient_is_as_recorded(self) -> bool:
         """False where a custom autograd function lies between the head and here."""
         node: Any = self.grad_fn
-        while node is not None and node.name().partition("Backward")[0] in _PLAIN_NODES:
+        while node is not None and node.name().rpartition("Backward")[0] in _PLAIN_NODES:
             node = node.next_functions[0][0]
         return getattr(node, "family", None) is self.family
 
@@ -251,9 +269,9 @@ class LazyLogits(Tensor):
         return prediction.view(self.shape[:-1]).clamp_min(0)
 
 
-def _is_ddp_copy(lazy: LazyLogits, name: str) -> bool:
-    # DDP clones a model's outputs inside an autograd function when it looks for unused parameters.
-    return name == "clone" and lazy.requires_grad and not torch.is_grad_enabled()
+def _in_autograd_function() -> bool:
+    """DDP clones a model's outputs inside one, and ZeRO-3 detaches them. Neither means to keep the values."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 @contextmanager

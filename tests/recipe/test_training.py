@@ -234,3 +234,23 @@ def test_mixed_precision_on_the_gpu_follows_float64_and_resumes(work, trainer, l
     assert read_jsonl(run / "rewrite.json")[0]["backend"] == "triton"
     assert column(run, "loss") == pytest.approx(losses, rel=2**-8)
     assert column(run, "grad_norm") == pytest.approx(norms, rel=2**-5)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_offloading_moves_each_layers_input_and_no_weight(work, llama, where, monkeypatch):
+    settings, moved = [*pretrained(llama), "fsdp_config.activation_checkpointing=true"], []
+    expected = work.train(*settings)
+
+    class Watched(torch.autograd.graph.save_on_cpu):
+        def __init__(self, **options):
+            super().__init__(**options)
+            pack = self.pack_hook
+            self.pack_hook = lambda x: (
+                moved.append((x.device.type, x.shape, (packed := pack(x))[1].is_cpu)) or packed
+            )
+
+    monkeypatch.setattr(torch.autograd.graph, "save_on_cpu", Watched)
+    run = work.train(*settings, "fsdp_config.activation_cpu_offload=true")
+    torch.testing.assert_close(weights(run), weights(expected))
+    assert sum(len(shape) == 3 and shape[2] == 32 for _, shape, _ in moved) >= 3 * 2
+    assert all(device == where and shape != (512, 32) and on_host for device, shape, on_host in moved)

@@ -146,7 +146,7 @@ def case(name, function, *arguments, **settings):
 
 
 CASES = {}
-_CHECKPOINTED = ["fsdp_config.activation_checkpointing=true"]
+_CHECKPOINTED = ["fsdp_config.activation_checkpointing=true", "fsdp_config.activation_cpu_offload=true"]
 _LION = ["optimizer.name=decoupled_lionw", "optimizer.eps=null"]
 _UNFUSED = [*PACKED, "algorithms.liger=false"]  # Ranks then need unequal numbers of forwards.
 case(
