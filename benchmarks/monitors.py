@@ -7,6 +7,7 @@ short blocks of steps, because a power-limited card drifts more between two runs
 """
 
 import argparse
+import gc
 import importlib.util
 import logging
 import statistics
@@ -92,7 +93,7 @@ class Probe:
 
     def milliseconds(self, purpose: str, monitored: bool) -> float:
         laps = zip(self.steps[1:], self.laps.milliseconds(), strict=True)
-        return statistics.fmean(lap for step, lap in laps if step == (purpose, monitored))
+        return statistics.median(lap for step, lap in laps if step == (purpose, monitored))
 
 
 def report_event_waits() -> None:
@@ -235,6 +236,7 @@ def main() -> None:
     loader = DataLoader(batches, batch_size=1, collate_fn=lambda items: items[0])
     logging.disable(logging.INFO)
     report_event_waits()
+    gc.freeze()  # A full collection would land on one side's steps by chance.
 
     rows = []
     for trainer, fit in {"Lightning": fit_lightning, "Composer": fit_composer}.items():

@@ -19,6 +19,12 @@ LLAMA_1B = _LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden
 LLAMA_1B |= {"tie_word_embeddings": True}
 LLAMA_8B = _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 MPT = {"model_type": "mpt", "vocab_size": 50432, "d_model": 2048, "n_layers": 24, "n_heads": 16}
+QWEN_7B = {"model_type": "qwen2", "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944}
+QWEN_7B |= {"num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4}
+GEMMA_2B = {"model_type": "gemma2", "vocab_size": 256000, "hidden_size": 2304, "intermediate_size": 9216}
+GEMMA_2B |= {"num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+PHI_MINI = {"model_type": "phi3", "vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192}
+PHI_MINI |= {"num_hidden_layers": 32, "num_attention_heads": 32, "sliding_window": 2047, "pad_token_id": 0}
 _TINY = {
     "vocab_size": 256,
     "hidden_size": 64,
@@ -119,6 +125,9 @@ STANDARD = [
     Workload("8b", LLAMA_8B, 4, 2048, tight=True, steps=3),
     Workload("lora", LLAMA_8B, 2, 2048, lora_rank=16, steps=3),
     Workload("mpt", MPT, 2, 2048, "mixed"),
+    Workload("qwen", QWEN_7B, 1, 2048, steps=4),
+    Workload("gemma", GEMMA_2B, 2, 2048, steps=4),
+    Workload("phi", PHI_MINI, 2, 2048, steps=4),
 ]
 # These show how our memory grows with length, so they have no peers.
 LONG = [Workload(f"{size}k", LLAMA_1B, 1, size * 1024, warm_up=1, steps=1) for size in (8, 32, 128)]

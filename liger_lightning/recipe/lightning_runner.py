@@ -85,8 +85,6 @@ class _Driver(Callback):
                 # Under this name, the monitors leave the time out of the next step's.
                 with trainer.profiler.profile("save_checkpoint"):
                     session.finish_step()
-            # Lightning would hold the last step's gradients through the next forward pass.
-            session.optimizer.zero_grad()
             session.begin_step()
             trainer.limit_val_batches = 1.0 if session.plan.schedule.evaluates(session.step) else 0
 

@@ -63,6 +63,8 @@ class Session:
         self.plan, self.model, self.sharded, self.folder = plan, model, sharded, folder
         self._objective = objective
         self.optimizer = build_optimizer(plan.recipe, model)
+        # While the GPU is busy with the update. Lightning would hold them through the next forward pass.
+        self.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
         self.first_step = self.step = progress["step"] if progress else 0
         self._scaler_state = progress["scaler"] if progress else None
         if progress and sharded:
