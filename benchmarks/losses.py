@@ -175,7 +175,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             report_failure(f"{result['case']} {name}", timed[name])
     publish(
         arguments.output / "losses.md",
-        f"{machine.caption(workers.machine)}. ms / peak GiB beyond the inputs (and beyond their gradients too)."
+        f"{machine.caption(workers.machine)}. ms / peak GiB beyond the inputs (and their gradients)."
         + " Toy sizes." * arguments.tiny,
         table(["Loss", *CONTENDERS], rows),
     )

@@ -7,10 +7,8 @@ import torch.nn.functional as F
 from transformers import TrainerCallback
 
 from .rewrite.model import FusedModel
-from .rewrite.options import parse, takes_options
 from .rewrite.patch import patch_of
-from .rewrite.report import Report
-from .rewrite.session import Session
+from .rewrite.session import Session, SessionOwner
 
 __all__ = ["Liger"]
 
@@ -31,29 +29,16 @@ def _lay_out_for_trl(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return args, kwargs | {"attention_mask": inputs.get("attention_mask")}
 
 
-class Liger(TrainerCallback):
+class Liger(SessionOwner, TrainerCallback):
     """Rewrites the Trainer's model onto fused kernels.
 
     Takes the keywords of `liger_lightning.Options`. `report` says what was fused, once the Trainer exists.
     """
 
-    @takes_options
-    def __init__(self, **options: Any) -> None:
-        self._options = parse(options)
-        self._session: Session | None = None
-
-    @property
-    def report(self) -> Report | None:
-        return None if self._session is None else self._session.report
-
     def _start(self, args: Any, state: Any, model: Any) -> Session:
-        if self._session is None or not self._session.holds(model):
-            self._session = Session(model, self._options, args.device)
-            if "trl" in sys.modules and _lay_out_for_trl not in model._forward_pre_hooks.values():
-                model.register_forward_pre_hook(_lay_out_for_trl, with_kwargs=True)
-            if state.is_world_process_zero:
-                self._session.announce()
-        return self._session
+        if "trl" in sys.modules and _lay_out_for_trl not in model._forward_pre_hooks.values():
+            model.register_forward_pre_hook(_lay_out_for_trl, with_kwargs=True)
+        return self._session_for(model, args.device, state.is_world_process_zero)
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         # Later, accelerate wraps the forward for mixed precision, and `evaluate` has no hook before it runs.

@@ -9,15 +9,14 @@ from composer.loggers import Logger
 from composer.models import HuggingFaceModel
 from composer.utils import dist
 
-from ..rewrite.options import Options, parse, takes_options
-from ..rewrite.report import Report
-from ..rewrite.session import Session
+from ..rewrite.options import Options, takes_options
+from ..rewrite.session import Session, SessionOwner
 from . import _metrics, _own_loss, _sharding
 
 _STATE_FORMAT = 1
 
 
-class Liger(Algorithm):
+class Liger(SessionOwner, Algorithm):
     """Rewrites the Hugging Face models in a ComposerModel onto fused kernels.
 
     Takes the keywords of `liger_lightning.Options`. `report` says what was fused, once the Trainer exists.
@@ -25,15 +24,10 @@ class Liger(Algorithm):
 
     @takes_options
     def __init__(self, **options: Any) -> None:
-        self._options = parse(options)
-        self._session: Session | None = None
+        super().__init__(**options)
         # Composer asks for it on every event that matches.
         changed = asdict(self._options).items() - asdict(Options()).items()
         self._repr = f"Liger({', '.join(f'{name}={value!r}' for name, value in sorted(changed))})"
-
-    @property
-    def report(self) -> Report | None:
-        return None if self._session is None else self._session.report
 
     def __repr__(self) -> str:
         return self._repr

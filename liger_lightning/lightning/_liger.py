@@ -3,33 +3,19 @@
 import warnings
 from typing import Any
 
-from ..rewrite.options import parse, takes_options
-from ..rewrite.report import Report
-from ..rewrite.session import Session
+from ..rewrite.session import SessionOwner
 from ._namespace import Callback
 
 
-class Liger(Callback):
+class Liger(SessionOwner, Callback):
     """Rewrites the Hugging Face models in a LightningModule onto fused kernels.
 
     Takes the keywords of `liger_lightning.Options`. `report` says what was fused, once a run has started.
     """
 
-    @takes_options
-    def __init__(self, **options: Any) -> None:
-        self._options = parse(options)
-        self._session: Session | None = None
-
-    @property
-    def report(self) -> Report | None:
-        return None if self._session is None else self._session.report
-
     def _start(self, trainer: Any, module: Any) -> None:
         """No hook lies between `configure_model` and the strategy's wrap, so this meets a wrapped model."""
-        if self._session is None or not self._session.holds(module):
-            self._session = Session(module, self._options, trainer.strategy.root_device)
-            if trainer.is_global_zero:
-                self._session.announce()
+        self._session_for(module, trainer.strategy.root_device, trainer.is_global_zero)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(trainer, pl_module)

@@ -1,7 +1,8 @@
-"""What both trainers' `Liger` classes do, apart from when."""
+"""What the trainers' `Liger` classes do, apart from when."""
 
 import warnings
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,7 +10,7 @@ from torch import nn
 from ..ops._backend import resolve
 from .apply import rewrite
 from .model import FusedModel
-from .options import Options
+from .options import Options, parse, takes_options
 from .patch import Rewrite, patch_of, unwrapped
 from .report import Report
 from .verify import verify
@@ -77,3 +78,24 @@ class Session:
                 "liger_lightning.ops.linear_cross_entropy yourself, Liger(loss=False) silences this.",
                 stacklevel=2,
             )
+
+
+class SessionOwner:
+    """The base of each trainer's `Liger`."""
+
+    @takes_options
+    def __init__(self, **options: Any) -> None:
+        self._options = parse(options)
+        self._session: Session | None = None
+
+    @property
+    def report(self) -> Report | None:
+        return None if self._session is None else self._session.report
+
+    def _session_for(self, model: nn.Module, device: torch.device, is_rank_zero: bool) -> Session:
+        """Rewrites `model` and prints the report, unless it is as it was left."""
+        if self._session is None or not self._session.holds(model):
+            self._session = Session(model, self._options, device)
+            if is_rank_zero:
+                self._session.announce()
+        return self._session

@@ -149,7 +149,7 @@ def test_an_unknown_architecture_is_said_aloud():
 
 def test_strict_raises_and_changes_nothing():
     model = tiny(hidden_act="relu")
-    with pytest.raises(RuntimeError, match=r"model\.layers\.\*\.mlp x2: mlp: it is not a gated MLP"):
+    with pytest.raises(RuntimeError, match=r"model\.layers\.\*\.mlp x2: mlp: it is not an MLP"):
         apply(model, strict=True)
     assert not any("forward" in vars(module) for module in model.modules())
 
