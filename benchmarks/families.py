@@ -67,9 +67,8 @@ def _shrunk(config: Any) -> dict[str, Any]:
 def _build(family: str) -> Any:
     config = transformers.AutoConfig.for_model(family, **_shrunk(transformers.AutoConfig.for_model(family)))
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # Its imports fail on `meta`, so make them now.
-    build = partial(
-        transformers.AutoModelForCausalLM.from_config, dtype=torch.float32, attn_implementation="eager"
-    )
+    dtype = {"dtype" if hasattr(config, "dtype") else "torch_dtype": torch.float32}
+    build = partial(transformers.AutoModelForCausalLM.from_config, attn_implementation="eager", **dtype)
     with torch.device("meta"):
         if (
             sum(parameter.numel() for parameter in build(copy.deepcopy(config)).parameters())

@@ -163,7 +163,7 @@ class _Rewriter:
             if not stand_in.widths(module):
                 _require_unpatched(module)
         stack = Stack(model, stack_probe.examine(model, self.options._fuses_blocks), self.options)
-        stack.install()
+        stack.install(model)
         self.fused["unpad"] += self.options.unpad
         for layer, found in (
             zip(stack.layers, stack.findings, strict=True) if self.options._fuses_blocks else ()

@@ -96,8 +96,8 @@ class Carrier(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
-            # Wrappers move and detach a layer's arguments.
-            if getattr(func, "__name__", "") in ("to", "detach", "clone") and type(result) is Tensor:
+            # Models cast a mask, and wrappers move and detach a layer's arguments.
+            if getattr(func, "__name__", "") in ("to", "bool", "detach", "clone") and type(result) is Tensor:
                 result = result.as_subclass(cls)
                 result.carried = args[0].carried
             return result

@@ -1,15 +1,10 @@
-"""Fuse RoPE, a module-level function, for one attention instance.
+"""Fuse RoPE, a module-level function, for one attention instance."""
 
-The instance runs its class's own code with a private copy of the globals, so nothing shared changes.
-"""
-
-import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,6 +12,7 @@ from torch import Tensor, nn
 
 from ..ops._rope import PAIRINGS, fits, in_halves, rotate
 from .patch import is_plain, original
+from .private_globals import globals_used, with_global
 from .probe import Declined, agrees, observe, sample
 
 
@@ -53,36 +49,14 @@ def _rotate(
 
 
 @cache
-def _private_forward(function: Any, fused: FusedRope) -> FunctionType:
-    inner = getattr(function, "__wrapped__", None)
-    names, cells = function.__globals__, function.__closure__
-    if inner is None:
-        # With `__name__` in the copy, Dynamo mistakes it for the real module's globals.
-        names = {name: value for name, value in names.items() if name != "__name__"}
-        names[fused.name] = partial(fused.rotate, function.__globals__[fused.name])
-    elif any(_holds(cell, inner) for cell in cells or ()):
-        cells = tuple(
-            CellType(_private_forward(inner, fused)) if _holds(cell, inner) else cell for cell in cells
-        )
-    else:
-        raise Declined("its forward has a decorator that we cannot see through")
-    rebuilt = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
-    rebuilt.__kwdefaults__ = function.__kwdefaults__
-    return rebuilt
-
-
-def _holds(cell: CellType, value: Any) -> bool:
-    with suppress(ValueError):  # The cell is empty.
-        return cell.cell_contents is value
-    return False
+def _private_forward(forward: Any, fused: FusedRope) -> FunctionType:
+    return with_global(forward, fused.name, fused.rotate)
 
 
 @cache
-def _rotary_names(forward: Any) -> list[str]:
+def _rotary_functions(forward: Any) -> dict[str, Any]:
     """The global functions that `forward` uses and that may rotate."""
-    inner = inspect.unwrap(forward)
-    names = inner.__code__.co_names if isinstance(inner, FunctionType) else ()
-    return [name for name in names if _may_rotate(name, inner.__globals__.get(name))]
+    return {name: value for name, value in globals_used(forward).items() if _may_rotate(name, value)}
 
 
 def _may_rotate(name: str, value: Any) -> bool:
@@ -95,13 +69,12 @@ def _may_rotate(name: str, value: Any) -> bool:
 
 
 def is_candidate(module: nn.Module) -> bool:
-    return bool(_rotary_names(type(module).forward))
+    return bool(_rotary_functions(type(module).forward))
 
 
 def recognise(module: nn.Module, backend: str) -> FusedRope:
     forward = type(module).forward
-    for name in _rotary_names(forward):
-        theirs = inspect.unwrap(forward).__globals__[name]
+    for name, theirs in _rotary_functions(forward).items():
         if (getattr(theirs, "__module__", None) or "").startswith("liger_kernel"):
             raise Declined("Liger-Kernel has already patched its RoPE")
         for pairing, positions in product(PAIRINGS, (False, True)):

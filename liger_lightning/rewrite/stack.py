@@ -12,6 +12,7 @@ from . import recompute, stand_in
 from .attention import SegmentedAttention
 from .layer import FusedLayer
 from .layout import Layout, SteadyShapes, plan
+from .older_masks import let_layouts_through
 from .optimizer_steps import optimizer_steps
 from .options import Options
 from .patch import install, is_hooked, original, patch_of, unwrapped
@@ -31,7 +32,8 @@ class Stack:
         self.steady = SteadyShapes()
         self.stepped = False
 
-    def install(self) -> None:
+    def install(self, model: nn.Module) -> None:
+        let_layouts_through(model, self.list)
         options = self.options
         for number, (layer, found) in enumerate(zip(self.layers, self.findings, strict=True)):
             attention = unwrapped(layer._modules[found.attention_name])

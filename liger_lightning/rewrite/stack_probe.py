@@ -15,6 +15,7 @@ from .layer import BlockPattern, FusedLayer, block_patterns
 from .layout import Carrier, Layout, SteadyShapes, plan
 from .mlp import FusedActivation, FusedMlp
 from .norm import FusedNorm
+from .older_masks import let_layouts_through
 from .patch import install, patch_of, unwrapped
 from .probe import Declined, agrees, observe, sample
 from .survey import survey
@@ -43,7 +44,7 @@ class LayerFindings:
 
 
 def window_settings(config: Any) -> dict[str, int]:
-    """Settings that may limit how far a token sees."""
+    """The settings of a config or a module that may limit how far a token sees."""
     return {
         name: value
         for name, value in vars(config).items()
@@ -90,11 +91,14 @@ def _miniature(model: Any, wide_norms: bool) -> tuple[Any, dict[int, int]]:
     config.output_attentions = config.output_hidden_states = False
     if config._attn_implementation != "sdpa":
         config._attn_implementation = "eager"
-    windows = {}
-    for small, (name, real) in enumerate(window_settings(config).items(), 3):
-        setattr(config, name, small)
-        windows[small] = real
-    return twin, windows
+    # Modules keep copies of the config's windows, which a short probe would never reach.
+    small: dict[int, int] = {}
+    for holder in (config, *twin.modules()):
+        for name, real in window_settings(holder).items():
+            setattr(holder, name, small.setdefault(real, 3 + len(small)))
+    if len(small) > _SHAPE[1] - 4:
+        raise Declined("it has more window sizes than a probe can tell apart")
+    return twin, {short: real for real, short in small.items()}
 
 
 def _logits(twin: Any, tokens: Tensor, mask: Tensor | None) -> Tensor:
@@ -195,11 +199,15 @@ def _examine(model: Any, blocks: bool, wide_norms: bool) -> list[LayerFindings]:
                 install(layers.get_submodule(_WRAPPER_NAMES.sub("", path)), replace(fused, backend="torch"))
     findings = [_examine_layer(layer, calls, list(windows), blocks) for layer in layers]
 
-    for number, (layer, found) in enumerate(zip(layers, findings, strict=True)):
-        segmented = SegmentedAttention(found.attention, found.attention_results, "torch", "torch")
-        install(layer.get_submodule(found.attention_name), segmented)
-        install(layer, FusedLayer(number, layer is layers[-1], found.results, found.block, "cheap", "torch"))
+    let_layouts_through(twin, layers)
     carrier = Carrier.of(_layout(mask))
-    if not agrees(expected, lambda: _logits(twin, tokens, carrier)[mask == 1], [weight], 2e-4):
-        raise Declined("it gives other results on real tokens alone than on the padded batch")
+    # A layer whose block must be passed over, as for some adapters, runs its own code on the layout.
+    for as_blocks in {False, blocks}:
+        for number, (layer, found) in enumerate(zip(layers, findings, strict=True)):
+            segmented = SegmentedAttention(found.attention, found.attention_results, "torch", "torch")
+            install(layer.get_submodule(found.attention_name), segmented)
+            block = found.block if as_blocks else None
+            install(layer, FusedLayer(number, layer is layers[-1], found.results, block, "cheap", "torch"))
+        if not agrees(expected, lambda: _logits(twin, tokens, carrier)[mask == 1], [weight], 2e-4):
+            raise Declined("it gives other results on real tokens alone than on the padded batch")
     return [found.with_window(windows.get(found.attention.heads.window or 0)) for found in findings]

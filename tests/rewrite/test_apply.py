@@ -13,7 +13,7 @@ from torch import nn
 import liger_lightning
 from liger_lightning import Options, apply, revert
 from tests.accuracy import BACKENDS, DEVICE
-from tests.models import assert_same, assert_trains_alike, batch, loss_and_gradients, pair, tiny
+from tests.models import BEFORE_5, assert_same, assert_trains_alike, batch, loss_and_gradients, pair, tiny
 
 LEAVES = {"block": False, "unpad": False}
 FAMILIES = {"llama": {}, "qwen2": {}, "mistral": {"sliding_window": 4}, "mpt": {}}
@@ -201,13 +201,14 @@ def test_other_ways_to_call_the_model(family):
     assert_trains_alike(
         reference, fused, inputs | {"shift_labels": inputs["labels"].roll(-1, 1).clamp_max(50)}
     )
-    assert_trains_alike(reference, fused, inputs | {"logits_to_keep": 4, "labels": tokens[:, -4:]})
+    if not (BEFORE_5 and family == "mpt"):  # It did not have the argument.
+        assert_trains_alike(reference, fused, inputs | {"logits_to_keep": 4, "labels": tokens[:, -4:]})
     assert_trains_alike(reference, fused, lambda model: model(**inputs, return_dict=False)[0])
     assert_trains_alike(
         reference, fused, lambda model: model(**inputs, output_hidden_states=True).hidden_states[1].sum()
     )
-    cached = fused(**inputs, use_cache=True)
-    assert any(hasattr(value, "get_seq_length") for value in cached.values())
+    caches = [model(**inputs, use_cache=True).past_key_values for model in (fused, reference)]
+    assert len(caches[0]) == len(caches[1]) == 2
 
     left = batch(side="left")
     prompt = {"input_ids": left["input_ids"], "attention_mask": left["attention_mask"], "pad_token_id": 0}

@@ -8,7 +8,7 @@ import torch
 from liger_lightning import apply
 from liger_lightning.rewrite import recompute
 from tests.accuracy import BACKENDS, DEVICE, assert_accurate
-from tests.models import assert_trains_alike, batch, loss_and_gradients, pair, tiny
+from tests.models import BEFORE_4_53, BEFORE_5, assert_trains_alike, batch, loss_and_gradients, pair, tiny
 
 LEVELS = ["none", "cheap", "mlp", "full"]
 FAMILIES = {"qwen2": {}, "qwen3": {}, "phi3": {}, "mpt": {"attn_config": {"clip_qkv": 1.0}}}
@@ -20,6 +20,7 @@ FAMILIES |= {
     "cohere": {},
     "glm": {},
 }
+CAPPED = FAMILIES.pop("gemma2") if BEFORE_4_53 else FAMILIES["gemma2"]
 # Wide enough for rounding errors to average out, and with a head size that the GPU's attention kernels take.
 WIDER = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.0}
 HALVES = [torch.bfloat16, torch.float16] if DEVICE == "cuda" else [torch.bfloat16]
@@ -115,10 +116,12 @@ def test_other_layers_in_bf16(family, autocast):
 
 
 def check_half_precision(family, dtype, autocast, lengths, options):
+    if BEFORE_5 and family == "mpt":
+        pytest.skip("transformers 4 cannot run MPT in float64")
     settings = {
         "mpt": {"d_model": 128, "n_heads": 2, "max_seq_len": 128},
         "mistral": WIDER | {"sliding_window": 50},
-        "gemma2": WIDER | FAMILIES["gemma2"] | {"query_pre_attn_scalar": 64, "sliding_window": 60},
+        "gemma2": WIDER | CAPPED | {"query_pre_attn_scalar": 64, "sliding_window": 60},
         "granite": WIDER | FAMILIES["granite"] | {"attention_multiplier": 0.125},
         "gpt_neox": WIDER | {"num_attention_heads": 2},
     }

@@ -3,10 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 from liger_lightning import apply
-from tests.models import assert_trains_alike, batch, pair, tiny
+from tests.models import BEFORE_4_53, BEFORE_5, assert_trains_alike, batch, pair, tiny
 
 ALL = {"norm", "rope", "mlp", "loss", "unpad", "block"}
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
@@ -60,7 +61,15 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_as_the_reference(name):
     family, settings, expected = CASES[name]
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers does not have the family")
     reference, fused = pair(tiny(family, **settings))
+    if BEFORE_5 and family in ("mixtral", "qwen3_moe"):  # Each expert was an MLP of its own.
+        expected = expected | {"mlp"}
+    if BEFORE_5 and family == "gemma3_text":  # Its layers took two sets of angles.
+        expected = expected - {"block"}
+    if BEFORE_4_53 and family in ("gemma2", "gemma3_text"):
+        expected = expected - {"unpad", "block"}
     assert fused.report.fused.keys() == expected
     assert expected | {"rope"} == ALL or fused.report.skipped
     if name == "soft cap":
@@ -76,6 +85,25 @@ def test_the_block_tells_the_two_gelus_apart(family, name, kind):
     model = tiny(family, hidden_act=name, num_hidden_layers=6)
     apply(model, strict=True)
     assert {layer.forward.rewrite.pattern.mlp.kind for layer in model.model.layers} == {kind}
+
+
+@pytest.mark.parametrize("where", ["layer", "attention"])
+def test_a_window_that_a_module_applies_itself_is_not_missed(where):
+    """It is longer than any probe, and is in no config."""
+    model = tiny(attn_implementation="eager")
+    for layer in model.model.layers:
+        module = layer if where == "layer" else layer.self_attn
+
+        class Windowed(type(module)):
+            def forward(self, hidden_states, *, attention_mask, **kwargs):
+                far = torch.ones_like(attention_mask, dtype=torch.bool).tril(-self.window)
+                hidden = attention_mask.masked_fill(far, torch.finfo(torch.float32).min)
+                return super().forward(hidden_states, attention_mask=hidden, **kwargs)
+
+        module.__class__, module.window = Windowed, 20
+    reference, fused = pair(model)
+    assert ("block" in fused.report.fused) == (where == "attention")
+    assert_trains_alike(reference, fused, batch((40, 33)))
 
 
 def test_dropout_keeps_the_models_own_attention():

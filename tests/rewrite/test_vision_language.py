@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tests.accuracy import DEVICE
-from tests.models import SIZES, VOCABULARY, assert_trains_alike, batch, pair
+from tests.models import BEFORE_5, SIZES, VOCABULARY, assert_trains_alike, batch, pair
 from tests.peaks import full_logits
 
 IMAGE = VOCABULARY - 1
@@ -37,4 +37,4 @@ def test_with_an_image(family):
     assert_trains_alike(reference, fused, inputs)
     with full_logits(VOCABULARY, 2 * 11) as built:
         fused(**inputs)
-    assert not built
+    assert not built or BEFORE_5  # Those picked rows by the mask, which takes real logits.
