@@ -108,6 +108,8 @@ def make_plan(recipe: Recipe, folder: Path, ranks: Ranks, notices: Notices) -> P
         skeleton = models.add_adapters(base, recipe.model.peft_config)
     tokenizer = models.load_tokenizer(recipe)
     objective, teacher, classes = recipe.objective, None, len(base.get_output_embeddings().weight)
+    if objective and getattr(config, "output_router_logits", False):
+        notices.add("output_router_logits", "no effect: an `objective` leaves the router's loss out")
     if objective and objective.teacher:
         teacher = plan_teacher(objective.teacher, recipe, tokenizer, classes)
     read, feed_class = reader_and_feed(objective, tokenizer, classes)

@@ -51,8 +51,8 @@ class Tokenised:
         self._ids = np.memmap(folder / "ids", dtype=np.int32, mode="r")
         self._targets = np.memmap(folder / "targets", dtype=bool, mode="r")
         self.desirable = np.fromfile(folder / "desirable", dtype=bool)
-        if len(sizes := np.fromfile(folder / "teacher_sizes", dtype=np.int64)):
-            self._teacher_bounds = np.concatenate([[0], sizes.cumsum()])
+        if len(table_sizes := np.fromfile(folder / "teacher_sizes", dtype=np.int64)):
+            self._teacher_bounds = np.concatenate([[0], table_sizes.cumsum()])
             self._teacher = np.memmap(folder / "teacher", dtype=np.float32, mode="r")
 
     def __len__(self) -> int:
