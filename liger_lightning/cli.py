@@ -38,6 +38,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--also", action="append", default=[], metavar="TEACHER", help="a further teacher; may be repeated"
     )
+    job = "list the shipped recipes, or copy them"
+    shipped = commands.add_parser("recipes", help=job, description=job)
+    shipped.add_argument("--copy", type=Path, metavar="FOLDER", help="a new folder for them and their data")
     job = "plots and a summary of one run, or several side by side"
     report = commands.add_parser("report", help=job, description=job)
     report.add_argument("run_dirs", nargs="+", type=Path, metavar="RUN_DIR")
@@ -58,6 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command == "report":
             _report(arguments.run_dirs, arguments.output or arguments.run_dirs[0] / "report.html")
+        elif arguments.command == "recipes":
+            _recipes(arguments.copy)
         else:
             _run_recipe(arguments)
         return 0
@@ -82,11 +87,24 @@ def _report(run_dirs: list[Path], output: Path) -> None:
         raise _Failure(str(error), 1) from None
 
 
+def _recipes(folder: Path | None) -> None:
+    from .recipe import shipped
+    from .recipe.errors import RecipeError
+
+    try:
+        if folder is not None:
+            shipped.copy_to(folder)
+    except RecipeError as error:
+        raise _Failure(str(error), 1) from None
+    print(shipped.listing() + (f"\nCopied to {folder}" if folder else ""))
+
+
 def _run_recipe(arguments: argparse.Namespace) -> None:
     from .recipe.errors import RecipeError, Terminated
-    from .recipe.load import find_recipe, load_recipe
+    from .recipe.load import load_recipe
     from .recipe.parse import Notices
     from .recipe.redaction import scrub
+    from .recipe.shipped import find_recipe
 
     path = find_recipe(arguments.recipe)
     try:

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -14,7 +15,7 @@ def run_without_torch(*arguments):
     return subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *arguments], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["check"], ["report"]])
+@pytest.mark.parametrize("command", [[], ["train"], ["check"], ["teach"], ["recipes"], ["report"]])
 def test_help_needs_no_torch(command):
     result = run_without_torch(*command, "--help")
     assert result.returncode == 0 and "usage: liger-lightning" in result.stdout
@@ -31,3 +32,15 @@ def test_a_typo_is_one_line_before_torch_is_imported():
 def test_a_missing_path_is_named(command, tmp_path, capsys):
     assert main([command, str(tmp_path / "nowhere")]) == 1
     assert "nowhere" in capsys.readouterr().err
+
+
+def test_shipped_recipes_are_listed_and_copied_with_their_data(tmp_path, capsys, monkeypatch):
+    assert re.search(r"^smoke\.yaml +A tiny Llama", run_without_torch("recipes").stdout, re.MULTILINE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    assert main(["recipes", "--copy", "mine"]) == 0
+    assert main(["check", "mine/smoke.yaml", "trainer=lightning"]) == 0
+    assert f"{tmp_path}/mine/data/train.jsonl" in capsys.readouterr().out
+    (tmp_path / "mine/smoke.yaml").write_text("edited")
+    assert main(["recipes", "--copy", "mine"]) == 1 and "Name a new folder" in capsys.readouterr().err
+    assert (tmp_path / "mine/smoke.yaml").read_text() == "edited"

@@ -2,10 +2,10 @@
 
 from importlib.util import find_spec
 
+from .._install import install_command
+
 if find_spec("composer") is None:
-    raise ImportError(
-        'liger_lightning.composer needs Composer. In the checkout, run: pip install ".[composer]"'
-    )
+    raise ImportError(f"liger_lightning.composer needs Composer. Run: {install_command('composer')}")
 
 from ._liger import Liger
 from ._monitors import MemoryMonitor, ThroughputMonitor, TrainingGuard

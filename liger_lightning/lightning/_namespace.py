@@ -8,6 +8,8 @@ import importlib
 import importlib.util
 from typing import Any
 
+from .._install import install_command
+
 _NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 
 
@@ -15,8 +17,7 @@ def _installed_callbacks() -> list[type]:
     installed = [name for name in _NAMESPACES if importlib.util.find_spec(name.partition(".")[0])]
     if not installed:
         raise ImportError(
-            "liger_lightning.lightning needs PyTorch Lightning. "
-            'In the checkout, run: pip install ".[lightning]"'
+            f"liger_lightning.lightning needs PyTorch Lightning. Run: {install_command('lightning')}"
         )
     return [importlib.import_module(name).Callback for name in installed]
 

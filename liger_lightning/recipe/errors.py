@@ -27,6 +27,6 @@ def first_line(error: BaseException) -> str:
     return lines[0] if lines else type(error).__name__
 
 
-def require(module: str, asked_by: str, install: str) -> None:
+def require(module: str, asked_by: str, command: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise RecipeError(f"{asked_by} needs `{module}`, which is not installed. Run: pip install {install}")
+        raise RecipeError(f"{asked_by} needs `{module}`, which is not installed. Run: {command}")

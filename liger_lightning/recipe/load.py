@@ -15,18 +15,7 @@ from .parse import Notices, parse
 from .schedule import parse_duration
 from .schema import Loader, Recipe, Source
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package in a wheel, beside it in a checkout.
-SHIPPED = _PACKAGE / "yamls" if (_PACKAGE / "yamls").is_dir() else _PACKAGE.parent / "yamls"
 FILE_BUILDERS = ("json", "csv", "parquet", "text")
-
-
-def find_recipe(name: str | Path) -> Path:
-    """The file itself, or else the shipped recipe that `smoke.yaml` or `yamls/smoke.yaml` names."""
-    path = Path(name).expanduser()
-    if not path.exists() and str(path.parent) in (".", "yamls") and (SHIPPED / path.name).is_file():
-        return SHIPPED / path.name
-    return path
 
 
 def load_recipe(path: Path, overrides: Sequence[str], notices: Notices) -> Recipe:

@@ -168,7 +168,7 @@ def build_model(model: Model, config: Any, device: torch.device) -> Any:
 def add_adapters(base: torch.nn.Module, peft_config: dict[str, Any] | None) -> torch.nn.Module:
     if peft_config is None:
         return base
-    require("peft", "`model.peft_config`", "peft")
+    require("peft", "`model.peft_config`", "pip install peft")
     import peft
 
     settings = dict(peft_config)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._install import install_command
 from ..rewrite.options import Options
 from . import fsdp, memory, models
 from .data.cache import tokenise
@@ -82,11 +83,11 @@ class Plan:
 def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
     """What the recipe asks of this machine and its packages."""
     other = "lightning" if recipe.trainer == "composer" else "composer"
-    install = f"'liger-lightning[{recipe.trainer}]', or set trainer={other}"
+    install = f"{install_command(recipe.trainer)}, or set trainer={other}"
     require(recipe.trainer, f"`trainer: {recipe.trainer}`", install)
     for name, settings in vars(recipe.loggers).items():
         if settings:
-            require(name, f"`loggers.{name}`", name)
+            require(name, f"`loggers.{name}`", f"pip install {name}")
     if recipe.loggers.wandb and recipe.trainer == "composer":
         from wandb.sdk.wandb_run import Run
 

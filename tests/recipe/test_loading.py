@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from liger_lightning.recipe import memory
-from liger_lightning.recipe.load import SHIPPED, load_recipe
+from liger_lightning.recipe.load import load_recipe
 from liger_lightning.recipe.parse import Notices
 from liger_lightning.recipe.ranks import Ranks
 from liger_lightning.recipe.redaction import redact
+from liger_lightning.recipe.shipped import SHIPPED
 from tests.recipe.support import (
     SAMPLE,
     SMOKE,

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from liger_lightning._install import install_command
 from liger_lightning.monitor.report.runs import read_runs
 from liger_lightning.monitor.report.summary import terminal_summary
 
@@ -16,9 +17,7 @@ def write_report(run_dirs: list[Path], output: Path) -> str:
     try:
         from liger_lightning.monitor.report.page import render
     except ModuleNotFoundError as error:
-        raise ValueError(
-            f'The report needs {error.name}. In the checkout, run: pip install ".[recipes]"'
-        ) from error
+        raise ValueError(f"The report needs {error.name}. Run: {install_command('recipes')}") from error
 
     page = render(runs)
     try:

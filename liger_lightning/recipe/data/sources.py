@@ -147,7 +147,7 @@ def _split_files(folder: Path, split: str, source: Source, key: str) -> list[Pat
 
 
 def _open_with_datasets(source: Source, key: str, is_saved: bool) -> OpenSource:
-    require("datasets", f"`{key}.hf_name`", "datasets")
+    require("datasets", f"`{key}.hf_name`", "pip install datasets")
     import datasets
 
     split = source.split or "train"
