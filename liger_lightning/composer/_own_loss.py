@@ -9,7 +9,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..rewrite.head import predicts_next_token
 from ..rewrite.model import FusedModel
-from ..rewrite.patch import patch_of
+from ..rewrite.patch import patch_of, unwrapped
 from ..rewrite.probe import sandbox
 from ._metrics import is_labelled
 
@@ -28,17 +28,30 @@ def serve(model: Any, device: torch.device) -> None:
         model.__dict__.update(forward=partial(_forward, model), loss=partial(_loss, model))
 
 
+def _logits_now(outputs: Any) -> tuple[int, int] | None:
+    """Equal for as long as the logits are neither replaced nor changed in place."""
+    logits = getattr(outputs, "logits", None)
+    return None if logits is None else (id(logits), 0 if logits.is_inference() else logits._version)
+
+
 def _forward(model: Any, batch: Any) -> Any:
-    inner = getattr(model.model, "_fsdp_wrapped_module", model.model)
-    fused = getattr(patch_of(inner), "rewrite", None)
+    fused = getattr(patch_of(unwrapped(model.model)), "rewrite", None)
+    model._liger_scored = False
     if not (isinstance(fused, FusedModel) and is_labelled(batch)):
         return type(model).forward(model, batch)
+    made: list[Any] = []
     fused.targets_to_score = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
     try:
-        return type(model).forward(model, batch)
+        with model.model.register_forward_hook(
+            lambda _, __, out: made.append((out.logits, _logits_now(out)))
+        ):
+            outputs = type(model).forward(model, batch)
     finally:
         fused.targets_to_score = None
+    # If the wrapper has done anything to the logits, its own loss must read them.
+    model._liger_scored = [state for _, state in made] == [_logits_now(outputs)] and "loss" in outputs
+    return outputs
 
 
 def _loss(model: Any, outputs: Any, batch: Any) -> Any:
-    return outputs["liger_loss"] if "liger_loss" in outputs else type(model).loss(model, outputs, batch)
+    return outputs["loss"] if vars(model).get("_liger_scored") else type(model).loss(model, outputs, batch)

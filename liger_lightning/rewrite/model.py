@@ -52,7 +52,7 @@ class FusedModel:
         )
         self.fused_losses = 0
         self.before_next_batch: Any = None
-        # Set by a wrapper that keeps the labels from the model. Their mean loss is output["liger_loss"].
+        # Set by a wrapper that keeps the labels from the model. Their mean loss becomes the output's.
         self.targets_to_score: Tensor | None = None
         self.warned: set[str] = set()
 
@@ -77,7 +77,7 @@ class FusedModel:
             output = original(model, **kwargs)
             if to_score is not None:
                 total = F.cross_entropy(output.logits.flatten(0, 1), to_score.flatten(), reduction="sum")
-                output["liger_loss"] = total / (to_score != -100).sum().clamp_min(1)
+                output["loss"] = total / (to_score != -100).sum().clamp_min(1)
         for call in calls:
             if call.built_for is not None:
                 self.warn_once(

@@ -117,3 +117,25 @@ def test_checkpoints_load_with_or_without(first, tmp_path):
 def test_its_state_has_no_address_in_it():
     assert repr(Liger(strict=True, recompute="mlp")) == "Liger(recompute='mlp', strict=True)"
     assert Liger().state_dict() == {"format_version": 1}
+
+
+@pytest.mark.filterwarnings("ignore:liger_lightning")
+@pytest.mark.parametrize("change", [None, "replaced", "in place"])
+def test_a_wrapper_that_scores_the_logits_itself(change, monkeypatch):
+    def forward(self, inputs):
+        outputs = self.model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"])
+        if change == "replaced":
+            outputs["logits"] = outputs.logits / 2
+        elif change:
+            outputs.logits.div_(2)
+        return outputs
+
+    def loss(self, outputs, inputs):
+        logits, labels = outputs.logits[:, :-1].flatten(0, 1), inputs["labels"][:, 1:].flatten()
+        return torch.nn.functional.cross_entropy(logits, labels)
+
+    monkeypatch.setattr(HuggingFaceModel, "forward", forward)
+    monkeypatch.setattr(HuggingFaceModel, "loss", loss)
+    (_, expected, _), (_, weights, built) = fit(), fit(Liger(verify=False))
+    assert_same(weights, expected)
+    assert change or not built

@@ -30,6 +30,17 @@ class Finetuner(HuggingFaceModel):
         return self.case.loss(outputs, batch)
 
 
+class ScoresItsLogits(HuggingFaceModel):
+    """As llm-foundry's wrapper of its MPT: the model never sees the labels."""
+
+    def forward(self, batch):
+        return self.model(input_ids=batch["input_ids"], attention_mask=batch.get("attention_mask"))
+
+    def loss(self, outputs, batch):
+        logits, labels = outputs.logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten()
+        return torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / max(targets(batch), 1)
+
+
 class FindsUnused(composer.Algorithm):
     find_unused_parameters = True
 
@@ -56,12 +67,12 @@ def parallelism(case):
     }
 
 
-def fit(case):
-    return train(case)[:3]
+def fit(case, wrapper=Finetuner):
+    return train(case, wrapper=wrapper)[:3]
 
 
-def train(case, metrics=None):
-    model = Finetuner(case.model(), should_save_peft_only=False, use_logits=True, metrics=metrics)
+def train(case, metrics=None, wrapper=Finetuner):
+    model = wrapper(case.model(), should_save_peft_only=False, use_logits=True, metrics=metrics)
     model.case = case
     if case.head_unit:
         model.model.lm_head._fsdp_wrap = True
@@ -133,3 +144,5 @@ _OWN = [Case("fsdp1", checkpointing="reentrant"), *(bf16_cases() if DEVICE == "c
 CASES = {case.name: partial(judge, case, fit) for case in (*common_cases(), *_OWN)}
 CASES["fsdp1 auto microbatch"] = auto_microbatch_is_refused
 CASES |= {f"{engine} metrics": partial(metrics_need_no_logits, engine) for engine in ("fsdp1", "fsdp2")}
+for _case in (Case("ddp", find_unused=True), Case("fsdp1", head_unit=True), Case("fsdp2", tied=True)):
+    CASES[f"{_case.name} own loss"] = partial(judge, _case, partial(fit, wrapper=ScoresItsLogits))
