@@ -17,6 +17,15 @@ T = TypeVar("T")
 _ROLL_CALL_SECONDS = 3
 
 
+def leave_process_group() -> None:
+    # gloo's threads need the GIL to free the last collective's tensors, and torch 2.7 holds it while it
+    # joins them. They get it during these waits.
+    if dist.get_backend() == "gloo":
+        dist.barrier()
+        time.sleep(0.2)
+    dist.destroy_process_group()
+
+
 @dataclass(frozen=True)
 class Ranks:
     rank: int
@@ -62,7 +71,7 @@ class Ranks:
         # After an error the group is left alone: closing it would wait for ranks that never come.
         with self._naming_lost_ranks():
             yield
-        dist.destroy_process_group()
+        leave_process_group()
 
     @contextlib.contextmanager
     def _naming_lost_ranks(self) -> Iterator[None]:

@@ -20,6 +20,7 @@ from liger_lightning.monitor.flops import flop_costs
 from liger_lightning.monitor.guard import NonFiniteError
 from liger_lightning.monitor.models import trained_model
 from liger_lightning.optim import AdamW
+from liger_lightning.recipe.ranks import leave_process_group
 from tests.monitor.harness import Bigram, Fit, batch, monitors, padded_batch, plain_loss, weights
 from tests.monitor.test_counting import experts
 from tests.monitor.test_guard import distil, poison_term, poisoned
@@ -139,8 +140,7 @@ def run_rank(rank):
         torch.manual_seed(0)
         results[name] = scenario()
     (FOLDER / f"{RANK}.json").write_text(json.dumps(results, default=float))
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    leave_process_group()
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from liger_lightning.optim import AdamW
+from liger_lightning.recipe.ranks import leave_process_group
 
 
 def check_rank(rank, store):
@@ -62,7 +63,7 @@ def check_rank(rank, store):
         torch.testing.assert_close(optimizer.grad_norm, nn.utils.clip_grad_norm_(plain.parameters(), 1.0))
     with pytest.raises(RuntimeError, match="ZeRO"):
         AdamW([torch.ones(2, requires_grad=True)], max_grad_norm=1.0).step()
-    dist.destroy_process_group()
+    leave_process_group()
 
 
 def test_the_norm_spans_all_shards_or_is_refused(tmp_path):

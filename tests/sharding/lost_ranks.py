@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from liger_lightning.cli import main
+from liger_lightning.recipe.ranks import leave_process_group
 from liger_lightning.recipe.session import Session
 from tests.recipe.support import SHORT, SMOKE
 from tests.sharding.ranks import environment
@@ -53,7 +54,30 @@ def lose(victim, fault, trainer, folder):
         assert ranks[victim].exitcode == 1 and "out of memory" in message, logs[victim][-2000:]
 
 
+def _broadcast_and_leave(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = environment()["GLOO_SOCKET_IFNAME"]
+    torch.distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    torch.distributed.broadcast_object_list([rank])
+    leave_process_group()
+
+
+def end_after_a_broadcast(folder):
+    """On torch 2.7, one in six of these deadlocks if the group is destroyed at once."""
+    context = multiprocessing.get_context("fork")
+    for attempt in range(20):
+        ranks = [
+            context.Process(target=_broadcast_and_leave, args=(n, folder / str(attempt))) for n in (0, 1)
+        ]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join(30)
+            process.kill()
+        assert [process.exitcode for process in ranks] == [0, 0]
+
+
 FORKING_CASES = {
+    "the last collective is a broadcast": end_after_a_broadcast,
     "rank 0 is killed": partial(lose, 0, die, "lightning"),
     "rank 1 runs out of memory": partial(lose, 1, run_out_of_memory, TRAINERS[-1]),
 }
