@@ -8,10 +8,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.hooks import RemovableHandle
 
-from .data.feed import IGNORED, Batch
+from .data.feed import IGNORED, PADDED_WITH, Batch
 from .ranks import Ranks
 
-_PADDED_WITH = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED}
 _SHORTEST_IN_GROUP = 0.75
 
 
@@ -37,7 +36,7 @@ def _unpack(batch: Batch) -> Iterator[Batch]:
     """Each example in a row of its own, which isolates it in any model. Like lengths go together."""
     real = batch["attention_mask"].bool()
     starts = (batch["position_ids"][real] == 0).nonzero().flatten().tolist()
-    pieces = {name: batch[name][real].tensor_split(starts[1:]) for name in _PADDED_WITH}
+    pieces = {name: batch[name][real].tensor_split(starts[1:]) for name in PADDED_WITH}
     lengths = [len(piece) for piece in pieces["input_ids"]]
     waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     while waiting:
@@ -45,7 +44,7 @@ def _unpack(batch: Batch) -> Iterator[Batch]:
         waiting = waiting[len(group) :]
         yield {
             name: pad_sequence([pieces[name][index] for index in group], batch_first=True, padding_value=pad)
-            for name, pad in _PADDED_WITH.items()
+            for name, pad in PADDED_WITH.items()
         }
 
 

@@ -44,6 +44,11 @@ class Plan:
     def classes(self) -> int:
         return len(self.skeleton.get_output_embeddings().weight)
 
+    def autocast(self) -> torch.autocast:
+        """The recipe's precision, for forward passes that no trainer runs."""
+        dtype = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}.get(self.recipe.precision)
+        return torch.autocast(self.ranks.device.type, dtype, enabled=dtype is not None)
+
     def held(self, model: Any) -> torch.nn.Module:
         """What is trained: the model, in a holder if there is an objective."""
         return Holder(model, self.recipe.objective) if self.recipe.objective else model

@@ -79,11 +79,10 @@ def _outputs(holder: Holder, batch: Batch, classes: int, top_k: int) -> list[tup
 def _rows(plan: Plan, feed: Feed, teachers: list[Any], top_k: int) -> Iterator[dict[str, Any]]:
     device, size = plan.ranks.device, plan.microbatch
     vocabulary = stored_teachers.vocabulary_digest(plan.tokenizer)
-    dtype = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}.get(plan.recipe.precision)
     for start in tqdm.trange(0, len(feed), size, desc="Teaching", disable=not plan.recipe.progress_bar):
         batch = feed.collate(range(start, min(start + size, len(feed))))
         moved = {name: values.to(device) for name, values in batch.items()}
-        with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype is not None):
+        with torch.no_grad(), plan.autocast():
             results = [
                 run(partial(_outputs, batch=moved, classes=plan.classes, top_k=top_k)) for run in teachers
             ]

@@ -12,6 +12,7 @@ from .cache import Tokenised
 from .packing import pack
 
 IGNORED = -100
+PADDED_WITH = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED}
 _MAX_REPEATS = 1000
 
 Batch = dict[str, torch.Tensor]

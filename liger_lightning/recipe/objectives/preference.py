@@ -13,16 +13,13 @@ import tqdm
 from torch import Tensor
 
 from ... import losses
-from ..data.feed import IGNORED, Batch
+from ..data.feed import IGNORED, PADDED_WITH, Batch
 from ..data.objective_feeds import AnswerFeed
 from ..plan import Plan
 from ..resume import initial_model
 from .base import Cohort, backend, frozen
 from .holder import Holder
 from .settings import keywords
-
-_PADDED_WITH = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED}
-_AUTOCAST = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 
 
 def _both_answers(batch: Batch) -> Batch:
@@ -32,7 +29,7 @@ def _both_answers(batch: Batch) -> Batch:
         name: torch.cat(
             [F.pad(x, (0, width - x.shape[1]), value=pad) for x in (batch[name], batch[f"rejected_{name}"])]
         )
-        for name, pad in _PADDED_WITH.items()
+        for name, pad in PADDED_WITH.items()
     }
 
 
@@ -116,7 +113,7 @@ class Preference:
         """For the rows that the remaining steps read. A resumed run does it again, from the same weights."""
         plan, device = self._plan, self._plan.ranks.device
         last = min(plan.schedule.steps, steps_done + 2 * plan.schedule.steps_per_epoch)
-        size, dtype = plan.recipe.global_train_batch_size, _AUTOCAST.get(plan.recipe.precision)
+        size = plan.recipe.global_train_batch_size
         wanted: dict[Any, Any] = {plan.train: np.arange(len(plan.train))}
         if last == plan.schedule.steps:
             steps = [plan.train.rows(step, size) for step in range(steps_done + 1, last + 1)]
@@ -126,6 +123,6 @@ class Preference:
         score = partial(self._reference_logprobs, None)
         for feed, rows in wanted.items():
             self._precomputed[feed] = table = torch.zeros(2, len(feed), device=device)
-            with torch.autocast(device.type, dtype, enabled=dtype is not None):
+            with plan.autocast():
                 for second in (False, True):
                     table[int(second), rows] = self._sums(score, feed, rows, second, "Reference")
