@@ -37,7 +37,7 @@ class Guard(Instrument):
         self._max_skipped_steps, self._stall_timeout = max_skipped_steps, stall_timeout
         self._pretrained = pretrained
         self._watchdog: Watchdog | None = None
-        self._armed: list[Optimizer] = []
+        self._armed: list[tuple[Any, Any]] = []  # Optimizers, each with the hooks that it had.
         self.findings: list[dict[str, Any]] = []
 
     def start(self, run: Run) -> None:
@@ -111,9 +111,9 @@ class Guard(Instrument):
         # A GradScaler owns `found_inf`.
         on_device = self.run.scaler is None and gradients.skips_on_device(optimizer)
         if on_device:
-            self._armed.append(optimizer)
+            self._armed.append((optimizer, getattr(optimizer, "_after_norm", ())))
         if on_device and gradients.shares_its_norm(optimizer) and keeps_gradients:
-            optimizer._after_norm = after_norm
+            optimizer._after_norm += (after_norm,)
         else:
             self.measure(optimizer)
             if on_device:
@@ -124,9 +124,10 @@ class Guard(Instrument):
 
     def disarm(self) -> None:
         while self._armed:
-            attributes = vars(self._armed.pop())
-            attributes.pop("found_inf", None)
-            attributes.pop("_after_norm", None)
+            optimizer, hooks = self._armed.pop()
+            vars(optimizer).pop("found_inf", None)
+            if hasattr(optimizer, "_after_norm"):
+                optimizer._after_norm = hooks
 
     def read(self, step: Step) -> dict[str, float]:
         self.totals["steps"] = self._step = self._steps_before_trainer + step.number

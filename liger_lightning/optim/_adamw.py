@@ -42,8 +42,8 @@ class AdamW(torch.optim.Optimizer):
 
     # GradScaler then hands over `grad_scale` and `found_inf` as device tensors, and does not sync.
     _step_supports_amp_scaling = True
-    # The training guard's hook. It gets the norm, and may set `found_inf` to cancel the update.
-    _after_norm: Callable[[Tensor], None] | None = None
+    # These get the norm before the update is queued, and may set `found_inf` to cancel it.
+    _after_norm: tuple[Callable[[Tensor], None], ...] = ()
 
     def __init__(
         self,
@@ -98,8 +98,9 @@ class AdamW(torch.optim.Optimizer):
             refuse_hidden_shards(params)
         batches = self._batches()
         scale = self._gradient_scale(batches, params) if params else None
-        if self._after_norm is not None and self.max_grad_norm is not None and self.grad_norm is not None:
-            self._after_norm(self.grad_norm)
+        if self.max_grad_norm is not None and self.grad_norm is not None:
+            for hook in self._after_norm:
+                hook(self.grad_norm)
         found_inf = getattr(self, "found_inf", None)
         for group, device, _, tensors in batches:
             lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])

@@ -27,11 +27,19 @@ class _Model(composer.ComposerModel):
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
         return {"loss": self._loss(batch, True)}
 
-    def loss(self, outputs: dict[str, torch.Tensor], batch: Batch) -> torch.Tensor:
-        return outputs["loss"]
+    def loss(self, outputs: dict[str, torch.Tensor], batch: Batch) -> dict[str, torch.Tensor]:
+        # Composer would add a bare tensor to a zero from the host, whose copy waits for the forward pass.
+        return {"total": outputs["loss"].clone()}
 
     def eval_forward(self, batch: Batch, outputs: Any = None) -> dict[str, torch.Tensor]:
         return outputs or {"loss": self._loss(batch, False)}
+
+
+class _Trainer(Trainer):
+    def _train_microbatches(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Composer reads the result for the optimizer, which would wait for backward. Ours need no loss."""
+        super()._train_microbatches(*args, **kwargs)
+        return torch.zeros((), device="cpu")
 
 
 class _Recorder(LoggerDestination):
@@ -116,7 +124,7 @@ def fit(session: Session) -> None:
             plan.train.collate([]) for _ in range(len(parts), plan.microbatches) if session.sharded
         ]
 
-    trainer = Trainer(
+    trainer = _Trainer(
         model=_Model(session),
         optimizers=session.optimizer,
         train_dataloader=_data_spec(batches, split),

@@ -1,4 +1,4 @@
-"""A recipe's optimizer. Each clips inside `step`, so both trainers clip alike, and keeps `grad_norm`."""
+"""A recipe's optimizer. Each clips inside `step`, so both trainers clip alike, and calls `_after_norm`."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -36,9 +36,11 @@ def _backward_and_clip(optimizer: Any, closure: Callable[[], Any] | None) -> Any
         with torch.enable_grad():
             loss = closure()
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    optimizer.grad_norm = gradient_norm(parameters)
+    norm = gradient_norm(parameters)
+    for hook in optimizer._after_norm:
+        hook(norm)
     if optimizer.max_grad_norm < math.inf:
-        scale = (optimizer.max_grad_norm / (optimizer.grad_norm + 1e-6)).clamp(max=1.0)
+        scale = (optimizer.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
         for parameter in parameters:
             if parameter.grad is not None:
                 local_part(parameter.grad).mul_(scale)
@@ -50,7 +52,7 @@ class Lion(torch.optim.Optimizer):
 
     def __init__(self, parameters: Iterable[torch.Tensor], *, max_grad_norm: float, **settings: Any) -> None:
         super().__init__(parameters, settings | {"initial_lr": settings["lr"]})
-        self.max_grad_norm, self.grad_norm = max_grad_norm, None
+        self.max_grad_norm, self._after_norm = max_grad_norm, ()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -73,7 +75,7 @@ class ClippedAdafactor(Adafactor):
 
     def __init__(self, parameters: Iterable[torch.Tensor], *, max_grad_norm: float, **settings: Any) -> None:
         super().__init__(parameters, scale_parameter=False, relative_step=False, **settings)
-        self.max_grad_norm, self.grad_norm = max_grad_norm, None
+        self.max_grad_norm, self._after_norm = max_grad_norm, ()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = _backward_and_clip(self, closure)

@@ -129,8 +129,8 @@ class Ranks:
                 raise outcome
         return outcomes
 
-    def total(self, values: torch.Tensor) -> list[float]:
+    def total(self, values: torch.Tensor) -> torch.Tensor:
         if self.count > 1:
             values = values.clone()
             dist.all_reduce(values)
-        return values.tolist()
+        return values

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import tqdm
 
+from ..monitor.exchange import Readout
 from .checkpoints import trained_weights
 from .data.feed import Batch
 from .errors import RecipeError, Terminated
@@ -26,7 +27,7 @@ from .pieces import whole
 from .plan import Plan
 from .resume import signature
 from .run_folder import RunFolder
-from .tally import Tally
+from .tally import Tally, Totals
 
 
 class Batches:
@@ -65,6 +66,7 @@ class Session:
         self.optimizer = build_optimizer(plan.recipe, model)
         # While the GPU is busy with the update. Lightning would hold them through the next forward pass.
         self.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+        self.optimizer._after_norm = (self._send_step,)
         self.first_step = self.step = progress["step"] if progress else 0
         self._scaler_state = progress["scaler"] if progress else None
         if progress and sharded:
@@ -82,6 +84,7 @@ class Session:
         self._record: dict[str, Any] = {}
         # Of the step (True) and of the evaluation (False) in progress.
         self._tallies = {True: Tally(), False: Tally()}
+        self._sent: tuple[Totals, Readout] | None = None
         self._cohorts: dict[bool, Cohort] = {}
         self._findings_written = 0
         self._stop_asked = self._stopping = False  # On this rank; on any rank.
@@ -164,7 +167,6 @@ class Session:
         self._record["learning_rate"] = self.plan.schedule.learning_rate(self.step)
         for group in self.optimizer.param_groups:
             group["lr"] = self._record["learning_rate"]
-        self.optimizer.grad_norm = None
         rows = self.plan.train.rows(self.step, self.plan.recipe.global_train_batch_size)
         self._cohorts[True] = Cohort(self.plan.train, rows)
 
@@ -182,7 +184,7 @@ class Session:
 
     def end_evaluation(self) -> dict[str, float]:
         """The metrics for the trainer's loggers, under llm-foundry's names."""
-        means, _ = self._tallies[False].take(self.plan.ranks)
+        means, _ = self._tallies[False].send(self.plan.ranks).read()
         self._cohorts.pop(False, None)
         self._record |= {f"{'' if self.step else 'initial_'}eval_{name}": x for name, x in means.items()}
         loss = means["loss"]
@@ -191,12 +193,18 @@ class Session:
             means = {"LanguageCrossEntropy": loss, "LanguagePerplexity": math.exp(min(loss, 700))}
         return {f"metrics/eval/{name}": mean for name, mean in means.items()}
 
+    def _send_step(self, norm: torch.Tensor) -> None:
+        """Ahead of the update, so that the trainer can log and start the next step while the GPU does it."""
+        self._sent = self._tallies[True].send(self.plan.ranks, self._stop_asked), Readout(norm)
+
     def measure_step(self) -> tuple[float, dict[str, float]]:
         """After the update: the step's loss over all ranks, and the other metrics for the loggers."""
-        means, self._stopping = self._tallies[True].take(self.plan.ranks, self._stop_asked)
+        if self._sent is None:  # fp16 overflowed, and the scaler skipped the update.
+            self._send_step(torch.tensor(math.inf))
+        assert self._sent is not None
+        (totals, sent_norm), self._sent = self._sent, None
+        (means, self._stopping), norm = totals.read(), sent_norm.read()
         loss = means.pop("loss")
-        # None where fp16 overflowed and the scaler skipped the update.
-        norm = math.inf if self.optimizer.grad_norm is None else float(self.optimizer.grad_norm)
         self._record = {"loss": loss, "grad_norm": norm} | means | self._record
         return loss, {"grad_norm": norm} | {f"metrics/train/{name}": mean for name, mean in means.items()}
 

@@ -1,9 +1,23 @@
 """Weighted means over microbatches and ranks, kept on the device until they are read."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from ..monitor.exchange import Readout
 from .ranks import Ranks
+
+
+class Totals(NamedTuple):
+    names: list[str]
+    readout: Readout
+
+    def read(self) -> tuple[dict[str, float], bool]:
+        """The means that count anything, and whether any rank set the flag."""
+        *values, flags = self.readout.read()
+        totals = zip(self.names, values[::2], values[1::2], strict=True)
+        return {name: total / count for name, total, count in totals if count}, flags > 0
 
 
 class Tally:
@@ -17,10 +31,8 @@ class Tally:
         sums = torch.stack([mean.detach().double() * count, count])
         self._sums[name] = self._sums[name] + sums if name in self._sums else sums
 
-    def take(self, ranks: Ranks, flag: bool = False) -> tuple[dict[str, float], bool]:
-        """The means that count anything, and whether any rank set `flag`. Waits for the device once."""
+    def send(self, ranks: Ranks, flag: bool = False) -> Totals:
+        """Start the sums on their way to the host, and begin afresh."""
         sums, self._sums = dict(sorted(self._sums.items())), {}
         raised = torch.full((1,), float(flag), dtype=torch.float64, device=ranks.device)
-        *values, flags = ranks.total(torch.cat([*sums.values(), raised]))
-        totals = zip(sums, values[::2], values[1::2], strict=True)
-        return {name: total / count for name, total, count in totals if count}, flags > 0
+        return Totals(list(sums), Readout(ranks.total(torch.cat([*sums.values(), raised]))))

@@ -199,7 +199,7 @@ def test_grad_scaler_unscales_clips_and_skips(backend, unscale_first):
 def test_a_hook_that_sees_the_norm_can_cancel_the_step(backend):
     (param,) = parameters(shapes=[(3,)])
     before, optimizer = param.detach().clone(), AdamW([param], max_grad_norm=1.0, backend=backend)
-    optimizer._after_norm = lambda norm: setattr(optimizer, "found_inf", (~norm.isfinite()).float())
+    optimizer._after_norm = (lambda norm: setattr(optimizer, "found_inf", (~norm.isfinite()).float()),)
     param.grad = torch.full_like(param, math.inf)
     optimizer.step()
     assert torch.equal(param, before) and not any(x.any() for x in optimizer.state[param].values())
