@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..ops._backend import resolve
-from . import head, hub_kernels, mlp, norm, patch, rope, stack_probe, stand_in
+from . import embedding, head, hub_kernels, mlp, norm, patch, rope, stack_probe, stand_in
 from . import model as language_model
 from .options import Options, parse
 from .probe import Declined, sandbox, settings
@@ -151,6 +151,8 @@ class _Rewriter:
                 f"recompute={options.recompute!r} has no effect here. Call gradient_checkpointing_enable()."
             )
             self.report.skipped.append((path, reason))
+        if fuses_loss:
+            embedding.prepare(model, model.get_output_embeddings())
         if fuses_loss or stack or options.verify:
             patch.install(model, language_model.FusedModel(model, options, self.report, stack, fuses_loss))
 

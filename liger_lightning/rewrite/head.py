@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..ops._precision import matmul_dtype
 from . import stand_in, weights
+from .embedding import Tie, current_tie
 from .head_call import HeadCall
 from .lazy_logits import defer
 from .patch import foreign_patch, install, is_hooked, is_plain, original, patch_of
@@ -25,6 +26,7 @@ class _Deferral:
     backend: str
     count: int | None
     calls: list[HeadCall] = field(default_factory=list)
+    tie: Tie = field(default_factory=Tie)
 
 
 _deferral: ContextVar[_Deferral | None] = ContextVar("deferral", default=None)
@@ -70,7 +72,7 @@ def lazy_forward(
     operands = _operands(module, args[0]) if unembeds and is_plain(args[0]) else None
     if operands is None:
         return original(module, *args)
-    call = HeadCall(deferral.head, *operands, deferral.backend, deferral.count)
+    call = HeadCall(deferral.head, *operands, deferral.backend, deferral.count, deferral.tie)
     deferral.calls.append(call)
     return defer(call)
 
@@ -110,11 +112,12 @@ def prepare(head: nn.Module) -> bool:
 @contextmanager
 def deferring(head: nn.Module, backend: str, count: int | None) -> Iterator[list[HeadCall]]:
     deferral = _Deferral(head, backend, count)
-    token = _deferral.set(deferral)
+    token, tie_token = _deferral.set(deferral), current_tie.set(deferral.tie)
     try:
         yield deferral.calls
     finally:
         _deferral.reset(token)
+        current_tie.reset(tie_token)
         for call in deferral.calls:
             call.close()
 

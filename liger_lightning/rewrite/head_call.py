@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..ops._criterion import Criterion
 from ..ops._precision import matmul_dtype
 from ..ops._scores import Scores, score
+from .embedding import Tie
 from .optimizer_steps import optimizer_steps
 
 Task = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -23,11 +24,13 @@ class HeadCall:
         bias: Tensor | None,
         backend: str,
         count: int | None,
+        tie: Tie,
     ) -> None:
         self.head: nn.Module | None = head  # With its wrappers; None once the model's forward has ended.
         self.hidden, self.weight, self.bias = hidden, weight, bias
         self.parameters = [weight] if bias is None else [weight, bias]
         self.backend = backend
+        self.tie: Tie | None = tie
         self.count = count  # Of the targets that the model's own loss is going to score, if known.
         self.dtype = matmul_dtype(hidden)
         self.stepped = False
@@ -87,6 +90,7 @@ class HeadCall:
         results = []
 
         def task(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            weight = weight if self.tie is None else self.tie.head_weight(weight)
             results.append(score(pick(hidden), weight, bias, target, criterion, self.backend, True, count))
             return results[0].loss
 
@@ -94,4 +98,4 @@ class HeadCall:
         return results[0]._replace(loss=loss)
 
     def close(self) -> None:
-        self.head = self.count = None
+        self.head = self.count = self.tie = None

@@ -1,0 +1,44 @@
+"""An embedding whose weight is also the head's.
+
+Autograd would give the embedding a gradient of the weight's size, nearly all zeros, and add the head's to it.
+Here one node gets both, and adds the tokens' rows into the head's.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_dense_gradient = torch.ops.aten.embedding_dense_backward.default
+
+
+class _Tied(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(ids)
+        ctx.set_materialize_grads(False)
+        ctx.classes, ctx.padding = len(weight), padding
+        return torch.embedding(weight, ids), weight.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dweight: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if dy is None:
+            return dweight, None, None
+        (ids,) = ctx.saved_tensors
+        # Adding rows makes three copies of them, which beats the dense way only while they are few.
+        if dweight is None or torch.is_grad_enabled() or 3 * ids.numel() > ctx.classes:
+            dense = _dense_gradient(dy, ids, ctx.classes, ctx.padding, False)
+            return dense if dweight is None else dense.add_(dweight), None, None
+        ids = ids.flatten().long()
+        # Equal ids share a slot, so they write equal rows: no atomics, and the same bits on every run.
+        slots = torch.searchsorted(ids.sort().values, ids)
+        if ctx.padding >= 0:
+            slots.masked_fill_(ids == ctx.padding, len(ids))
+        sums = _dense_gradient(dy.reshape(len(ids), dy.shape[-1]), slots, len(ids) + 1, len(ids), False)
+        rows = sums.index_select(0, slots).add_(dweight.index_select(0, ids))
+        return dweight.index_copy_(0, ids, rows), None, None
+
+
+def embed_tied(ids: Tensor, weight: Tensor, padding_idx: int | None) -> tuple[Tensor, Tensor]:
+    """The tokens' rows, and the weight for the head, whose gradient must be a tensor that nobody keeps."""
+    return _Tied.apply(weight, ids, -1 if padding_idx is None else padding_idx % len(weight))
