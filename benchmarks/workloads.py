@@ -99,12 +99,12 @@ class Workload:
         """For the warm-up and for the timed steps: the same shapes, but other tokens."""
         generator, timed = torch.Generator().manual_seed(0), self.lengths()
         warm_up = timed if self.padded else timed[:1] * self.warm_up
-        batches = [self._batch(lengths, vocabulary, generator) for lengths in warm_up + timed]
+        batches = [self.batch(lengths, vocabulary, generator) for lengths in warm_up + timed]
         return batches[: len(warm_up)], batches[len(warm_up) :]
 
-    def _batch(self, lengths: list[int], vocabulary: int, generator: torch.Generator) -> Batch:
+    def batch(self, lengths: list[int], vocabulary: int, generator: torch.Generator) -> Batch:
         width = min(math.ceil(max(lengths) / self.pad_to) * self.pad_to, self.length)
-        tokens = torch.randint(vocabulary, (self.rows, width), generator=generator)
+        tokens = torch.randint(vocabulary, (len(lengths), width), generator=generator)
         if not self.padded:
             return {"input_ids": tokens, "labels": tokens}
         columns, ends = torch.arange(width), torch.tensor(lengths)[:, None]

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ._wrappers import local_part
+
 STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD")
 
 
@@ -92,7 +94,7 @@ class MetaInit:
 
 def _unfilled(module: nn.Module) -> list[str]:
     own = _own_tensors(module).items()
-    return [name for name, x in own if getattr(x, "_local_tensor", x).isnan().any()]
+    return [name for name, x in own if local_part(x).isnan().any()]
 
 
 def device_mesh(device: torch.device, shards: int) -> Any:
@@ -138,11 +140,6 @@ def shard_flat(
             members, at = places[unit]
             members[at] = wrapped
     return wrapped
-
-
-def plain_name(name: str) -> str:
-    """A parameter's name without FSDP1's and checkpointing's wrappers."""
-    return name.replace("_fsdp_wrapped_module.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 def _filled_from_rank_zero(root: nn.Module, layers: list[nn.Module], device: torch.device) -> Iterator[Any]:

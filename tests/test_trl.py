@@ -50,9 +50,8 @@ def test_sft_trainer_runs_unpadded_blocks(tmp_path, monkeypatch, settings):
     monkeypatch.setattr(layer, "block", lambda x, *rest: shapes.append(x.shape) or block(x, *rest))
     assert_same(finetune(tmp_path, Liger(), **settings), expected)
     trained = [rows for rows, _, width in shapes if width == 32]
-    assert len(trained) >= 2 * 5 and trained.count(1) > trained.count(
-        2
-    )  # Two rows stay if neither is padded.
+    # Two rows stay if neither is padded.
+    assert len(trained) >= 2 * 5 and trained.count(1) > trained.count(2)
 
 
 def logprobs(model, ids, mask, scored):

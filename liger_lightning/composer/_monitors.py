@@ -9,9 +9,9 @@ from composer import Callback, Event, Logger, State, TimeUnit
 from composer.loggers import ProgressBarLogger
 from composer.utils import ensure_tuple
 
-from liger_lightning.monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
-from liger_lightning.monitor.instrument import Run
-from liger_lightning.monitor.observer import Observer
+from ..monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
+from ..monitor.instrument import Run
+from ..monitor.observer import Observer
 
 
 class _Hooks(Monitor, Callback):

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from .._wrappers import unwrapped
 from ..rewrite.head import predicts_next_token
 from ..rewrite.model import FusedModel
-from ..rewrite.patch import patch_of, unwrapped
+from ..rewrite.patch import patch_of
 from ..rewrite.probe import sandbox
 from ._metrics import is_labelled
 

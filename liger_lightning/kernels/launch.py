@@ -41,9 +41,8 @@ class _Relaunch:
 
     def __call__(self, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
         key: list[Any] = [*constants.items()]
-        values: list[Any] = [None] * len(
-            self.varies
-        )  # Constants are in the build, and only hold their place.
+        # Constants are in the build, and only hold their place.
+        values: list[Any] = [None] * len(self.varies)
         for index, value in enumerate(args):
             kind = type(value)
             if value is None or self.fixed[index]:
@@ -67,11 +66,9 @@ class _Relaunch:
 
 
 _relaunches: dict[Any, _Relaunch] = {}
+_TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 # `_Relaunch` calls Triton's NVIDIA launcher, whose arguments are the same in these versions.
-_CAN_RELAUNCH = not torch.version.hip and (3, 3) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (
-    3,
-    8,
-)
+_CAN_RELAUNCH = not torch.version.hip and (3, 3) <= _TRITON_VERSION <= (3, 8)
 
 
 def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> Any:

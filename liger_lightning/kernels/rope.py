@@ -75,6 +75,8 @@ def rope_kernel(
     k_batch_stride: tl.tensor,
     k_token_stride: tl.tensor,
     k_head_stride: tl.tensor,
+    q_out_stride: tl.tensor,
+    k_out_stride: tl.tensor,
     BACKWARD: tl.constexpr,
     NEIGHBOURS: tl.constexpr,
     Q_HEADS: tl.constexpr,
@@ -104,8 +106,8 @@ def rope_kernel(
     size: tl.constexpr = 2 * HALF + REST
     q_ptr += batch * q_batch_stride + step * q_token_stride
     k_ptr += batch * k_batch_stride + step * k_token_stride
-    q_out_ptr += token * (Q_HEADS * size)
-    k_out_ptr += token * (K_HEADS * size)
+    q_out_ptr += token * q_out_stride
+    k_out_ptr += token * k_out_stride
     # fmt: off
     _rotate(q_ptr, q_out_ptr, q_head_stride, size, cos1, cos2, sin1, sin2,
             NEIGHBOURS, Q_HEADS, Q_BLOCK, HALF, HALF_BLOCK, REST, REST_BLOCK)
@@ -131,30 +133,24 @@ def rotate(
     backward: bool,
     neighbours: bool,
     places: Tensor | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Rotate q and k, (batch, length, heads, size) or (tokens, heads, size), into new contiguous tensors.
 
     `places` gives each token's row in the flattened cos and sin, where that is not its own index.
+    `out` takes the results instead: (tokens, heads, size), with each token's heads adjacent.
     """
     q, k = dense_last(q), dense_last(k)
-    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
+    q_out, k_out = out or (q.new_empty(q.shape), k.new_empty(k.shape))
     (batch, length, q_heads, size), k_heads = (1, *q.shape)[-4:], k.shape[-2]
     half, rest = cos.shape[-1] // 2, size - cos.shape[-1]
     launch(
         rope_kernel,
         (batch * length,),
-        *(
-            q,
-            k,
-            q_out,
-            k_out,
-            cos.contiguous(),
-            sin.contiguous(),
-            places,
-            length,
-            cos.shape[0] * cos.shape[1],
-        ),
+        *(q, k, q_out, k_out, cos.contiguous(), sin.contiguous()),
+        *(places, length, cos.shape[0] * cos.shape[1]),
         *(*(0, *q.stride())[-4:-1], *(0, *k.stride())[-4:-1]),
+        *(q_out.stride(-3), k_out.stride(-3)),
         BACKWARD=backward,
         NEIGHBOURS=neighbours,
         **_tile(q_heads, k_heads, half, rest),

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from liger_lightning.lightning._namespace import Callback
-from liger_lightning.monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
-from liger_lightning.monitor.instrument import Run
-from liger_lightning.monitor.observer import Observer
+from ..monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
+from ..monitor.instrument import Run
+from ..monitor.observer import Observer
+from ._namespace import Callback
 
 
 class _Hooks(Monitor, Callback):

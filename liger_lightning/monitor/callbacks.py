@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from liger_lightning.monitor.guard import Guard
-from liger_lightning.monitor.instrument import Instrument
-from liger_lightning.monitor.memory import Memory
-from liger_lightning.monitor.observer import Observer
-from liger_lightning.monitor.throughput import Throughput
+from .guard import Guard
+from .instrument import Instrument
+from .memory import Memory
+from .observer import Observer
+from .throughput import Throughput
 
 
 class Monitor:

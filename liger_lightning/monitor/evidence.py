@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_lightning.monitor.gradients import GradientNorms
-from liger_lightning.monitor.learning import listing
-from liger_lightning.monitor.models import local
-from liger_lightning.monitor.tokens import named_tensors
+from .gradients import GradientNorms
+from .learning import listing
+from .models import local
+from .tokens import named_tensors
 
 
 class Evidence:

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from liger_lightning.monitor.models import setting, text_config
+from .models import setting, text_config
 
 _OTHER_MODALITY = re.compile(r"vision|visual|audio")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from liger_lightning.monitor.models import local
+from .models import local
 
 
 class GradientNorms:
@@ -23,9 +23,8 @@ class GradientNorms:
         norms = [torch.zeros(0, dtype=torch.float32, device=device)]
         with torch.no_grad():
             for (_, dtype), group in groups.items():
-                wide = torch.promote_types(
-                    dtype, torch.float32
-                )  # A norm overflows fp16 long before its terms.
+                # A norm overflows fp16 long before its terms.
+                wide = torch.promote_types(dtype, torch.float32)
                 found = torch._foreach_norm([gradient for _, gradient in group], 2, dtype=wide)
                 norms.append(torch.stack(found).to(device, torch.float32))
         self.values = torch.cat(norms)

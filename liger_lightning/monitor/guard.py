@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from liger_lightning.monitor import exchange, gradients, learning
-from liger_lightning.monitor.arguments import require_count, require_flag, require_positive
-from liger_lightning.monitor.evidence import Evidence
-from liger_lightning.monitor.exchange import Gathered
-from liger_lightning.monitor.instrument import Instrument, Run, Step
-from liger_lightning.monitor.models import named_parameters, parameters_of, text_config, trained_model
-from liger_lightning.monitor.watchdog import Watchdog
+from . import exchange, gradients, learning
+from .arguments import require_count, require_flag, require_positive
+from .evidence import Evidence
+from .exchange import Gathered
+from .instrument import Instrument, Run, Step
+from .models import named_parameters, parameters_of, text_config, trained_model
+from .watchdog import Watchdog
 
 Exchange = Callable[[Tensor], Gathered]
 """Sends this rank's row with a probe in it: a number that is finite only if its loss and gradients are."""

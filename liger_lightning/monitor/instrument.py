@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from liger_lightning.monitor.exchange import Table
+from .exchange import Table
 
 STATE_VERSION = 1
 

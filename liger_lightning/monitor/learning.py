@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from liger_lightning.monitor.exchange import Readout
-from liger_lightning.monitor.gradients import GradientNorms
-from liger_lightning.monitor.models import local, parameters_of
+from .exchange import Readout
+from .gradients import GradientNorms
+from .models import local, parameters_of
 
 Warn = Callable[[str, str], None]
 # Enough for a gradient to reach what starts behind a zero, as LoRA's A does behind B, under a warm-up.

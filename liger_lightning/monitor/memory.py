@@ -7,12 +7,12 @@ import psutil
 import torch
 from torch import Tensor
 
-from liger_lightning.monitor import exchange
-from liger_lightning.monitor.arguments import require_flag
-from liger_lightning.monitor.instrument import Instrument, Run, Step
-from liger_lightning.monitor.models import local
-from liger_lightning.monitor.out_of_memory import explanation
-from liger_lightning.monitor.tokens import named_tensors
+from . import exchange
+from .arguments import require_flag
+from .instrument import Instrument, Run, Step
+from .models import local
+from .out_of_memory import explanation
+from .tokens import named_tensors
 
 _ALLOCATOR_POOLS = {
     "allocated": "allocated_bytes",

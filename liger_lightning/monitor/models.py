@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-_WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+from .._wrappers import local_part, plain_name
+
 _NOT_CAUSAL = re.compile(r"For(MaskedLM|TokenClassification|SequenceClassification|QuestionAnswering)")
 
 
@@ -39,7 +40,7 @@ def setting(config: Any, *names: str) -> Any:
 
 
 def named_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
-    return {_WRAPPERS.sub("", name): parameter for name, parameter in root.named_parameters()}
+    return {plain_name(name): parameter for name, parameter in root.named_parameters()}
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
@@ -48,5 +49,5 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 
 def local(tensor: Tensor) -> Tensor:
     """The numbers that this rank holds."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = local_part(tensor)
     return tensor._values() if tensor.is_sparse else tensor

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from liger_lightning.monitor import exchange, out_of_memory
-from liger_lightning.monitor.exchange import Gathered, Row
-from liger_lightning.monitor.guard import Guard
-from liger_lightning.monitor.instrument import Instrument, Run, Step
-from liger_lightning.monitor.memory import Memory
-from liger_lightning.monitor.models import is_causal, trained_model
-from liger_lightning.monitor.patches import Patches
-from liger_lightning.monitor.stopwatch import Stopwatch
-from liger_lightning.monitor.throughput import Throughput
-from liger_lightning.monitor.tokens import TokenCounter, named_tensors
+from . import exchange, out_of_memory
+from .exchange import Gathered, Row
+from .guard import Guard
+from .instrument import Instrument, Run, Step
+from .memory import Memory
+from .models import is_causal, trained_model
+from .patches import Patches
+from .stopwatch import Stopwatch
+from .throughput import Throughput
+from .tokens import TokenCounter, named_tensors
 
 _Kind = TypeVar("_Kind", bound=Instrument)
 Log = Callable[[dict[str, float], dict[str, float]], None]

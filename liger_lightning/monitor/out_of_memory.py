@@ -2,8 +2,8 @@
 
 import torch
 
-from liger_lightning.monitor import exchange
-from liger_lightning.monitor.instrument import Run
+from . import exchange
+from .instrument import Run
 
 HEADING = "What filled the memory"
 _RARER_REMEDIES = {

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from liger_lightning.monitor.arguments import require_count, require_flag, require_positive
-from liger_lightning.monitor.cards import peak_flops
-from liger_lightning.monitor.flops import flop_costs
-from liger_lightning.monitor.instrument import Instrument, Run, Step
-from liger_lightning.monitor.models import trained_model
+from .arguments import require_count, require_flag, require_positive
+from .cards import peak_flops
+from .flops import flop_costs
+from .instrument import Instrument, Run, Step
+from .models import trained_model
 
 _SECONDS_IN = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from liger_lightning.monitor import exchange
+from . import exchange
 
 _SECONDS_TO_HEAR_FROM_OTHERS = 10
 

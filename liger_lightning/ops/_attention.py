@@ -173,9 +173,8 @@ def _suits_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, capability
         capability >= (8, 0)
         and torch.backends.cuda.is_flash_attention_available()
         and size % 8 == 0
-        and (
-            size <= 192 or capability in ((8, 0), (9, 0))
-        )  # Other cards lack the shared memory for backward.
+        # Other cards lack the shared memory for backward.
+        and (size <= 192 or capability in ((8, 0), (9, 0)))
         and segments.longest > 1  # A lone query takes a decoding path.
         and len(segments.lengths) < 2**16  # Segments are a dimension of its grid.
         and q.shape[0] * max(q.stride(0), k.stride(0), v.stride(0)) < 2**31

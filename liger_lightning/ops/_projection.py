@@ -46,6 +46,16 @@ class Projection(NamedTuple):
         return torch.mm(dy, self.weight) if total is None else total.addmm_(dy, self.weight), dinner
 
 
+def stacked(parts: list[Projection], dtype: torch.dtype) -> Projection:
+    """One projection in `dtype` with the outputs of all `parts`, which have no adapters, side by side."""
+    sizes, first = [part.weight.shape[0] for part in parts], parts[0]
+    weight = first.weight.new_empty((sum(sizes), first.weight.shape[1]), dtype=dtype)
+    for rows, part in zip(weight.split_with_sizes(sizes), parts, strict=True):
+        rows.copy_(part.weight)
+    biases = [part.bias for part in parts if part.bias is not None]
+    return Projection(weight, torch.cat(biases).to(dtype) if biases else None)
+
+
 def parameter_grads(
     dtypes: list[torch.dtype | None], x: Tensor, inner: Tensor | None, dy: Tensor, dinner: Tensor | None
 ) -> list[Tensor | None]:

@@ -80,10 +80,12 @@ class KernelSteps:
         return y
 
     @staticmethod
-    def rotate(q: Tensor, k: Tensor, angles: Angles, backward: bool) -> tuple[Tensor, Tensor]:
+    def rotate(
+        q: Tensor, k: Tensor, angles: Angles, backward: bool, out: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
         """q and k are (tokens, heads, size)."""
         return kernels("rope").rotate(
-            q, k, angles.cos, angles.sin, backward, angles.neighbours, angles.places
+            q, k, angles.cos, angles.sin, backward, angles.neighbours, angles.places, out
         )
 
 
@@ -160,10 +162,11 @@ class TorchSteps(KernelSteps):
         return y
 
     @staticmethod
-    def rotate(q: Tensor, k: Tensor, angles: Angles, backward: bool) -> tuple[Tensor, Tensor]:
+    def rotate(
+        q: Tensor, k: Tensor, angles: Angles, backward: bool, out: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
         cos, sin = (x[:, None] for x in token_angles(angles, len(q)))
         if backward:
             sin = -sin.roll(sin.shape[-1] // 2, -1)
-        return _rope.definition(q, cos, sin, angles.neighbours), _rope.definition(
-            k, cos, sin, angles.neighbours
-        )
+        q, k = (_rope.definition(x, cos, sin, angles.neighbours) for x in (q, k))
+        return (q, k) if out is None else (out[0].copy_(q), out[1].copy_(k))

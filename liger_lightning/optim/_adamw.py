@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from .._wrappers import local_part
 from ..ops._backend import KERNEL_DTYPES, Backend, use_triton
 from ._plain import Plain, Slot
 from ._shards import (
     dtensor_types,
     flat_shard_groups,
-    local_part,
     norm_over_ranks,
     refuse_hidden_shards,
     shard_groups,

@@ -9,15 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._wrappers import local_part
+
 
 def dtensor_types() -> tuple[type, ...]:
     """DTensor, if one can exist yet. Importing it takes a second."""
     module = sys.modules.get("torch.distributed.tensor")
     return (module.DTensor,) if module else ()
-
-
-def local_part(x: Any) -> Tensor:
-    return getattr(x, "_local_tensor", x)
 
 
 def shard_groups(param: Any, grad: Any) -> tuple[Any, ...]:

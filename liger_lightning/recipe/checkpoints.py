@@ -14,11 +14,10 @@ import torch
 from .errors import RecipeError, first_line
 from .pieces import merge, whole
 from .ranks import Ranks
-from .storage import PARTIAL, atomically, remove, sync
+from .storage import PARTIAL, SHARDS_INDEX, atomically, remove, sync
 
 FORMAT_VERSION = 1
 _NAME = re.compile(r"ba(\d+)\.(pt|shards)")
-_INDEX = "index.pt"
 
 
 class Checkpoints:
@@ -53,7 +52,7 @@ class Checkpoints:
         def begin() -> None:
             self._prepare()
             partial.mkdir()
-            _write(partial / _INDEX, {"step": step, "shards": shards, **state})
+            _write(partial / SHARDS_INDEX, {"step": step, "shards": shards, **state})
 
         @self._writing(path)
         def write() -> None:
@@ -105,7 +104,7 @@ def _write(path: Path, state: dict[str, Any]) -> None:
 
 def _read_shards(folder: Path) -> dict[str, Any]:
     """As from one file, but each tensor is a `Split`, read from the disk only where it is used."""
-    state = read_checkpoint(folder / _INDEX, trusted=False)
+    state = read_checkpoint(folder / SHARDS_INDEX, trusted=False)
     parts = [read_checkpoint(folder / f"rank{rank}.pt", trusted=False) for rank in range(state["shards"])]
     try:
         states = [
@@ -120,7 +119,7 @@ def _read_shards(folder: Path) -> dict[str, Any]:
 
 
 def read_checkpoint(path: Path, trusted: bool) -> dict[str, Any]:
-    if (path / _INDEX).is_file():
+    if (path / SHARDS_INDEX).is_file():
         return _read_shards(path)
     # Plain data that Composer's checkpoints hold beside their tensors.
     array_builder: Any = np.zeros(0).__reduce__()[0]

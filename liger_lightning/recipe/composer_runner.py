@@ -11,9 +11,10 @@ from composer import Callback, DataSpec, Evaluator, Event, Logger, State, Timest
 from composer.loggers import LoggerDestination
 
 from .. import composer as adapter
+from .batches import Batches
 from .data.feed import Batch, split_batch
 from .monitors import build_monitors
-from .session import Batches, Session
+from .session import Session
 
 # Composer's own counters, which restart on a resume, and what the session records by other names.
 _NOT_RECORDED = re.compile(r"time/(epoch|batch|sample|token)|trainer/|loss/train/|metrics/")

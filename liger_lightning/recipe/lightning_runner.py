@@ -11,9 +11,10 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 from .. import lightning as adapter
+from .batches import Batches
 from .data.feed import Batch
 from .monitors import build_monitors
-from .session import Batches, Session
+from .session import Session
 
 _PRECISIONS = {"amp_bf16": "bf16-mixed", "amp_fp16": "16-mixed", "fp32": "32-true"}
 # The session records these by other names; the run is one epoch to Lightning.

@@ -14,6 +14,7 @@ from .objectives import settings
 from .parse import Notices, parse
 from .schedule import parse_duration
 from .schema import Loader, Recipe, Source
+from .storage import SHARDS_INDEX
 
 FILE_BUILDERS = ("json", "csv", "parquet", "text")
 
@@ -137,9 +138,7 @@ def _check_optimization(recipe: Recipe) -> None:
         raise RecipeError("`optimizer.betas` must hold two numbers, such as [0.9, 0.95].")
     if optimizer.name.startswith("decoupled") and optimizer.weight_decay >= 1:
         raise RecipeError("`optimizer.weight_decay` is the share lost in each step here. Set it below 1.")
-    half_weights = (
-        recipe.model.master_weights_dtype in ("bfloat16", "bf16") and recipe.model.peft_config is None
-    )
+    half_weights = recipe.model.in_bf16 and recipe.model.peft_config is None
     if half_weights and "adamw" not in optimizer.name:
         raise RecipeError(
             f"`{optimizer.name}` would lose small updates to bfloat16 weights. Use `decoupled_adamw`, "
@@ -155,7 +154,7 @@ def _settle_checkpoints(recipe: Recipe, folder: Path, notices: Notices) -> None:
         if "://" in (getattr(recipe, key) or ""):
             raise RecipeError(f"`{key}` in an object store is not supported. Use a local or mounted path.")
     recipe.load_path = _locate(recipe.load_path, folder)
-    is_shards = recipe.load_path and os.path.isfile(os.path.join(recipe.load_path, "index.pt"))
+    is_shards = recipe.load_path and os.path.isfile(os.path.join(recipe.load_path, SHARDS_INDEX))
     if recipe.load_path and not (is_shards or os.path.isfile(recipe.load_path)):
         raise RecipeError(
             f"`load_path`: there is no file {recipe.load_path}. Name a checkpoint file; "

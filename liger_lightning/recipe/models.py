@@ -143,7 +143,7 @@ def load_tokenizer(recipe: Recipe) -> Any:
 
 def build_model(model: Model, config: Any, device: torch.device) -> Any:
     """The base model, without adapters. On the meta device no weights are read."""
-    dtype = torch.bfloat16 if model.master_weights_dtype in ("bfloat16", "bf16") else torch.float32
+    dtype = torch.bfloat16 if model.in_bf16 else torch.float32
     dtype_key = "dtype" if hasattr(config, "dtype") else "torch_dtype"
     options = {"trust_remote_code": model.trust_remote_code, dtype_key: dtype}
     if not model.pretrained or device.type == "meta":

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from transformers.optimization import Adafactor
 
+from .._wrappers import local_part
 from ..optim import AdamW
-from ..optim._shards import gradient_norm, local_part
+from ..optim._shards import gradient_norm
 from .schema import Recipe
 
 

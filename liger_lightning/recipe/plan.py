@@ -102,7 +102,7 @@ def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
                 "Run: pip install 'composer[wandb]', or set trainer=lightning"
             )
     fsdp.settle(recipe, ranks, notices)
-    if recipe.precision == "amp_fp16" and recipe.model.master_weights_dtype in ("bfloat16", "bf16"):
+    if recipe.precision == "amp_fp16" and recipe.model.in_bf16:
         raise RecipeError("`precision: amp_fp16` needs float32 master weights. Use `precision: amp_bf16`.")
 
 

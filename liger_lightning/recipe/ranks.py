@@ -130,7 +130,7 @@ class Ranks:
         return outcomes
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
+        """Sums `values` over the ranks, in place."""
         if self.count > 1:
-            values = values.clone()
             dist.all_reduce(values)
         return values

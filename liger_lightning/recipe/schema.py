@@ -54,6 +54,10 @@ class Model(Section):
         "z_loss": "Remove it, or use `liger_lightning.ops.linear_cross_entropy` in a script of your own.",
     }
 
+    @property
+    def in_bf16(self) -> bool:
+        return self.master_weights_dtype in ("bfloat16", "bf16")
+
 
 @dataclass(kw_only=True)
 class Tokenizer(Section):
@@ -377,3 +381,7 @@ class Recipe(Section):
         "load_strict_model_weights: false": "Every weight must be in the checkpoint: remove the key.",
         "precision: amp_fp8": "Use `precision: amp_bf16`.",
     }
+
+    @property
+    def starts_from_weights(self) -> bool:
+        return bool(self.load_path and self.load_weights_only)

@@ -4,9 +4,9 @@ import math
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,11 @@ import torch
 import tqdm
 
 from ..monitor.exchange import Readout
+from .batches import Batches
 from .checkpoints import trained_weights
 from .data.feed import Batch
 from .errors import RecipeError, Terminated
 from .forward import activations_on_host, mean_loss
-from .fsdp import ShardedModel
 from .objectives.base import Cohort, Loss
 from .objectives.holder import Holder
 from .optimizers import build_optimizer
@@ -27,28 +27,8 @@ from .pieces import whole
 from .plan import Plan
 from .resume import signature
 from .run_folder import RunFolder
+from .sharded_model import ShardedModel
 from .tally import Tally, Totals
-
-
-class Batches:
-    """A loader that holds the whole run, so that a trainer sees one epoch however many there are."""
-
-    def __init__(self, make: Callable[[int], Batch], count: int) -> None:
-        self._make, self._count = lru_cache(maxsize=1)(make), count
-        self._next = 0
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[Batch]:
-        for index in range(self._count):
-            self._next = index + 1
-            yield dict(self._make(index))  # A copy, since a trainer moves a batch to the device in place.
-
-    def prepare_next(self) -> None:
-        """Collate the next batch now, while the GPU is busy."""
-        if self._next < self._count:
-            self._make(self._next)
 
 
 class Session:

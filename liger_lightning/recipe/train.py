@@ -16,10 +16,11 @@ from .parse import Notices
 from .plan import Plan, check_setting, make_plan
 from .ranks import Ranks
 from .redaction import scrub
-from .resume import build_trainee, read_progress
+from .resume import read_progress
 from .run_folder import RunFolder, fresh_name
 from .schema import Recipe
 from .session import Session
+from .trainee import build_trainee
 
 
 def train(recipe: Recipe, path: Path, notices: Notices) -> Path:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._wrappers import unwrapped
 from ..ops._backend import resolve
 from . import embedding, head, hub_kernels, mlp, norm, patch, rope, stack_probe, stand_in
 from . import model as language_model
@@ -98,7 +99,7 @@ class _Rewriter:
     def run(self) -> None:
         for name, kind in (("norm", norm), ("rope", rope), ("mlp", mlp)):
             for path, module in self.modules if getattr(self.options, name) else ():
-                if patch.unwrapped(module) is module and kind.is_candidate(module):
+                if unwrapped(module) is module and kind.is_candidate(module):
                     self._attempt(name, path, partial(self._leaf, name, kind, module))
         for path, module in self.modules:
             if language_model.is_candidate(module):
@@ -130,7 +131,7 @@ class _Rewriter:
         if isinstance(found, Declined):
             raise found
         child, fused = found if isinstance(found, tuple) else ("", found)
-        target = patch.unwrapped(module.get_submodule(child))
+        target = unwrapped(module.get_submodule(child))
         _require_unpatched(target)
         patch.install(target, fused)
         self.fused[name] += 1

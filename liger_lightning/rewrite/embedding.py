@@ -21,7 +21,7 @@ class Tie(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.embedding and self.weight is None and _is_plain_lookup(*args, **kwargs):
-            rows, self.for_head = embed_tied(*args, kwargs["padding_idx"])
+            rows, self.for_head = embed_tied(args[0], args[1], kwargs["padding_idx"])
             self.weight = args[1]
             return rows
         return func(*args, **kwargs)

@@ -24,13 +24,13 @@ class HeadCall:
         bias: Tensor | None,
         backend: str,
         count: int | None,
-        tie: Tie,
+        tie: Tie | None = None,
     ) -> None:
         self.head: nn.Module | None = head  # With its wrappers; None once the model's forward has ended.
         self.hidden, self.weight, self.bias = hidden, weight, bias
         self.parameters = [weight] if bias is None else [weight, bias]
         self.backend = backend
-        self.tie: Tie | None = tie
+        self.tie = tie
         self.count = count  # Of the targets that the model's own loss is going to score, if known.
         self.dtype = matmul_dtype(hidden)
         self.stepped = False

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..ops._block import Architecture, block
+from ..ops._block import block
+from ..ops._layer_pass import Architecture
 from . import mlp, weights
 from .attention import HEAD_NORMS, AttentionPattern, first_argument
 from .layout import Layout, layout_in

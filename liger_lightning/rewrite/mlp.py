@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._wrappers import unwrapped
 from ..ops._activation import KINDS, activate, definition
 from . import stand_in
-from .patch import can_bypass, is_plain, original, rewrite_of, unwrapped
+from .patch import can_bypass, is_plain, original, rewrite_of
 from .probe import Declined, agrees, observe, sample
 
 # Large values show a clamp.

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from .._wrappers import unwrapped
 from .layout import Carrier
-from .patch import install, unwrapped
+from .patch import install
 from .private_globals import globals_used, with_global
 
 _BUILDER = "_prepare_4d_causal_attention_mask"

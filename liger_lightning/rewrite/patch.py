@@ -11,7 +11,6 @@ from torch import Tensor, nn
 # A rewrite is called with the module, then the forward's arguments. It must pickle.
 Rewrite = Callable[..., Any]
 
-_WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _ONLY_RECORD = ("transformers.utils", "liger_lightning.rewrite", "liger_lightning.hf")
 # Hooks from these packages gather weights or record outputs, and never look at a tensor's shape or values.
 _HARMLESS_HOOKS = (
@@ -106,14 +105,6 @@ def suspended(model: nn.Module) -> Iterator[None]:
     finally:
         for patch, rewrite in patches:
             patch.rewrite = rewrite
-
-
-def unwrapped(module: Any) -> nn.Module:
-    """The module inside FSDP's and activation checkpointing's wrappers."""
-    for name in _WRAPPED_CHILDREN:
-        if name in module._modules:
-            return unwrapped(module._modules[name])
-    return module
 
 
 def is_hooked(module: nn.Module, harmless: tuple[str, ...] = _HARMLESS_HOOKS) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .patch import unwrapped
+from .._wrappers import unwrapped
 
 Outcome = list[Tensor]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._wrappers import local_part
 from ..ops._chunked_head import KERNEL_CHUNK_BYTES
 
 LEVELS = ("none", "cheap", "mlp", "full")
@@ -30,7 +31,7 @@ class LayerBytes(NamedTuple):
 
 
 def _local_bytes(tensor: Tensor) -> int:
-    return getattr(tensor, "_local_tensor", tensor).numel() * tensor.element_size()
+    return local_part(tensor).numel() * tensor.element_size()
 
 
 def _missing_grads(module: nn.Module) -> int:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._wrappers import unwrapped
 from ..ops._backend import resolve
 from .apply import rewrite
 from .model import FusedModel
 from .options import Options, parse, takes_options
-from .patch import Rewrite, patch_of, unwrapped
+from .patch import Rewrite, patch_of
 from .report import Report
 from .verify import verify
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from .._wrappers import unwrapped
 from ..ops._precision import matmul_dtype
 from . import recompute, stand_in
 from .attention import SegmentedAttention
@@ -15,7 +16,7 @@ from .layout import Layout, SteadyShapes, plan
 from .older_masks import let_layouts_through
 from .optimizer_steps import optimizer_steps
 from .options import Options
-from .patch import install, is_hooked, original, patch_of, unwrapped
+from .patch import install, is_hooked, original, patch_of
 from .stack_probe import LayerFindings, layers_of, window_settings
 from .survey import Survey
 

@@ -1,6 +1,5 @@
 """Find out, on a miniature of the whole model, whether its layers can run on real tokens alone."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._wrappers import plain_name, unwrapped
 from . import attention, stand_in
 from .attention import AttentionPattern, SegmentedAttention, first_argument
 from .layer import BlockPattern, FusedLayer, block_patterns
@@ -16,12 +16,11 @@ from .layout import Carrier, Layout, SteadyShapes, plan
 from .mlp import FusedActivation, FusedMlp
 from .norm import FusedNorm
 from .older_masks import let_layouts_through
-from .patch import install, patch_of, unwrapped
+from .patch import install, patch_of
 from .probe import Declined, agrees, observe, sample
 from .survey import survey
 
 _SHAPE, _TOKENS = (2, 9), 29
-_WRAPPER_NAMES = re.compile(r"\._(fsdp|checkpoint)_wrapped_module")
 KNOWN_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
 
 
@@ -196,7 +195,7 @@ def _examine(model: Any, blocks: bool, wide_norms: bool) -> list[LayerFindings]:
         fused = getattr(patch_of(real), "rewrite", None)
         if isinstance(fused, FusedNorm | FusedMlp | FusedActivation):
             with suppress(AttributeError):  # A wrapper's copy, which the stand-in does not have.
-                install(layers.get_submodule(_WRAPPER_NAMES.sub("", path)), replace(fused, backend="torch"))
+                install(layers.get_submodule(plain_name(path)), replace(fused, backend="torch"))
     findings = [_examine_layer(layer, calls, list(windows), blocks) for layer in layers]
 
     let_layouts_through(twin, layers)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .patch import unwrapped
+from .._wrappers import unwrapped
 from .probe import Declined
 
 # Primes, so that a module which splits its width into groups fails instead of matching by chance.

@@ -9,9 +9,11 @@ from liger_lightning.recipe.optimizers import Lion, build_optimizer
 def test_lion_takes_the_steps_worked_out_on_paper():
     weight = torch.nn.Parameter(torch.tensor([1.0, 2.0]))
     lion = Lion([weight], lr=0.1, betas=(0.5, 0.9), weight_decay=0.5, max_grad_norm=5.0)
+    norms = []
+    lion._after_norm = (norms.append,)
     weight.grad = torch.tensor([6.0, -8.0])  # Clipped to (3, -4); the momentum becomes (0.3, -0.4).
     lion.step()
-    assert lion.grad_norm == 10
+    assert norms == [10]
     assert weight.tolist() == pytest.approx([0.4, 1.1])
     lion.param_groups[0]["lr"] = 0.05
     weight.grad = torch.tensor([-0.2, 0.5])  # Its mean with the momentum is (0.05, 0.05).

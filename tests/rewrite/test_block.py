@@ -65,10 +65,7 @@ def saved_bytes(model, inputs):
 def test_every_level_trains_alike_and_keeps_less(family):
     reference, inputs, kept = tiny(family, **FAMILIES[family]), batch(), []
     for level in LEVELS:
-        fused = pair(
-            reference,
-            recompute=level,
-        )[1]
+        fused = pair(reference, recompute=level)[1]
         assert blocks_run(fused(**inputs).loss) == 2
         assert_trains_alike(reference, fused, inputs)
         kept.append(saved_bytes(fused, inputs))
@@ -115,7 +112,25 @@ def test_other_layers_in_bf16(family, autocast):
     check_half_precision(family, torch.bfloat16, autocast, (96, 41, 70), {})
 
 
-def check_half_precision(family, dtype, autocast, lengths, options):
+@pytest.mark.parametrize(
+    ("level", "frozen"), [("none", ["k_proj.bias"]), ("mlp", ["up_proj"]), ("full", ["_proj.weight"])]
+)
+def test_projections_that_are_cast_together_train_apart(level, frozen):
+    check_half_precision("qwen2", torch.bfloat16, True, (96, 41), {"recompute": level}, frozen)
+
+
+def test_gradients_of_projections_that_are_cast_together_accumulate():
+    fused, inputs = pair(tiny("qwen2"))[1], batch()
+    totals = []
+    for _ in range(2):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = fused(**inputs).loss
+        loss.backward()
+        totals.append([parameter.grad.clone() for parameter in fused.model.layers.parameters()])
+    torch.testing.assert_close(totals[1], [2 * grad for grad in totals[0]])
+
+
+def check_half_precision(family, dtype, autocast, lengths, options, frozen=()):
     if BEFORE_5 and family == "mpt":
         pytest.skip("transformers 4 cannot run MPT in float64")
     settings = {
@@ -127,8 +142,9 @@ def check_half_precision(family, dtype, autocast, lengths, options):
     }
     model = tiny("qwen3" if family == "lora" else family, **settings.get(family, WIDER))
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             parameter *= 0.4 if parameter.ndim == 2 else 1
+            parameter.requires_grad_(not any(part in name for part in frozen))
     model = model if autocast else model.to(dtype)
     reference, fused = pair(with_lora(model) if family == "lora" else model, **options)
     inputs, work = batch(lengths), dtype if autocast else None

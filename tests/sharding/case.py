@@ -13,10 +13,10 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from liger_lightning._wrappers import plain_name
 from liger_lightning.kernels import launch
 from liger_lightning.optim import AdamW
 from liger_lightning.rewrite import head_call, layer, session
-from liger_lightning.sharding import plain_name
 from tests.accuracy import DEVICE
 from tests.models import batch, tiny
 

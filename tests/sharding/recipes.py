@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from liger_lightning.recipe import fsdp, train
 from liger_lightning.recipe.load import load_recipe
 from liger_lightning.recipe.parse import Notices
+from liger_lightning.recipe.sharded_model import ShardedModel
 from tests.accuracy import DEVICE, distance
 from tests.recipe import objectives, support
 from tests.recipe.support import IN_ORDER, SHORT, SMOKE, UNEVEN, column
@@ -86,7 +87,7 @@ def straight(name, trainer, version, *extra, family="llama", sharded=(), toleran
     settings = [*prepare(folder, family), *extra]
     settings += [f"eval_loader.dataset.hf_name={eval_rows or folder / 'rows.jsonl'}", "eval_first=true"]
     settings += ["eval_interval=2ba", "eval_subset_num_batches=1"]
-    with mock.patch.object(fsdp.ShardedModel, "__init__", watched_init(version)):
+    with mock.patch.object(ShardedModel, "__init__", watched_init(version)):
         ours = run(
             folder / "two", *settings, f"trainer={trainer}", f"fsdp_config.version={version}", *sharded
         )
@@ -106,7 +107,7 @@ def with_objective(name, trainer, version, objective, *extra, **settings):
 
 
 def watched_init(version):
-    init = fsdp.ShardedModel.__init__
+    init = ShardedModel.__init__
 
     def watched(self, model, plan):
         assert {p.device.type for p in model.parameters()} == {"meta" if dist.get_rank() else "cpu"}

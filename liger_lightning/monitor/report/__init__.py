@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from liger_lightning._install import install_command
-from liger_lightning.monitor.report.runs import read_runs
-from liger_lightning.monitor.report.summary import terminal_summary
+from ..._install import install_command
+from .runs import read_runs
+from .summary import terminal_summary
 
 
 def write_report(run_dirs: list[Path], output: Path) -> str:
@@ -15,7 +15,7 @@ def write_report(run_dirs: list[Path], output: Path) -> str:
             f"{output} exists and is not an HTML file. Name the page to write, such as report.html."
         )
     try:
-        from liger_lightning.monitor.report.page import render
+        from .page import render
     except ModuleNotFoundError as error:
         raise ValueError(f"The report needs {error.name}. Run: {install_command('recipes')}") from error
 

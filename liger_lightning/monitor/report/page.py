@@ -4,9 +4,9 @@ from importlib import resources
 
 import jinja2
 
-from liger_lightning.monitor.report import summary
-from liger_lightning.monitor.report.charts import chart, colour
-from liger_lightning.monitor.report.runs import RunRecord, Series
+from . import summary
+from .charts import chart, colour
+from .runs import RunRecord, Series
 
 
 def render(runs: list[RunRecord]) -> str:

@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from liger_lightning.monitor.report.runs import RunRecord, Series, finite
+from .runs import RunRecord, Series, finite
 
 ABSENT = "-"
 Rows = list[list[str]]

@@ -13,7 +13,7 @@ from ...rewrite.session import Session
 from ..data.feed import Batch
 from ..errors import RecipeError
 from ..plan import Plan
-from ..resume import place
+from ..trainee import place
 from .holder import Holder
 
 

@@ -16,7 +16,7 @@ from ... import losses
 from ..data.feed import IGNORED, PADDED_WITH, Batch
 from ..data.objective_feeds import AnswerFeed
 from ..plan import Plan
-from ..resume import initial_model
+from ..trainee import initial_model
 from .base import Cohort, backend, frozen
 from .holder import Holder
 from .settings import keywords

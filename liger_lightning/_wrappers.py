@@ -1,0 +1,26 @@
+"""See through what FSDP, activation checkpointing and torch.compile put round modules and tensors."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+_WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_IN_NAMES = {*_WRAPPED_CHILDREN, "_orig_mod"}
+
+
+def unwrapped(module: Any) -> nn.Module:
+    """The module inside FSDP's and activation checkpointing's wrappers."""
+    for name in _WRAPPED_CHILDREN:
+        if name in module._modules:
+            return unwrapped(module._modules[name])
+    return module
+
+
+def plain_name(name: str) -> str:
+    """A module's or a parameter's name as it is without the wrappers."""
+    return ".".join(part for part in name.split(".") if part not in _IN_NAMES)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """What this rank holds of a tensor that may be sharded."""
+    return getattr(tensor, "_local_tensor", tensor)
