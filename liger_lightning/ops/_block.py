@@ -19,7 +19,6 @@ _RECOMPUTED = {
     "mlp": ("norm1.y", "norm2.y", "activation", "gate", "up"),
     "full": (),
 }
-MODE = {"stack": "cast"}
 
 
 class _Plan(NamedTuple):
@@ -85,14 +84,14 @@ class _Block(torch.autograd.Function):
         return None, None, dx.view(dy.shape), *grads
 
 
-def _should_stack(parts: list[Projection], wants: list[Any], dtype: torch.dtype, part) -> bool:
+def _should_stack(parts: list[Projection], wants: list[Any], dtype: torch.dtype) -> bool:
     """One wide product beats several narrow ones, but only by about the cost of copying the weights.
 
     So weights are stacked where they have to be cast anyway.
     """
     return (
         len(parts) > 1
-        and (MODE["stack"] in ("all", part) or (MODE["stack"] != "never" and parts[0].weight.dtype != dtype))
+        and parts[0].weight.dtype != dtype
         and all(want == wants[0] for want in wants)
         and all(part.lora_a is None and (part.bias is None) == (parts[0].bias is None) for part in parts)
     )
@@ -122,7 +121,7 @@ def block(
     # The heads' norms would have to copy q and k out of a stacked output.
     for part in ("gate_up",) if "q_norm" in norms else ("qkv", "gate_up"):
         names = getattr(architecture, part)
-        if _should_stack([projections[n] for n in names], [grad_dtypes[n] for n in names], dtype, part):
+        if _should_stack([projections[n] for n in names], [grad_dtypes[n] for n in names], dtype):
             stacks.append({name: projections[name].weight.shape[0] for name in names})
             architecture = architecture._replace(**{part: names[:1]})
     steps = KernelSteps if use_triton(backend, x) else TorchSteps

@@ -62,7 +62,8 @@ class Job:
         budget = KERNEL_CHUNK_BYTES if self.triton else TORCH_CHUNK_BYTES
         most = max(1, min(CHUNK_ROWS, budget // (classes * (dtype.itemsize + self.bytes_beside))))
         chunks = max(1, -(-rows // most))
-        return max(1, -(-rows // chunks))
+        # Few sizes: the allocator would keep one more buffer for each batch that sets a record.
+        return min(most, 1 << max(-(-rows // chunks) - 1, 0).bit_length())
 
 
 @dataclass(frozen=True)

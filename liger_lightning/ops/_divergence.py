@@ -53,9 +53,10 @@ class _Scorer:
     stored: bool
 
     def teacher_logits(self, part: slice, classes: int, teacher: tuple[Any, ...]) -> Tensor | None:
+        room = part.stop - part.start
         if self.stored:
-            return dense_logprobs(TopK(*(x[part] for x in teacher)), classes, self.shaping[2])
-        return unshaped_logits(teacher[0][part], *teacher[1:]) if teacher else None
+            return dense_logprobs(room, TopK(*(x[part] for x in teacher)), classes, self.shaping[2])
+        return unshaped_logits(room, teacher[0][part], *teacher[1:]) if teacher else None
 
     def values(self, teacher: Tensor | None, target: Tensor | None, logits: Tensor) -> Tensor:
         z = shaped(logits, *self.shaping[:2])
@@ -122,7 +123,7 @@ def diverge(
     triton = use_triton(backend, hidden)
     if head.weight is None:
         with without_autocast(hidden):
-            theirs = scorer.teacher_logits(slice(None), hidden.shape[1], constants)
+            theirs = scorer.teacher_logits(slice(0, len(hidden)), hidden.shape[1], constants)
             values = scorer.values(theirs, target, hidden)
         return values if shares is None else (values * share).sum(), values.detach()
     job = Job(partial(scorer.score, triton), triton, shares is not None, (2,), beside, teacher is None)

@@ -41,16 +41,16 @@ def checked_head(hidden: Tensor, weight: Tensor | Head | None, whose: str = "") 
     return head, len(head.weight)
 
 
-def unshaped_logits(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """For rows that need no gradient, in the weight's dtype."""
+def unshaped_logits(room: int, hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """For rows that need no gradient, in the weight's dtype and a buffer of `room` rows."""
     if weight is None:
         return hidden.contiguous()
     x = hidden.to(weight.dtype)
-    return linear_into(logit_buffer(x, len(x), len(weight)), x, weight, bias)
+    return linear_into(logit_buffer(x, room, len(weight))[: len(x)], x, weight, bias)
 
 
-def dense_logprobs(stored: TopK, classes: int, temperature: float) -> Tensor:
+def dense_logprobs(room: int, stored: TopK, classes: int, temperature: float) -> Tensor:
     """An id that is named twice gets the sum of its probabilities."""
     probabilities = torch.softmax(widened(stored.logits) / temperature, -1)
-    dense = logit_buffer(probabilities, len(probabilities), classes).zero_()
+    dense = logit_buffer(probabilities, room, classes)[: len(probabilities)].zero_()
     return dense.scatter_add_(1, stored.indices.long(), probabilities).log_()
