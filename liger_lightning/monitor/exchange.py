@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._transfers import Readout
+
 Table = dict[str, list[float]]
 """For each name, its value on every rank."""
 
@@ -24,25 +26,6 @@ def gather_objects(value: Any) -> list[Any]:
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
-
-
-class Readout:
-    """A tensor on its way to the host. Reading it waits for the work queued before it, not for later work."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._arrived = None
-        if tensor.is_cuda:
-            self._host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-            self._host.copy_(tensor, non_blocking=True)
-            self._arrived = torch.cuda.Event()
-            self._arrived.record(torch.cuda.current_stream(tensor.device))
-        else:
-            self._host = tensor.cpu()
-
-    def read(self) -> Any:
-        if self._arrived is not None and not self._arrived.query():
-            self._arrived.synchronize()
-        return self._host.tolist()
 
 
 class Row:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .exchange import Readout
+from .._transfers import Readout
 from .gradients import GradientNorms
 from .models import local, parameters_of
 

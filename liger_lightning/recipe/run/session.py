@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...monitor.exchange import Readout
+from ..._transfers import Readout
 from ..data.feed import Batch
 from ..errors import RecipeError, first_line
 from ..export.companions import generation_config

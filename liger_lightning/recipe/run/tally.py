@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...monitor.exchange import Readout
+from ..._transfers import Readout
 from ..ranks import Ranks
 
 

@@ -1,13 +1,13 @@
 """Where a batch's sequences lie: as the host plans it, and as tensors on the device."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat.tensors import reshaped_apart
+from ..._transfers import send
 from ...ops._attention import Segments
 from ...ops._rows import place_rows, take_rows
 from .survey import Survey
@@ -52,12 +52,6 @@ class Layout:
         if axis and x.shape[axis - 1] == rows > 1:
             return x.flatten(axis - 1, axis).index_select(axis - 1, self.index).unsqueeze(axis - 1)
         return x.index_select(axis, self.index % length)
-
-
-def send(x: Any, device: torch.device) -> Any:
-    if x is None or device.type != "cuda" or x.is_cuda:
-        return x if x is None else x.to(device)
-    return x.pin_memory().to(device, non_blocking=True)
 
 
 class SteadyShapes:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .layout import send
+from ..._transfers import send
 from .survey import Survey
 
 
