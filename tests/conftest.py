@@ -42,3 +42,13 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(launch, "_run", record)
     return names
+
+
+@pytest.fixture
+def readouts(monkeypatch):
+    """Our own waits for the device so far. torch's debug mode for syncs does not see them."""
+    from liger_lightning._transfers import Readout
+
+    waits, wait = [], Readout.tensor
+    monkeypatch.setattr(Readout, "tensor", lambda self: waits.append(self) or wait(self))
+    return waits

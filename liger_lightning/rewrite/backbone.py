@@ -191,7 +191,8 @@ class FusedBackbone:
             and positions is intent.positions
         ):
             return known
-        return survey_if_plain(shape, mask, positions, intent.targets, 2**62)
+        pending = survey_if_plain(shape, mask, positions, intent.targets, 2**62)
+        return None if pending is None else pending.result
 
     def _obstacle(self, backbone: nn.Module, arguments: Arguments, batch: Survey) -> str | None:
         """Why the call must stay as it is."""

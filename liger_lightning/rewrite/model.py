@@ -92,10 +92,7 @@ class FusedModel:
         if arguments.get("labels") is None and targets is None and is_cached(arguments):
             return original(model, *args, **kwargs)
         intent = self.intent(model, arguments, targets)
-        batch, calls = intent.batch, []
-        if (intent.labelled or ledger.options.unpad == "always" or (batch and batch.packed)) and not (
-            batch and batch.jumps
-        ):
+        if self._needs_no_cache(intent):
             arguments = _without_a_cache(model, arguments)
         token = current_intent.set(intent)
         try:
@@ -111,6 +108,13 @@ class FusedModel:
         finally:
             current_intent.reset(token)
         return output
+
+    def _needs_no_cache(self, intent: Intent) -> bool:
+        is_training = intent.labelled or self.ledger.options.unpad == "always"
+        # Only positions pack a batch, and they jump only without a mask. So most calls need not wait here.
+        if intent.positions is None or (is_training and intent.mask is not None) or intent.batch is None:
+            return is_training
+        return (is_training or intent.batch.packed) and not intent.batch.jumps
 
     def _account(self, intent: Intent, calls: list[Any]) -> None:
         ledger = self.ledger
@@ -167,7 +171,7 @@ class FusedModel:
         )
         if inputs is not None and (intent.labelled or not is_idle):
             widths = stand_in.widths(model.get_output_embeddings())
-            intent.batch = survey_if_plain(
+            intent.survey = survey_if_plain(
                 tuple(inputs.shape[:2]), mask, positions, targets, widths[1] if widths else 2**62
             )
         return intent
@@ -189,5 +193,5 @@ class FusedModel:
             if code_of(class_of(module)).users_functions and crosses_tokens(module):
                 intent.padding_shows = "the head mixes tokens, those of the padding too"
             return nullcontext([])
-        count = intent.batch.targets if intent.batch and (self.has_usual_loss or has_own_targets) else None
-        return deferral.deferring(module, self.ledger, count)
+        survey = intent.survey if self.has_usual_loss or has_own_targets else None
+        return deferral.deferring(module, self.ledger, survey)

@@ -185,9 +185,10 @@ def test_a_window_changed_after_the_rewrite():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "mpt"])
-def test_a_step_waits_for_the_device_once(family):
+def test_a_step_waits_for_the_device_once(family, readouts):
     fused, inputs = models(family)[1].bfloat16(), batch()
     loss_and_gradients(fused, inputs)
+    readouts.clear()
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -195,6 +196,5 @@ def test_a_step_waits_for_the_device_once(family):
             fused(**inputs).loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert [w.filename.rpartition("/")[2] for w in caught if "called a synchronizing" in str(w.message)] == [
-        "survey.py"
-    ]
+    assert not [w.filename for w in caught if "called a synchronizing" in str(w.message)]
+    assert len(readouts) == 1

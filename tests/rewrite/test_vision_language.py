@@ -17,8 +17,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_with_an_image(family):
+def models(family):
     config = transformers.AutoConfig.for_model(
         family, vision_config=dict(VISION), image_token_index=IMAGE, **FAMILIES[family]
     )
@@ -28,7 +27,12 @@ def test_with_an_image(family):
             parameter.add_(torch.randn_like(parameter) * 0.1)
     for name, parameter in model.named_parameters():  # A bias on keys has no gradient but rounding noise.
         parameter.requires_grad_(not name.endswith("k_proj.bias"))
-    reference, fused = pair(model)
+    return pair(model)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_an_image(family):
+    reference, fused = models(family)
     assert fused.report.fused.keys() >= {"norm", "rope", "mlp", "loss"}
     inputs = batch((12, 9), prompt=6) | {"pixel_values": torch.randn(2, 3, 8, 8, device=DEVICE)}
     inputs["input_ids"].clamp_(max=IMAGE - 1)[:, 1:5] = IMAGE
@@ -38,3 +42,18 @@ def test_with_an_image(family):
     with full_logits(VOCABULARY, 2 * 11) as built:
         fused(**inputs)
     assert not built or BEFORE_5  # Those picked rows by the mask, which takes real logits.
+
+
+@pytest.mark.skipif(BEFORE_5, reason="the language model is a child of the wrapper itself")
+def test_a_wrapper_builds_its_masks_before_the_host_waits(readouts):
+    reference, fused = models("gemma3")
+    inputs = batch()
+    inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"].clamp_(max=IMAGE - 1))
+    assert_trains_alike(reference, fused, inputs)
+    assert fused.report.ran["block"] == 2
+    seen = []
+    fused.model.language_model.register_forward_pre_hook(lambda *_: seen.append(len(readouts)))
+    readouts.clear()
+    with pytest.warns(UserWarning, match="a hook"):
+        fused(**inputs)
+    assert seen == [0] and len(readouts) == 1

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .survey import Survey, survey
+from .survey import PendingSurvey, Survey
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 NO_LABELS = (
@@ -21,10 +21,15 @@ class Intent:
     mask: Any = None
     positions: Any = None
     targets: Tensor | None = None
-    batch: Survey | None = None
+    survey: PendingSurvey | None = None
     labelled: bool = False
     padding_shows: str | None = NO_LABELS  # Why the values at pad positions may matter.
     reached: bool = False  # Whether a backbone has taken it.
+
+    @property
+    def batch(self) -> Survey | None:
+        """The first read waits for the device, so it should come late."""
+        return None if self.survey is None else self.survey.result
 
 
 # It is read on the way into the backbone, and never by a layer.
@@ -51,7 +56,7 @@ def asks_for(module: nn.Module, arguments: dict[str, Any], name: str) -> Any:
 
 def survey_if_plain(
     shape: Any, mask: Any, positions: Any, targets: Tensor | None, classes: int
-) -> Survey | None:
+) -> PendingSurvey | None:
     """None unless the mask and the positions have one value for each token."""
     if mask is not None and getattr(mask, "shape", None) != shape:
         return None
@@ -59,6 +64,6 @@ def survey_if_plain(
         positions = positions[0] if len(positions) == 4 else None
     if positions is not None and positions.shape not in (shape, (1, shape[1])):
         return None
-    return survey(
+    return PendingSurvey(
         shape, mask, positions, targets if getattr(targets, "shape", None) == shape else None, classes
     )

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._transfers import Readout
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -43,6 +45,50 @@ class Survey:
         return bool((run_starts.sum(1) > 1).any())
 
 
+class PendingSurvey:
+    """The device answers in its own time, and the host waits only when it needs the `result`.
+
+    Python that runs until then, such as a wrapper's that builds masks, overlaps the device's earlier work.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        mask: Tensor | None,
+        positions: Tensor | None,
+        targets: Tensor | None,
+        classes: int,
+    ) -> None:
+        """`targets` are the labels, shifted to the positions that predict them."""
+        questions = {}
+        if mask is not None:
+            questions["real"] = mask != 0
+        if positions is not None:
+            questions["zero"] = (positions == 0).expand(shape)
+            questions["step"] = F.pad(positions.diff() == 1, (1, 0), value=True).expand(shape)
+        if targets is not None:
+            questions["scored"] = targets != -100
+            questions["bad"] = questions["scored"] & ((targets < 0) | (targets >= classes))
+        self._shape, self._names, self._answers = shape, list(questions), None
+        if questions:
+            device = next(iter(questions.values())).device
+            self._answers = Readout(torch.stack([x.to(device) for x in questions.values()]))
+
+    @cached_property
+    def result(self) -> Survey:
+        answers = dict(zip(self._names, self._answers.tensor(), strict=True)) if self._answers else {}
+        has_mask, has_positions = "real" in answers, "zero" in answers
+        nothing = torch.zeros(self._shape, dtype=torch.bool, device="cpu")
+        real, scored = answers.get("real", ~nothing), answers.get("scored", nothing)
+        return Survey(
+            real=real,
+            restarts=answers["zero"] & real & (real.cumsum(1) > 1) if has_positions else nothing,
+            targets=None if "bad" not in answers or answers["bad"].any() else int(scored.sum()),
+            pad_predicts=bool((scored & ~real).any()),
+            jumps=has_positions and not has_mask and not (answers["step"] | answers["zero"]).all(),
+        )
+
+
 def survey(
     shape: tuple[int, int],
     mask: Tensor | None,
@@ -50,29 +96,4 @@ def survey(
     targets: Tensor | None,
     classes: int,
 ) -> Survey:
-    """`targets` are the labels, shifted to the positions that predict them."""
-    questions = {}
-    if mask is not None:
-        questions["real"] = mask != 0
-    if positions is not None:
-        questions["zero"] = (positions == 0).expand(shape)
-        questions["step"] = F.pad(positions.diff() == 1, (1, 0), value=True).expand(shape)
-    if targets is not None:
-        questions["scored"] = targets != -100
-        questions["bad"] = questions["scored"] & ((targets < 0) | (targets >= classes))
-    answers = {}
-    if questions:
-        device = next(iter(questions.values())).device
-        answers = dict(
-            zip(questions, torch.stack([x.to(device) for x in questions.values()]).cpu(), strict=True)
-        )
-
-    nothing = torch.zeros(shape, dtype=torch.bool, device="cpu")
-    real, scored = answers.get("real", ~nothing), answers.get("scored", nothing)
-    return Survey(
-        real=real,
-        restarts=nothing if positions is None else answers["zero"] & real & (real.cumsum(1) > 1),
-        targets=None if targets is None or answers["bad"].any() else int(scored.sum()),
-        pad_predicts=bool((scored & ~real).any()),
-        jumps=mask is None and positions is not None and not (answers["step"] | answers["zero"]).all(),
-    )
+    return PendingSurvey(shape, mask, positions, targets, classes).result

@@ -16,6 +16,7 @@ from ..._wrappers import unwrapped
 from ...block.linear import Dense
 from ...block.lora import Lora
 from ...ops._precision import matmul_dtype
+from ..batch.survey import PendingSurvey
 from ..hooks import is_hooked
 from ..ledger import Ledger
 from ..options import Options
@@ -33,7 +34,7 @@ from .lazy_logits import defer
 class _Deferral:
     head: nn.Module  # With its wrappers.
     ledger: Ledger
-    count: int | None
+    survey: PendingSurvey | None  # Of the targets that are going to be scored.
     calls: list[HeadCall] = field(default_factory=list)
     tie: Tie = field(default_factory=Tie)
 
@@ -83,7 +84,8 @@ def lazy_forward(
     operands = _operands(module, args[0]) if unembeds and is_plain(args[0]) else None
     if operands is None:
         return original(module, *args)
-    call = HeadCall(deferral.head, *operands, deferral.ledger.options.backend, deferral.count, deferral.tie)
+    count = None if deferral.survey is None else deferral.survey.result.targets
+    call = HeadCall(deferral.head, *operands, deferral.ledger.options.backend, count, deferral.tie)
     call.audit = deferral.ledger.audit
     deferral.calls.append(call)
     return defer(call)
@@ -121,8 +123,8 @@ def prepare(head: nn.Module, options: Options) -> bool:
 
 
 @contextmanager
-def deferring(head: nn.Module, ledger: Ledger, count: int | None) -> Iterator[list[HeadCall]]:
-    deferral = _Deferral(head, ledger, count)
+def deferring(head: nn.Module, ledger: Ledger, survey: PendingSurvey | None) -> Iterator[list[HeadCall]]:
+    deferral = _Deferral(head, ledger, survey)
     token, tie_token = _deferral.set(deferral), current_tie.set(deferral.tie)
     try:
         yield deferral.calls
