@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -282,7 +283,7 @@ class FusedBackbone:
         laid = on_host.to(device)
         tokens = sum(laid.segments.lengths)
         if ledger.counting:
-            ledger.tokens, ledger.slots = ledger.tokens + tokens, ledger.slots + batch.real.numel()
+            ledger.tokens, ledger.slots = ledger.tokens + tokens, ledger.slots + batch.real.size
         ledger.note("unpad", self, int(drop or (bool(options.unpad) and not batch.padded)))
         step = Step(laid, ledger, options.recompute, GivenMasks(batch, device) if careful else None)
         plan = replace(plan, blind=blind, restores=plan.restores or bool(_unusual(arguments)))
@@ -296,7 +297,7 @@ class FusedBackbone:
 
     def _unpack(self, backbone: nn.Module, arguments: Arguments, intent: Intent, batch: Survey) -> Any:
         def run(given: Arguments, real: Tensor) -> Any:
-            apart = Survey(real, torch.zeros_like(real), 0, False, False)
+            apart = Survey(real.numpy(), np.zeros(real.shape, bool), 0, False, False)
             return self._run(backbone, given, replace(intent, padding_shows=None), apart)
 
         plain = arguments.changed(dict.fromkeys(_PACKING_HINTS & arguments.keys()))

@@ -37,7 +37,7 @@ def _examples(arguments: dict[str, Any]) -> tuple[list[Tensor], bool]:
     batch = survey(tokens.shape, mask, positions, None, 0)
     examples: list[Tensor] = []
     for row, real, restarts in zip(tokens.cpu(), batch.real, batch.restarts, strict=True):
-        examples += row[real].tensor_split(restarts[real].nonzero()[:, 0])
+        examples += row[torch.from_numpy(real)].tensor_split(restarts[real].nonzero()[0].tolist())
     examples.sort(key=len, reverse=True)
     # Every rank must run the same forwards, even one whose batch is all padding.
     longest = examples[0] if len(examples[0]) > 2 else tokens.flatten()[:1].repeat(3).cpu()

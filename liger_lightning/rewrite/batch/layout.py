@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat.tensors import reshaped_apart
@@ -73,19 +73,17 @@ def plan(batch: Survey, drop_padding: bool, steady: SteadyShapes | None = None) 
     rows, length = batch.real.shape
     index = columns = None
     if drop_padding and batch.padded:
-        starts, real = batch.starts, batch.real.clone()
+        starts, real = batch.starts, batch.real.copy()
         if not real.any():  # One token keeps every parameter in the graph, so that other ranks do not wait.
             real[0, 0] = starts[0, 0] = True
-        index = real.flatten().nonzero()[:, 0]
-        starts = starts.flatten()[index]
+        index, starts = torch.from_numpy(np.flatnonzero(real)), starts[real]
         columns = (index % length).int() if batch.has_holes else None
     else:
         # Padding on the right may share its row's segment: causal attention already hides it.
-        starts = batch.restarts | (batch.real & ~F.pad(batch.real[:, :-1], (1, 0)))
+        starts = batch.restarts | batch.run_starts
         starts[:, 0] = True
-        starts = starts.flatten()
-    cu_seqlens = F.pad(starts.nonzero()[:, 0], (0, 1), value=len(starts)).int()
-    lengths = tuple(cu_seqlens.diff().tolist())
+    bounds = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
+    cu_seqlens, lengths = torch.from_numpy(bounds), tuple(np.diff(bounds).tolist())
     is_steady = (
         index is None and len(lengths) == rows and steady is not None and steady.admits((rows, length))
     )

@@ -18,7 +18,7 @@ class GivenMasks:
     @cached_property
     def examples(self) -> Tensor:
         """Which example of its row each token belongs to, from 1; and 0 for padding."""
-        return send((self.batch.starts.cumsum(1) * self.batch.real).int(), self.device)
+        return send(torch.from_numpy(self.batch.starts.cumsum(1) * self.batch.real).int(), self.device)
 
     def is_usual(self, mask: Any, window: int | None) -> bool:
         """Whether each real token sees just its example's tokens in the window. Waits once a mask."""

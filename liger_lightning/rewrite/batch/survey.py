@@ -3,19 +3,23 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..._transfers import Readout
 
+Flags = NDArray[np.bool_]
+
 
 @dataclass(frozen=True)
 class Survey:
-    """Its tensors are (batch, length) booleans on the host."""
+    """Its arrays are (batch, length) booleans. NumPy reads them soonest, while the device idles."""
 
-    real: Tensor
-    restarts: Tensor  # Real tokens at position 0 that are not the first real token of their row.
+    real: Flags
+    restarts: Flags  # Real tokens at position 0 that are not the first real token of their row.
     targets: int | None  # How many positions are scored. None without labels, or if one is no class.
     pad_predicts: bool  # Whether a target is predicted from a pad position.
     jumps: bool  # Whether an unmasked row's positions break off to anything but 0.
@@ -25,14 +29,21 @@ class Survey:
         return bool(self.restarts.any())
 
     @property
-    def starts(self) -> Tensor:
+    def starts(self) -> Flags:
         """The first token of each example."""
-        return self.restarts | (self.real & (self.real.cumsum(1) == 1))
+        return self.restarts | _first_of_each_row(self.real)
+
+    @cached_property
+    def run_starts(self) -> Flags:
+        """Real tokens that follow padding, or begin their row."""
+        starts = self.real.copy()
+        starts[:, 1:] &= ~self.real[:, :-1]
+        return starts
 
     @cached_property
     def padded_on_the_right(self) -> bool:
         """Whether no padding comes before a real token of its row."""
-        return not (self.real[:, 1:] & ~self.real[:, :-1]).any()
+        return not self.run_starts[:, 1:].any()
 
     @cached_property
     def padded(self) -> bool:
@@ -41,8 +52,14 @@ class Survey:
     @cached_property
     def has_holes(self) -> bool:
         """Whether some row has padding between real tokens."""
-        run_starts = self.real & ~F.pad(self.real[:, :-1], (1, 0))
-        return bool((run_starts.sum(1) > 1).any())
+        return bool(np.count_nonzero(self.run_starts) > np.count_nonzero(self.real.any(1)))
+
+
+def _first_of_each_row(real: Flags) -> Flags:
+    first = np.zeros_like(real)
+    if real.size:
+        first[np.arange(len(real)), real.argmax(1)] = True
+    return first & real
 
 
 class PendingSurvey:
@@ -76,14 +93,15 @@ class PendingSurvey:
 
     @cached_property
     def result(self) -> Survey:
-        answers = dict(zip(self._names, self._answers.tensor(), strict=True)) if self._answers else {}
+        arrays = self._answers.tensor().numpy() if self._answers else ()
+        answers = dict(zip(self._names, arrays, strict=True))
         has_mask, has_positions = "real" in answers, "zero" in answers
-        nothing = torch.zeros(self._shape, dtype=torch.bool, device="cpu")
+        nothing = np.zeros(self._shape, bool)
         real, scored = answers.get("real", ~nothing), answers.get("scored", nothing)
         return Survey(
             real=real,
-            restarts=answers["zero"] & real & (real.cumsum(1) > 1) if has_positions else nothing,
-            targets=None if "bad" not in answers or answers["bad"].any() else int(scored.sum()),
+            restarts=answers["zero"] & real & ~_first_of_each_row(real) if has_positions else nothing,
+            targets=None if "bad" not in answers or answers["bad"].any() else int(np.count_nonzero(scored)),
             pad_predicts=bool((scored & ~real).any()),
             jumps=has_positions and not has_mask and not (answers["step"] | answers["zero"]).all(),
         )
