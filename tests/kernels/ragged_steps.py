@@ -1,0 +1,97 @@
+"""Run as a program: trains the named cases for a few steps, and prints the kernels that they launched.
+
+No width or length fills a tile, so a missing mask reaches past a tensor's end.
+"""
+
+import sys
+
+import torch
+
+import liger_lightning
+from benchmarks.workloads import Workload, on_device
+from liger_lightning import losses, ops
+from liger_lightning.kernels import activation, launch
+from liger_lightning.kernels.experts import Routes
+from liger_lightning.ops._experts import Gate
+from liger_lightning.optim import AdamW
+from liger_lightning.rewrite.fp8 import choice
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DENSE = {"model_type": "llama", "vocab_size": 1001, "hidden_size": 208, "intermediate_size": 336}
+DENSE |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 48}
+EXPERTS = DENSE | {"model_type": "qwen3_moe", "moe_intermediate_size": 80}
+EXPERTS |= {"num_experts": 5, "num_experts_per_tok": 2}
+HYBRID = DENSE | {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "head_dim": 64}
+HYBRID |= {"linear_key_head_dim": 48, "linear_value_head_dim": 96}
+
+
+def train(settings, options=None, **kind):
+    workload = Workload("", settings, 3, 200, "bf16" if DEVICE.type == "cuda" else "fp32", True, 1, **kind)
+    model = workload.build(DEVICE)
+    liger_lightning.apply(model, backend="triton", graphs=False, **options or {})
+    optimizer = AdamW([x for x in model.parameters() if x.requires_grad], max_grad_norm=1.0, backend="triton")
+    for lengths in ([65, 4, 131], [7]):
+        batch = on_device(workload.batch(lengths, 1001, torch.Generator().manual_seed(0)), DEVICE)
+        for _ in range(2):
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=workload.autocasts):
+                loss = model(**batch).loss
+            (loss / 2).backward()
+            assert loss.isfinite()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def dense():
+    train(DENSE | {"head_dim": 64})
+    train(DENSE | {"model_type": "gemma2", "sliding_window": 50})
+    x, student, teacher = (torch.randn(n, 208, device=DEVICE, requires_grad=True) for n in (7, 1001, 1001))
+    losses.divergence(x, student, x.detach(), teacher.detach(), "jsd", backend="triton").backward()
+    (2 * ops.cross_entropy(x, torch.arange(7, device=DEVICE), backend="triton")).backward()
+
+
+def adapters():
+    train(DENSE, lora_rank=12)
+    train(DENSE, lora_rank=12, lora_dropout=0.1)
+    train(DENSE | {"hidden_size": 192, "intermediate_size": 320}, lora_rank=16, four_bit=True)
+
+
+def experts():
+    train(EXPERTS)
+    train(EXPERTS, lora_rank=4, lora_on_experts=True)
+    # What follows torch's own products, which only wide experts take.
+    index, out, bias = (torch.rand(*shape, device=DEVICE) for shape in ((7, 2), (14, 160), (5, 160)))
+    Routes((5 * index).long(), 5)._finish(out, bias, Gate("silu"))
+
+
+def hybrid():
+    train(HYBRID)
+
+
+def fp8():
+    choice.LEAST_TOKENS = choice.LEAST_WIDTH = 0
+    for level in ("none", "cheap"):
+        train(DENSE, {"fp8": True, "recompute": level})
+
+
+def stray():
+    """One row more than there is."""
+    x, run = torch.randn(8, 2048, device=DEVICE), launch._run
+
+    def with_less(kernel, grid, args, constants):
+        run(kernel, grid, (x[:7].clone(), *args[1:]), constants)
+
+    launch._run = with_less
+    activation.forward(x, x, "silu").sum().item()
+
+
+if __name__ == "__main__":
+    names, run = set(), launch._run
+
+    def record(kernel, *rest):
+        names.add(kernel.fn.__name__)
+        run(kernel, *rest)
+
+    launch._run = record
+    globals()[sys.argv[1]]()
+    print("launched:", *sorted(names))
