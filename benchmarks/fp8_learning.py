@@ -59,6 +59,8 @@ def gradients(arguments: argparse.Namespace, tokenizer: Any, rows: list[dict[str
     ways: dict[str, Callable[[Any], Any]] = {OURS: _ours}
     if importlib.util.find_spec("torchao"):
         ways[PEER] = partial(fp8_peer.convert, pads=True)
+        # As precise, but each value rounds another way. It shows how much of a ratio is luck.
+        ways["torchao, scales in powers of two"] = partial(ways[PEER], round_scales_to_power_of_2=True)
     if torch.cuda.is_available():
         ways["ours in bf16"] = partial(_ours, in_fp8=False)
     exact, models = _model(arguments), {name: _model(arguments) for name in ways}

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -52,3 +53,7 @@ def readouts(monkeypatch):
     waits, wait = [], Readout.tensor
     monkeypatch.setattr(Readout, "tensor", lambda self: waits.append(self) or wait(self))
     return waits
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every collection walks the libraries' millions of objects.
