@@ -138,6 +138,21 @@ class Branch:
         else:
             torch.add(stream, self.finish(call, cast, saved, y), out=out)
 
+    def to_the_inputs(
+        self, call: Call, cast: Projections, saved: BranchSaved, dy: Tensor
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Back through the output projection and the core: the gradients of its parts, and of weights."""
+        dcore, carried = cast.output.input_grad(call, [dy])
+        lacks_saved = saved.output is None and self.output.saves
+        wants_output = lacks_saved or cast.output.reads_input
+        dparts, y, core_grads = self.core.backward(call, dcore, saved.core, wants_output)
+        saved.core = None
+        del dcore
+        grads = cast.output.parameter_grads(
+            call, y, [dy], cast.output.saved_for(call, y) if lacks_saved else saved.output, carried
+        )
+        return dparts, grads + core_grads
+
     def backward(
         self, call: Call, cast: Projections, saved: BranchSaved, dy: Any, skip: Tensor | None, wants_low: bool
     ) -> tuple[Tensor, Any, list[Tensor]]:
@@ -149,17 +164,9 @@ class Branch:
         if self.post is not None and saved.post is not None:
             result, grads = self.post.backward(call, dy, saved.post)
             dy, saved.post = result.dx, None
-        dcore, carried = cast.output.input_grad(call, [dy])
-        lacks_saved = saved.output is None and self.output.saves
-        wants_output = lacks_saved or cast.output.reads_input
-        dparts, y, core_grads = self.core.backward(call, dcore, saved.core, wants_output)
-        saved.core = None
-        del dcore
-        grads += cast.output.parameter_grads(
-            call, y, [dy], cast.output.saved_for(call, y) if lacks_saved else saved.output, carried
-        )
-        grads += core_grads
-        del y, dy
+        dparts, more = self.to_the_inputs(call, cast, saved, dy)
+        grads += more
+        del dy
         dnormed, carried = cast.inputs.input_grad(call, dparts)
         wants_normed = saved.normed is None and cast.inputs.reads_input
         if self.norm is None or saved.norm is None:

@@ -17,7 +17,7 @@ from .._compat.tensors import reshaped_apart
 from ..ops._attention import Segments
 from ..ops._backend import use_triton
 from ..ops._precision import matmul_dtype, without_autocast
-from . import tiles
+from . import lora_mlp, tiles
 from .branch import Branch, BranchSaved, Projections
 from .call import Call
 from .fp8.linear import release
@@ -174,6 +174,7 @@ def block(
     level = "full" if recompute == "offload" else recompute
     key = draw_key(x.device) if any(branch.draws for branch in branches) else 0
     call = Call(segments, angles, matmul_dtype(x), backend, steps, level, key)
+    branches = [lora_mlp.where_it_suits(branch, call) for branch in branches]
     trained = [tensor for branch in reversed(branches) for tensor in branch.trained()]
     run = (_Fp8Pass if branches[0].fp8 else _Pass)(call, branches, parallel)
     with without_autocast(x):

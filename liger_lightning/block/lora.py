@@ -88,11 +88,16 @@ class Bundle(Record):
             return self._masked(call).product(x, self.scale)
         return x.new_empty((x.shape[0], self.a.shape[0])).addmm_(x, self.a.t(), beta=0, alpha=self.scale)
 
-    def input_grad(self, call: Call, dys: list[Tensor], onto: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The gradient of x, added into `onto` if that is given, and that of the unscaled inner values."""
+    def inner_grad(self, dys: list[Tensor]) -> Tensor:
+        """The gradient of the unscaled inner values."""
         dinner = self.a.new_empty((dys[0].shape[0], self.a.shape[0]))
         for index, own, b in self.each(dinner):
             own.addmm_(dys[index], b, beta=0, alpha=self.scale)
+        return dinner
+
+    def input_grad(self, call: Call, dys: list[Tensor], onto: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The gradient of x, added into `onto` if that is given, and `inner_grad`."""
+        dinner = self.inner_grad(dys)
         if self.dropped:
             dx = self._masked(call).input_grad(dinner)
             return dx if onto is None else onto.add_(dx), dinner

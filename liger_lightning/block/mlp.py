@@ -18,7 +18,7 @@ class MlpSaved(Record):
 
     @staticmethod
     def values(inner: int, gated: bool, level: str) -> int:
-        """How many values it holds for each token."""
+        """How many values it holds for each token. `LoraMlp` holds at "none" only what it does at "cheap"."""
         return {"none": inner * (2 + gated), "cheap": inner * (1 + gated)}.get(level, 0)
 
 

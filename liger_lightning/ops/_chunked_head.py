@@ -21,8 +21,16 @@ from ._precision import add_product, matmul_dtype, product, without_autocast
 KERNEL_CHUNK_BYTES = 2**30
 TORCH_CHUNK_BYTES = 2**27
 CHUNK_ROWS = 4096
+# A frozen head's chunks need only be large enough for the input gradient's product to fill a card.
+FROZEN_ROWS, FROZEN_VALUES = 1024, 2**22
 # Up to this many chunks, a half-precision weight gradient is summed in its own dtype; beyond, in fp32.
 FEW_CHUNKS = 4
+
+
+def most_rows(width: int, is_frozen: bool) -> int:
+    """In a chunk, whatever its bytes."""
+    filling = max(FROZEN_ROWS, 1 << (FROZEN_VALUES // max(width, 1) - 1).bit_length())
+    return min(CHUNK_ROWS, filling) if is_frozen else CHUNK_ROWS
 
 
 def logit_buffer(like: Tensor, rows: int, classes: int) -> Tensor:
@@ -72,9 +80,11 @@ class Job:
     # Hold one chunk's logits for the backward pass, which then need not make them again.
     keeps_chunk: bool = False
 
-    def chunk_rows(self, rows: int, classes: int, dtype: torch.dtype) -> int:
+    def chunk_rows(self, rows: int, weight: Tensor, dtype: torch.dtype, is_frozen: bool) -> int:
+        classes, width = weight.shape
         budget = KERNEL_CHUNK_BYTES if self.triton else TORCH_CHUNK_BYTES
-        most = max(1, min(CHUNK_ROWS, budget // (classes * (dtype.itemsize + self.bytes_beside))))
+        limit = most_rows(width, is_frozen and not self.keeps_chunk)
+        most = max(1, min(limit, budget // (classes * (dtype.itemsize + self.bytes_beside))))
         chunks = max(1, -(-rows // most))
         # Few sizes: the allocator would keep one more buffer for each batch that sets a record.
         return min(most, 1 << max(-(-rows // chunks) - 1, 0).bit_length())
@@ -93,7 +103,8 @@ class _Sweep:
         hidden, weight, bias, *constants = tensors
         job, rows, classes = self.job, len(hidden), len(weight)
         wants_hidden, wants_weight, wants_bias = self.wants if upstream is not None else (False,) * 3
-        step, wide = job.chunk_rows(rows, classes, self.dtype), torch.promote_types(self.dtype, torch.float32)
+        step = job.chunk_rows(rows, weight, self.dtype, not self.wants[1])
+        wide = torch.promote_types(self.dtype, torch.float32)
         summed = weight.dtype if rows <= FEW_CHUNKS * step else torch.promote_types(weight.dtype, wide)
         x, w = hidden.to(self.dtype), weight.to(self.dtype)
         values = x.new_empty((rows, *job.row_shape), dtype=wide)

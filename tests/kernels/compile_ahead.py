@@ -17,6 +17,7 @@ from liger_lightning.kernels import launch
 from liger_lightning.kernels.dropout import Masked
 from liger_lightning.kernels.experts import Routes
 from liger_lightning.kernels.four_bit import unpack
+from liger_lightning.kernels.lora_mlp import Adapters
 from liger_lightning.ops import _activation, _backend, _rope
 from liger_lightning.ops._attention import Segments
 from liger_lightning.ops._delta_mixer import DeltaMixer, Rows
@@ -115,6 +116,8 @@ def exercise():
     Routes(index, 2)._finish(leaf(4, 192), leaf(2, 192), gate)
     masks, rows = Masked(leaf(32, 896), 2, 3000, (0, 5, 6, 0)), leaf(4, 32)
     masks.product(x, 2.0), masks.input_grad(rows), masks.weight_grad(x, rows, torch.float32)
+    adapters = Adapters(leaf(896, 16), leaf(896, 16), leaf(16, 896), 2.0, 2.0, "silu")
+    adapters.forward(x, x, rows, True), adapters.backward(x, x, x, rows, leaf(4, 16), torch.float32)
     floats, packed = torch.zeros(256), torch.zeros(2048, dtype=torch.uint8)
     inner = SimpleNamespace(code=floats, absmax=floats, blocksize=256)
     state = {"shape": (64, 64), "blocksize": 64, "dtype": torch.bfloat16, "code": floats, "offset": floats}

@@ -119,6 +119,18 @@ def test_bf16_in_one_chunk_and_in_many(chunks, chunk_rows):
     check_linear(torch.randint(CLASSES, (1024,), device=DEVICE), {}, "auto", *inputs, work=torch.bfloat16)
 
 
+def test_a_frozen_head_takes_smaller_chunks(monkeypatch):
+    assert [chunked.most_rows(width, True) for width in (896, 2048, 4096, 8192)] == [4096, 2048, 1024, 1024]
+    sizes, make = [], chunked.logit_buffer
+    monkeypatch.setattr(chunked, "logit_buffer", lambda x, *shape: sizes.append(shape[0]) or make(x, *shape))
+    monkeypatch.setattr(chunked, "FROZEN_VALUES", 1)
+    hidden, weight = (torch.randn(rows, 8, device=DEVICE, requires_grad=True) for rows in (2000, CLASSES))
+    target = torch.randint(CLASSES, (2000,), device=DEVICE)
+    losses = [ops.linear_cross_entropy(hidden, w, target) for w in (weight, weight.detach())]
+    torch.testing.assert_close(*(torch.autograd.grad(2000 * loss, hidden)[0] for loss in losses))
+    assert sizes == [2048, 1024]
+
+
 def test_fp16_with_a_loss_scale_keeps_small_gradients():
     classes = 32768 if DEVICE == "cuda" else 2048
     inputs = randn(8192, 8, dtype=torch.float16), randn(classes, 8, dtype=torch.float16, scale=0.01)

@@ -125,7 +125,7 @@ def test_mixed_adapters_stay_in_the_block(settings):
 
 
 def test_adapters_that_share_an_input_share_a_product(monkeypatch):
-    fused, shapes, inner = pair(with_lora(tiny()))[1], [], lora.Bundle.inner
+    fused, shapes, inner = pair(with_lora(tiny()), backend="torch")[1], [], lora.Bundle.inner
     monkeypatch.setattr(
         lora.Bundle, "inner", lambda self, *rest: shapes.append(len(self.a)) or inner(self, *rest)
     )

@@ -180,6 +180,12 @@ def test_every_level_with_new_dropout_masks_at_each_replay(level):
     assert replayed(**inputs).loss != first and replayed.report.ran["graphs"]
 
 
+def test_adapters_inside_the_activation_kernels(launches):
+    model = with_lora(narrow(num_hidden_layers=1), target_modules=["gate_proj", "up_proj", "down_proj"])
+    assert_alike(*twins(model), batch((5, 3)), 1)
+    assert "lora_mlp_backward_kernel" in launches
+
+
 @pytest.mark.skipif(BEFORE_5, reason="its experts are a list of modules")
 @pytest.mark.parametrize("level", ["cheap", "full"])
 def test_experts(level):

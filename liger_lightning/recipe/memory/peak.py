@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ... import sharding
 from ...block import memory as block
 from ...block.call import keeps_attention
-from ...ops._chunked_head import CHUNK_ROWS, FEW_CHUNKS, KERNEL_CHUNK_BYTES
+from ...ops._chunked_head import FEW_CHUNKS, KERNEL_CHUNK_BYTES, most_rows
 from ...rewrite.batch.offload import pinned_bytes
 from ...rewrite.batch.widths import layer_widths, main_layers
 from ..config.schema import Fsdp
@@ -168,7 +168,7 @@ def _loss(step: Step) -> tuple[int, int]:
     held = 2 * tokens * width * (step.stream + work) + head.numel() * work * (work < step.stream)
     if not step.fuses_loss:  # Logits, then in fp32 their log-softmax and two gradients.
         return held + tokens * classes * (work + 12), gradient
-    rows = min(tokens, CHUNK_ROWS, KERNEL_CHUNK_BYTES // (classes * work))
+    rows = min(tokens, most_rows(width, not head.requires_grad), KERNEL_CHUNK_BYTES // (classes * work))
     summed = gradient if tokens <= FEW_CHUNKS * rows else 4 * head.numel() * head.requires_grad
     return held + rows * classes * work + summed, gradient
 
