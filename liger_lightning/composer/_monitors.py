@@ -9,7 +9,7 @@ from composer import Callback, Event, Logger, State, TimeUnit
 from composer.loggers import ProgressBarLogger
 from composer.utils import ensure_tuple
 
-from .._compat.composer import device_of
+from .._compat.composer import device_of, syncs_every_step
 from ..monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
 from ..monitor.instrument import Run
 from ..monitor.observer import Observer
@@ -28,7 +28,7 @@ class _Hooks(Monitor, Callback):
             steps_done=int(state.timestamp.batch),
             scaler=state.scaler if state.precision.value == "amp_fp16" else None,
             ranks_per_batch=state.tp_config.tensor_parallel_degree if state.tp_config else 1,
-            syncs_every_step=True,
+            syncs_every_step=syncs_every_step(state),
             hides_other_ranks=True,
             smaller_batch="lower device_train_microbatch_size",
             shard="shard over more cards with FSDP (fsdp_config in a recipe)",

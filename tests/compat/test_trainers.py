@@ -44,6 +44,47 @@ def test_composer():
     assert f"'{compat.WRAP_MARK}'" in source and f"'{compat.CHECKPOINT_MARK}'" in source
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_composer_logs_and_learns_the_same_with_its_counts_on_the_host(where):
+    composer = pytest.importorskip("composer")
+    from liger_lightning._compat import composer as compat
+
+    class Model(composer.ComposerModel):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, batch):
+            return (self.weight * batch["input_ids"]).square().mean()
+
+        def loss(self, outputs, batch):
+            return {"total": outputs}
+
+    def fit(kind, device):
+        model, logger = Model(), composer.loggers.InMemoryLogger()
+        trainer = kind(
+            model=model,
+            optimizers=torch.optim.SGD(model.parameters(), lr=0.01),
+            train_dataloader=[{"input_ids": torch.arange(3.0 * n).view(3, n)} for n in (1, 2, 3)],
+            device_train_microbatch_size=2,
+            max_duration="1ep",
+            device=device,
+            precision="fp32",
+            loggers=logger,
+            progress_bar=False,
+            seed=0,
+        )
+        trainer.fit()
+        trainer.close()
+        logged = {name: [value for _, value in series] for name, series in logger.data.items()}
+        return compat.syncs_every_step(trainer.state), logged, logger.hyperparameters, model.weight.item()
+
+    syncs, *ours = fit(compat.UnwaitingTrainer, compat.unwaiting_device(torch.device(where)))
+    stock_syncs, *theirs = fit(composer.Trainer, "gpu" if where == "cuda" else "cpu")
+    assert ours == theirs and len(set(ours[0]["loss/train/total"])) == 3
+    assert stock_syncs and not syncs
+
+
 def test_lightning():
     pl = pytest.importorskip("lightning.pytorch")
     from liger_lightning._compat import lightning as compat

@@ -240,6 +240,24 @@ def test_mixed_precision_on_the_gpu_follows_float64_and_resumes(work, trainer, l
     assert column(run, "grad_norm") == pytest.approx(norms, rel=2**-5)
 
 
+@pytest.mark.gpu
+def test_composer_does_not_wait_for_the_update(work, llama, monkeypatch):
+    pytest.importorskip("composer")
+    begin = Session.begin_step
+
+    def begin_step(session):
+        begin(session)
+        torch.cuda.set_sync_debug_mode("error" if session.step in (4, 5) else "default")
+
+    monkeypatch.setattr(Session, "begin_step", begin_step)
+    settings = ["trainer=composer", "precision=amp_bf16", "algorithms.liger.graphs=false"]
+    try:
+        run = work.train(*pretrained(llama), *settings, "max_duration=6ba", "save_interval=6ba")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert min(column(run, "time/step")) > 0
+
+
 def test_the_run_folder_says_that_graphs_took_over(work, monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(director, "Pool", TapedPool)

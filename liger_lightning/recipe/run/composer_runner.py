@@ -11,13 +11,15 @@ from composer.loggers import LoggerDestination
 
 from ... import composer as adapter
 from ... import sharding
-from ..._compat.composer import UnwaitingTrainer, drop_exit_hook
+from ..._compat.composer import UnwaitingTrainer, drop_exit_hook, unwaiting_device
 from ..data.feed import Batch, split_batch
 from .batches import Batches
 from .session import Session
 
 # Composer's own counters, which restart on a resume, and what the session records by other names.
 _NOT_RECORDED = re.compile(r"time/(epoch|batch|sample|token)|trainer/|loss/train/|metrics/")
+# Composer counts a microbatch again once it is on the device, so it takes its counts along.
+_COUNTS = "token_counts"
 
 
 class _Model(composer.ComposerModel):
@@ -26,7 +28,7 @@ class _Model(composer.ComposerModel):
         self.model, self._loss = session.model, session.loss
 
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
-        return {"loss": self._loss(batch, True)}
+        return {"loss": self._loss({name: x for name, x in batch.items() if name != _COUNTS}, True)}
 
     def loss(self, outputs: dict[str, torch.Tensor], batch: Batch) -> dict[str, torch.Tensor]:
         # Composer would add a bare tensor to a zero from the host, whose copy waits for the forward pass.
@@ -72,7 +74,7 @@ class _Driver(Callback):
         self._session.seed_step()
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
-        # Composer waits for the GPU at the end of each step, which is then idle until the next forward.
+        # The GPU is still in backward. Later, only the update is left to keep it busy.
         self._batches.prepare_next()
 
     def batch_end(self, state: State, logger: Logger) -> None:
@@ -87,14 +89,15 @@ class _Driver(Callback):
             state.stop_training()
 
 
-def _data_spec(batches: Batches, split: Callable[[Batch, int], list[Batch]] = split_batch) -> DataSpec:
-    def tokens(batch: Batch) -> dict[str, int]:
-        return {
-            "total": int(batch["attention_mask"].sum()),
-            "loss_generating": int(batch["supervised"].sum()),
-        }
+def _tokens(batch: dict[str, Any]) -> dict[str, int]:
+    return batch.get(_COUNTS) or {
+        "total": int(batch["attention_mask"].sum()),
+        "loss_generating": int(batch["supervised"].sum()),
+    }
 
-    return DataSpec(batches, split_batch=split, get_num_tokens_in_batch=tokens)
+
+def _data_spec(batches: Batches, split: Callable[[Batch, int], list[Batch]] = split_batch) -> DataSpec:
+    return DataSpec(batches, split_batch=split, get_num_tokens_in_batch=_tokens)
 
 
 def _loggers(session: Session) -> list[LoggerDestination]:
@@ -132,14 +135,15 @@ def fit(session: Session) -> None:
             device_eval_microbatch_size=plan.batching.eval_microbatch,
         )
 
-    def split(batch: Batch, size: int) -> list[Batch]:
+    def split(batch: Batch, size: int) -> list[dict[str, Any]]:
         """Each microbatch of a sharded model needs every rank, even one whose rows have run out."""
         parts = split_batch(batch, size)
-        return parts + [
+        parts += [
             plan.train.collate([])
             for _ in range(len(parts), plan.batching.microbatches)
             if plan.placement.is_sharded
         ]
+        return [{**part, _COUNTS: _tokens(part)} for part in parts]
 
     trainer = UnwaitingTrainer(
         model=_Model(session),
@@ -159,8 +163,7 @@ def fit(session: Session) -> None:
         loggers=_loggers(session),
         progress_bar=False,
         run_name=str(recipe.run_name),
-        # Composer would turn TF32 on, and fp32 would then mean less here than under Lightning.
-        device=composer.devices.DeviceGPU(allow_tf32=False) if plan.ranks.device.type == "cuda" else "cpu",
+        device=unwaiting_device(plan.ranks.device),
         precision=recipe.base_precision,
         seed=recipe.seed % (2**32 - plan.ranks.count),  # Composer adds the rank.
         dist_timeout=recipe.dist_timeout,
