@@ -174,10 +174,24 @@ def test_keep_logits():
     assert_trains_alike(reference, fused, batch())
 
 
-def test_outputs_are_freed_without_the_garbage_collector(models):
+@pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "cohere"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda output: None,
+        lambda output: output.loss.backward(),
+        lambda output: output.logits.tanh(),
+        lambda output: output.logits.exp(),
+    ],
+    ids=["no backward", "backward", "recorded", "built"],
+)
+def test_outputs_are_freed_without_the_garbage_collector(family, use):
+    """A soft cap's node saves its own output, and the fused loss never runs that node."""
+    fused = pair(tiny(family))[1]
     gc.disable()
     try:
-        output = models[1](**batch())
+        output = fused(**batch())
+        use(output)
         hidden = weakref.ref(output.logits.call.hidden)
         del output
         assert hidden() is None

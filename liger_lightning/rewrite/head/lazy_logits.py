@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -70,12 +71,23 @@ class _Recipe(NamedTuple):
         return Criterion(logit_scale=self.inner * self.outer, softcap=abs(self.outer), **options)
 
 
+@dataclass(eq=False)
+class _Values:
+    """What derived logits hold of their source, in place of the tensor.
+
+    Autograd saves an alias of tanh's output in that output's own node. An alias that held the output would
+    close a cycle through C++, which no garbage collector frees.
+    """
+
+    make: Callable[[], Tensor] | None
+    built: Tensor | None = None
+
+
 class LazyLogits(Tensor):
     call: HeadCall
     recipe: _Recipe
-    family: "list[weakref.ref[LazyLogits]]"  # Everything derived from one call, oldest first.
-    make: Callable[[], Tensor] | None
-    built: Tensor | None
+    family: "list[weakref.ref[_Values]]"  # Of everything derived from one call, oldest first.
+    own: _Values
 
     @classmethod
     def shaped_like(
@@ -84,9 +96,13 @@ class LazyLogits(Tensor):
         lazy = private.wrapper_tensor(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=call.hidden.device
         )
-        lazy.call, lazy.recipe, lazy.family, lazy.make, lazy.built = call, recipe, family, make, None
-        family.append(weakref.ref(lazy))
+        lazy.call, lazy.recipe, lazy.family, lazy.own = call, recipe, family, _Values(make)
+        family.append(weakref.ref(lazy.own))
         return lazy
+
+    @property
+    def built(self) -> Tensor | None:
+        return self.own.built
 
     def build(self, purpose: str) -> Tensor:
         if self.built is None:
@@ -154,14 +170,14 @@ class LazyLogits(Tensor):
         return func(*args, **kwargs)
 
     def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LazyLogits | None":
-        recipe, shape = self.recipe, self.shape
+        recipe, shape, source = self.recipe, self.shape, self.own
         if func in _SCALES_IN_PLACE:
             # Only while nothing is derived from it, which would have to keep or follow the old values.
             if len(self.family) > 1 or type(args[0]) not in (int, float) or args[0] == 0:
                 return None
-            unscaled: Any = self.make
+            unscaled: Any = source.make
             self.recipe = recipe._replace(outer=recipe.outer * args[0] ** _SCALES_IN_PLACE[func])
-            self.make = lambda: func(unscaled(), *args)
+            source.make = lambda: func(unscaled(), *args)
             return self
         is_view = func in (*_RESHAPES, *_ALIASES, aten.slice.Tensor, aten.select.int)
         if is_view:
@@ -190,7 +206,7 @@ class LazyLogits(Tensor):
                 return None
 
         def make() -> Tensor:
-            values = func(self.built, *args, **kwargs)
+            values = func(source.built, *args, **kwargs)
             return values if is_view else values.contiguous()
 
         # A view shares its base's version counter, so it is an inference tensor only if its base is.
