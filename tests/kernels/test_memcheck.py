@@ -31,6 +31,7 @@ pytestmark = [
 def memcheck(case):
     command = ["compute-sanitizer", "--tool", "memcheck", "--report-api-errors", "no", "--print-limit", "3"]
     command += ["--kernel-name", f"regex=^({'|'.join(KERNELS)})"]
+    command += ["--target-processes", "application-only"]  # Following a child, such as ldconfig, can hang.
     command += [sys.executable, "-m", "tests.kernels.ragged_steps", case]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

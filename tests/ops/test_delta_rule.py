@@ -102,7 +102,9 @@ def test_lengths_on_both_sides_of_a_chunks_edge(launches, backend, dtype):
 
 @pytest.mark.parametrize("decay", ["near 1", "near 0", "both"])
 def test_decays_over_three_chunks(decay):
-    check(SMALL, (70,), inputs(SMALL, 70, torch.float32, decay))
+    # One head's `dt_bias` has one gradient, whose error is luck. More are too slow in the interpreter.
+    heads = SMALL._replace(value_heads=8) if DEVICE == "cuda" else SMALL
+    check(heads, (70,), inputs(heads, 70, torch.float32, decay))
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)

@@ -258,8 +258,11 @@ def test_composer_does_not_wait_for_the_update(work, llama, monkeypatch):
     assert min(column(run, "time/step")) > 0
 
 
-def test_the_run_folder_says_that_graphs_took_over(work, monkeypatch):
-    if not torch.cuda.is_available():
+@pytest.mark.parametrize(
+    "where", [pytest.param("cuda", marks=pytest.mark.gpu) if torch.cuda.is_available() else "cpu"]
+)
+def test_the_run_folder_says_that_graphs_took_over(work, where, monkeypatch):
+    if where == "cpu":
         monkeypatch.setattr(director, "Pool", TapedPool)
     options = [
         f"algorithms.liger.{x}" for x in ("graphs=true", "backend=triton", "loss=false", "verify=false")

@@ -29,6 +29,7 @@ HYBRID = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 6,
     "head_dim": 16,
+    "rms_norm_eps": 1e-5,  # With less, the norm of a first token's tiny output blows rounding up.
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 EXPERTS |= {"shared_expert_intermediate_size": 16}
