@@ -85,6 +85,8 @@ class Contender:
             return liger_lightning.apply(
                 model, fp8=self.fp8, **({"recompute": recompute} if recompute else {})
             )
+        if self.family in ("compile", "unsloth"):
+            _help_the_compiler()
         if self.family == "unsloth":  # It has built the model.
             return None
         model = model.get_base_model() if workload.lora_rank else model
@@ -125,6 +127,13 @@ class Contender:
             return optimizer.grad_norm if norm is None else norm
 
         return update
+
+
+def _help_the_compiler() -> None:
+    """Each variant of a layer stays compiled, and a hybrid's layers keep flash-linear-attention."""
+    torch._dynamo.config.recompile_limit = 64
+    # torch 2.11 says that it is exporting whenever it compiles. transformers then traces its PyTorch rule.
+    importlib.import_module("transformers.integrations.hub_kernels").is_torchdynamo_exporting = lambda: False
 
 
 def _compile(model: Any, mode: str | None) -> None:

@@ -52,6 +52,11 @@ class Loop:
     def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.backward(batch), self.update()
 
+    def captures(self) -> list[float]:
+        """The seconds that each of our CUDA graphs took to capture."""
+        rewrites = map(rewrite_of, self.model.modules())
+        return [seconds for x in rewrites if hasattr(x, "graphs") for seconds in x.graphs.seconds]
+
     def seconds(self) -> float:
         """Since the contender began to change the model."""
         machine.synchronize()
@@ -82,6 +87,14 @@ def _load_libraries() -> None:
     machine.synchronize()
 
 
+def _further_rounds(loop: Loop, workload: Workload) -> int:
+    """Of the warm-up. Graphs are captured for shapes that come again."""
+    if loop.report is None:
+        return 2 if loop.mode else 0  # torch.compile first runs each shape once without.
+    # Among batches of many sizes, graphs="auto" may take a while to see three slow steps in a row.
+    return 3 if workload.padded else int("graphs" in loop.report.ran)
+
+
 def measure(
     workload: Workload, contender: Contender, cache: Path, rehearsed: bool = False, profile: bool = False
 ) -> Iterator[Result]:
@@ -100,20 +113,21 @@ def measure(
     result["set_up_s"] = loop.set_up_seconds
     for batch in loop.warm_up[1:]:
         loop.step(batch)
-    # Graphs are captured for shapes that come again. torch.compile first runs each shape once without.
-    rounds = 2 if contender.mode else int(loop.report is not None and "graphs" in loop.report.ran)
-    for batch in loop.warm_up * rounds:
+    for batch in loop.warm_up * _further_rounds(loop, workload):
         loop.step(batch)
     result["warm_up_s"] = loop.seconds()
 
     gc.freeze()  # A full collection would land on one contender's steps by chance.
-    machine.reset_peak()
-    laps = machine.Laps()
-    laps.mark()
-    for batch in loop.timed:
-        last_loss, _ = loop.step(batch)
+    captures = None
+    while captures != loop.captures():  # A capture among the timed steps would spoil the time and the peak.
+        captures = loop.captures()
+        machine.reset_peak()
+        laps = machine.Laps()
         laps.mark()
-    times = laps.milliseconds()
+        for batch in loop.timed:
+            last_loss, _ = loop.step(batch)
+            laps.mark()
+        times = laps.milliseconds()
     if not last_loss.isfinite():
         raise RuntimeError(f"The loss became {last_loss.item()}.")
     # Padded batches differ in size, so their median would describe only one of them.
@@ -128,8 +142,7 @@ def measure(
             raise RuntimeError(f"The {loop.report.backend} back end ran, not Triton.")
         result["report"] = str(loop.report)
         result["ran"] = loop.report.ran
-        rewrites = map(rewrite_of, loop.model.modules())
-        result["capture_s"] = sum(sum(x.graphs.seconds) for x in rewrites if hasattr(x, "graphs"))
+        result["capture_s"] = sum(loop.captures())
     if profile:
         kernels = machine.kernel_times(lambda: loop.step(loop.timed[-1]))
         # The profiler slows the host down, so the step's length is taken from the run without it.

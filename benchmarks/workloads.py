@@ -199,7 +199,7 @@ STANDARD = [
     Workload("sft", LLAMA_1B, 16, 1024, "mixed", padded=True),
     Workload("small", LLAMA_1B, 1, 512, warm_up=6, steps=12),
     Workload("8b", LLAMA_8B, 4, 2048, tight=True, steps=3),
-    Workload("lora", LLAMA_8B, 2, 2048, lora_rank=16, steps=3),
+    Workload("lora", LLAMA_8B, 2, 2048, lora_rank=16, steps=10),
     Workload("mpt", MPT, 2, 2048, "mixed"),
     Workload("qwen", QWEN_7B, 1, 2048, steps=4),
     Workload("gemma", GEMMA_2B, 2, 2048, steps=4),

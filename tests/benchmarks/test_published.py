@@ -12,8 +12,9 @@ from benchmarks.reporting import load_results
 ROOT = Path(__file__).parents[2]
 FILES = {card: ROOT / f"docs/results/{card.lower()}.json" for card in ("H100", "H200")}
 RESULTS = {card: [row for row in load_results(path) if "ms" in row] for card, path in FILES.items()}
-RATIOS = r"\| ([^|]+) \| (\d\.\d\d)x \| (\d\.\d\d) \|"
-ROWS = re.findall(rf"^\| (\S+) \| (H\d00) {RATIOS}", (ROOT / "docs/benchmarks.md").read_text(), re.MULTILINE)
+TIMED = RESULTS["H200"]
+RATIOS = r"\| ([^|\d][^|]*) \| (\d\.\d\d)x \| (\d\.\d\d) \|"
+ROWS = re.findall(rf"^\| (\S+) {RATIOS}", (ROOT / "docs/benchmarks.md").read_text(), re.MULTILINE)
 
 
 def peers(rows, workload, by_hand):
@@ -26,10 +27,10 @@ def peers(rows, workload, by_hand):
 
 
 def test_the_table_of_training_steps():
-    for workload, card, label, speed, memory in ROWS:
+    for workload, label, speed, memory in ROWS:
         by_hand = "by hand" in label
-        (ours,) = (row for row in RESULTS[card] if (row["workload"], row["contender"]) == (workload, "ours"))
-        fastest = min(peers(RESULTS[card], workload, by_hand), key=lambda row: row["ms"])
+        (ours,) = (row for row in TIMED if (row["workload"], row["contender"]) == (workload, "ours"))
+        fastest = min(peers(TIMED, workload, by_hand), key=lambda row: row["ms"])
         leanest = min(row["peak_gib"] for row in peers(RESULTS["H100"] + RESULTS["H200"], workload, by_hand))
         expected = f"{fastest['ms'] / ours['ms']:.2f}", f"{ours['peak_gib'] / leanest:.2f}"
         assert (label, speed, memory) == (CONTENDERS[fastest["contender"]].label, *expected), workload
@@ -40,7 +41,7 @@ def test_the_table_of_training_steps():
 def test_the_readme_repeats_rows_of_it():
     repeated = re.findall(rf"\| (\S+) {RATIOS}$", (ROOT / "README.md").read_text(), re.MULTILINE)
     assert repeated
-    assert set(repeated) <= {(workload, *rest) for workload, _, *rest in ROWS}
+    assert set(repeated) <= set(ROWS)
 
 
 @pytest.mark.parametrize("card", FILES)

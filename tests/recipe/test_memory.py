@@ -11,10 +11,10 @@ from liger_lightning.recipe import memory
 from tests.models import BEFORE_5
 from tests.recipe.support import EXPERTS, SHIPPED, SHORT, SMOKE, TOKENIZER, data, pretrained, save_tiny_model
 
-# GiB allocated at the peak of `python -m benchmarks.steps`, on an H100 80GB with torch 2.11.
+# GiB allocated at the peak of `python -m benchmarks.steps`, on an H100 or H200, without graphs.
 MEASURED = {"dense": 14.8, "mixed": 25.7, "sft": 25.7, "8k": 10.0, "32k": 13.5, "128k": 28.9}
-MEASURED |= {"lora": 28.2, "dropout": 23.2, "long": 19.2, "qlora": 18.6, "qlora-32k": 9.5, "vlm": 18.9}
-MEASURED |= {"moe": 32.7, "moe-sft": 32.7, "moe-30b": 62.4, "oss": 33.4}
+MEASURED |= {"lora": 27.5, "dropout": 23.2, "long": 19.2, "qlora": 17.9, "qlora-32k": 9.5, "vlm": 18.9}
+MEASURED |= {"moe": 32.7, "moe-sft": 32.7, "moe-30b": 62.4, "oss": 33.4, "qlora-128k": 20.1}
 
 
 pytestmark = pytest.mark.skipif(BEFORE_5, reason="needs transformers 5")
@@ -51,8 +51,9 @@ def test_the_peak_is_within_a_tenth_of_the_measured(work, name):
     report, plan = memory.rewrite_report(work.plan()), work.plan(*as_recipe(work, WORKLOADS[name]))
     found = memory.estimate(plan, plan.batching.microbatch, report)
     assert found.peak / memory.GIB == pytest.approx(MEASURED[name], rel=0.1)
-    # 32 layers' inputs and attention outputs, of 32,768 x 4,096 values in bf16.
-    assert found.host == (32 * 2 * 2**28 if name in ("long", "qlora-32k") else 0)
+    # 32 layers' inputs and attention outputs, of 4,096 values a token in bf16.
+    tokens = {"long": 2**15, "qlora-32k": 2**15, "qlora-128k": 2**17}.get(name, 0)
+    assert found.host == 32 * 2 * tokens * 4096 * 2
 
 
 def test_layers_of_half_blocks(work):
