@@ -115,7 +115,8 @@ def _rank() -> str:
         slurm.describe_task()
     except RecipeError as error:
         raise _Failure(str(error), 1) from None
-    return f" (rank {os.environ.get('RANK')})" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
+    rank = os.environ.get("RANK")  # `check` may be given a world size and no rank.
+    return f" (rank {rank})" if rank and os.environ.get("WORLD_SIZE", "1") != "1" else ""
 
 
 def _report(run_dirs: list[Path], output: Path) -> None:

@@ -28,6 +28,12 @@ def test_a_typo_is_one_line_before_torch_is_imported():
     assert "smoke.yaml: unknown key `cprecision`. Did you mean `precision`?" in line
 
 
+def test_checking_for_several_cards_names_no_rank(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    result = run_without_torch("check", "smoke.yaml", "cprecision=fp32")
+    assert result.stderr.startswith("liger-lightning: ")
+
+
 @pytest.mark.parametrize("command", ["train", "check", "report"])
 def test_a_missing_path_is_named(command, tmp_path, capsys):
     assert main([command, str(tmp_path / "nowhere")]) == 1
