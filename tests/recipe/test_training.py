@@ -173,17 +173,17 @@ def test_a_pretrained_model_is_still_fused_after_an_evaluation(work, trainer, ll
 
 
 def test_a_finished_run_lets_go_of_its_model(work, trainer, monkeypatch):
-    build, alive = train_module.build_trainee, weakref.WeakSet()
+    build, built = train_module.build_trainee, []
 
     def watch(*arguments):
         trainee = build(*arguments)
-        alive.update(trainee.module.modules())
+        built.extend(map(weakref.ref, [*trainee.module.modules(), *trainee.module.parameters()]))
         return trainee
 
     monkeypatch.setattr(train_module, "build_trainee", watch)
     work.train(f"trainer={trainer}")
     gc.collect()
-    assert not list(alive)
+    assert built and all(ref() is None for ref in built)
 
 
 def test_tensorboard_gets_every_step(work, trainer):
