@@ -8,8 +8,6 @@ from benchmarks.workloads import LLAMA_1B, Workload
 from liger_lightning.optim import AdamW
 
 STEPS, SETTLED, MIB = 2000, 200, 2**20
-# Until then rare sizes are still being captured, and the host's memory rises once by some 70 MiB.
-HOST_SETTLED = 500
 
 
 def ragged_batches(workload, vocabulary):
@@ -67,5 +65,4 @@ def test_memory_stays_flat_and_nothing_compiles(monkeypatch):
     assert len(readings) == STEPS and kernels[0] == kernels[-1] > 0 and liger.report.ran["graphs"] == 2
     assert max(live) - live[0] < 1  # The batch itself is still there.
     assert max(reserved) < 1.05 * reserved[0]
-    host = host[HOST_SETTLED - SETTLED :]
     assert max(host) - host[0] < 32

@@ -15,8 +15,9 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize("targets", [("80", "90"), ("gfx90a", "gfx942")], ids=["nvidia", "amd"])
 def test_every_kernel_builds(targets):
-    if "gfx90a" in targets and Version(pytest.importorskip("triton").__version__) < Version("3.6"):
-        pytest.skip("this Triton needs ROCm's linker")
+    is_old = Version(pytest.importorskip("triton").__version__) < Version("3.6")
+    if "gfx90a" in targets and is_old and "TRITON_HIP_LLD_PATH" not in os.environ:
+        pytest.skip("this Triton has no linker for AMD. Set TRITON_HIP_LLD_PATH to an ld.lld")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.compile_ahead", *targets]
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
