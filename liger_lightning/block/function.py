@@ -20,6 +20,7 @@ from ..ops._precision import matmul_dtype, without_autocast
 from . import lora_mlp, tiles
 from .branch import Branch, BranchSaved, Projections
 from .call import Call
+from .fp8.fused import join
 from .fp8.linear import release
 from .record import filled, hollow
 from .steps import Angles, KernelSteps, TorchSteps
@@ -127,6 +128,7 @@ class _Fp8Pass(_Pass):
         return result
 
     def backward(self, casts: list[Projections], saved: list[BranchSaved], dy: Tensor) -> list[Tensor]:
+        join(self.branches)
         grads = super().backward(casts, saved, dy)
         release(self.branches)
         return grads

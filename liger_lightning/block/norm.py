@@ -7,7 +7,7 @@ from torch import Tensor
 from ..ops._norm import Norm, no_weight
 from .call import Call
 from .record import Record
-from .steps import NormGrads
+from .steps import Low, NormGrads
 
 
 @dataclass
@@ -38,7 +38,7 @@ class BlockNorm(Record):
         dy: Tensor,
         saved: NormSaved,
         skip: Tensor | None = None,
-        wants_low: bool = False,
+        wants_low: Low = False,
         wants_y: bool = False,
     ) -> tuple[NormGrads, list[Tensor]]:
         """`skip` is added to the input's gradient. The list has the gradients of `trained`."""

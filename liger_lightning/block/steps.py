@@ -1,7 +1,7 @@
 """The leaf ops as explicit forward and backward steps, for the fused block, on either back end."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,12 +10,15 @@ from ..ops import _activation, _norm, _rope
 from ..ops._backend import kernels
 from ..ops._norm import Norm
 
+# Whether a gradient is also wanted in the dtype of the work, or as FP8 values and their scales.
+Low = bool | Literal["fp8"]
+
 
 class NormGrads(NamedTuple):
     dx: Tensor
     dweight: Tensor | None
     dbias: Tensor | None
-    dx_low: Tensor | None  # dx in the dtype of the work.
+    dx_low: Any  # dx in the `Low` form that was asked for.
     y: Tensor | None  # The forward pass's output again.
 
 
@@ -51,19 +54,19 @@ class KernelSteps:
         skip: Tensor | None,
         *,
         trained: bool,
-        wants_low: bool,
+        wants_low: Low,
         wants_y: bool,
     ) -> NormGrads:
-        low = (
-            torch.empty_like(dy, memory_format=torch.contiguous_format)
-            if wants_low and dy.dtype != x.dtype
-            else None
-        )
+        low = scales = None
+        if wants_low == "fp8":
+            low, scales, _ = kernels("fp8").empty_rows(dy, dy.shape[1], None)
+        elif wants_low and dy.dtype != x.dtype:
+            low = torch.empty_like(dy, memory_format=torch.contiguous_format)
         y = torch.empty_like(dy, memory_format=torch.contiguous_format) if wants_y else None
         dx, dweight, dbias = kernels("norm").backward(
-            dy, x, weight, bias, rstd, norm.centered, norm.offset, trained, skip, low, y
+            dy, x, weight, bias, rstd, norm.centered, norm.offset, trained, skip, low, y, scales
         )
-        return NormGrads(dx, dweight, dbias, dx if low is None else low, y)
+        return NormGrads(dx, dweight, dbias, dx if low is None else low if scales is None else (low, scales), y)
 
     @staticmethod
     def activate(kind: str, gate: Tensor, up: Tensor | None) -> Tensor:
@@ -135,7 +138,7 @@ class TorchSteps(KernelSteps):
         skip: Tensor | None,
         *,
         trained: bool,
-        wants_low: bool,
+        wants_low: Low,
         wants_y: bool,
     ) -> NormGrads:
         y, dx, dweight, dbias = pull_back(

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .fp8.rounding import magnitude, rounded, scale_for
 from .launch import as_rows, ceil_div, dense_like, launch, multiprocessors, power_of_two, program_index
 
 
@@ -67,6 +68,7 @@ def norm_backward_kernel(
     skip_ptr: tl.tensor,
     dx_ptr: tl.tensor,
     dx_copy_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     y_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     rows: tl.tensor,
@@ -105,7 +107,11 @@ def norm_backward_kernel(
         if skip_ptr is not None:
             dx += skip.to(tl.float32)
         tl.store(dx_ptr + row * WIDTH + column, dx, inside)
-        if dx_copy_ptr is not None:
+        if scales_ptr is not None:
+            scale = scale_for(tl.max(magnitude(tl.where(inside, dx, 0.0)), 1)[:, None], False)
+            tl.store(scales_ptr + row, scale, row < rows)
+            tl.store(dx_copy_ptr + row * WIDTH + column, rounded(dx, scale), inside)
+        elif dx_copy_ptr is not None:
             tl.store(dx_copy_ptr + row * WIDTH + column, dx, inside)
         if y_ptr is not None:
             y = unit * weight
@@ -197,10 +203,12 @@ def backward(
     skip: Tensor | None = None,
     dx_copy: Tensor | None = None,
     y: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The gradients of x (plus `skip`, the residual branch's) and, if `trained`, of the weight and bias.
 
     The same pass fills `dx_copy` with dx in another dtype, and `y` with the forward pass's output.
+    With `scales`, which gets one for each row, that copy is FP8.
     """
     dx = dense_like(x)
     dy, x, skip = as_rows(dy), as_rows(x), None if skip is None else as_rows(skip)
@@ -215,7 +223,7 @@ def backward(
         norm_backward_kernel,
         (programs,),
         *(dy, x, weight.contiguous(), None if bias is None else bias.contiguous(), rstd, skip),
-        *(dx, dx_copy, y, partial),
+        *(dx, dx_copy, scales, y, partial),
         *(rows, dy.stride(0), x.stride(0), 0 if skip is None else skip.stride(0)),
         CENTERED=centered,
         OFFSET=offset,

@@ -108,6 +108,25 @@ def test_the_norm_writes_fp8(form, has_residual):
     assert not again[:, rows:].float().any()
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("form", ["llama", "layer"])
+def test_the_norms_backward_pass_writes_fp8(form):
+    (rows, width), norm = SHAPES[-1], _norm.Norm(form, 1e-5)
+    x, dy, skip = torch.randn(3, rows, width, device=DEVICE) + 0.5
+    weight, settings = torch.randn(width, device=DEVICE), (norm.centered, norm.offset)
+    dy *= torch.logspace(-8, 8, rows, device=DEVICE)[:, None]
+    leaf = x.double().requires_grad_()
+    _norm.definition(leaf, weight.double(), None, norm).backward(dy.double())
+    rstd = kernels("norm").forward(x, None, weight, None, norm.eps, *settings, x.dtype)[2]
+    values, scales, _ = kernels("fp8").empty_rows(x, width, None)
+    arguments = x, weight, None, rstd, *settings, True, skip, values, None, scales
+    assert distance(kernels("norm").backward(dy, *arguments)[0], leaf.grad + skip) < 1e-6
+    assert_rounds(values, scales, leaf.grad + skip)
+    dy[1, 2], dy[2, 0] = float("nan"), float("inf")
+    kernels("norm").backward(dy, *arguments)
+    assert scales.isnan().nonzero()[:, 0].tolist() == [1, 2]
+
+
 @pytest.mark.parametrize(("kind", "gated"), [("silu", True), ("gelu", False)])
 @pytest.mark.parametrize(("rows", "width"), [SHAPES[-1], WIDE])
 def test_the_activation_writes_fp8_in_both_passes(rows, width, kind, gated):
@@ -187,4 +206,4 @@ def test_every_kernel_builds():
     assert run.returncode == 0, run.stderr[-3000:]
     source = "".join(path.read_text() for path in (ROOT / "liger_lightning/kernels/fp8").glob("*.py"))
     launched = set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
-    assert {line.split()[0] for line in run.stdout.splitlines()} == launched
+    assert {line.split()[0] for line in run.stdout.splitlines()} == launched | {"norm_backward_kernel"}

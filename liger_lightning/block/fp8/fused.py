@@ -8,10 +8,11 @@ from torch import Tensor
 from ...ops._backend import kernels
 from ..branch import Branch
 from ..call import Call
+from ..linear import Dense
 from ..lora import Lora
 from ..mlp import Mlp, MlpSaved
 from ..norm import BlockNorm, NormSaved
-from ..steps import KernelSteps, NormGrads
+from ..steps import KernelSteps, Low, NormGrads
 from .linear import Fp8, base_of
 from .operands import Renormed, Rows
 from .weights import Weights
@@ -23,6 +24,7 @@ class Fp8Norm(BlockNorm):
     def __init__(self, norm: BlockNorm, exact: bool) -> None:
         super().__init__(norm.form, norm.weight, norm.bias)
         self.exact = exact
+        self.casts_grad = False  # Nothing but FP8 products reads the low form of its input's gradient.
 
     def forward(self, call: Call, x: Tensor, residual: Tensor | None = None) -> tuple[Any, NormSaved]:
         if call.steps is not KernelSteps:
@@ -46,13 +48,18 @@ class Fp8Norm(BlockNorm):
         dy: Tensor,
         saved: NormSaved,
         skip: Tensor | None = None,
-        wants_low: bool = False,
+        wants_low: Low = False,
         wants_y: bool = False,
     ) -> tuple[NormGrads, list[Tensor]]:
-        if call.steps is not KernelSteps or self.exact or not wants_y:
+        if call.steps is not KernelSteps:
             return super().backward(call, dy, saved, skip, wants_low, wants_y)
-        result, grads = super().backward(call, dy, saved, skip, wants_low, False)
-        return result._replace(y=self._again(saved)), grads
+        casts = wants_low and self.casts_grad
+        result, grads = super().backward(
+            call, dy, saved, skip, "fp8" if casts else wants_low, wants_y and self.exact
+        )
+        if casts:
+            result = result._replace(dx_low=Rows(*result.dx_low))
+        return result._replace(y=self._again(saved)) if wants_y and not self.exact else result, grads
 
 
 @dataclass
@@ -100,3 +107,12 @@ def in_fp8(branch: Branch, inputs: Weights | None, output: Weights | None) -> Br
     branch = replace(branch, **changes)
     branch.fp8 = True
     return branch
+
+
+def join(branches: list[Branch]) -> None:
+    """Have the second branch's norm cast the gradient that the first branch's last projection reads."""
+    first, norm = branches[0], branches[-1].norm
+    if len(branches) == 2 and type(norm) is Fp8Norm and type(first.output) is Fp8:
+        inner = first.output.inner
+        is_last = first.post is None and first.scale == 1
+        norm.casts_grad = is_last and type(inner) is Dense and inner.wants[1] is None

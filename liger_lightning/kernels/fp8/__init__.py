@@ -1,6 +1,6 @@
 """Casts to FP8, alone and inside the kernels that make their input. `ops/_fp8.py` has the definitions."""
 
-from .activation import activate, activate_backward, by_row
+from .activation import activate, activate_backward, by_row, empty_rows
 from .balance import balance
 from .checksum import checksum
 from .norm import norm, transpose_normed
@@ -12,6 +12,7 @@ __all__ = [
     "balance",
     "by_row",
     "checksum",
+    "empty_rows",
     "norm",
     "transpose",
     "transpose_normed",
