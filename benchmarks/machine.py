@@ -55,7 +55,10 @@ def idle_in_pools() -> int:
 
 
 def peak_gib(more: int = 0) -> float | None:
-    return (torch.cuda.max_memory_allocated() + more) / GIB if torch.cuda.is_available() else None
+    if not torch.cuda.is_available():
+        return None
+    # `max_memory_allocated` takes several times as long, and a recipe's timed steps call this.
+    return (torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["peak"] + more) / GIB
 
 
 class Laps:

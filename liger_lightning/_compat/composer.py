@@ -1,15 +1,25 @@
 """Composer's private names."""
 
 import atexit
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
-from composer import Trainer, devices
+from composer import Callback, Engine, Event, Trainer, devices
+from composer.loggers import LoggerDestination
 
 from .._transfers import Readout, send
 
 # The attributes by which a user tells Composer how to shard and checkpoint a module.
 WRAP_MARK, CHECKPOINT_MARK = "_fsdp_wrap", "_activation_checkpointing"
+
+
+class _Uncopied(dict[str, Any]):
+    """Composer copies each microbatch for its training metrics, even when there are none."""
+
+    def __deepcopy__(self, memo: Any) -> "_Uncopied":
+        return self
 
 
 class _CountsOnHost:
@@ -21,7 +31,7 @@ class _CountsOnHost:
         return tensor
 
     def batch_to_device(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return {name: send(x, self._device) if torch.is_tensor(x) else x for name, x in batch.items()}
+        return _Uncopied({name: send(x, self._device) if torch.is_tensor(x) else x for name, x in batch.items()})
 
     def optimizer_to_device(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         for state in optimizer.state.values():
@@ -40,7 +50,7 @@ class DeviceCPU(_CountsOnHost, devices.DeviceCPU):
 
 
 def unwaiting_device(device: torch.device) -> devices.Device:
-    """For an `UnwaitingTrainer` with flat batches, whose model gives its loss as `{"total": ...}`."""
+    """For an `UnwaitingTrainer` with flat batches, no metrics, and a loss of `{"total": ...}`."""
     is_alone = not torch.distributed.is_initialized()
     if device.type != "cuda":
         return (DeviceCPU if is_alone else devices.DeviceCPU)()
@@ -69,9 +79,51 @@ class UnwaitingTrainer(Trainer):
         self._sent_losses = {name: Readout(x) for name, x in losses.items() if is_alone}
         return torch.zeros((), device="cpu")
 
-    def _train_batch(self, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
-        losses = super()._train_batch(*args, **kwargs)
+    def _train_batch(self, use_grad_scaling: bool) -> dict[str, torch.Tensor]:
+        state = self.state
+        if syncs_every_step(state) or state.auto_microbatching or use_grad_scaling or not self._use_closures():
+            losses = super()._train_batch(use_grad_scaling)
+        else:  # Composer's own would walk all modules and read the allocator, for a retry that never comes.
+            losses = {"loss/train/total": torch.zeros(1, device=device_of(state))}
+            size = state.device_train_microbatch_size
+            microbatches = self._train_data_spec.split_batch(state.batch, size)
+            (optimizer,) = state.optimizers
+            optimizer.step(closure=partial(self._train_microbatches, microbatches, losses))
+            self.logger.log_metrics({"trainer/device_train_microbatch_size": size})
+            self.first_train_batch_complete = True
         return losses | {name: sent.tensor() for name, sent in self._sent_losses.items()}
+
+    def _train_loop(self) -> None:
+        self.engine.run_event = _direct_events(self.engine)
+        try:
+            super()._train_loop()
+        finally:
+            del self.engine.run_event
+
+
+def _direct_events(engine: Engine) -> Callable[[Event], Any]:
+    """A step has over a dozen events, and the engine takes its time over each callback that ignores one."""
+    state, logger, run_event = engine.state, engine.logger, engine.run_event
+
+    @cache
+    def listeners(event: Event) -> list[Callback]:
+        found = [
+            callback
+            for callback in state.callbacks
+            for kind in [type(callback)]
+            if kind.run_event is not Callback.run_event
+            or getattr(kind, event.value) is not getattr(Callback, event.value)
+        ]
+        return sorted(found, key=lambda callback: isinstance(callback, LoggerDestination))
+
+    def run(event: Event) -> Any:
+        if state.profiler is not None or any(x.match(event, state) for x in state.algorithms):
+            return run_event(event)
+        for callback in listeners(event):
+            callback.run_event(event, state, logger)
+        return {}
+
+    return run
 
 
 def device_of(state: Any) -> torch.device:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._transfers import send
 from .launch import ceil_div, launch, program_index
 
 CHUNK = 16384
@@ -186,18 +187,20 @@ class Table:
             cells += (step.data_ptr(), size, chunks, seed)
             chunks += ceil_div(size, CHUNK)
         param, grad = slots[0][:2]
-        self.slots = slots  # The addresses are good only while their tensors live.
-        self.chunks, self.type, self.grad_type = chunks, _TYPES[param.dtype], _TYPES[grad.dtype]
-        self.cells = torch.frombuffer(array("q", cells), dtype=torch.int64)
-        if param.is_cuda:  # A copy from pageable memory would wait for the GPU.
-            self.cells = self.cells.pin_memory().to(param.device, non_blocking=True)
-        else:
-            self.cells = self.cells.clone()
+        self.count, self.chunks, self._on_host = len(slots), chunks, array("q", cells)
+        self.type, self.grad_type = _TYPES[param.dtype], _TYPES[grad.dtype]
+        self.point_at([slot[1] for slot in slots])
+
+    def point_at(self, grads: list[Tensor]) -> None:
+        """For a step in which all is as before but for the gradients' addresses."""
+        self._on_host[GRAD.value :: COLUMNS.value] = array("q", map(Tensor.data_ptr, grads))
+        self._grads = grads  # Some may be copies, which nothing else keeps alive.
+        self.cells = send(torch.frombuffer(self._on_host, dtype=torch.int64).clone(), grads[0].device)
 
     def sum_squares(self) -> Tensor:
         """The sum of the squares of all gradients, in fp32."""
         sums = self.cells.new_empty(self.chunks, dtype=torch.float32)
-        arguments = (self.cells, sums, len(self.slots))
+        arguments = (self.cells, sums, self.count)
         launch(_sum_squares_kernel, (self.chunks,), *arguments, self.grad_type, CHUNK, num_warps=8)
         return sums.sum()
 
@@ -212,7 +215,7 @@ class Table:
         eps: float,
     ) -> None:
         """One step on gradients times `scale`, unless `skip` is not zero."""
-        count = len(self.slots)
+        count = self.count
         corrections = self.cells.new_empty(2 * count, dtype=torch.float32)
         logs = [math.log(max(beta, 1e-30)) for beta in (beta1, beta2)]
         launch(_advance_kernel, (ceil_div(count, 128),), self.cells, corrections, skip, count, *logs, 128)
@@ -230,3 +233,4 @@ class Table:
             eps,
         )
         launch(_adamw_kernel, (self.chunks,), *arguments, self.type, self.grad_type, CHUNK, BLOCK)
+        self._grads = []

@@ -1,5 +1,6 @@
 """Getting a step's numbers from the device, and from the other ranks, without stalling the GPU."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._transfers import Readout
+from .._transfers import Readout, send
 
 Table = dict[str, list[float]]
 """For each name, its value on every rank."""
@@ -37,15 +38,10 @@ class Row:
         numbers = {name: value for name, value in values.items() if not isinstance(value, Tensor)}
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
         host = torch.tensor(list(numbers.values()), dtype=torch.float64, device="cpu")
-        if device.type == "cuda":
-            host = host.pin_memory()
         self.names = [*numbers, *tensors]
-        self._vector = torch.cat(
-            [
-                host.to(device, non_blocking=True),
-                *(t.to(device).double().reshape(1) for t in tensors.values()),
-            ]
-        )
+        runs = itertools.groupby(tensors.values(), lambda x: (x.dtype, x.device))
+        stacks = [torch.stack([x.reshape(()) for x in run]).to(device).double() for _, run in runs]
+        self._vector = torch.cat([send(host, device), *stacks])
 
     def set(self, name: str, value: Tensor) -> None:
         self._vector[self.names.index(name)].copy_(value.reshape(()))

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._host_copies import on_host
+from .._transfers import send
+
 IGNORED_LABEL = -100
 _DEVICE_COUNTS = ("real", "supervised", "pairs", "window_pairs", "unsupervised_batches")
 
@@ -31,6 +34,7 @@ class TokenCounter:
         self._counts: Tensor | None = None
 
     def add(self, tensors: dict[str, Tensor]) -> None:
+        sent, tensors = tensors, dict(zip(tensors, on_host(*tensors.values()), strict=True))
         sequences = list(_sequences(tensors))
         leading = [fields["input_ids"] for fields in sequences] or [t for t in tensors.values() if t.ndim]
         self._samples += len(leading[0]) if leading else 0
@@ -41,6 +45,7 @@ class TokenCounter:
         if any("labels" in fields or "shift_labels" in fields for fields in sequences):
             self._labelled_batches += 1
             counts[-1] = counts[1] == 0
+        counts = send(counts, next(_sequences(sent))["input_ids"].device)
         self._counts = counts if self._counts is None else self._counts + counts
 
     def totals(self, device: torch.device) -> dict[str, float | Tensor]:

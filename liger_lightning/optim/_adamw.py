@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -20,17 +20,9 @@ from ._shards import (
     refuse_hidden_shards,
     shard_groups,
 )
+from ._unchanged import Batch, layout_of
 
 _SETTINGS = ("max_grad_norm", "decay", "backend")
-
-
-class _Batch(NamedTuple):
-    """Tensors that one launch serves."""
-
-    group: dict[str, Any]
-    device: torch.device
-    shards: tuple[Any, ...]
-    tensors: Any  # A `Table` or a `Plain`.
 
 
 class AdamW(torch.optim.Optimizer):
@@ -45,6 +37,7 @@ class AdamW(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     # These get the norm before the update is queued, and may set `found_inf` to cancel it.
     _after_norm: tuple[Callable[[Tensor], None], ...] = ()
+    _latest: tuple[list[Any], list[Batch]] | None = None
 
     def __init__(
         self,
@@ -97,19 +90,21 @@ class AdamW(torch.optim.Optimizer):
         params = [param for group in self.param_groups for param in group["params"]]
         if self.max_grad_norm is not None:
             refuse_hidden_shards(params)
-        batches = self._batches()
+        grads = [param.grad for param in params]
+        batches = self._batches(params, grads)
         scale = self._gradient_scale(batches, params) if params else None
         if self.max_grad_norm is not None and self.grad_norm is not None:
             for hook in self._after_norm:
                 hook(self.grad_norm)
         found_inf = getattr(self, "found_inf", None)
-        for group, device, _, tensors in batches:
+        for number, device, _, _, tensors in batches:
+            group = self.param_groups[number]
             lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
             skip = None if found_inf is None else _scalar(found_inf, device)
             factor = None if scale is None else scale.to(device)
             tensors.update(factor, skip, lr, self._shrink(group), beta1, beta2, float(group["eps"]))
         # A kernel's write is invisible to autograd, which must learn that saved weights are stale.
-        torch.autograd.graph.increment_version([param for param in params if param.grad is not None])
+        torch.autograd.graph.increment_version([x for x, grad in zip(params, grads, strict=True) if grad is not None])
         return loss
 
     def _shrink(self, group: dict[str, Any]) -> float:
@@ -118,11 +113,26 @@ class AdamW(torch.optim.Optimizer):
             rate = rate / float(group["initial_lr"]) if group["initial_lr"] else 1.0
         return rate * float(group["weight_decay"])
 
-    def _batches(self) -> list[_Batch]:
-        """Sorted afresh on each step, because anyone may have replaced a weight's or a state's storage."""
+    def _batches(self, params: list[Tensor], grads: list[Any]) -> list[Batch]:
+        """Anyone may have replaced a weight's or a state's storage since the last step."""
+        latest, self._latest = self._latest, None
+        if latest and latest[0] == layout_of(self.param_groups, params, grads, self.state):
+            layout, batches = latest
+            for batch in batches:
+                batch.tensors.point_at([grads[place] for place in batch.places])
+        else:
+            batches = self._sorted()
+            is_plain = not any(batch.shards or type(batch.tensors) is Plain for batch in batches)
+            if not is_plain or any(isinstance(param, dtensor_types()) for param in params):
+                return batches
+            layout = layout_of(self.param_groups, params, grads, self.state) or []
+        self._latest = layout, batches
+        return batches
+
+    def _sorted(self) -> list[Batch]:
         batches, seed, dtensor = [], 0, dtensor_types()
         may_be_flat = self.max_grad_norm is not None and has_ranks()
-        for group in self.param_groups:
+        for number, group in enumerate(self.param_groups):
             kinds: dict[tuple[Any, ...], list[Slot]] = defaultdict(list)
             for param in group["params"]:
                 seed += 1
@@ -141,12 +151,13 @@ class AdamW(torch.optim.Optimizer):
                 slot = (param, grad.contiguous() if dense else grad, mean, square, step, seed)
                 kinds[param.device, shards, dense, param.dtype, grad.dtype].append(slot)
             for (device, shards, dense, _, grad_dtype), slots in kinds.items():
+                where = number, device, shards, [slot[5] - 1 for slot in slots]
                 if use_triton(self._backend, slots[0][0]) and dense and grad_dtype in KERNEL_DTYPES:
                     from ..kernels.adamw import Table
 
-                    batches.append(_Batch(group, device, shards, Table(slots)))
+                    batches.append(Batch(*where, Table(slots)))
                 else:
-                    batches.append(_Batch(group, device, shards, Plain(slots)))
+                    batches.append(Batch(*where, Plain(slots)))
         return batches
 
     def _state_of(self, param: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -170,7 +181,7 @@ class AdamW(torch.optim.Optimizer):
             step = state["step"] = torch.full((), float(step), dtype=torch.float32, device=device)
         return mean, square, step
 
-    def _gradient_scale(self, batches: list[_Batch], params: list[Tensor]) -> Tensor | None:
+    def _gradient_scale(self, batches: list[Batch], params: list[Tensor]) -> Tensor | None:
         """The one factor that unscales and clips every gradient."""
         loss_scale, device = getattr(self, "grad_scale", None), params[0].device
         scale = None if loss_scale is None else _scalar(loss_scale, device).reciprocal()

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._compat.tensors import not_compiled
+from .._host_copies import on_host
 from .batch.calls import Arguments, parameter_names
 from .batch.intent import NO_LABELS, Intent, asks_for, current_intent, inputs_of, is_cached, survey_if_plain
 from .head import deferral
@@ -164,7 +165,8 @@ class FusedModel:
                 None,
             )
             if targets is None:
-                targets = F.pad(arguments["labels"][..., self.shift :], (0, self.shift), value=-100)
+                mask, positions, labels = on_host(mask, positions, arguments["labels"])
+                targets = F.pad(labels[..., self.shift :], (0, self.shift), value=-100)
         intent.targets = targets
         is_idle = positions is None and (
             self.backbone_path is None or asks_for(model, arguments, "use_cache")

@@ -12,6 +12,7 @@ from composer.loggers import LoggerDestination
 from ... import composer as adapter
 from ... import sharding
 from ..._compat.composer import UnwaitingTrainer, drop_exit_hook, unwaiting_device
+from ..._host_copies import send_batch
 from ..data.feed import Batch, split_batch
 from .batches import Batches
 from .session import Session
@@ -143,7 +144,7 @@ def fit(session: Session) -> None:
             for _ in range(len(parts), plan.batching.microbatches)
             if plan.placement.is_sharded
         ]
-        return [{**part, _COUNTS: _tokens(part)} for part in parts]
+        return [{**send_batch(part, plan.ranks.device), _COUNTS: _tokens(part)} for part in parts]
 
     trainer = UnwaitingTrainer(
         model=_Model(session),

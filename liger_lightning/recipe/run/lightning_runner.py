@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from ... import lightning as adapter
 from ... import sharding
 from ..._compat.lightning import set_steps_done
+from ..._host_copies import send_batch
 from ..data.feed import Batch
 from .batches import Batches
 from .session import Session
@@ -29,6 +30,9 @@ class _Module(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._session.optimizer
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return send_batch(batch, device)
 
     def training_step(self, batch: Batch, index: int) -> torch.Tensor:
         session, plan = self._session, self._session.plan
