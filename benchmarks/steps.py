@@ -46,7 +46,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="JSON",
         help="run nothing; redraw from these, the later winning",
     )
-    add("--steps", type=int, help="timed steps; default: 1 to 12, by workload")
+    add("--steps", type=int, help="timed steps; default: 1 to 40, by workload")
     add("--profile", action="store_true", help="print the top kernels and the GPU's idle share")
     add(
         "--no-rehearsal",

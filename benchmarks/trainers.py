@@ -1,13 +1,14 @@
-"""Workloads through a recipe under each trainer, with and without Liger, beside the bare loop.
+"""Workloads through the trainers, with and without Liger, beside the bare loop.
 
     python -m benchmarks.trainers
 
-Every run has our AdamW and rows of the same lengths. A recipe's step also collates its batch, runs the
-default monitors and writes its metrics.
+Every run has our AdamW and rows of the same lengths. "Callback" is a user's own LightningModule. The other
+two are recipes, whose step also collates its batch, runs the default monitors and writes its metrics.
 """
 
 import argparse
 import dataclasses
+import gc
 import itertools
 import json
 import os
@@ -16,22 +17,28 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import tokenizers
+import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
+
+from liger_lightning.optim import AdamW
 
 from . import loop, machine
-from .contenders import LEARNING_RATE, Contender
+from .contenders import LEARNING_RATE, MAX_NORM, Contender
 from .processes import Result, Workers
 from .recipe_runs import TRAINERS, imports_for, run_recipe
 from .reporting import publish, report_failure, save_results, table
 from .steps_report import cell
 from .workloads import IGNORED, WORKLOADS, Workload
 
-# Rounds of it. The second one captures the graphs for the shapes that came first.
-WARM_UP = 2
+# Rounds of it. The later ones capture the graphs for the shapes that came before `auto` had decided.
+WARM_UP = 3
 NAMES = ["sft", "small", "chat"]
+WAYS = ["callback", *TRAINERS]
 
 
 def write_data(workload: Workload, folder: Path) -> Result:
@@ -54,22 +61,72 @@ def write_data(workload: Workload, folder: Path) -> Result:
     return {}
 
 
+class _Steps:
+    """Times the steps of whichever optimizer runs next."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.timed, self.laps, self.peaks, self.pool = workload.steps, machine.Laps(), list[float](), 0.0
+        self.planned = workload.steps + WARM_UP * (workload.steps if workload.padded else workload.warm_up)
+        register_optimizer_step_post_hook(self._after_step)
+
+    def _after_step(self, *_: object) -> None:
+        self.laps.mark()
+        self.peaks.append(machine.peak_gib() or 0)  # On every step, because the memory monitor resets it.
+        if len(self.peaks) == self.planned - self.timed:
+            machine.reset_peak()
+            gc.freeze()  # As in the bare loop.
+        if len(self.peaks) == self.planned:
+            self.pool = machine.idle_in_pools() / machine.GIB
+
+    def result(self) -> Result:
+        if len(self.peaks) != self.planned:
+            raise RuntimeError(f"{self.planned} steps were planned, but {len(self.peaks)} were taken.")
+        times = self.laps.milliseconds()[-self.timed :]
+        return {
+            "ms": statistics.mean(times),
+            "times": times,
+            "peak_gib": max(self.peaks[-self.timed :]) + self.pool,
+        }
+
+
+def through_callback(workload: Workload, liger: bool, cache: Path) -> Result:
+    import lightning.pytorch as pl
+
+    from liger_lightning import Liger
+
+    class Module(pl.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = workload.build(machine.device())
+
+        def training_step(self, batch: dict[str, torch.Tensor], index: int) -> torch.Tensor:
+            return self.model(**batch, use_cache=False).loss
+
+        def configure_optimizers(self) -> Any:
+            return AdamW(
+                [x for x in self.parameters() if x.requires_grad], LEARNING_RATE, max_grad_norm=MAX_NORM
+            )
+
+    loop.use_cache(cache)
+    trainer = pl.Trainer(
+        devices=1,
+        max_epochs=1,
+        precision="bf16-mixed" if workload.autocasts else "32-true",  # The latter leaves bf16 weights alone.
+        callbacks=[Liger()] if liger else [],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+    )
+    trainer.strategy.teardown = lambda: None  # It would move the model and its optimizer to the CPU.
+    steps, (warm_up, timed) = _Steps(workload), workload.batches(workload.config().vocab_size)
+    trainer.fit(Module(), DataLoader(warm_up * WARM_UP + timed, None, pin_memory=torch.cuda.is_available()))
+    return steps.result()
+
+
 def through_recipe(workload: Workload, trainer: str, liger: bool, folder: Path, cache: Path) -> Result:
     """The workload's data is in the folder above `folder`."""
     loop.use_cache(cache)
-    data = folder.parent
-    laps, peaks, pools = machine.Laps(), [], []
-    planned = workload.steps + WARM_UP * (workload.steps if workload.padded else workload.warm_up)
-
-    def after_step(*_: object) -> None:
-        laps.mark()
-        peaks.append(machine.peak_gib() or 0)  # Read on every step, because the memory monitor resets it.
-        if len(peaks) == planned - workload.steps:
-            machine.reset_peak()
-        if len(peaks) == planned:
-            pools.append(machine.idle_in_pools() / machine.GIB)
-
-    register_optimizer_step_post_hook(after_step)
+    data, steps = folder.parent, _Steps(workload)
     model = {"pretrained": False, "config_overrides": workload.model}
     model |= {"master_weights_dtype": "bfloat16" if workload.precision == "bf16" else "float32"}
     if workload.lora_rank:
@@ -86,16 +143,8 @@ def through_recipe(workload: Workload, trainer: str, liger: bool, folder: Path, 
         "device_train_microbatch_size": workload.rows,
         "precision": "amp_bf16",
     }
-    losses = run_recipe(settings, liger, folder)["losses"]
-    times = laps.milliseconds()
-    if not len(losses) == len(times) + 1 == planned:
-        raise RuntimeError(f"{planned} steps were planned, but {len(times) + 1} were taken.")
-    times = times[-workload.steps :]
-    return {
-        "ms": statistics.mean(times),
-        "times": times,
-        "peak_gib": max(peaks[-workload.steps :]) + pools[0],
-    }
+    run_recipe(settings, liger, folder)
+    return steps.result()
 
 
 def _measure(
@@ -109,6 +158,8 @@ def _measure(
             result = workers.run(
                 partial(through_recipe, workload, way, liger, data / f"{way}-{liger}", cache)
             )
+        elif way == "callback":
+            result = workers.run(partial(through_callback, workload, liger, cache))
         else:
             contender = Contender(way, way, "ours" if liger else "transformers", our_optimizer=True)
             (result,) = workers.in_turn([partial(loop.measure, workload, contender, cache)])
@@ -132,7 +183,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add = parser.add_argument
     add("--workloads", nargs="+", choices=NAMES, default=NAMES)
-    add("--trainers", nargs="+", choices=TRAINERS, default=TRAINERS)
+    add("--trainers", nargs="+", choices=WAYS, default=WAYS)
     add("--liger", nargs="+", choices=["on", "off"], default=["on", "off"])
     add("--output", type=Path, default=Path("runs/benchmarks"), help="folder for trainers.json and .md")
     add("--caches", type=Path, help="keep compiled kernels in this folder, for later runs")
@@ -144,7 +195,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     results: list[Result] = []
     # peft imports bitsandbytes, which starts CUDA, and that ends forking.
-    rows, imports = [], imports_for(arguments.trainers) + ["peft"] * (not find_spec("bitsandbytes"))
+    trainers = [way if way in TRAINERS else "lightning" for way in arguments.trainers]
+    rows, imports = [], imports_for(trainers) + ["peft"] * (not find_spec("bitsandbytes"))
     with Workers(imports, arguments.timeout) as workers:
         workers.caches = arguments.caches or workers.scratch
         for name in arguments.workloads:

@@ -197,7 +197,7 @@ STANDARD = [
     Workload("dense", LLAMA_1B, 4, 2048),
     Workload("mixed", LLAMA_1B, 4, 2048, "mixed"),
     Workload("sft", LLAMA_1B, 16, 1024, "mixed", padded=True),
-    Workload("small", LLAMA_1B, 1, 512, warm_up=6, steps=12),
+    Workload("small", LLAMA_1B, 1, 512, warm_up=6, steps=40),
     Workload("8b", LLAMA_8B, 4, 2048, tight=True, steps=3),
     Workload("lora", LLAMA_8B, 2, 2048, lora_rank=16, steps=10),
     Workload("mpt", MPT, 2, 2048, "mixed"),
@@ -218,8 +218,9 @@ STANDARD = [
 # These show what fits, so they have no peers.
 _ALONE: dict[str, Any] = {"warm_up": 1, "steps": 1, "has_peers": False}
 _QLORA = _ALONE | {"lora_rank": 16, "four_bit": True, "recompute": "offload"}
-_MOE_30B = _ALONE | {"lora_rank": 8, "lora_on_experts": True, "recompute": "full"}
-ALONE = [Workload(f"{size}k", LLAMA_1B, 1, size * 1024, recompute="full", **_ALONE) for size in (8, 32, 128)]
+_MOE_30B: dict[str, Any] = {"lora_rank": 8, "lora_on_experts": True, "recompute": "full", "has_peers": False}
+ALONE = [Workload("8k", LLAMA_1B, 1, 8192, recompute="full", has_peers=False)]
+ALONE += [Workload(f"{size}k", LLAMA_1B, 1, size * 1024, recompute="full", **_ALONE) for size in (32, 128)]
 ALONE += [Workload(f"qlora-{size}k", LLAMA_8B, 1, size * 1024, **_QLORA) for size in (32, 128)]
 ALONE += [Workload(name, x, 8, 1024, "mixed", True, has_peers=False) for name, x in LITTLE.items()]
 ALONE += [Workload("moe-30b", QWEN_MOE | {"num_hidden_layers": 48}, 1, 4096, **_MOE_30B)]

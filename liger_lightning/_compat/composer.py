@@ -31,7 +31,9 @@ class _CountsOnHost:
         return tensor
 
     def batch_to_device(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return _Uncopied({name: send(x, self._device) if torch.is_tensor(x) else x for name, x in batch.items()})
+        return _Uncopied(
+            {name: send(x, self._device) if torch.is_tensor(x) else x for name, x in batch.items()}
+        )
 
     def optimizer_to_device(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         for state in optimizer.state.values():
@@ -81,7 +83,12 @@ class UnwaitingTrainer(Trainer):
 
     def _train_batch(self, use_grad_scaling: bool) -> dict[str, torch.Tensor]:
         state = self.state
-        if syncs_every_step(state) or state.auto_microbatching or use_grad_scaling or not self._use_closures():
+        if (
+            syncs_every_step(state)
+            or state.auto_microbatching
+            or use_grad_scaling
+            or not self._use_closures()
+        ):
             losses = super()._train_batch(use_grad_scaling)
         else:  # Composer's own would walk all modules and read the allocator, for a retry that never comes.
             losses = {"loss/train/total": torch.zeros(1, device=device_of(state))}

@@ -66,7 +66,9 @@ class KernelSteps:
         dx, dweight, dbias = kernels("norm").backward(
             dy, x, weight, bias, rstd, norm.centered, norm.offset, trained, skip, low, y, scales
         )
-        return NormGrads(dx, dweight, dbias, dx if low is None else low if scales is None else (low, scales), y)
+        return NormGrads(
+            dx, dweight, dbias, dx if low is None else low if scales is None else (low, scales), y
+        )
 
     @staticmethod
     def activate(kind: str, gate: Tensor, up: Tensor | None) -> Tensor:

@@ -104,7 +104,9 @@ class AdamW(torch.optim.Optimizer):
             factor = None if scale is None else scale.to(device)
             tensors.update(factor, skip, lr, self._shrink(group), beta1, beta2, float(group["eps"]))
         # A kernel's write is invisible to autograd, which must learn that saved weights are stale.
-        torch.autograd.graph.increment_version([x for x, grad in zip(params, grads, strict=True) if grad is not None])
+        torch.autograd.graph.increment_version(
+            [x for x, grad in zip(params, grads, strict=True) if grad is not None]
+        )
         return loss
 
     def _shrink(self, group: dict[str, Any]) -> float:

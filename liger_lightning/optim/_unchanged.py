@@ -1,6 +1,5 @@
 """Reuse the last step's tables of addresses, for as long as only the gradients have moved."""
 
-from collections.abc import Mapping
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ class Batch(NamedTuple):
 
 
 def layout_of(
-    groups: list[dict[str, Any]], params: list[Tensor], grads: list[Any], state: Mapping[Tensor, Any]
+    groups: list[dict[str, Any]], params: list[Tensor], grads: list[Any], state: Any
 ) -> list[Any] | None:
     """All that the tables rest on. It holds no tensor, so state that is dropped is freed.
 

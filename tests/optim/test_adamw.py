@@ -2,6 +2,7 @@ import copy
 import io
 import math
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -98,6 +99,70 @@ def test_odd_layouts_mixed_dtypes_and_missing_gradients(backend):
         torch.testing.assert_close(param.double(), expected, atol=tolerance, rtol=tolerance)
     assert [optimizer.state[param]["step"].item() for param in ours] == [3, 3, 3, 2, 3]
     assert buffer[0] == before[0] and torch.equal(buffer[17001:], before[17001:])
+
+
+def moved_weight(params, optimizer):
+    params[2].data = params[2].data.clone()
+
+
+def moved_moment(params, optimizer):
+    optimizer.state[params[3]]["exp_avg"] = optimizer.state[params[3]]["exp_avg"] * 2
+
+
+def missing_gradient(params, optimizer):
+    params[2].grad = None
+
+
+def strided_gradient(params, optimizer):
+    params[3].grad = params[3].grad.T.contiguous().T
+
+
+def regrouped(params, optimizer):
+    optimizer.param_groups[0]["params"].append(optimizer.param_groups[1]["params"].pop(0))
+
+
+def reloaded(params, optimizer):
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    optimizer.param_groups[0]["lr"] = 0.01
+
+
+def forgotten(params, optimizer):
+    optimizer.state.clear()
+
+
+@pytest.mark.parametrize(
+    "change", [moved_weight, moved_moment, missing_gradient, strided_gradient, regrouped, reloaded, forgotten]
+)
+def test_the_table_of_addresses_is_reused_until_something_changes(change, monkeypatch):
+    ours = parameters()
+    theirs, sorts, sort = twins(ours), [], AdamW._sorted
+    monkeypatch.setattr(AdamW, "_sorted", lambda self: sorts.append(step) or sort(self))
+    runs = [
+        (ours, AdamW(groups(ours), 0.1, backend="triton")),
+        (theirs, torch.optim.AdamW(groups(theirs), 0.1)),
+    ]
+    for step in range(6):
+        earlier = [param.grad for param in ours]  # So that the new ones lie elsewhere.
+        give_gradients(ours, theirs)
+        for params, optimizer in runs:
+            if step == 2:
+                change(params, optimizer)
+            optimizer.step()
+        del earlier
+        torch.testing.assert_close(flat(ours), flat(theirs))
+    assert sorts in ([0, 2], [0, 2, 3])
+
+
+def test_it_keeps_no_gradient_or_dropped_state_alive():
+    params = parameters()
+    optimizer = AdamW(params, backend="triton")
+    for _ in range(2):
+        give_gradients(params)
+        optimizer.step()
+    held = [weakref.ref(params[3].grad), weakref.ref(optimizer.state[params[3]]["exp_avg"])]
+    optimizer.zero_grad()
+    optimizer.state.clear()
+    assert [reference() for reference in held] == [None, None]
 
 
 @backends

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,7 +30,8 @@ def sandbox() -> Iterator[None]:
             unobserved(),
             without_global_hooks(),
             torch.random.fork_rng(devices=[]),
-            torch.device("cpu"),
+            # That mode would slow every operator down.
+            nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),

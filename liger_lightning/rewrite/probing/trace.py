@@ -1,6 +1,6 @@
 """Run a backbone's stand-in on a small padded batch, and record its layers' and their children's calls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,8 +77,8 @@ class Call:
 
 
 @contextmanager
-def tracing(layers: nn.ModuleList, deep: bool) -> Iterator[list[Call]]:
-    """Yields the layers' calls, in order. If `deep`, their children's and their linear layers' lie below."""
+def tracing(layers: nn.ModuleList, deep: Container[nn.Module]) -> Iterator[list[Call]]:
+    """Yields the layers' calls, in order. Below those of the `deep` ones lie their children's."""
     calls: list[Call] = []
     running: list[Call] = []
 
@@ -107,7 +107,7 @@ def tracing(layers: nn.ModuleList, deep: bool) -> Iterator[list[Call]]:
         for layer in dict.fromkeys(layers):
             watched = [(None, layer), *layer.named_children()]
             watched += [x for child in layer.children() for x in child.named_children() if type(x[1]) is Thin]
-            watched = watched if deep else watched[:1]
+            watched = watched if layer in deep else watched[:1]
             for name, module in {module: (name, module) for name, module in watched}.values():
                 for handle in watch(module, name):
                     stack.enter_context(handle)

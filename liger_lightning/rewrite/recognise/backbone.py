@@ -1,8 +1,10 @@
 """Find the module that owns a decoder's layers, and learn on a stand-in how they can run on real tokens."""
 
 import itertools
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -82,11 +84,35 @@ class _Trace:
 
 
 def _run(twin: nn.Module, layers: nn.ModuleList, arguments: Arguments, training: bool) -> _Trace:
-    """Layers are probed in train mode, so only that trace holds their insides."""
     set_mode(twin, training)
     torch.default_generator.manual_seed(0)
-    with any_failure_declines(), torch.no_grad(), tracing(layers, deep=training) as calls:
+    with any_failure_declines(), torch.no_grad(), tracing(layers, ()) as calls:
         return _Trace(arguments, training, calls, first_of(arguments.pass_to(twin)))
+
+
+class _SeenEnough(BaseException):
+    """Not an Exception, which a model's own code might catch."""
+
+
+def _insides(
+    twin: nn.Module, layers: nn.ModuleList, arguments: Arguments, training: bool, wanted: set[nn.Module]
+) -> list[Call]:
+    """The calls as far as the last layer that is `wanted`. Only those hold their insides, which are large."""
+    waiting = set(wanted)
+
+    def count(layer: nn.Module, *_: Any) -> None:
+        waiting.discard(layer)
+        if not waiting:
+            raise _SeenEnough
+
+    set_mode(twin, training)
+    torch.default_generator.manual_seed(0)
+    with any_failure_declines(), torch.no_grad(), tracing(layers, wanted) as calls, ExitStack() as hooks:
+        for layer in wanted:
+            hooks.enter_context(layer.register_forward_hook(count))
+        with suppress(_SeenEnough):
+            arguments.pass_to(twin)
+    return calls
 
 
 def _gives_the_same(twin: nn.Module, plan: BackbonePlan, step: Step, trace: _Trace) -> bool:
@@ -115,24 +141,37 @@ def _gives_the_same(twin: nn.Module, plan: BackbonePlan, step: Step, trace: _Tra
             hook.remove()
 
 
-def _layer_plans(
-    real: Any, layers: Any, trace: _Trace, step: Step, blocks: bool, share: bool
-) -> tuple[LayerPlan, ...]:
-    """With `share`, one probe speaks for layers that differ only in number and get the same masks."""
-    known: dict[Any, LayerPlan] = {}
-    plans = []
-    for number, (layer, twin) in enumerate(zip(map(unwrapped, real), layers, strict=True)):
-        call = next((call for call in trace.calls if call.module is twin), None)
-        if call is None:
-            raise Declined("one of its layers did not run")
+def _call_of(calls: list[Call], layer: nn.Module) -> Call:
+    call = next((call for call in calls if call.module is layer), None)
+    if call is None:
+        raise Declined("one of its layers did not run")
+    return call
+
+
+def _kinds(real: Any, layers: Any, trace: _Trace) -> list[Any]:
+    """Equal for layers that differ only in number and get the same masks."""
+    kinds = []
+    for layer, twin in zip(map(unwrapped, real), layers, strict=True):
+        call = _call_of(trace.calls, twin)
         shapes = tuple((name, tuple(x.shape for x in tensors)) for name, tensors in call.others.items())
         masks = tuple(
             x.numpy().tobytes()
             for name in mask_names(call.arguments)
             for x in tensors_in(call.arguments[name])
         )
-        key = (fingerprint(layer, indices=False), shapes, masks) if share else number
+        kinds.append((fingerprint(layer, indices=False), shapes, masks))
+    return kinds
+
+
+def _layer_plans(
+    real: Any, layers: Any, kinds: list[Any], insides: Callable[[Any], list[Call]], step: Step, blocks: bool
+) -> tuple[LayerPlan, ...]:
+    """The first layer of each kind is probed, and speaks for the others."""
+    known: dict[Any, LayerPlan] = {}
+    plans, calls = [], insides({layers[kinds.index(kind)] for kind in kinds})
+    for layer, twin, key in zip(map(unwrapped, real), layers, kinds, strict=True):
         if key not in known:
+            call = _call_of(calls, twin)
             with Steadied():
                 known[key] = LayerProbe(step, call, layer, blocks).plan()
                 if call.shares_state:  # Later layers must find what the padded batch left for them.
@@ -198,9 +237,9 @@ def _examine(
 
     checks_masks = bool(limits.unshown(twin, masks) or threshold_in([twin], masks))
     counts_columns = _counts_columns(twin, layers, evaluated)
-    for share in (True, False):
-        set_mode(twin, True)
-        plans = _layer_plans(layers_at(backbone, path), layers, trained, step, options.block, share)
+    real, insides = layers_at(backbone, path), partial(_insides, twin, layers, trained.arguments, True)
+    for kinds in (_kinds(real, layers, trained), list(range(len(layers)))):
+        plans = _layer_plans(real, layers, kinds, insides, step, options.block)
         may_be_blind = not (checks_masks or any(plan.needs_masks for plan in plans))
         for blind in (True, False) if may_be_blind else (False,):
             plan = BackbonePlan(path, plans, blind, restores, right_only, checks_masks, counts_columns)
@@ -220,7 +259,7 @@ def _counts_columns(twin: nn.Module, layers: nn.ModuleList, trace: _Trace) -> bo
     same = {"input_ids": torch.full(SHAPE, 5), "attention_mask": torch.ones(SHAPE, dtype=torch.long)}
     if "position_ids" in parameter_names(twin):
         same["position_ids"] = torch.zeros(SHAPE, dtype=torch.long)
-    x = _run(twin, layers, trace.arguments.changed(same), False).calls[0].x
+    x = _insides(twin, layers, trace.arguments.changed(same), False, {trace.calls[0].module})[0].x
     return not is_close(x[0, 0], x[0, -1], TOLERANCE)
 
 
