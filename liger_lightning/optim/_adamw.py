@@ -16,6 +16,7 @@ from ._shards import (
     dtensor_types,
     flat_shard_groups,
     has_ranks,
+    is_sharded,
     norm_over_ranks,
     refuse_hidden_shards,
     shard_groups,
@@ -119,16 +120,15 @@ class AdamW(torch.optim.Optimizer):
         """Anyone may have replaced a weight's or a state's storage since the last step."""
         latest, self._latest = self._latest, None
         if latest and latest[0] == layout_of(self.param_groups, params, grads, self.state):
-            layout, batches = latest
-            for batch in batches:
+            for batch in latest[1]:
                 batch.tensors.point_at([grads[place] for place in batch.places])
-        else:
-            batches = self._sorted()
-            is_plain = not any(batch.shards or type(batch.tensors) is Plain for batch in batches)
-            if not is_plain or any(isinstance(param, dtensor_types()) for param in params):
-                return batches
-            layout = layout_of(self.param_groups, params, grads, self.state) or []
-        self._latest = layout, batches
+            self._latest = latest
+            return latest[1]
+        batches = self._sorted()
+        has_tables = not any(type(batch.tensors) is Plain for batch in batches)
+        if has_tables and not any(map(is_sharded, params)):
+            layout = layout_of(self.param_groups, params, grads, self.state)
+            self._latest = None if layout is None else (layout, batches)
         return batches
 
     def _sorted(self) -> list[Batch]:

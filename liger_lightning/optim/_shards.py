@@ -23,6 +23,10 @@ def has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def is_sharded(param: Tensor) -> bool:
+    return isinstance(param, dtensor_types()) or is_flattened(param)
+
+
 def shard_groups(param: Any, grad: Any) -> tuple[Any, ...]:
     """The process groups over which a DTensor is split."""
     if grad.placements != param.placements or any(place.is_partial() for place in param.placements):
