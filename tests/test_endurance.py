@@ -11,11 +11,16 @@ STEPS, SETTLED, MIB = 2000, 200, 2**20
 
 
 def ragged_batches(workload, vocabulary):
-    """The largest comes first, so that any later growth is a leak or fragmentation."""
+    """The largest and the smallest come first, so that any later growth is a leak or fragmentation.
+
+    torch gathers 16 rows or fewer with another kernel, and loading that takes 66 MiB of the host's, once.
+    """
     draw = torch.Generator().manual_seed(0)
     lengths = [workload.length - 1] + [workload.length] * (workload.rows - 1)
     yield workload.batch(lengths, vocabulary, draw)  # The first step runs without graphs.
-    for _ in range(STEPS - 1):
+    yield workload.batch(lengths, vocabulary, draw)
+    lengths = [4]
+    for _ in range(STEPS - 2):
         yield workload.batch(lengths, vocabulary, draw)
         rows = int(torch.randint(1, workload.rows + 1, (), generator=draw))
         lengths = torch.randint(4, workload.length + 1, (rows,), generator=draw).tolist()
