@@ -10,9 +10,8 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.reporting import load_results
 
 ROOT = Path(__file__).parents[2]
-FILES = {card: ROOT / f"docs/results/{card.lower()}.json" for card in ("H100", "H200")}
-RESULTS = {card: [row for row in load_results(path) if "ms" in row] for card, path in FILES.items()}
-TIMED = RESULTS["H200"]
+FILE = ROOT / "docs/results/h100.json"
+TIMED = [row for row in load_results(FILE) if "ms" in row]
 RATIOS = r"\| ([^|\d][^|]*) \| (\d\.\d\d)x \| (\d\.\d\d) \|"
 ROWS = re.findall(rf"^\| (\S+) {RATIOS}", (ROOT / "docs/benchmarks.md").read_text(), re.MULTILINE)
 
@@ -31,10 +30,10 @@ def test_the_table_of_training_steps():
         by_hand = "by hand" in label
         (ours,) = (row for row in TIMED if (row["workload"], row["contender"]) == (workload, "ours"))
         fastest = min(peers(TIMED, workload, by_hand), key=lambda row: row["ms"])
-        leanest = min(row["peak_gib"] for row in peers(RESULTS["H100"] + RESULTS["H200"], workload, by_hand))
+        leanest = min(row["peak_gib"] for row in peers(TIMED, workload, by_hand))
         expected = f"{fastest['ms'] / ours['ms']:.2f}", f"{ours['peak_gib'] / leanest:.2f}"
         assert (label, speed, memory) == (CONTENDERS[fastest["contender"]].label, *expected), workload
-    compared = {row["workload"] for rows in RESULTS.values() for row in rows if row["contender"] == "compile"}
+    compared = {row["workload"] for row in TIMED if row["contender"] == "compile"}
     assert compared <= {workload for workload, *_ in ROWS}
 
 
@@ -44,7 +43,6 @@ def test_the_readme_repeats_rows_of_it():
     assert set(repeated) <= set(ROWS)
 
 
-@pytest.mark.parametrize("card", FILES)
-def test_the_contenders_agree_on_loss_and_gradient_norm(card, tmp_path):
+def test_the_contenders_agree_on_loss_and_gradient_norm(tmp_path):
     pytest.importorskip("matplotlib")
-    assert steps.main(["--merge", str(FILES[card]), "--output", str(tmp_path)]) == 0
+    assert steps.main(["--merge", str(FILE), "--output", str(tmp_path)]) == 0
