@@ -46,7 +46,9 @@ class Contender:
         if self.by_hand and workload.name == "hybrid":  # Its convolution would mix the rows.
             return False
         if self.cold:
-            return workload.name in ("sft", "mpt", "moe", "oss", "hybrid")
+            return workload.name in ("sft", "mpt", "moe", "moe-sft", "oss", "hybrid")
+        if self.recompute == "mlp":
+            return workload.name == "dropout"
         return workload.tight if self.recompute else workload.padded or not self.by_hand
 
     def obstacle(self, model_type: str, on_gpu: bool) -> str | None:
@@ -191,6 +193,7 @@ CONTENDERS = {
         Contender("liger-x16-unpadded", "Liger-Kernel x16, unpadded by hand", "liger", False, True, 16),
         Contender("ours-cold", "ours, empty Triton cache", "ours", our_optimizer=True, cold=True),
         Contender("ours-full", 'ours, recompute="full"', "ours", our_optimizer=True, recompute="full"),
+        Contender("ours-mlp", 'ours, recompute="mlp"', "ours", our_optimizer=True, recompute="mlp"),
         Contender("ours-torch", "ours, torch's AdamW", "ours"),
         Contender("ours", "ours", "ours", our_optimizer=True),
         Contender("torchao", "torchao's float8, torch.compile", "compile", fp8=True),
