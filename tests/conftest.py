@@ -48,7 +48,7 @@ def launches(monkeypatch):
 @pytest.fixture
 def readouts(monkeypatch):
     """Our own waits for the device so far. torch's debug mode for syncs does not see them."""
-    from liger_lightning._transfers import Readout
+    from liger_lightning._compat.transfers import Readout
 
     waits, wait = [], Readout.tensor
     monkeypatch.setattr(Readout, "tensor", lambda self: waits.append(self) or wait(self))

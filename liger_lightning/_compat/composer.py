@@ -9,7 +9,7 @@ import torch
 from composer import Callback, Engine, Event, Trainer, devices
 from composer.loggers import LoggerDestination
 
-from .._transfers import Readout, send
+from .transfers import Readout, send
 
 # The attributes by which a user tells Composer how to shard and checkpoint a module.
 WRAP_MARK, CHECKPOINT_MARK = "_fsdp_wrap", "_activation_checkpointing"

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from .._install import install_command
+from .._compat.extras import install_command
 
 if find_spec("composer") is None:
     raise ImportError(f"liger_lightning.composer needs Composer. Run: {install_command('composer')}")

@@ -9,8 +9,8 @@ from composer.loggers import Logger
 from composer.models import HuggingFaceModel
 from composer.utils import dist
 
-from .. import sharding
-from .._wrappers import uncompiled
+from .. import distributed
+from .._compat.wrappers import uncompiled
 from ..rewrite.options import Options, takes_options
 from ..rewrite.session import Session, SessionOwner
 from . import _metrics, _own_loss, _sharding
@@ -57,7 +57,7 @@ class Liger(SessionOwner, Algorithm):
             return
         if event == Event.INIT:
             _sharding.prepare(state)
-            self._finds_unused = state.fsdp_config is None and sharding.should_find_unused(state.model)
+            self._finds_unused = state.fsdp_config is None and distributed.should_find_unused(state.model)
         # A later algorithm may have swapped modules since INIT.
         model = uncompiled(state.model)
         model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model

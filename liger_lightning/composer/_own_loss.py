@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .._compat.tensors import version_of
-from .._wrappers import unwrapped
+from .._compat.wrappers import unwrapped
 from ..rewrite.head.deferral import predicts_next_token
 from ..rewrite.model import FusedModel
 from ..rewrite.patch import patch_of

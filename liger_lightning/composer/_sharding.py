@@ -8,7 +8,7 @@ from composer.core import State
 from composer.utils import dist
 from torch import nn
 
-from .. import sharding
+from .. import distributed
 from .._compat.composer import CHECKPOINT_MARK, WRAP_MARK
 
 
@@ -33,14 +33,14 @@ def prepare(state: State) -> None:
         )
     child: Any
     for child in state.model.children():
-        lists = sharding.layer_lists(child)
+        lists = distributed.layer_lists(child)
         if not lists:
             continue
         layers = {layer for members in lists for layer in members}
         for name, mark, function in (
-            ("fsdp_wrap_fn", WRAP_MARK, partial(_is_unit, set(sharding.units(child)), lists)),
+            ("fsdp_wrap_fn", WRAP_MARK, partial(_is_unit, set(distributed.units(child)), lists)),
             ("activation_checkpointing_fn", CHECKPOINT_MARK, partial(_is_among, layers)),
-            ("param_init_fn", "param_init_fn", sharding.MetaInit(child)),
+            ("param_init_fn", "param_init_fn", distributed.MetaInit(child)),
         ):
             # Marks inside the layers say that the user has chosen. One on the head or the root only adds.
             chosen = any(hasattr(module, mark) for layer in layers for module in layer.modules())

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._transfers import send
+from .._compat.transfers import send
 from .launch import ceil_div, launch, program_index
 
 CHUNK = 16384

@@ -4,7 +4,7 @@ import warnings
 from functools import partial
 from typing import Any
 
-from .. import sharding
+from .. import distributed
 from .._compat.lightning import ddp_options
 from ..rewrite.session import SessionOwner
 from ._namespace import Callback
@@ -15,7 +15,7 @@ _USERS_CHOICE = {"find_unused_parameters", "static_graph"}
 def _configure_ddp(strategy: Any, options: dict[str, Any]) -> None:
     """DDP fails on a trained tower that a step leaves out, unless it is told to look for such weights."""
     del strategy.configure_ddp
-    if sharding.should_find_unused(strategy.lightning_module):
+    if distributed.should_find_unused(strategy.lightning_module):
         options["find_unused_parameters"] = True
     strategy.configure_ddp()
 

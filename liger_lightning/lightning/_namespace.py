@@ -8,7 +8,7 @@ import importlib
 import importlib.util
 from typing import Any
 
-from .._install import install_command
+from .._compat.extras import install_command
 
 _NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 

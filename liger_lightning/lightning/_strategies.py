@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from .. import sharding
+from .. import distributed
 from .._compat.lightning import WrapsModel
 from .._compat.modules import is_fsdp_unit
 from ._namespace import _NAMESPACES
@@ -32,7 +32,7 @@ def fsdp_strategy(
     """
     for name, value, choices in (
         ("version", version, (1, 2)),
-        ("sharding_strategy", sharding_strategy, sharding.STRATEGIES),
+        ("sharding_strategy", sharding_strategy, distributed.STRATEGIES),
         ("activation_checkpointing", activation_checkpointing, (False, True)),
         ("state_dict_type", state_dict_type, ("full", "sharded")),
     ):
@@ -68,7 +68,7 @@ def _strategies_for(module: nn.Module) -> Any:
 
 def _mesh(strategy: Any) -> Any:
     hybrid = strategy._kind == "HYBRID_SHARD"
-    return sharding.device_mesh(
+    return distributed.device_mesh(
         strategy.root_device, strategy.num_processes if hybrid else strategy.world_size
     )
 
@@ -79,7 +79,7 @@ def _require_layers(module: nn.Module) -> None:
             "fsdp_strategy got a module that is already sharded. "
             "Build a new one, or use Lightning's own strategy."
         )
-    if not sharding.layer_lists(module):
+    if not distributed.layer_lists(module):
         raise ValueError(
             "fsdp_strategy found no Hugging Face model with a list of layers in the LightningModule. "
             "Build it in __init__ or configure_model, or use Lightning's own strategy."
@@ -97,10 +97,12 @@ class _Version1(WrapsModel):
             return self._wrapped
         _require_layers(model)
         if self._checkpoints_layers:
-            sharding.checkpoint_layers(model)
-        mesh, units = _mesh(self), set(sharding.units(model))
+            distributed.checkpoint_layers(model)
+        mesh, units = _mesh(self), set(distributed.units(model))
         self.kwargs["auto_wrap_policy"] = CustomPolicy(units.__contains__)
-        self.kwargs["param_init_fn"] = partial(sharding.MetaInit(model).materialize, device=self.root_device)
+        self.kwargs["param_init_fn"] = partial(
+            distributed.MetaInit(model).materialize, device=self.root_device
+        )
         self.kwargs.setdefault("sync_module_states", self.root_device.type != "cpu")
         kind = self._kind
         if kind == "HYBRID_SHARD" and mesh.ndim == 1:
@@ -144,11 +146,11 @@ class _Version2:
         _require_layers(module)
         self.precision_plugin.convert_module(module)
         if self._checkpoints_layers:
-            sharding.checkpoint_layers(module)
+            distributed.checkpoint_layers(module)
         half = _HALF_DTYPES.get(self.precision_plugin.precision)
         policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
         # The LightningModule is the root, or weights outside the Hugging Face model would never be averaged.
-        sharding.shard(
+        distributed.shard(
             module, _mesh(self), self.root_device, reshard=self._kind != "SHARD_GRAD_OP", mp_policy=policy
         )
         for step in _STEPS:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._transfers import Readout, send
+from .._compat.transfers import Readout, send
 
 Table = dict[str, list[float]]
 """For each name, its value on every rank."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._transfers import Readout
+from .._compat.transfers import Readout
 from .gradients import GradientNorms
 from .models import local, parameters_of
 

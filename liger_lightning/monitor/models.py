@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._compat.training import sparse_values
-from .._wrappers import local_part, plain_name
+from .._compat.wrappers import local_part, plain_name
 
 _NOT_CAUSAL = re.compile(r"For(MaskedLM|TokenClassification|SequenceClassification|QuestionAnswering)")
 

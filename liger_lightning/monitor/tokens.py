@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._host_copies import on_host
-from .._transfers import send
+from .._compat.host_copies import on_host
+from .._compat.transfers import send
 
 IGNORED_LABEL = -100
 _DEVICE_COUNTS = ("real", "supervised", "pairs", "window_pairs", "unsupervised_batches")

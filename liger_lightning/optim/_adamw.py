@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._wrappers import local_part
+from .._compat.wrappers import local_part
 from ..ops._backend import KERNEL_DTYPES, Backend, use_triton
 from ._plain import Plain, Slot
 from ._shards import (

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._compat.distributed import flat_shard_owners
 from .._compat.modules import is_flattened
-from .._wrappers import local_part
+from .._compat.wrappers import local_part
 
 
 def dtensor_types() -> tuple[type, ...]:

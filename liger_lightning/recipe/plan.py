@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._install import install_command
+from .._compat.extras import install_command
 from ..ops._fp8 import require_card
 from ..rewrite.options import Options
 from .batching import Batching

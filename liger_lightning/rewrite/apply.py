@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._wrappers import plain_name, unwrapped
+from .._compat.wrappers import plain_name, unwrapped
 from ..ops._backend import resolve
 from . import hub_kernels, patch
 from . import model as language_model

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.modules import FLAT_PARAMETER, hooks_of, parameters_of
-from .._wrappers import unwrapped
+from .._compat.wrappers import unwrapped
 from ..ops._precision import matmul_dtype
 from .hooks import any_must_run
 from .ledger import Ledger

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._compat.modules import children_of, hooks_of, is_fsdp_unit
 from .._compat.tensors import BUILT_IN_SDPA, not_compiled
-from .._wrappers import unwrapped
+from .._compat.wrappers import unwrapped
 from .batch import layout, offload, recompute
 from .batch.backbone import BackboneCall, BackbonePlan, layers_at, run_unpacked
 from .batch.calls import Arguments, parameter_names

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .._compat.modules import flattened_shapes, whole_shape
-from .._wrappers import unwrapped
+from .._compat.wrappers import unwrapped
 from .batch.calls import Arguments
 from .ledger import Ledger
 from .patch import foreign_patch, install, original

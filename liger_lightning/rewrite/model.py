@@ -8,8 +8,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._compat.host_copies import on_host
 from .._compat.tensors import not_compiled
-from .._host_copies import on_host
 from .batch.calls import Arguments, parameter_names
 from .batch.intent import NO_LABELS, Intent, asks_for, current_intent, inputs_of, is_cached, survey_if_plain
 from .head import deferral

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._wrappers import unwrapped
+from .._compat.wrappers import unwrapped
 from ..ops._backend import resolve
 from .apply import rewrite
 from .backbone import FusedBackbone

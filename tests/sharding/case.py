@@ -15,7 +15,7 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from liger_lightning._wrappers import plain_name
+from liger_lightning._compat.wrappers import plain_name
 from liger_lightning.kernels import launch
 from liger_lightning.optim import AdamW
 from liger_lightning.rewrite import session

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import liger_lightning
-from liger_lightning import sharding
+from liger_lightning import distributed
 from tests.models import assert_same, loss_and_gradients
 from tests.sharding.case import Case, steps
 
@@ -16,7 +16,7 @@ def split(model):
     plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
     plan |= {"self_attn.o_proj": RowwiseParallel(), "mlp.down_proj": RowwiseParallel()}
     plan |= {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel()}
-    mesh = sharding.device_mesh(torch.device("cpu"), 2)
+    mesh = distributed.device_mesh(torch.device("cpu"), 2)
     for layer in model.model.layers:
         parallelize_module(layer, mesh, plan)
     parallelize_module(model, mesh, {"lm_head": ColwiseParallel(output_layouts=Replicate())})

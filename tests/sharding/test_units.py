@@ -3,7 +3,7 @@ import torch
 import transformers
 from torch import nn
 
-from liger_lightning import sharding
+from liger_lightning import distributed
 from tests.models import BEFORE_5, tiny
 from tests.sharding.case import Case
 
@@ -17,16 +17,16 @@ def test_layers_that_share_a_weight_stay_in_the_root():
     model = tiny(num_hidden_layers=3)
     holder = nn.ModuleDict({"model": model, "heads": nn.ModuleList([nn.Sequential(nn.Linear(2, 2))])})
     layers = model.model.layers
-    assert sharding.units(holder) == list(layers)
+    assert distributed.units(holder) == list(layers)
     layers[2].mlp.up_proj.weight = layers[0].mlp.up_proj.weight
-    assert sharding.units(holder) == [layers[1]]
+    assert distributed.units(holder) == [layers[1]]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mpt"])
 def test_meta_init_keeps_ties_and_rebuilds_buffers(family):
     real = tiny(family, tie_word_embeddings=True).cpu()
     model = on_meta(real)
-    init = sharding.MetaInit(model)
+    init = distributed.MetaInit(model)
     for module in model.modules():
         init.materialize(module, torch.device("cpu"))
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
@@ -40,7 +40,7 @@ def test_a_weight_that_nothing_initialises_is_an_error():
     module = nn.Module()
     module.gain = nn.Parameter(torch.empty(3, device="meta"))
     with pytest.raises(ValueError, match=r"Module\.gain"):
-        sharding.MetaInit(module).materialize(module, torch.device("cpu"))
+        distributed.MetaInit(module).materialize(module, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("namespace", ["lightning.pytorch", "pytorch_lightning"])
@@ -61,13 +61,15 @@ def test_the_strategy_comes_from_the_modules_namespace(namespace):
 def test_ddp_looks_for_unused_weights_only_where_some_may_be():
     model = Case("ddp", "gemma3").whole_model()
     towers = {x for name, x in model.named_parameters() if "vision" in name or "projector" in name}
-    assert sharding.tower_weights(torch.nn.ModuleList([model])) == towers
-    assert sharding.should_find_unused(model) and not sharding.should_find_unused(Case("ddp").whole_model())
+    assert distributed.tower_weights(torch.nn.ModuleList([model])) == towers
+    assert distributed.should_find_unused(model) and not distributed.should_find_unused(
+        Case("ddp").whole_model()
+    )
     for reenters in (True, False):  # DDP would fail on the first kind, in a script that works without.
         model.gradient_checkpointing_enable({"use_reentrant": reenters})
-        assert sharding.should_find_unused(model) != reenters
+        assert distributed.should_find_unused(model) != reenters
     for weight in towers:
         weight.requires_grad_(False)
-    assert not sharding.should_find_unused(model)
+    assert not distributed.should_find_unused(model)
     model.experts = torch.nn.ModuleList([torch.nn.Linear(1, 1)])  # As in remote code.
-    assert sharding.should_find_unused(model)
+    assert distributed.should_find_unused(model)

@@ -9,7 +9,7 @@ from composer.metrics import LanguageCrossEntropy
 from composer.models import HuggingFaceModel
 from composer.utils import FSDP2Config
 
-from liger_lightning import sharding
+from liger_lightning import distributed
 from liger_lightning.composer import Liger
 from tests.accuracy import DEVICE
 from tests.sharding.case import (
@@ -55,7 +55,7 @@ def parallelism(case):
     if case.engine == "ddp":
         return None
     if case.engine == "fsdp2":
-        mesh = sharding.device_mesh(torch.device(DEVICE), 2)
+        mesh = distributed.device_mesh(torch.device(DEVICE), 2)
         return {"fsdp": FSDP2Config(mesh, case.reshard, activation_checkpointing=bool(case.checkpointing))}
     return {
         "fsdp": {
@@ -101,7 +101,7 @@ def train(case, metrics=None, wrapper=Finetuner):
     torch.backends.cuda.matmul.allow_tf32 = False  # Composer's FSDP2 wrap turns it on again.
     try:
         if case.engine == "fsdp2":
-            sharding.mend_averaging(model, config["fsdp"].device_mesh)
+            distributed.fix_gloo_reduce_avg(model, config["fsdp"].device_mesh)
         start = gathered(case, model.model)
         trainer.fit()
     finally:

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import CustomPolicy
 
 import liger_lightning
-from liger_lightning import sharding
+from liger_lightning import distributed
 from liger_lightning.lightning import Liger, fsdp_strategy
 from tests.accuracy import DEVICE
 from tests.sharding.case import Case, bf16_cases, common_cases, gathered, judge, own_rows, steps, targets
@@ -46,11 +46,11 @@ class Finetuner(pl.LightningModule):
 
 class ShardedByItsUser(Finetuner):
     def configure_model(self):
-        mesh = sharding.device_mesh(torch.device(DEVICE), 2)
+        mesh = distributed.device_mesh(torch.device(DEVICE), 2)
         policy = MixedPrecisionPolicy(torch.bfloat16 if self.case.bf16 else None, torch.float32)
         for unit in (*self.model.model.layers, self.model.lm_head, self.model):
             fully_shard(unit, mesh=mesh, reshard_after_forward=self.case.reshard, mp_policy=policy)
-        sharding.mend_averaging(self.model, mesh)
+        distributed.fix_gloo_reduce_avg(self.model, mesh)
 
 
 class FSDPOnAnyDevice(pl.strategies.FSDPStrategy):

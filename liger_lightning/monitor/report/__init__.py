@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..._install import install_command
+from ..._compat.extras import install_command
 from .runs import read_runs
 from .summary import terminal_summary
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from safetensors.torch import save_file
 
-from ... import sharding
+from ... import distributed
 from ...rewrite.fp8.choice import without_fp8
 from ..data.feed import Feed
 from ..errors import RecipeError, first_line
@@ -95,7 +95,7 @@ class Exporter:
         blueprint, plain = self._blueprint, plain_skeleton(self._blueprint)
         base, trained = blueprint.base_skeleton, self._trainee.shapes
         prefix = self._prefix + ("" if base is blueprint.skeleton else "base_model.model.")
-        layers = set(sharding.units(plain))
+        layers = set(distributed.units(plain))
         paths = [f"{prefix}{path}." for path, module in plain.named_modules() if module in layers]
         groups: dict[str, list[str]] = {path: [] for path in ["", *paths]}
         for name in filter(lambda name: name.startswith(prefix), trained):

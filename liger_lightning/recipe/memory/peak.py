@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ... import sharding
+from ... import distributed
 from ...block import memory as block
 from ...block.call import keeps_attention
 from ...ops._chunked_head import FEW_CHUNKS, KERNEL_CHUNK_BYTES, most_rows
@@ -77,7 +77,7 @@ def estimate(step: Step) -> Estimate:
     weights = _bytes(step.trainee.parameters()) - _saved_by_packing(step.model)
     if step.beside:
         weights += _bytes(step.beside.skeleton.parameters()) - _saved_by_packing(step.beside)
-    idle = sharding.tower_weights(step.trainee)  # Recipes train on text.
+    idle = distributed.tower_weights(step.trainee)  # Recipes train on text.
     trained = [weight for weight in step.trainee.parameters() if weight.requires_grad]
     reached = [weight for weight in trained if weight not in idle]
     gradients = _bytes(reached)
@@ -178,7 +178,7 @@ def _sharded(step: Step, whole: Estimate, working: int) -> Estimate:
     config, skeleton = step.fsdp, step.model.skeleton
     assert config
     size = 4 if config.mixed_precision == "FULL" else step.work
-    layers = [sum(p.numel() for p in unit.parameters()) for unit in sharding.units(skeleton)] or [0]
+    layers = [sum(p.numel() for p in unit.parameters()) for unit in distributed.units(skeleton)] or [0]
     root = sum(p.numel() for p in skeleton.parameters()) - sum(layers)
     held = sum(layers) if config.sharding_strategy == "SHARD_GRAD_OP" else 2 * max(layers)
     # A unit's gradients are made whole, then copied into the buffer that is reduced.

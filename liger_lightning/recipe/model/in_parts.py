@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import sharding
+from ... import distributed
 from ..storage.pieces import OnDisk, whole
 from . import models
 from .blueprint import Blueprint
@@ -88,7 +88,7 @@ def _first_missing(sources: dict[str, OnDisk | None]) -> str | None:
 
 def _read_all_but_layers(base: Any, sources: dict[str, Any]) -> dict[nn.Parameter, str]:
     """The rest is FSDP's root unit, which each rank holds whole in every step. Returns the placeholders."""
-    in_layers = {weight for layer in sharding.units(base) for weight in layer.parameters()}
+    in_layers = {weight for layer in distributed.units(base) for weight in layer.parameters()}
     waiting, tensors = {}, base.state_dict(keep_vars=True)
     for name, source in sources.items():
         old = tensors[name]
@@ -96,7 +96,7 @@ def _read_all_but_layers(base: Any, sources: dict[str, Any]) -> dict[nn.Paramete
             old.copy_(whole(source))
             continue
         is_waiting = old in in_layers
-        value = sharding.placeholder(old) if is_waiting else whole(source).to(old.dtype, copy=True)
+        value = distributed.placeholder(old) if is_waiting else whole(source).to(old.dtype, copy=True)
         torch.utils.swap_tensors(old, nn.Parameter(value, old.requires_grad))
         if is_waiting:
             waiting[old] = name

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ... import sharding
-from ..._wrappers import local_part, plain_name, unwrapped
+from ... import distributed
+from ..._compat.wrappers import local_part, plain_name, unwrapped
 from ..storage.pieces import Piece, run_of, whole
 from ..storage.reading import fitting_weights
 from . import four_bit
@@ -25,16 +25,16 @@ def _shard(model: nn.Module, placement: Placement) -> nn.Module:
     config, device, gathered = placement.fsdp, placement.ranks.device, placement.gathered_dtype
     assert config
     mesh, reshard = (
-        sharding.device_mesh(device, placement.shards),
+        distributed.device_mesh(device, placement.shards),
         config.sharding_strategy != "SHARD_GRAD_OP",
     )
     reduced = gathered and (gathered if config.mixed_precision == "PURE" else torch.float32)
     if config.version == 2:
-        sharding.shard(
+        distributed.shard(
             model, mesh, device, reshard=reshard, mp_policy=MixedPrecisionPolicy(gathered, reduced)
         )
         return model
-    return sharding.shard_flat(
+    return distributed.shard_flat(
         model,
         mesh,
         device,

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from ... import sharding
-from ..._install import install_command
+from ... import distributed
+from ..._compat.extras import install_command
 from ..config.parse import Notices
 from ..config.schema import Model
 from ..errors import RecipeError, require
@@ -74,7 +74,9 @@ def layers_to_pack(base: Any, model: Model, config: Any) -> tuple[str, ...]:
     kept = {weight for module in whole for weight in module.parameters()}
     skipped = stored_settings(config).get("llm_int8_skip_modules") if is_stored_packed(config) else None
     if not is_stored_packed(config):
-        kept |= sharding.tower_weights(base)  # Text never reaches them, so the export has them as they were.
+        kept |= distributed.tower_weights(
+            base
+        )  # Text never reaches them, so the export has them as they were.
     names = tuple(
         name
         for name, layer in layers.items()

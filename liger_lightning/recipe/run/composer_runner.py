@@ -10,9 +10,9 @@ from composer import Algorithm, Callback, DataSpec, Evaluator, Event, Logger, St
 from composer.loggers import LoggerDestination
 
 from ... import composer as adapter
-from ... import sharding
+from ... import distributed
 from ..._compat.composer import UnwaitingTrainer, drop_exit_hook, unwaiting_device
-from ..._host_copies import send_batch
+from ..._compat.host_copies import send_batch
 from ..data.feed import Batch, split_batch
 from .batches import Batches
 from .session import Session
@@ -119,7 +119,7 @@ def fit(session: Session) -> None:
     if plan.liger is not None:
         session.liger = adapter.Liger(**plan.liger)
         algorithms.append(session.liger)
-    elif sharding.should_find_unused(session.model):
+    elif distributed.should_find_unused(session.model):
         algorithms.append(_FindsUnused())
     batches = Batches(
         lambda index: plan.train.collate(plan.batching.own(plan.batching.step_rows(done + index + 1))),

@@ -10,10 +10,10 @@ from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
+from ... import distributed
 from ... import lightning as adapter
-from ... import sharding
+from ..._compat.host_copies import send_batch
 from ..._compat.lightning import set_steps_done
-from ..._host_copies import send_batch
 from ..data.feed import Batch
 from .batches import Batches
 from .session import Session
@@ -156,7 +156,7 @@ def fit(session: Session) -> None:
         num_nodes=plan.ranks.count // plan.ranks.local_count,
         strategy=_AlreadySharded()
         if plan.placement.is_sharded
-        else DDPStrategy(find_unused_parameters=sharding.should_find_unused(session.model))
+        else DDPStrategy(find_unused_parameters=distributed.should_find_unused(session.model))
         if plan.ranks.is_grouped
         else "auto",
         # Weights first gathered in that mode could never be trained.

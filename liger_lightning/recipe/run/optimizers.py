@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.optimization import Adafactor
 
-from ..._wrappers import local_part
+from ..._compat.wrappers import local_part
 from ...optim import AdamW
 from ...optim._shards import gradient_norm
 from ..config.schema import Clipping, Optimizer

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._transfers import Readout
+from ..._compat.transfers import Readout
 from ..data.feed import Batch
 from ..errors import RecipeError, first_line
 from ..export.companions import generation_config

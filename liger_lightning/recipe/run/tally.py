@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._transfers import Readout
+from ..._compat.transfers import Readout
 from ..ranks import Ranks
 
 

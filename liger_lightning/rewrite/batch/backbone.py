@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat.modules import children_of
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from ..patch import original
 from ..probing.probe import Declined
 from .calls import Arguments, Proxy, map_tensors, viewed, with_first

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from ..._compat.modules import children_of
 from ..._compat.tensors import not_compiled
 from ..._compat.transformers import checkpoint_function
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from ..patch import original
 from ..recognise.blocks import BlockPattern
 from .calls import Arguments, Proxy, as_result, first_of, viewed, with_first

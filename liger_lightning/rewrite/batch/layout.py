@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._compat.tensors import reshaped_apart
-from ..._transfers import send
+from ..._compat.transfers import send
 from ...ops._attention import Segments
 from ...ops._rows import place_rows, take_rows
 from .survey import Survey

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._transfers import send
+from ..._compat.transfers import send
 from .survey import Survey
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._wrappers import local_part
+from ..._compat.wrappers import local_part
 from ...block import memory
 from ...block.call import LEVELS, keeps_attention
 from ...ops._chunked_head import KERNEL_CHUNK_BYTES

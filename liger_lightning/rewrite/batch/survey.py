@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._transfers import Readout
+from ..._compat.transfers import Readout
 
 Flags = NDArray[np.bool_]
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from ..._compat.modules import flattened_shapes, whole_shape
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from ...block import memory
 from ..probing import stand_in
 from ..recognise import delta_rule, experts, mlp

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..._compat.modules import is_fsdp_unit
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from ...ops._fp8 import require_card
 from ..backbone import FusedBackbone
 from ..batch.backbone import layers_at

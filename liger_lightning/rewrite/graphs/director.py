@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._compat.graphs import is_observed
 from ..._compat.modules import is_fsdp_unit
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from ...ops._backend import resolve
 from ...ops._precision import matmul_dtype
 from ..batch.backbone import BackboneCall

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._compat.modules import children_of
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from ...block.linear import Dense
 from ...block.lora import Lora
 from ...ops._precision import matmul_dtype

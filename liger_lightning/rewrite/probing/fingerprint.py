@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..._compat.modules import CHILDREN, HOOKS, buffers_of, children_of, is_bookkeeping, whole_shape
 from ..._compat.transformers import IMPLEMENTATIONS
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from ..patch import foreign_patch
 from .code import Code, class_of, code_of, held_code, is_config
 from .probe import Declined, sandbox

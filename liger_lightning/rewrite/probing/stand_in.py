@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..._compat import modules as insides
 from ..._compat.modules import buffers_of, children_of, parameters_of
 from ..._compat.transformers import run_on_a_cpu
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from .code import class_of, is_config
 from .probe import Declined, sandbox
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._compat.modules import children_of
 from ..._compat.transformers import is_two_way_under_flash, unknown_attention
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from ..batch.backbone import BackbonePlan, layers_at, map_output, run_laid_out
 from ..batch.calls import Arguments, first_of, parameter_names, tensors_in, with_first
 from ..batch.layer import LayerPlan

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat.modules import children_of
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from ...block.branch import Branch
 from ...block.function import block
 from ..batch.calls import Arguments

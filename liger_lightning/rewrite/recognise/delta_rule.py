@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._compat.modules import children_of, parameters_of
 from ..._compat.optional_kernels import in_pytorch
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from ...block.delta_rule import DeltaRule
 from ...block.gate import Gate
 from ...ops._activation import KINDS

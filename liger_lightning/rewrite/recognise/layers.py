@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat.modules import children_of
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from ..batch.calls import first_of
 from ..batch.layer import LayerPlan
 from ..batch.mixers import Mixer, OurAttention, OurDeltaRule, PaddedView

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from ..._compat.modules import children_of
-from ..._wrappers import unwrapped
+from ..._compat.wrappers import unwrapped
 from ...block.mlp import Mlp
 from ...ops._activation import KINDS, activate, definition
 from ..hooks import can_bypass

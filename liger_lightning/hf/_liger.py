@@ -1,4 +1,4 @@
-"""The `Liger` callback and the monitors for transformers' Trainer, and so for trainers built on it."""
+"""The `Liger` callback."""
 
 import sys
 from typing import Any
@@ -6,15 +6,12 @@ from typing import Any
 import torch.nn.functional as F
 from transformers import TrainerCallback
 
-from ._compat.modules import hooks_of
-from ._hf_monitors import MemoryMonitor, ThroughputMonitor, TrainingGuard
-from .rewrite.backbone import FusedBackbone
-from .rewrite.batch.calls import Arguments
-from .rewrite.model import FusedModel
-from .rewrite.patch import rewrite_of
-from .rewrite.session import Session, SessionOwner
-
-__all__ = ["Liger", "MemoryMonitor", "ThroughputMonitor", "TrainingGuard"]
+from .._compat.modules import hooks_of
+from ..rewrite.backbone import FusedBackbone
+from ..rewrite.batch.calls import Arguments
+from ..rewrite.model import FusedModel
+from ..rewrite.patch import rewrite_of
+from ..rewrite.session import Session, SessionOwner
 
 
 def _lay_out_for_trl(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

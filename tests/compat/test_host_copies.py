@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from liger_lightning import _host_copies, apply
-from liger_lightning._host_copies import on_host, send_batch
+from liger_lightning import apply
+from liger_lightning._compat import host_copies
+from liger_lightning._compat.host_copies import on_host, send_batch
 from liger_lightning.monitor.tokens import TokenCounter
 from tests.accuracy import DEVICE
 from tests.models import assert_same, batch, loss_and_gradients, pair, tiny
@@ -11,7 +12,7 @@ from tests.models import assert_same, batch, loss_and_gradients, pair, tiny
 @pytest.fixture(autouse=True)
 def the_cpu_copies_too(monkeypatch):
     if DEVICE == "cpu":
-        monkeypatch.setattr(_host_copies, "send", lambda x, device: x.clone())
+        monkeypatch.setattr(host_copies, "send", lambda x, device: x.clone())
 
 
 def sent(inputs):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._compat.tensors import version_of
-from ._transfers import send
+from .tensors import version_of
+from .transfers import send
 
 _MARK = "_liger_on_host"
 

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 from transformers import TrainerCallback
 
-from ._compat.hf_trainer import calling_trainer
-from .monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
-from .monitor.instrument import Run
-from .monitor.observer import Observer
+from .._compat.hf_trainer import calling_trainer
+from ..monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
+from ..monitor.instrument import Run
+from ..monitor.observer import Observer
 
 
 class _Hooks(Monitor, TrainerCallback):

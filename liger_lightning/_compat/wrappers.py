@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._compat.modules import children_of
+from .modules import children_of
 
 _WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _COMPILED_CHILD = "_orig_mod"

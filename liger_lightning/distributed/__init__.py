@@ -1,0 +1,22 @@
+"""What training on several ranks needs under any trainer. These names are private to the package."""
+
+from .fsdp import STRATEGIES, checkpoint_layers, fix_gloo_reduce_avg, shard, shard_flat
+from .mesh import device_mesh
+from .meta_init import MetaInit, placeholder
+from .plan import layer_lists, units
+from .unused_weights import should_find_unused, tower_weights
+
+__all__ = [
+    "STRATEGIES",
+    "MetaInit",
+    "checkpoint_layers",
+    "device_mesh",
+    "fix_gloo_reduce_avg",
+    "layer_lists",
+    "placeholder",
+    "shard",
+    "shard_flat",
+    "should_find_unused",
+    "tower_weights",
+    "units",
+]

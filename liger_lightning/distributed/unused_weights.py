@@ -1,0 +1,41 @@
+"""Finds the weights that a step may leave out, which DDP must not wait for."""
+
+from typing import Any
+
+from torch import nn
+
+from .._compat.transformers import checkpoint_function
+
+
+def tower_weights(root: nn.Module) -> set[nn.Parameter]:
+    """Those that text never reaches: all of a wrapper's but its language model's and its head's."""
+    wrapper: Any = root
+    if not hasattr(type(root), "get_input_embeddings"):
+        return {weight for child in root.children() for weight in tower_weights(child)}
+    config = getattr(wrapper, "config", None)
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
+    if type(text) is type(config) or getattr(config, "is_encoder_decoder", False):
+        return set()
+    parts = [module for module in root.modules() if type(vars(module).get("config")) is type(text)]
+    if not parts:
+        return set()
+    parts += filter(None, [wrapper.get_input_embeddings(), wrapper.get_output_embeddings()])
+    return set(root.parameters()) - {weight for part in parts for weight in part.parameters()}
+
+
+def should_find_unused(root: nn.Module) -> bool:
+    """Whether DDP must look for weights that a step leaves out: a tower's, or those of an idle expert."""
+    optional = tower_weights(root)
+    for name, module in root.named_modules():
+        if isinstance(module, nn.ModuleList | nn.ModuleDict) and name.endswith("experts"):
+            optional.update(module.parameters())
+        if getattr(module, "gradient_checkpointing", False) and _reenters(module):
+            return False  # DDP cannot look through that kind of checkpoint, and fails if it is told to.
+    return any(weight.requires_grad for weight in optional)
+
+
+def _reenters(module: nn.Module) -> bool:
+    try:
+        return bool(checkpoint_function(module).keywords.get("use_reentrant", True))  # type: ignore[attr-defined]
+    except AttributeError:  # Remote code calls `checkpoint` itself, with torch's default.
+        return True

@@ -1,0 +1,7 @@
+"""The `Liger` callback and the monitors for transformers' Trainer, and so for trainers built on it."""
+
+from ._liger import Liger
+from ._liger import _lay_out_for_trl as _lay_out_for_trl  # Stored pickles name this hook here.
+from ._monitors import MemoryMonitor, ThroughputMonitor, TrainingGuard
+
+__all__ = ["Liger", "MemoryMonitor", "ThroughputMonitor", "TrainingGuard"]
