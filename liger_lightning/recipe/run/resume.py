@@ -53,6 +53,8 @@ def read_progress(plan: Plan, own_checkpoint: Path | None) -> dict[str, Any] | N
     state = read_own(path, plan.ranks, trusted=recipe.load_trusted and own_checkpoint is None)
     current = signature(plan)
     del current["reading"]
+    if state["frozen"].get("model"):  # The base may have moved, since its frozen weights are compared.
+        current["model"][0] = state["signature"]["model"][0]
     if resuming.is_reread(state["signature"], current, plan.train):
         del current["train_loader"]
         if plan.ranks.is_main:
