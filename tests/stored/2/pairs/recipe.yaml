@@ -1,0 +1,83 @@
+# Resolved by liger-lightning. Tokens and keys are left out.
+format_version: 1
+trainer: lightning
+run_name: pairs
+run_dir: pairs
+seed: 17
+max_seq_len: 96
+model:
+  name: hf_causal_lm
+  pretrained_model_name_or_path: base
+  pretrained: true
+  config_overrides: {}
+  peft_config:
+    r: 2
+    lora_alpha: 4
+    target_modules:
+    - q_proj
+    - v_proj
+    - down_proj
+  master_weights_dtype: float32
+  load_in_4bit: false
+  allow_embedding_resizing: false
+  trust_remote_code: false
+tokenizer:
+  name: tokenizer
+  kwargs: {}
+train_loader:
+  name: finetuning
+  dataset:
+    hf_name: pairs.jsonl
+    hf_kwargs: {}
+    chat_template: false
+    mix: []
+    max_seq_len: 96
+    shuffle: true
+    target_prompts: none
+    target_responses: last
+    overflow: truncate
+  drop_last: false
+objective:
+  name: dpo
+  reference: adapters_off
+optimizer:
+  name: decoupled_adamw
+  lr: 0.05
+  weight_decay: 0.0
+scheduler:
+  name: constant
+algorithms:
+  liger: {}
+  gradient_clipping: false
+  neftune: false
+max_duration: 4ba
+global_train_batch_size: 2
+device_train_microbatch_size: 1
+precision: fp32
+dist_timeout: 600.0
+eval_interval: 1ep
+eval_first: false
+eval_subset_num_batches: -1
+progress_bar: false
+log_to_console: false
+console_log_interval: 1ba
+callbacks:
+  speed_monitor: {}
+  memory_monitor: {}
+  training_guard: {}
+  runtime_estimator: false
+  lr_monitor: false
+  hf_checkpointer:
+    overwrite: false
+  early_stopper: false
+  generate_callback: false
+loggers:
+  tensorboard: false
+  wandb: false
+  mlflow: false
+save_interval: 2ba
+save_num_checkpoints_to_keep: -1
+save_overwrite: false
+autoresume: true
+load_weights_only: false
+load_trusted: false
