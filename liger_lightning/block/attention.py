@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ..ops._self_attention import Heads
 from .branch import Core
-from .call import LONG, Call, keeps_attention
-from .gate import Gate
+from .context import LONG, BlockContext, keeps_attention
+from .gate import OutputGate
 from .norm import BlockNorm, NormSaved
 from .record import Record
 
-GATE = Gate("sigmoid")
+GATE = OutputGate("sigmoid")
 
 
 @dataclass
@@ -47,53 +47,53 @@ class Attention(Core):
         return x.flatten(1) if self.wide_norms else x
 
     def forward(
-        self, call: Call, parts: list[Tensor], wants_output: bool, kept: Any
+        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: Any
     ) -> tuple[Tensor, AttentionSaved]:
-        assert call.segments is not None
+        assert context.segments is not None
         heads, norms = self.heads, None
         q, k, v, *gates = heads.split(parts)
         if self.norms:
-            normed_q, q_saved = self.norms[0].forward(call, self._rows(q))
-            normed_k, k_saved = self.norms[1].forward(call, self._rows(k))
+            normed_q, q_saved = self.norms[0].forward(context, self._rows(q))
+            normed_k, k_saved = self.norms[1].forward(context, self._rows(k))
             q, k, norms = normed_q.view_as(q), normed_k.view_as(k), [q_saved, k_saved]
-        if call.angles is not None:
-            q, k = call.steps.rotate(q, k, call.angles, False)
+        if context.rope is not None:
+            q, k = context.steps.rotate(q, k, context.rope, False)
             v = v.contiguous()  # As a view, it would keep the unrotated q and k alive.
-        mixed, lse = kept or heads.forward(q, k, v, self.sinks, call.segments, call.backend)
+        mixed, lse = kept or heads.forward(q, k, v, self.sinks, context.segments, context.backend)
         unclipped = None if heads.clip is None else parts
         gate = gates[0] if gates else None
-        y = mixed.flatten(1) if gate is None else GATE.forward(call, mixed, gate)
+        y = mixed.flatten(1) if gate is None else GATE.forward(context, mixed, gate)
         return y, AttentionSaved([q, k, v], mixed, list(lse), len(parts), unclipped, norms, gate)
 
-    def costly(self, call: Call, saved: AttentionSaved) -> Any:
-        assert call.segments is not None
+    def costly(self, context: BlockContext, saved: AttentionSaved) -> Any:
+        assert context.segments is not None
         # A window makes attention as cheap as it is on short rows.
-        lengths = call.segments.lengths if (self.heads.window or LONG) >= LONG else (1,)
+        lengths = context.segments.lengths if (self.heads.window or LONG) >= LONG else (1,)
         return [saved.mixed, saved.lse] if keeps_attention(lengths) else None
 
     def backward(
-        self, call: Call, dy: Tensor, saved: AttentionSaved, wants_output: bool
+        self, context: BlockContext, dy: Tensor, saved: AttentionSaved, wants_output: bool
     ) -> tuple[list[Tensor], Any, list[Tensor]]:
-        assert call.segments is not None
+        assert context.segments is not None
         heads, mixed, (q, k, v) = self.heads, saved.mixed, saved.qkv
         y, dgates = mixed.flatten(1), []
         if saved.gate is not None:
-            dy, dgate, y, _ = GATE.backward(call, dy, mixed, saved.gate, wants_output)
+            dy, dgate, y, _ = GATE.backward(context, dy, mixed, saved.gate, wants_output)
             dgates = [dgate]
         dq, dk, dv, dsinks = heads.backward(
-            dy.view_as(mixed), q, k, v, self.sinks, mixed, tuple(saved.lse), call.segments, call.backend
+            dy.view_as(mixed), q, k, v, self.sinks, mixed, tuple(saved.lse), context.segments, context.backend
         )
         grads = [dsinks] if self.trains_sinks and dsinks is not None else []
         saved.qkv = []
         del q, k, v, dy
-        dparts = self._qkv_grads(call, dq, dk, dv, dgates, saved, grads)
+        dparts = self._qkv_grads(context, dq, dk, dv, dgates, saved, grads)
         if saved.unclipped is not None and heads.clip is not None:
             dparts = [grad * (x.abs() <= heads.clip) for grad, x in zip(dparts, saved.unclipped, strict=True)]
         return dparts, y, grads
 
     def _qkv_grads(
         self,
-        call: Call,
+        context: BlockContext,
         dq: Tensor,
         dk: Tensor,
         dv: Tensor,
@@ -102,19 +102,19 @@ class Attention(Core):
         grads: list[Tensor],
     ) -> list[Tensor]:
         """Backward through RoPE and the heads' norms, whose own gradients join `grads`."""
-        angles, heads = call.angles, self.heads
-        if angles is not None and saved.projections == 1 and not (heads.by_head or self.norms):
+        rope, heads = context.rope, self.heads
+        if rope is not None and saved.projections == 1 and not (heads.by_head or self.norms):
             counts = [x.shape[1] for x in (dq, dk, dv)]
             joined = dq.new_empty((len(dq), sum(counts), heads.size))
             q_part, k_part, v_part = joined.split_with_sizes(counts, 1)
-            call.steps.rotate(dq, dk, angles, True, (q_part, k_part))
+            context.steps.rotate(dq, dk, rope, True, (q_part, k_part))
             v_part.copy_(dv)
             return [joined.flatten(1)]
-        if angles is not None:
-            dq, dk = call.steps.rotate(dq, dk, angles, True)
+        if rope is not None:
+            dq, dk = context.steps.rotate(dq, dk, rope, True)
         if saved.norms is not None:
-            q_result, q_grads = self.norms[0].backward(call, self._rows(dq), saved.norms[0])
-            k_result, k_grads = self.norms[1].backward(call, self._rows(dk), saved.norms[1])
+            q_result, q_grads = self.norms[0].backward(context, self._rows(dq), saved.norms[0])
+            k_result, k_grads = self.norms[1].backward(context, self._rows(dk), saved.norms[1])
             dq, dk = q_result.dx.view_as(dq), k_result.dx.view_as(dk)
             grads += q_grads + k_grads
         return heads.join((dq, dk, dv, *dgates), saved.projections)

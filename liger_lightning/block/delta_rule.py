@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import kernels
 from ..ops import _convolution, _delta_rule
-from ..ops._backend import kernels
-from ..ops._delta_mixer import DeltaMixer, Rows
+from ..ops._delta_mixer import DeltaMixer, DeltaSegments
 from .branch import Core
-from .call import Call
-from .gate import Gate
+from .context import BlockContext
+from .gate import OutputGate
 from .record import Record
 from .steps import KernelSteps, pull_back
 
@@ -37,7 +37,9 @@ class DeltaRuleSaved(Record):
 class DeltaRule(Core):
     may_stack = False  # A stacked gradient would have to be copied together.
 
-    def __init__(self, mixer: DeltaMixer, weights: list[Any], gate: Gate, rows: Rows | None) -> None:
+    def __init__(
+        self, mixer: DeltaMixer, weights: list[Any], gate: OutputGate, rows: DeltaSegments | None
+    ) -> None:
         """`weights` are the convolution's weight and bias, `a_log` and `dt_bias`."""
         self.mixer, self.weights, self.gate, self.rows = mixer, weights, gate, rows
         self.wants = tuple(x is not None and x.requires_grad for x in weights)
@@ -48,56 +50,58 @@ class DeltaRule(Core):
     def trained(self) -> list[Tensor]:
         return self.gate.trained() + self._wanted(self.weights)
 
-    def _convolve(self, call: Call, rows: Rows, qkv: Tensor) -> Tensor:
-        run = kernels("convolution").forward if call.steps is KernelSteps else _convolution.definition
+    def _convolve(self, context: BlockContext, rows: DeltaSegments, qkv: Tensor) -> Tensor:
+        run = kernels.convolution.forward if context.steps is KernelSteps else _convolution.definition
         return run(qkv, self.weights[0], self.weights[1], rows.cu_seqlens, self.mixer.activation)
 
-    def _convolve_backward(self, call: Call, rows: Rows, dy: Tensor, qkv: Tensor) -> list[Any]:
+    def _convolve_backward(
+        self, context: BlockContext, rows: DeltaSegments, dy: Tensor, qkv: Tensor
+    ) -> list[Any]:
         inputs, kind = (dy, qkv, *self.weights[:2]), self.mixer.activation
-        if call.steps is KernelSteps:
-            return kernels("convolution").backward(*inputs, rows.cu_seqlens, kind, any(self.wants[:2]))
+        if context.steps is KernelSteps:
+            return kernels.convolution.backward(*inputs, rows.cu_seqlens, kind, any(self.wants[:2]))
         definition = partial(_convolution.definition, cu_seqlens=rows.cu_seqlens, kind=kind)
         return pull_back(definition, *inputs)[1:]
 
-    def _rule(self, rows: Rows, convolved: Tensor, a: Tensor, b: Tensor) -> Any:
+    def _rule(self, rows: DeltaSegments, convolved: Tensor, a: Tensor, b: Tensor) -> Any:
         return _delta_rule.launches(self.mixer.heads, rows.cu_seqlens, convolved, a, b, *self.weights[2:])
 
     def forward(
-        self, call: Call, parts: list[Tensor], wants_output: bool, kept: Any
+        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: Any
     ) -> tuple[Any, DeltaRuleSaved]:
         mixer, rows = self.mixer, self.rows
         assert rows is not None
         inputs, gate = mixer.split(parts)
         qkv, a, b = map(rows.spread, inputs)
-        convolved = self._convolve(call, rows, qkv)
-        if _delta_rule.has_kernel(mixer.heads, gate, call.backend):
+        convolved = self._convolve(context, rows, qkv)
+        if _delta_rule.has_kernel(mixer.heads, gate, context.backend):
             mixed = self._rule(rows, convolved, a, b).forward()
-        elif call.segments is not None and call.segments.replayed:
+        elif context.segments is not None and context.segments.replayed:
             raise RuntimeError("this delta rule has no kernel that reads its boundaries on the device")
         else:
             mixed = _delta_rule.chunked(mixer.heads, rows.cu_seqlens, convolved, a, b, *self.weights[2:])
         mixed = rows.gathered(mixed)
-        y = self.gate.forward(call, mixed, gate) if wants_output else None
+        y = self.gate.forward(context, mixed, gate) if wants_output else None
         # Under "full", this is the backward pass's own run.
         return y, DeltaRuleSaved(
-            inputs, gate, convolved if call.recompute in ("none", "full") else None, mixed
+            inputs, gate, convolved if context.recompute in ("none", "full") else None, mixed
         )
 
     def backward(
-        self, call: Call, dy: Tensor, saved: DeltaRuleSaved, wants_output: bool
+        self, context: BlockContext, dy: Tensor, saved: DeltaRuleSaved, wants_output: bool
     ) -> tuple[list[Tensor], Any, list[Tensor]]:
         mixer, rows = self.mixer, self.rows
         assert rows is not None
-        dmixed, dgate, y, gate_grads = self.gate.backward(call, dy, saved.mixed, saved.gate, wants_output)
+        dmixed, dgate, y, gate_grads = self.gate.backward(context, dy, saved.mixed, saved.gate, wants_output)
         (qkv, a, b), dmixed = map(rows.spread, saved.inputs), rows.spread(dmixed)
         convolved, saved.convolved = saved.convolved, None
-        convolved = self._convolve(call, rows, qkv) if convolved is None else convolved
-        if _delta_rule.has_kernel(mixer.heads, dy, call.backend):
+        convolved = self._convolve(context, rows, qkv) if convolved is None else convolved
+        if _delta_rule.has_kernel(mixer.heads, dy, context.backend):
             dconvolved, da, db, *decay_grads = self._rule(rows, convolved, a, b).backward(dmixed)
         else:
             rule = partial(_delta_rule.chunked, mixer.heads, rows.cu_seqlens)
             _, dconvolved, da, db, *decay_grads = pull_back(rule, dmixed, convolved, a, b, *self.weights[2:])
         del convolved, dmixed
-        dqkv, *convolution_grads = self._convolve_backward(call, rows, dconvolved, qkv)
+        dqkv, *convolution_grads = self._convolve_backward(context, rows, dconvolved, qkv)
         dparts = mixer.join([rows.gathered(x) for x in (dqkv, da, db)], dgate)
         return dparts, y, gate_grads + self._wanted(convolution_grads + decay_grads)

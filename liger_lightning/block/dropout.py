@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops._backend import kernels, triton_multiplies
+from .. import kernels
+from ..ops._backend import triton_multiplies
 from ..ops._precision import product
-from .call import TILE_ROWS, Call
+from .context import TILE_ROWS, BlockContext
 from .steps import KernelSteps
 
 # A probability is rounded to a whole number of these.
@@ -55,8 +56,8 @@ class TorchMasked:
         return torch.cat([product(grad.T, self._dropped(x, n), dtype) for n, grad in grads])
 
 
-def masked(call: Call, a: Tensor, adapters: int, dropped: int, stream: int) -> Any:
-    on_kernels = call.steps is KernelSteps and triton_multiplies(a.device)
-    keys = (call.key, None) if isinstance(call.key, Tensor) else halves(call.key)
-    kind: Any = kernels("dropout").Masked if on_kernels else TorchMasked
-    return kind(a, adapters, dropped, (call.first_row, *keys, stream))
+def masked(context: BlockContext, a: Tensor, adapters: int, dropped: int, stream: int) -> Any:
+    on_kernels = context.steps is KernelSteps and triton_multiplies(a.device)
+    keys = (context.key, None) if isinstance(context.key, Tensor) else halves(context.key)
+    kind: Any = kernels.dropout.Masked if on_kernels else TorchMasked
+    return kind(a, adapters, dropped, (context.first_row, *keys, stream))

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops._backend import kernels
-from .call import Call
+from .. import kernels
+from .context import BlockContext
 from .linear import Dense, Linear, grad_dtype
 from .steps import KernelSteps
 
@@ -34,14 +34,14 @@ class FourBit(Linear):
     def trained(self) -> list[Tensor]:
         return [self.bias] if self.bias is not None and self.bias.requires_grad else []
 
-    def cast(self, call: Call) -> "FourBit":
-        bias = None if self.bias is None else self.bias.to(call.dtype)
+    def cast(self, context: BlockContext) -> "FourBit":
+        bias = None if self.bias is None else self.bias.to(context.dtype)
         cast = FourBit(self.packed, self.state, bias, None)
-        cast.wants, cast.on_kernels = self.wants, call.steps is KernelSteps
+        cast.wants, cast.on_kernels = self.wants, context.steps is KernelSteps
         return cast
 
     def _dense(self, dtype: torch.dtype) -> Dense:
-        unpack = kernels("four_bit").unpack if self.on_kernels else definition
+        unpack = kernels.four_bit.unpack if self.on_kernels else definition
         return Dense(unpack(self.packed, self.state, dtype), self.bias, (None, self.wants))
 
     def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:

@@ -17,65 +17,68 @@ from .._compat.tensors import reshaped_apart
 from ..ops._attention import Segments
 from ..ops._backend import use_triton
 from ..ops._precision import matmul_dtype, without_autocast
+from ..ops._rope import RopeTables
 from . import lora_mlp, tiles
 from .branch import Branch, BranchSaved, Projections
-from .call import Call
+from .context import BlockContext
 from .fp8.fused import join
 from .fp8.linear import release
-from .record import filled, hollow
-from .steps import Angles, KernelSteps, TorchSteps
+from .record import flatten, unflatten
+from .steps import KernelSteps, TorchSteps
 
 
 @dataclass
 class _Pass:
-    call: Call
+    context: BlockContext
     branches: list[Branch]
     parallel: bool
 
     def cast(self) -> list[Projections]:
-        return [branch.cast(self.call, 16 * number) for number, branch in enumerate(self.branches)]
+        return [branch.cast(self.context, 16 * number) for number, branch in enumerate(self.branches)]
 
     def up_to_the_last_core(
         self, casts: list[Projections], x: Tensor, kept: Any = None
     ) -> tuple[list[BranchSaved], Tensor]:
         """What each branch has saved so far, and the residual stream that the last one adds to."""
-        call, first = self.call, self.branches[0]
-        saved = [first.begin(call, x)]
+        context, first = self.context, self.branches[0]
+        saved = [first.begin(context, x)]
         saved[0].kept = kept
         if len(self.branches) == 1:
             return saved, x
-        added = first.finish(call, casts[0], saved[0], first.run_core(call, casts[0], saved[0]))
+        added = first.finish(context, casts[0], saved[0], first.run_core(context, casts[0], saved[0]))
         if self.parallel:
-            return [*saved, self.branches[1].begin(call, x)], x + added
-        saved.append(self.branches[1].begin(call, added, x))
+            return [*saved, self.branches[1].begin(context, x)], x + added
+        saved.append(self.branches[1].begin(context, added, x))
         return saved, saved[1].stream
 
     def is_tiled(self, x: Tensor) -> bool:
         """Only where the last branch is run again anyway, and its activations would set the peak."""
-        is_redone = self.call.recompute in ("mlp", "full") and len(self.branches) == 2
+        is_redone = self.context.recompute in ("mlp", "full") and len(self.branches) == 2
         return is_redone and not self.branches[1].core.mixes and x.shape[0] >= 2 * tiles.TILE_ROWS
 
     def forward(self, casts: list[Projections], x: Tensor) -> tuple[Tensor, list[BranchSaved]]:
-        call, last = self.call, self.branches[-1]
+        context, last = self.context, self.branches[-1]
         saved, stream = self.up_to_the_last_core(casts, x.flatten(0, -2))
         if self.is_tiled(stream):
             y = x.new_empty(x.shape)
-            tiles.forward(call, last, casts[1], saved[1], stream, y.flatten(0, -2))
+            tiles.forward(context, last, casts[1], saved[1], stream, y.flatten(0, -2))
             return y, saved
-        inner = last.run_core(call, casts[-1], saved[-1])
+        inner = last.run_core(context, casts[-1], saved[-1])
         if len(saved) == 1:
-            y = last.finish(call, casts[0], saved[0], inner)
+            y = last.finish(context, casts[0], saved[0], inner)
             # Not a view, so that the layer's own code may change it in place.
             return reshaped_apart(y, (*x.shape[:-1], y.shape[-1])), saved
         y = x.new_empty(x.shape)
-        last.finish_onto(call, casts[1], saved[1], inner, stream, y.flatten(0, -2))
+        last.finish_onto(context, casts[1], saved[1], inner, stream, y.flatten(0, -2))
         return y, saved
 
     def thinned(self, saved: list[BranchSaved]) -> list[BranchSaved]:
         """Without what the `recompute` level works out again."""
-        level = self.call.recompute
+        level = self.context.recompute
         if level == "full":
-            return [BranchSaved(saved[0].stream, kept=self.branches[0].core.costly(self.call, saved[0].core))]
+            return [
+                BranchSaved(saved[0].stream, kept=self.branches[0].core.costly(self.context, saved[0].core))
+            ]
         for branch, own in zip(self.branches, saved, strict=True) if level != "none" else ():
             own.normed = None
             if level == branch.core.redone_from:
@@ -84,38 +87,38 @@ class _Pass:
 
     def whole_again(self, casts: list[Projections], saved: list[BranchSaved]) -> list[BranchSaved]:
         """The last projection is not run again, unless a norm needs its output."""
-        call, last = self.call, self.branches[-1]
+        context, last = self.context, self.branches[-1]
         is_tiled = self.is_tiled(saved[0].stream)
-        if call.recompute == "full":
+        if context.recompute == "full":
             saved[:] = self.up_to_the_last_core(casts, saved[0].stream, saved[0].kept)[0]
         if is_tiled:
             return saved
-        if call.recompute == "full":
-            inner = last.run_core(call, casts[-1], saved[-1], last.post is not None)
+        if context.recompute == "full":
+            inner = last.run_core(context, casts[-1], saved[-1], last.post is not None)
             if last.post is not None:
-                last.finish(call, casts[-1], saved[-1], inner)
+                last.finish(context, casts[-1], saved[-1], inner)
         for branch, cast, own in zip(self.branches, casts, saved, strict=True):
             if own.core is None:
-                own.normed = branch.begin(call, own.stream).normed
-                branch.run_core(call, cast, own, False)
+                own.normed = branch.begin(context, own.stream).normed
+                branch.run_core(context, cast, own, False)
         return saved
 
     def backward(self, casts: list[Projections], saved: list[BranchSaved], dy: Tensor) -> list[Tensor]:
         """The gradient of the input, then those of the branches' trained tensors, last branch first."""
-        call, saved, low = self.call, self.whole_again(casts, saved), dy.to(self.call.dtype)
+        context, saved, low = self.context, self.whole_again(casts, saved), dy.to(self.context.dtype)
         if len(saved) == 1:
-            dx, _, grads = self.branches[0].backward(call, casts[0], saved[0], low, None, False)
+            dx, _, grads = self.branches[0].backward(context, casts[0], saved[0], low, None, False)
             return [dx, *grads]
         if self.is_tiled(dy):
             saved[0].normed = None  # The norm's backward pass makes it again.
-            dh, grads = tiles.backward(call, self.branches[1], casts[1], saved.pop(), low, dy)
-            dh_low = dh.to(call.dtype)
+            dh, grads = tiles.backward(context, self.branches[1], casts[1], saved.pop(), low, dy)
+            dh_low = dh.to(context.dtype)
         else:
             dh, dh_low, grads = self.branches[1].backward(
-                call, casts[1], saved[1], low, dy, not self.parallel
+                context, casts[1], saved[1], low, dy, not self.parallel
             )
         low = low if self.parallel else dh_low
-        dx, _, more = self.branches[0].backward(call, casts[0], saved[0], low, dh, False)
+        dx, _, more = self.branches[0].backward(context, casts[0], saved[0], low, dh, False)
         return [dx, *grads, *more]
 
 
@@ -141,10 +144,13 @@ class _Block(torch.autograd.Function):
         y, saved = run.forward(casts, x)
         copies = any(part.is_a_copy for cast in casts for part in (*cast.inputs.parts, *cast.output.parts))
         # The other levels cast the weights again, to save their memory. Adapters' casts are tiny.
-        keeps_casts, ctx.casts = copies and run.call.recompute in ("none", "cheap"), None if copies else casts
+        keeps_casts, ctx.casts = (
+            copies and run.context.recompute in ("none", "cheap"),
+            None if copies else casts,
+        )
         tensors: list[Tensor] = []
         ctx.run, ctx.shape = run, x.shape
-        ctx.kept = hollow([run.thinned(saved), casts if keeps_casts else None], tensors)
+        ctx.kept = flatten([run.thinned(saved), casts if keeps_casts else None], tensors)
         ctx.save_for_backward(*tensors, *trained)  # The weights, so that a change in place is an error.
         return y
 
@@ -154,7 +160,7 @@ class _Block(torch.autograd.Function):
             raise RuntimeError(
                 "A fused block has no second derivative. Use block=False, unpad=False for create_graph."
             )
-        saved, casts = filled(ctx.kept, iter(ctx.saved_tensors))
+        saved, casts = unflatten(ctx.kept, iter(ctx.saved_tensors))
         with without_autocast(dy):
             casts, ctx.casts = casts or ctx.casts or ctx.run.cast(), None
             dx, *grads = ctx.run.backward(casts, saved, dy.flatten(0, -2))
@@ -166,7 +172,7 @@ def block(
     branches: list[Branch],
     parallel: bool,
     segments: Segments | None,
-    angles: Angles | None,
+    rope: RopeTables | None,
     recompute: str,
     backend: str,
     draw_key: Callable[[torch.device], Any],
@@ -175,9 +181,9 @@ def block(
     steps = KernelSteps if use_triton(backend, x) else TorchSteps
     level = "full" if recompute == "offload" else recompute
     key = draw_key(x.device) if any(branch.draws for branch in branches) else 0
-    call = Call(segments, angles, matmul_dtype(x), backend, steps, level, key)
-    branches = [lora_mlp.where_it_suits(branch, call) for branch in branches]
+    context = BlockContext(segments, rope, matmul_dtype(x), backend, steps, level, key)
+    branches = [lora_mlp.where_it_suits(branch, context) for branch in branches]
     trained = [tensor for branch in reversed(branches) for tensor in branch.trained()]
-    run = (_Fp8Pass if branches[0].fp8 else _Pass)(call, branches, parallel)
+    run = (_Fp8Pass if branches[0].fp8 else _Pass)(context, branches, parallel)
     with without_autocast(x):
         return _Block.apply(run, x, *trained)

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ..ops._backend import kernels
+from .. import kernels
 from ..ops._gated_norm import definition
-from .call import Call
+from .context import BlockContext
 from .record import Record
 from .steps import KernelSteps, pull_back
 
 
-class Gate(Record):
+class OutputGate(Record):
     """Its inputs are (tokens, heads, size), and its output has the heads side by side."""
 
     def __init__(self, kind: str, weight: Tensor | None = None, eps: float = 0.0) -> None:
@@ -22,17 +22,17 @@ class Gate(Record):
     def trained(self) -> list[Tensor]:
         return [self.weight] if self.weight is not None and self.is_trained else []
 
-    def forward(self, call: Call, x: Tensor, gate: Tensor) -> Tensor:
-        run = kernels("gated_norm").forward if call.steps is KernelSteps else definition
+    def forward(self, context: BlockContext, x: Tensor, gate: Tensor) -> Tensor:
+        run = kernels.gated_norm.forward if context.steps is KernelSteps else definition
         return run(x, gate, self.weight, self.eps, self.kind).flatten(1)
 
     def backward(
-        self, call: Call, dy: Tensor, x: Tensor, gate: Tensor, wants_y: bool
+        self, context: BlockContext, dy: Tensor, x: Tensor, gate: Tensor, wants_y: bool
     ) -> tuple[Tensor, Tensor, Any, list[Tensor]]:
         """The gradients of x and of the gate, the output if it is wanted, and the gradients of `trained`."""
         inputs = (dy.view_as(x), x, gate, self.weight)
-        if call.steps is KernelSteps:
-            dx, dgate, dweight, y = kernels("gated_norm").backward(
+        if context.steps is KernelSteps:
+            dx, dgate, dweight, y = kernels.gated_norm.backward(
                 *inputs, self.eps, self.kind, self.is_trained, wants_y
             )
         else:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops._precision import product
-from .call import Call
+from .context import BlockContext
 from .record import Record
 
 
@@ -34,8 +34,8 @@ class Linear(Record):
         """The tensors that need a gradient, in the order of `parameter_grads`."""
         return []
 
-    def cast(self, call: Call) -> "Linear":
-        """The form that multiplies in `call.dtype`; itself where nothing has to be copied."""
+    def cast(self, context: BlockContext) -> "Linear":
+        """The form that multiplies in `context.dtype`; itself where nothing has to be copied."""
         return self
 
     def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -50,9 +50,9 @@ class Linear(Record):
         return []
 
     @classmethod
-    def together(cls, parts: list[Any], call: Call, may_stack: bool, stream: int) -> "Siblings":
+    def together(cls, parts: list[Any], context: BlockContext, may_stack: bool, stream: int) -> "Siblings":
         """The cast form of layers that share an input. Their masks may use the streams from `stream` on."""
-        return Siblings([part.cast(call) for part in parts])
+        return Siblings([part.cast(context) for part in parts])
 
 
 class Siblings(Record):
@@ -68,20 +68,22 @@ class Siblings(Record):
     def reads_input(self) -> bool:
         return any(part.reads_input for part in self.parts)
 
-    def forward(self, call: Call, x: Tensor) -> tuple[list[Tensor], Any]:
+    def forward(self, context: BlockContext, x: Tensor) -> tuple[list[Tensor], Any]:
         return [part.forward(x) for part in self.parts], None
 
-    def saved_for(self, call: Call, x: Tensor) -> Any:
+    def saved_for(self, context: BlockContext, x: Tensor) -> Any:
         """What `forward` saves, without the outputs."""
         return None
 
-    def input_grad(self, call: Call, dys: list[Tensor]) -> tuple[Tensor, Any]:
+    def input_grad(self, context: BlockContext, dys: list[Tensor]) -> tuple[Tensor, Any]:
         dx: Any = None
         for part, dy in zip(self.parts, dys, strict=True):
             dx = part.input_grad(dy, dx)
         return dx, None
 
-    def parameter_grads(self, call: Call, x: Any, dys: list[Any], saved: Any, carried: Any) -> list[Tensor]:
+    def parameter_grads(
+        self, context: BlockContext, x: Any, dys: list[Any], saved: Any, carried: Any
+    ) -> list[Tensor]:
         """Empties `dys`, so that each is freed once it has been used."""
         return [grad for part in self.parts for grad in part.parameter_grads(x, dys.pop(0))]
 
@@ -101,8 +103,8 @@ class Dense(Linear):
         weight = [self.weight] if self.reads_input else []
         return weight if self.bias is None or self.wants[1] is None else [*weight, self.bias]
 
-    def cast(self, call: Call) -> "Dense":
-        dtype, bias = call.dtype, self.bias
+    def cast(self, context: BlockContext) -> "Dense":
+        dtype, bias = context.dtype, self.bias
         if self.weight.dtype == dtype and (bias is None or bias.dtype == dtype):
             return self
         return Dense(self.weight.to(dtype), None if bias is None else bias.to(dtype), self.wants)
@@ -121,19 +123,19 @@ class Dense(Linear):
         return grads if bias is None else [*grads, dy.sum(0, dtype=bias)]
 
     @classmethod
-    def together(cls, parts: list[Any], call: Call, may_stack: bool, stream: int) -> Siblings:
+    def together(cls, parts: list[Any], context: BlockContext, may_stack: bool, stream: int) -> Siblings:
         # One wide product beats several narrow ones, but only by about the cost of copying the weights.
         # So weights are stacked where they have to be cast anyway.
         first = parts[0]
         if (
             may_stack
             and len(parts) > 1
-            and first.weight.dtype != call.dtype
+            and first.weight.dtype != context.dtype
             and all(type(part) is Dense and part.wants == first.wants for part in parts)
             and all((part.bias is None) == (first.bias is None) for part in parts)
         ):
-            return Siblings([_Stacked(parts, call.dtype)])
-        return Siblings([part.cast(call) for part in parts])
+            return Siblings([_Stacked(parts, context.dtype)])
+        return Siblings([part.cast(context) for part in parts])
 
 
 class _Stacked(Dense):

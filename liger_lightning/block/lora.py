@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..ops._precision import product
-from .call import Call
+from .context import BlockContext
 from .dropout import CHANCES, masked
 from .linear import Linear, Siblings, grad_dtype
 from .record import Record
@@ -33,12 +33,12 @@ class Lora(Linear):
         )
 
     @classmethod
-    def together(cls, parts: list[Any], call: Call, may_stack: bool, stream: int) -> Siblings:
-        bundles = bundled(parts, call, stream)
-        return Adapted([(x.base if type(x) is Lora else x).cast(call) for x in parts], bundles)
+    def together(cls, parts: list[Any], context: BlockContext, may_stack: bool, stream: int) -> Siblings:
+        bundles = bundled(parts, context, stream)
+        return Adapted([(x.base if type(x) is Lora else x).cast(context) for x in parts], bundles)
 
 
-def bundled(parts: list[Any], call: Call, stream: int) -> list["Bundle"]:
+def bundled(parts: list[Any], context: BlockContext, stream: int) -> list["Bundle"]:
     """The adapters of those siblings that have one."""
     alike: dict[Any, list[int]] = {}
     for index, part in enumerate(parts):
@@ -46,7 +46,7 @@ def bundled(parts: list[Any], call: Call, stream: int) -> list["Bundle"]:
             alike.setdefault((part.a.shape[0], part.scale, part.dropped, part.wants), []).append(index)
     bundles = []
     for members in alike.values():
-        bundles.append(Bundle([parts[index] for index in members], members, call.dtype, stream))
+        bundles.append(Bundle([parts[index] for index in members], members, context.dtype, stream))
         stream += len(members)
     return bundles
 
@@ -75,17 +75,17 @@ class Bundle(Record):
             self.bs.append(flat.as_strided(adapter.b.shape, (rank, 1), start))
             start += adapter.b.numel()
 
-    def _masked(self, call: Call) -> Any:
-        return masked(call, self.a, len(self.members), self.dropped, self.stream)
+    def _masked(self, context: BlockContext) -> Any:
+        return masked(context, self.a, len(self.members), self.dropped, self.stream)
 
     def each(self, inner: Tensor) -> Any:
         """Each adapter's place, its columns of `inner`, and its B."""
         columns = (inner,) if len(self.bs) == 1 else inner.chunk(len(self.bs), 1)
         return zip(self.members, columns, self.bs, strict=True)
 
-    def inner(self, call: Call, x: Tensor) -> Tensor:
+    def inner(self, context: BlockContext, x: Tensor) -> Tensor:
         if self.dropped:
-            return self._masked(call).product(x, self.scale)
+            return self._masked(context).product(x, self.scale)
         return x.new_empty((x.shape[0], self.a.shape[0])).addmm_(x, self.a.t(), beta=0, alpha=self.scale)
 
     def inner_grad(self, dys: list[Tensor]) -> Tensor:
@@ -95,21 +95,29 @@ class Bundle(Record):
             own.addmm_(dys[index], b, beta=0, alpha=self.scale)
         return dinner
 
-    def input_grad(self, call: Call, dys: list[Tensor], onto: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def input_grad(
+        self, context: BlockContext, dys: list[Tensor], onto: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The gradient of x, added into `onto` if that is given, and `inner_grad`."""
         dinner = self.inner_grad(dys)
         if self.dropped:
-            dx = self._masked(call).input_grad(dinner)
+            dx = self._masked(context).input_grad(dinner)
             return dx if onto is None else onto.add_(dx), dinner
         return torch.mm(dinner, self.a) if onto is None else onto.addmm_(dinner, self.a), dinner
 
     def parameter_grads(
-        self, call: Call, x: Any, dys: list[Tensor], inner: Tensor, dinner: Tensor, grads: list[list[Tensor]]
+        self,
+        context: BlockContext,
+        x: Any,
+        dys: list[Tensor],
+        inner: Tensor,
+        dinner: Tensor,
+        grads: list[list[Tensor]],
     ) -> None:
         a_dtype, b_dtype = self.wants
         if a_dtype is not None:
             da = (
-                self._masked(call).weight_grad(x, dinner, a_dtype)
+                self._masked(context).weight_grad(x, dinner, a_dtype)
                 if self.dropped
                 else product(dinner.t(), x, a_dtype)
             )
@@ -131,8 +139,8 @@ class Adapted(Siblings):
     def reads_input(self) -> bool:
         return any(bundle.wants[0] is not None for bundle in self.bundles) or super().reads_input
 
-    def forward(self, call: Call, x: Tensor) -> tuple[list[Tensor], Any]:
-        inners, thin = self.saved_for(call, x), dict[int, Any]()
+    def forward(self, context: BlockContext, x: Tensor) -> tuple[list[Tensor], Any]:
+        inners, thin = self.saved_for(context, x), dict[int, Any]()
         for bundle, inner in zip(self.bundles, inners, strict=True):
             thin |= {index: (own, b) for index, own, b in bundle.each(inner)}
         return [
@@ -140,23 +148,25 @@ class Adapted(Siblings):
             for index, part in enumerate(self.parts)
         ], inners
 
-    def saved_for(self, call: Call, x: Tensor) -> Any:
-        return [bundle.inner(call, x) for bundle in self.bundles]
+    def saved_for(self, context: BlockContext, x: Tensor) -> Any:
+        return [bundle.inner(context, x) for bundle in self.bundles]
 
-    def input_grad(self, call: Call, dys: list[Tensor]) -> tuple[Tensor, Any]:
+    def input_grad(self, context: BlockContext, dys: list[Tensor]) -> tuple[Tensor, Any]:
         dx: Any = None
         carried = []
         for bundle in self.bundles:
-            own, dinner = bundle.input_grad(call, dys)
+            own, dinner = bundle.input_grad(context, dys)
             dx = own if dx is None else dx.add_(own)
             carried.append(dinner)
         for part, dy in zip(self.parts, dys, strict=True):
             dx = part.input_grad(dy, dx)
         return dx, carried
 
-    def parameter_grads(self, call: Call, x: Any, dys: list[Any], saved: Any, carried: Any) -> list[Tensor]:
+    def parameter_grads(
+        self, context: BlockContext, x: Any, dys: list[Any], saved: Any, carried: Any
+    ) -> list[Tensor]:
         grads = [part.parameter_grads(x, dy) for part, dy in zip(self.parts, dys, strict=True)]
         for bundle, inner, dinner in zip(self.bundles, saved, carried, strict=True):
-            bundle.parameter_grads(call, x, dys, inner, dinner, grads)
+            bundle.parameter_grads(context, x, dys, inner, dinner, grads)
         dys.clear()
         return [grad for own in grads for grad in own]

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from .attention import AttentionSaved
-from .call import LEVELS, TILE_ROWS
+from .context import LEVELS, TILE_ROWS
 from .delta_rule import DeltaRuleSaved
 from .mlp import MlpSaved
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .branch import Core
-from .call import Call
+from .context import BlockContext
 from .record import Record
 
 
@@ -35,12 +35,14 @@ class Mlp(Core):
             return parts[0], None
         return parts if len(parts) == 2 else parts[0].chunk(2, -1)
 
-    def forward(self, call: Call, parts: list[Tensor], wants_output: bool, kept: Any) -> tuple[Any, MlpSaved]:
-        y = call.steps.activate(self.kind, *self._gate_and_up(parts)) if wants_output else None
-        return y, MlpSaved(parts, y if call.recompute == "none" else None)
+    def forward(
+        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: Any
+    ) -> tuple[Any, MlpSaved]:
+        y = context.steps.activate(self.kind, *self._gate_and_up(parts)) if wants_output else None
+        return y, MlpSaved(parts, y if context.recompute == "none" else None)
 
     def backward(
-        self, call: Call, dy: Tensor, saved: MlpSaved, wants_output: bool
+        self, context: BlockContext, dy: Tensor, saved: MlpSaved, wants_output: bool
     ) -> tuple[list[Tensor], Any, list[Tensor]]:
         if self.gated and len(saved.parts) == 1:
             grads = [dy.new_empty(saved.parts[0].shape)]
@@ -49,5 +51,5 @@ class Mlp(Core):
         gate, up = self._gate_and_up(saved.parts)
         dgate, dup = self._gate_and_up(grads)
         wants_y = wants_output and saved.activation is None
-        again = call.steps.activate_backward(self.kind, dy, gate, up, dgate, dup, wants_y)
+        again = context.steps.activate_backward(self.kind, dy, gate, up, dgate, dup, wants_y)
         return grads, again if wants_y else saved.activation, []

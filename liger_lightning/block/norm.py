@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..ops._norm import Norm, no_weight
-from .call import Call
+from .context import BlockContext
 from .record import Record
 from .steps import Low, NormGrads
 
@@ -27,14 +27,16 @@ class BlockNorm(Record):
     def _weight(self, x: Tensor) -> Tensor:
         return no_weight(x) if self.weight is None else self.weight
 
-    def forward(self, call: Call, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, NormSaved]:
+    def forward(
+        self, context: BlockContext, x: Tensor, residual: Tensor | None = None
+    ) -> tuple[Tensor, NormSaved]:
         """The norm of `x + residual`. That sum is what is saved."""
-        y, total, rstd = call.steps.norm(self.form, x, residual, self._weight(x), self.bias, call.dtype)
+        y, total, rstd = context.steps.norm(self.form, x, residual, self._weight(x), self.bias, context.dtype)
         return y, NormSaved(total, rstd)
 
     def backward(
         self,
-        call: Call,
+        context: BlockContext,
         dy: Tensor,
         saved: NormSaved,
         skip: Tensor | None = None,
@@ -42,7 +44,7 @@ class BlockNorm(Record):
         wants_y: bool = False,
     ) -> tuple[NormGrads, list[Tensor]]:
         """`skip` is added to the input's gradient. The list has the gradients of `trained`."""
-        result = call.steps.norm_backward(
+        result = context.steps.norm_backward(
             *(self.form, dy, saved.x, self._weight(saved.x), self.bias, saved.rstd, skip),
             trained=True in self.wants,
             wants_low=wants_low,

@@ -21,26 +21,26 @@ def _opened(value: Any) -> tuple[Any, Any, Any]:
     return copy, copy.__dict__, value.__dict__.items()
 
 
-def hollow(value: Any, tensors: list[Tensor]) -> Any:
+def flatten(value: Any, tensors: list[Tensor]) -> Any:
     """A copy of a list or record whose tensors have moved to `tensors`, where saved-tensor hooks see them."""
     copy, holder, items = _opened(value)
     for key, item in items:
         if item is None:
             continue
         if type(item) is list or isinstance(item, Record):
-            holder[key] = hollow(item, tensors)
+            holder[key] = flatten(item, tensors)
         elif type(item) is Tensor or isinstance(item, Tensor):
             tensors.append(item)
             holder[key] = _HOLE
     return copy
 
 
-def filled(value: Any, tensors: Iterator[Tensor]) -> Any:
-    """Undoes `hollow`."""
+def unflatten(value: Any, tensors: Iterator[Tensor]) -> Any:
+    """Undoes `flatten`."""
     copy, holder, items = _opened(value)
     for key, item in items:
         if item is _HOLE:
             holder[key] = next(tensors)
         elif item is not None and (type(item) is list or isinstance(item, Record)):
-            holder[key] = filled(item, tensors)
+            holder[key] = unflatten(item, tensors)
     return copy

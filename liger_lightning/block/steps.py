@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import kernels
 from ..ops import _activation, _norm, _rope
-from ..ops._backend import kernels
 from ..ops._norm import Norm
+from ..ops._rope import RopeTables
 
 # Whether a gradient is also wanted in the dtype of the work, or as FP8 values and their scales.
 Low = bool | Literal["fp8"]
@@ -22,15 +23,6 @@ class NormGrads(NamedTuple):
     y: Tensor | None  # The forward pass's output again.
 
 
-class Angles(NamedTuple):
-    """cos and sin in halves, and each token's row in them if that is not its own index."""
-
-    cos: Tensor
-    sin: Tensor
-    places: Tensor | None
-    interleaved: bool
-
-
 class KernelSteps:
     @staticmethod
     def norm(
@@ -41,7 +33,7 @@ class KernelSteps:
         bias: Tensor | None,
         dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        return kernels("norm").forward(x, residual, weight, bias, norm.eps, norm.centered, norm.offset, dtype)
+        return kernels.norm.forward(x, residual, weight, bias, norm.eps, norm.centered, norm.offset, dtype)
 
     @staticmethod
     def norm_backward(
@@ -59,11 +51,11 @@ class KernelSteps:
     ) -> NormGrads:
         low = scales = None
         if wants_low == "fp8":
-            low, scales, _ = kernels("fp8").empty_rows(dy, dy.shape[1], None)
+            low, scales, _ = kernels.fp8.empty_rows(dy, dy.shape[1], None)
         elif wants_low and dy.dtype != x.dtype:
             low = torch.empty_like(dy, memory_format=torch.contiguous_format)
         y = torch.empty_like(dy, memory_format=torch.contiguous_format) if wants_y else None
-        dx, dweight, dbias = kernels("norm").backward(
+        dx, dweight, dbias = kernels.norm.backward(
             dy, x, weight, bias, rstd, norm.centered, norm.offset, trained, skip, low, y, scales
         )
         return NormGrads(
@@ -72,7 +64,7 @@ class KernelSteps:
 
     @staticmethod
     def activate(kind: str, gate: Tensor, up: Tensor | None) -> Tensor:
-        return kernels("activation").forward(gate, up, kind)
+        return kernels.activation.forward(gate, up, kind)
 
     @staticmethod
     def activate_backward(
@@ -85,17 +77,15 @@ class KernelSteps:
         wants_y: bool,
     ) -> Tensor | None:
         y = torch.empty_like(dy, memory_format=torch.contiguous_format) if wants_y else None
-        kernels("activation").backward(dy, gate, up, kind, dgate, dup, y)
+        kernels.activation.backward(dy, gate, up, kind, dgate, dup, y)
         return y
 
     @staticmethod
     def rotate(
-        q: Tensor, k: Tensor, angles: Angles, backward: bool, out: tuple[Tensor, Tensor] | None = None
+        q: Tensor, k: Tensor, rope: RopeTables, backward: bool, out: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
         """q and k are (tokens, heads, size)."""
-        return kernels("rope").rotate(
-            q, k, angles.cos, angles.sin, backward, angles.interleaved, angles.places, out
-        )
+        return kernels.rope.rotate(q, k, rope.cos, rope.sin, backward, rope.interleaved, rope.places, out)
 
 
 def pull_back(function: Callable[..., Tensor], dy: Tensor, *inputs: Tensor | None) -> list[Tensor | None]:
@@ -105,13 +95,6 @@ def pull_back(function: Callable[..., Tensor], dy: Tensor, *inputs: Tensor | Non
         y = function(*leaves).to(dy.dtype)
     grads = iter(torch.autograd.grad(y, [x for x in leaves if x is not None], dy))
     return [y.detach(), *(None if x is None else next(grads) for x in leaves)]
-
-
-def token_angles(angles: Angles, tokens: int) -> tuple[Tensor, Tensor]:
-    """cos and sin as (tokens, rotary size)."""
-    cos, sin = angles.cos.flatten(0, 1), angles.sin.flatten(0, 1)
-    places = torch.arange(tokens, device=cos.device) if angles.places is None else angles.places
-    return cos[places % len(cos)], sin[places % len(cos)]
 
 
 class TorchSteps(KernelSteps):
@@ -172,10 +155,10 @@ class TorchSteps(KernelSteps):
 
     @staticmethod
     def rotate(
-        q: Tensor, k: Tensor, angles: Angles, backward: bool, out: tuple[Tensor, Tensor] | None = None
+        q: Tensor, k: Tensor, rope: RopeTables, backward: bool, out: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        cos, sin = (x[:, None] for x in token_angles(angles, len(q)))
+        cos, sin = (x[:, None] for x in rope.per_token(len(q)))
         if backward:
             sin = -sin.roll(sin.shape[-1] // 2, -1)
-        q, k = (_rope.definition(x, cos, sin, angles.interleaved) for x in (q, k))
+        q, k = (_rope.definition(x, cos, sin, rope.interleaved) for x in (q, k))
         return (q, k) if out is None else (out[0].copy_(q), out[1].copy_(k))

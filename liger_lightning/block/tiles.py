@@ -6,32 +6,32 @@ import torch
 from torch import Tensor
 
 from .branch import Branch, BranchSaved, Projections
-from .call import TILE_ROWS as TILE_ROWS
-from .call import Call
+from .context import TILE_ROWS as TILE_ROWS
+from .context import BlockContext
 
 
-def _tiles(call: Call, rows: int) -> Iterator[tuple[Call, slice]]:
+def _tiles(context: BlockContext, rows: int) -> Iterator[tuple[BlockContext, slice]]:
     for first in range(0, rows, TILE_ROWS):
-        yield call._replace(first_row=first), slice(first, first + TILE_ROWS)
+        yield context._replace(first_row=first), slice(first, first + TILE_ROWS)
 
 
 def forward(
-    call: Call, branch: Branch, cast: Projections, begun: BranchSaved, stream: Tensor, out: Tensor
+    context: BlockContext, branch: Branch, cast: Projections, begun: BranchSaved, stream: Tensor, out: Tensor
 ) -> None:
     """Fill `out` with `stream` plus the branch."""
     assert begun.normed is not None
-    for own, rows in _tiles(call, len(out)):
+    for own, rows in _tiles(context, len(out)):
         saved = BranchSaved(normed=begun.normed[rows])
         branch.finish_onto(own, cast, saved, branch.run_core(own, cast, saved), stream[rows], out[rows])
 
 
 def backward(
-    call: Call, branch: Branch, cast: Projections, begun: BranchSaved, dy: Tensor, skip: Tensor
+    context: BlockContext, branch: Branch, cast: Projections, begun: BranchSaved, dy: Tensor, skip: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
     """As `Branch.backward`. The tiles' gradients are summed in fp32."""
     x, begun.normed = begun.stream, None
     dx, sums = torch.empty_like(x), list[Tensor]()
-    for own, rows in _tiles(call, len(x)):
+    for own, rows in _tiles(context, len(x)):
         saved = branch.begin(own, x[rows])
         inner = branch.run_core(own, cast, saved, branch.post is not None)
         if branch.post is not None:

@@ -1,1 +1,53 @@
-"""Private: Triton kernels and their launchers, one op a file."""
+"""This private package holds the Triton kernels and their launchers, one op to a module.
+
+Triton may be missing, so `kernels.norm` imports its module on first use. From then on it is a plain
+attribute. Type checkers see ordinary imports.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "activation",
+    "adamw",
+    "attention",
+    "convolution",
+    "cross_entropy",
+    "delta_rule",
+    "divergence",
+    "dropout",
+    "experts",
+    "four_bit",
+    "fp8",
+    "gated_norm",
+    "launch",
+    "lora_mlp",
+    "norm",
+    "rope",
+]
+
+if TYPE_CHECKING:
+    from . import (
+        activation,
+        adamw,
+        attention,
+        convolution,
+        cross_entropy,
+        delta_rule,
+        divergence,
+        dropout,
+        experts,
+        four_bit,
+        fp8,
+        gated_norm,
+        launch,
+        lora_mlp,
+        norm,
+        rope,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module(f"{__name__}.{name}")

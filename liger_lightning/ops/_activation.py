@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ._backend import Backend, kernels, launch_directly
+from .. import kernels
+from ._backend import Backend, launch_directly
 
 KINDS = ("silu", "gelu", "gelu_tanh", "relu2")
 
@@ -27,14 +28,14 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.kind = kind
-        return kernels("activation").forward(gate, up, kind)
+        return kernels.activation.forward(gate, up, kind)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         dgate, dup = gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)
-        kernels("activation").backward(dy, gate, up, ctx.kind, dgate, dup, None)
+        kernels.activation.backward(dy, gate, up, ctx.kind, dgate, dup, None)
         return dgate, dup, None
 
 

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import kernels
 from .._compat import attention as built_in
 from . import _backend
 from ._attention_plain import PlainAttention
-from ._backend import kernels, use_triton
+from ._backend import use_triton
 
 # On Hopper, our kernel beats torch's flash attention at these head sizes, and cuDNN up to this length.
 _OURS_BEATS_CUDNN_UP_TO = {64: 2048, 128: 0}
@@ -186,4 +187,4 @@ def _suits_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, capability
 
 
 def _kernels(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scoring) -> Any:
-    return kernels("attention").Attention(q, k, v, segments.cu_seqlens, segments.columns, *scoring)
+    return kernels.attention.Attention(q, k, v, segments.cu_seqlens, segments.columns, *scoring)

@@ -1,10 +1,9 @@
 """The choice between our Triton kernels and the plain PyTorch definitions."""
 
-import importlib
 import os
 import warnings
 from functools import cache
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -77,9 +76,3 @@ def triton_multiplies(device: torch.device) -> bool:
 def launch_directly(backend: str, x: torch.Tensor) -> bool:
     """As `use_triton`, but torch.compile is given the definition, which it fuses with its neighbours."""
     return not torch.compiler.is_compiling() and use_triton(backend, x)
-
-
-@cache
-def kernels(name: str) -> Any:
-    """A module of `kernels/`, imported on first use because Triton may be missing."""
-    return importlib.import_module(f"liger_lightning.kernels.{name}")

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ._backend import kernels
+from .. import kernels
 from ._precision import add_product, matmul_dtype, product, without_autocast
 
 # Each chunk rewrites the whole weight gradient, so chunks are as large as memory allows. The PyTorch
@@ -160,7 +160,7 @@ class _Chunked(torch.autograd.Function):
             with without_autocast(upstream):
                 grads = ctx.sweep(tensors, upstream * share, first_chunk)[1]
         else:
-            rescale = kernels("cross_entropy").rescale if ctx.sweep.job.triton else Tensor.mul_
+            rescale = kernels.cross_entropy.rescale if ctx.sweep.job.triton else Tensor.mul_
             for grad in grads:
                 if grad is not None:
                     rescale(grad, upstream)

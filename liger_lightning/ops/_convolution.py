@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .. import kernels
 from . import _activation
-from ._backend import kernels, launch_directly
+from ._backend import launch_directly
 from ._precision import widened
 
 
@@ -34,13 +35,13 @@ class _Fused(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias, cu_seqlens)
         ctx.kind = kind
-        return kernels("convolution").forward(x, weight, bias, cu_seqlens, kind)
+        return kernels.convolution.forward(x, weight, bias, cu_seqlens, kind)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         trained = any(ctx.needs_input_grad[1:3])
-        return *kernels("convolution").backward(dy, *ctx.saved_tensors, ctx.kind, trained), None, None
+        return *kernels.convolution.backward(dy, *ctx.saved_tensors, ctx.kind, trained), None, None
 
 
 def convolve(

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._backend import kernels
+from .. import kernels
 from ._precision import widened
 
 
@@ -79,7 +79,7 @@ class Criterion:
         upstream: Tensor | None = None,
         grad: Tensor | None = None,
     ) -> None:
-        kernels("cross_entropy").run(
+        kernels.cross_entropy.run(
             logits,
             target,
             stats,

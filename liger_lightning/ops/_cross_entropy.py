@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ._backend import Backend, kernels, launch_directly
+from .. import kernels
+from ._backend import Backend, launch_directly
 from ._criterion import Criterion, count_targets
 
 
@@ -15,7 +16,7 @@ class _Fused(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, target: Tensor, criterion: Criterion, prediction: Tensor | None
     ) -> Tensor:
-        logits = kernels("launch").dense_last(logits)
+        logits = kernels.launch.dense_last(logits)
         loss = logits.new_empty(target.shape, dtype=torch.float32)
         stats = loss.new_empty((len(target), 3))
         criterion.run_kernel(logits, target, stats, loss, prediction)

@@ -11,7 +11,7 @@ from ._delta_rule import DeltaHeads, delta_rule
 from ._rows import place_rows, take_rows
 
 
-class Rows(NamedTuple):
+class DeltaSegments(NamedTuple):
     """The segments that the convolution and the rule run on."""
 
     cu_seqlens: Tensor
@@ -19,7 +19,7 @@ class Rows(NamedTuple):
     slots: int = 0
 
     @classmethod
-    def with_holes(cls, cu_seqlens: Tensor, index: Tensor, slots: int) -> "Rows":
+    def with_holes(cls, cu_seqlens: Tensor, index: Tensor, slots: int) -> "DeltaSegments":
         """Padding inside an example is an input of zeros: it takes up taps, and the state decays over it."""
         places = index - index[0]
         return cls(F.pad(places, (0, 1), value=slots)[cu_seqlens].int(), places, slots)
@@ -62,7 +62,7 @@ class DeltaMixer(NamedTuple):
 
     def mix(
         self,
-        rows: Rows,
+        rows: DeltaSegments,
         backend: str,
         qkv: Tensor,
         a: Tensor,

@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .. import kernels
 from . import _backend
-from ._backend import kernels, launch_directly
+from ._backend import launch_directly
 from ._convolution import segment_of_each
 from ._precision import widened, without_autocast
 from ._rows import place_rows, take_rows
@@ -112,7 +113,7 @@ def has_kernel(heads: DeltaHeads, qkv: Tensor, backend: str) -> bool:
 
 def launches(heads: DeltaHeads, cu_seqlens: Tensor, *inputs: Tensor) -> Any:
     """The kernels' `forward()` and `backward(dy)` for these inputs, without autograd."""
-    return kernels("delta_rule").DeltaRule(*inputs, cu_seqlens, heads, EPS)
+    return kernels.delta_rule.DeltaRule(*inputs, cu_seqlens, heads, EPS)
 
 
 class _Fused(torch.autograd.Function):

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._backend import kernels, use_triton
+from .. import kernels
+from ._backend import use_triton
 from ._chunked_head import Job, run_in_chunks, score_by_definition
 from ._criterion import shaped
 from ._head import Head, TopK, dense_logprobs, unshaped_logits
@@ -83,7 +84,7 @@ class _Scorer:
             score_by_definition(partial(self.values, theirs, target), logits, values, upstream)
             return
         settings = {name: getattr(self, name) for name in ("kind", "beta", "shaping", "teacher_shaping")}
-        kernels("divergence").run(logits, theirs, target, values, upstream, **settings)
+        kernels.divergence.run(logits, theirs, target, values, upstream, **settings)
 
 
 def diverge(

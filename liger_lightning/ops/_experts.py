@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .. import kernels
 from . import _activation
-from ._backend import kernels, triton_multiplies, use_triton
+from ._backend import triton_multiplies, use_triton
 from ._precision import matmul_dtype, without_autocast
 
 
-class Gate(NamedTuple):
+class ExpertActivation(NamedTuple):
     """`f(min(gate, limit)) * (clamp(up, limit) + shift)`, or `f(gate)`. `alpha` scales SiLU's sigmoid."""
 
     kind: str
@@ -60,7 +61,9 @@ class Matrices(NamedTuple):
         return Matrices(self.weight.mT, None, self.b.mT, self.a.mT)
 
 
-def definition(x: Tensor, index: Tensor, weights: Tensor, up: Matrices, down: Matrices, gate: Gate) -> Tensor:
+def definition(
+    x: Tensor, index: Tensor, weights: Tensor, up: Matrices, down: Matrices, gate: ExpertActivation
+) -> Tensor:
     def apart(matrices: Matrices) -> list[Any]:
         count = len(matrices.weight)
         return list(zip(*([None] * count if x is None else x.unbind() for x in matrices), strict=True))
@@ -99,10 +102,10 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, gate: Gate, dtype: Any, index: Tensor, x: Tensor, weights: Tensor, *tensors: Any
+        ctx: Any, gate: ExpertActivation, dtype: Any, index: Tensor, x: Tensor, weights: Tensor, *tensors: Any
     ) -> Tensor:
         up, down = Matrices(*tensors[:4]).cast(dtype), Matrices(*tensors[4:]).cast(dtype)
-        routes, rows = kernels("experts").Routes(index, len(up.weight)), x.to(dtype).contiguous()
+        routes, rows = kernels.experts.Routes(index, len(up.weight)), x.to(dtype).contiguous()
         weights = weights.contiguous()
         before, up_inner, activation = routes.project(rows, True, up, gate)
         outputs, down_inner, _ = routes.project(activation, False, down)
@@ -142,7 +145,13 @@ class _Experts(torch.autograd.Function):
 
 
 def experts(
-    x: Tensor, index: Tensor, weights: Tensor, up: Matrices, down: Matrices, gate: Gate, backend: str
+    x: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    up: Matrices,
+    down: Matrices,
+    gate: ExpertActivation,
+    backend: str,
 ) -> Tensor:
     """x is (tokens, width). `index` and `weights` are (tokens, k): the experts chosen, and their weights."""
     if not (use_triton(backend, x) and triton_multiplies(x.device) and index.numel()):

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ._backend import kernels, launch_directly
+from .. import kernels
+from ._backend import launch_directly
 from ._precision import widened
 
 GATES = ("silu", "sigmoid")
@@ -25,13 +26,13 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, kind: str) -> Tensor:
         ctx.save_for_backward(x, gate, weight)
         ctx.settings = eps, kind
-        return kernels("gated_norm").forward(x, gate, weight, eps, kind)
+        return kernels.gated_norm.forward(x, gate, weight, eps, kind)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         trained = ctx.needs_input_grad[2]
-        grads = kernels("gated_norm").backward(dy, *ctx.saved_tensors, *ctx.settings, trained, False)
+        grads = kernels.gated_norm.backward(dy, *ctx.saved_tensors, *ctx.settings, trained, False)
         return *grads[:3], None, None
 
 

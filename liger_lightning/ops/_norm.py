@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ._backend import Backend, kernels, launch_directly
+from .. import kernels
+from ._backend import Backend, launch_directly
 from ._precision import widened
 
 RmsForm = Literal["llama", "gemma", "olmo"]
@@ -65,7 +66,7 @@ class _Fused(torch.autograd.Function):
         ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, norm: Norm
     ) -> Tensor | tuple[Tensor, Tensor]:
         summed = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-        y, total, rstd = kernels("norm").forward(
+        y, total, rstd = kernels.norm.forward(
             x, residual, weight, bias, norm.eps, norm.centered, norm.offset, norm.result_dtype(summed, weight)
         )
         ctx.save_for_backward(total, weight, bias, rstd)
@@ -76,7 +77,7 @@ class _Fused(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, dtotal: Tensor | None = None) -> tuple[Tensor | None, ...]:
         trained = any(ctx.needs_input_grad[2:4])
-        dx, dweight, dbias = kernels("norm").backward(
+        dx, dweight, dbias = kernels.norm.backward(
             dy, *ctx.saved_tensors, ctx.norm.centered, ctx.norm.offset, trained, dtotal
         )
         return dx, dx if ctx.needs_input_grad[1] else None, dweight, dbias, None

@@ -1,16 +1,32 @@
 """Rotary position embedding."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ._backend import Backend, kernels, launch_directly
+from .. import kernels
+from ._backend import Backend, launch_directly
 
 # Which columns of a head turn together: i and i + half, or 2i and 2i + 1. For the second, a model's cos and
 # sin hold a value for each column, or one for each pair in their first half. A short table is that half.
 PAIRINGS = ("halves", "interleaved", "interleaved, half table", "halves, short table")
+
+
+class RopeTables(NamedTuple):
+    """These are cos and sin in halves, and each token's row in them if that is not its own index."""
+
+    cos: Tensor
+    sin: Tensor
+    places: Tensor | None
+    interleaved: bool
+
+    def per_token(self, tokens: int) -> tuple[Tensor, Tensor]:
+        """Returns cos and sin as (tokens, rotary size)."""
+        cos, sin = self.cos.flatten(0, 1), self.sin.flatten(0, 1)
+        places = torch.arange(tokens, device=cos.device) if self.places is None else self.places
+        return cos[places % len(cos)], sin[places % len(cos)]
 
 
 def in_halves(table: Tensor, pairing: str) -> Tensor:
@@ -45,12 +61,12 @@ class _Fused(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
         ctx.interleaved = interleaved
-        return kernels("rope").rotate(q, k, cos, sin, False, interleaved)
+        return kernels.rope.rotate(q, k, cos, sin, False, interleaved)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
-        dq, dk = kernels("rope").rotate(dq, dk, *ctx.saved_tensors, True, ctx.interleaved)
+        dq, dk = kernels.rope.rotate(dq, dk, *ctx.saved_tensors, True, ctx.interleaved)
         return dq, dk, None, None, None
 
 

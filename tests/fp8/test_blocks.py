@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 
-from liger_lightning import Options, apply
+from liger_lightning import Options, apply, kernels
 from liger_lightning.block import tiles
 from liger_lightning.block.fp8.weights import Weights
 from liger_lightning.ops import _fp8
-from liger_lightning.ops._backend import kernels, resolve
+from liger_lightning.ops._backend import resolve
 from tests.accuracy import DEVICE, distance
 from tests.fp8.reference import emulated, needs_fp8
 from tests.models import BEFORE_5, assert_same, batch, loss_and_gradients, pair, tiny
@@ -69,8 +69,8 @@ def test_it_rounds_where_it_should(family, level, backend, exact_sums, launches)
 def test_the_norm_casts_the_gradient_of_attentions_output_unless_a_bias_reads_it(
     has_bias, exact_sums, monkeypatch
 ):
-    casts, backward = [], kernels("norm").backward
-    monkeypatch.setattr(kernels("norm"), "backward", lambda *args: casts.append(args[11:]) or backward(*args))
+    casts, backward = [], kernels.norm.backward
+    monkeypatch.setattr(kernels.norm, "backward", lambda *args: casts.append(args[11:]) or backward(*args))
     model = small(attention_bias=has_bias)
     assert_rounds_alike(emulated(model), pair(model, fp8=True, backend="triton")[1])
     assert casts and any(scales is not None for rest in casts for scales in rest) != has_bias

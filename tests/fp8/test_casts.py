@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from liger_lightning.block.call import Call
-from liger_lightning.block.fp8.operands import Rows, transposed
+from liger_lightning import kernels
+from liger_lightning.block.context import BlockContext
+from liger_lightning.block.fp8.operands import ScaledRows, transposed
 from liger_lightning.block.steps import KernelSteps, TorchSteps
 from liger_lightning.ops import _activation, _fp8, _norm
-from liger_lightning.ops._backend import kernels
 from liger_lightning.ops._fp8 import E4M3
 from tests.accuracy import DEVICE, DTYPES, distance
 from tests.fp8.reference import needs_fp8
@@ -53,7 +53,7 @@ def assert_rounds(values, scale, truth):
 @pytest.mark.parametrize("shape", [*SHAPES, WIDE])
 def test_by_row(shape, dtype, tight, launches):
     x = spread(shape[0], shape[1] + 16, dtype=dtype)[:, 16:]
-    (values, scales), expected = kernels("fp8").by_row(x, tight), _fp8.by_row(x, tight)
+    (values, scales), expected = kernels.fp8.by_row(x, tight), _fp8.by_row(x, tight)
     assert_rounds(*expected, x.double())
     assert torch.equal(bits(values), bits(expected[0])) and torch.equal(scales, expected[1])
     assert ((values.float().abs().amax(1) == 448) if tight else (scales.frexp().mantissa == 0.5)).all()
@@ -63,7 +63,7 @@ def test_by_row(shape, dtype, tight, launches):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_transposed_with_one_scale(shape, launches):
     (rows, width), x, results = shape, spread(*shape, dtype=HALF), []
-    for casts in (kernels("fp8"), _fp8):
+    for casts in (kernels.fp8, _fp8):
         both = blank(width, 16 + rows + -rows % 16)
         casts.transpose(x, scale := _fp8.by_row(x, True)[1].amax(), columns := both[:, 16:])
         assert_rounds(columns[:, :rows].T, scale, x.double())
@@ -80,8 +80,8 @@ def test_an_outlier_costs_a_sum_over_tokens_nothing(rows):
     dy[0] *= 1e-12
     results = []
     for steps in (KernelSteps, TorchSteps):
-        call = Call(None, None, x.dtype, "auto", steps, "cheap")
-        first, second = Rows(*_fp8.by_row(dy, False)), Rows(*_fp8.by_row(x, False))
+        call = BlockContext(None, None, x.dtype, "auto", steps, "cheap")
+        first, second = ScaledRows(*_fp8.by_row(dy, False)), ScaledRows(*_fp8.by_row(x, False))
         truth = (first.values.double() * first.scales).T @ (second.values.double() * second.scales)
         results.append(transposed(call, first, second, None))
         assert distance(_fp8.product(*results[-1], x.dtype)[:, 1:], truth[:, 1:]) < 3e-3
@@ -95,7 +95,7 @@ def test_the_norm_writes_fp8(form, has_residual):
     weight, bias = torch.randn(2, width, device=DEVICE)
     residual, bias = residual if has_residual else None, bias if norm.centered else None
     settings = norm.centered, norm.offset
-    (values, scales, exact), total, rstd = kernels("fp8").norm(
+    (values, scales, exact), total, rstd = kernels.fp8.norm(
         x, residual, weight, bias, norm.eps, *settings, torch.float32
     )
     assert torch.equal(total, x + residual if has_residual else x)
@@ -103,7 +103,7 @@ def test_the_norm_writes_fp8(form, has_residual):
     assert_rounds(values, scales, truth)
     assert distance(exact, truth) < 1e-6
     again = blank(width, rows + -rows % 128)
-    kernels("fp8").transpose_normed(total, weight, bias, rstd, *settings, scales, again)
+    kernels.fp8.transpose_normed(total, weight, bias, rstd, *settings, scales, again)
     assert_rounds(again[:, :rows].T, scales, truth)
     assert not again[:, rows:].float().any()
 
@@ -117,13 +117,13 @@ def test_the_norms_backward_pass_writes_fp8(form):
     dy *= torch.logspace(-8, 8, rows, device=DEVICE)[:, None]
     leaf = x.double().requires_grad_()
     _norm.definition(leaf, weight.double(), None, norm).backward(dy.double())
-    rstd = kernels("norm").forward(x, None, weight, None, norm.eps, *settings, x.dtype)[2]
-    values, scales, _ = kernels("fp8").empty_rows(x, width, None)
+    rstd = kernels.norm.forward(x, None, weight, None, norm.eps, *settings, x.dtype)[2]
+    values, scales, _ = kernels.fp8.empty_rows(x, width, None)
     arguments = x, weight, None, rstd, *settings, True, skip, values, None, scales
-    assert distance(kernels("norm").backward(dy, *arguments)[0], leaf.grad + skip) < 1e-6
+    assert distance(kernels.norm.backward(dy, *arguments)[0], leaf.grad + skip) < 1e-6
     assert_rounds(values, scales, leaf.grad + skip)
     dy[1, 2], dy[2, 0] = float("nan"), float("inf")
-    kernels("norm").backward(dy, *arguments)
+    kernels.norm.backward(dy, *arguments)
     assert scales.isnan().nonzero()[:, 0].tolist() == [1, 2]
 
 
@@ -135,10 +135,10 @@ def test_the_activation_writes_fp8_in_both_passes(rows, width, kind, gated):
     inputs, leaves = (x.chunk(2, 1) if gated else (x, None) for x in (wide, leaf))
     truth = _activation.definition(*leaves, kind)
     truth.backward(dy.double())
-    values, scales, exact = kernels("fp8").activate(*inputs, kind, torch.float32)
+    values, scales, exact = kernels.fp8.activate(*inputs, kind, torch.float32)
     assert_rounds(values, scales, truth)
     assert distance(exact, truth) < 1e-6
-    grads, again = kernels("fp8").activate_backward(dy, *inputs, kind, True)
+    grads, again = kernels.fp8.activate_backward(dy, *inputs, kind, True)
     assert_rounds(*grads, leaf.grad)
     assert_rounds(*again, truth)
 
@@ -163,7 +163,7 @@ def test_products(rows, dtype):
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, 3e38, 0.0])
 @pytest.mark.parametrize("on_kernels", [True, False])
 def test_only_what_is_not_finite_spoils_a_product(value, on_kernels):
-    casts, x = kernels("fp8") if on_kernels else _fp8, torch.zeros(32, 32, device=DEVICE)
+    casts, x = kernels.fp8 if on_kernels else _fp8, torch.zeros(32, 32, device=DEVICE)
     x[3, 5] = value
     b, scale = torch.eye(32, device=DEVICE).to(E4M3), torch.ones((), device=DEVICE)
     casts.transpose(x.T, whole := casts.by_row(x, True)[1].amax(), a := blank(32, 32))
@@ -177,7 +177,7 @@ def test_only_what_is_not_finite_spoils_a_product(value, on_kernels):
 
 def test_the_hash_sees_any_change():
     def checksum(*parts):
-        return kernels("fp8").checksum(parts).item()
+        return kernels.fp8.checksum(parts).item()
 
     x, y = torch.randn(2, 48, 80, device=DEVICE)
     last_bit, two_signs = x.clone(), x.clone()
@@ -190,7 +190,7 @@ def test_the_hash_sees_any_change():
 
 @pytest.mark.gpu
 def test_offsets_pass_31_bits():
-    rows, width, casts = 2**17 + 128, 2**14, kernels("fp8")
+    rows, width, casts = 2**17 + 128, 2**14, kernels.fp8
     x = torch.zeros(rows, width, device=DEVICE, dtype=torch.bfloat16)
     x[-128:].normal_()
     values, scales = casts.by_row(x, True)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from liger_lightning import apply, revert
-from liger_lightning.block.call import Call
+from liger_lightning.block.context import BlockContext
 from liger_lightning.block.fp8.weights import Kept, Weights
 from liger_lightning.block.steps import KernelSteps
 from liger_lightning.optim import AdamW
@@ -20,7 +20,7 @@ from tests.models import batch, pair
 from tests.rewrite.test_block import with_lora
 
 pytestmark = needs_fp8
-CALL = Call(None, None, torch.float32, "triton", KernelSteps, "cheap")
+CALL = BlockContext(None, None, torch.float32, "triton", KernelSteps, "cheap")
 
 
 def read(parts, kept):

@@ -20,9 +20,9 @@ from liger_lightning.kernels.four_bit import unpack
 from liger_lightning.kernels.lora_mlp import Adapters
 from liger_lightning.ops import _activation, _backend, _rope
 from liger_lightning.ops._attention import Segments
-from liger_lightning.ops._delta_mixer import DeltaMixer, Rows
+from liger_lightning.ops._delta_mixer import DeltaMixer, DeltaSegments
 from liger_lightning.ops._delta_rule import DeltaHeads
-from liger_lightning.ops._experts import Gate, Matrices, experts
+from liger_lightning.ops._experts import ExpertActivation, Matrices, experts
 from liger_lightning.ops._gated_norm import gated_norm
 from liger_lightning.ops._self_attention import Heads, attend
 from liger_lightning.optim import AdamW
@@ -104,15 +104,22 @@ def exercise():
     attend(
         leaf(4, 2, 64), leaf(4, 1, 64), leaf(4, 1, 64), heads, segments, "triton", leaf(2)
     ).sum().backward()
-    mixer, rows = DeltaMixer(DeltaHeads(1, 32, 2, 96), "silu", False), Rows(segments.cu_seqlens)
+    mixer, rows = DeltaMixer(DeltaHeads(1, 32, 2, 96), "silu", False), DeltaSegments(segments.cu_seqlens)
     mixed = mixer.mix(
         rows, "triton", leaf(4, 256), leaf(4, 2), leaf(4, 2), leaf(256, 1, 2), None, leaf(2), leaf(2)
     )
     gated_norm(mixed, leaf(4, 2, 96), leaf(96), 1e-6, "silu", "triton").sum().backward()
     up, down = (Matrices(leaf(2, n, 96), leaf(2, n), leaf(2, 8, 96), leaf(2, n, 8)) for n in (192, 96))
-    index, gate = torch.zeros(4, 1, dtype=torch.long), Gate("silu", True, True, 1.7, 7.0, 1.0)
+    index, gate = torch.zeros(4, 1, dtype=torch.long), ExpertActivation("silu", True, True, 1.7, 7.0, 1.0)
     experts(leaf(4, 96), index, leaf(4, 1), up, Matrices(down.weight), gate, "triton").sum().backward()
-    experts(leaf(4, 96), index, leaf(4, 1), *(Matrices(x.weight) for x in (up, down)), Gate("silu"), "triton")
+    experts(
+        leaf(4, 96),
+        index,
+        leaf(4, 1),
+        *(Matrices(x.weight) for x in (up, down)),
+        ExpertActivation("silu"),
+        "triton",
+    )
     Routes(index, 2)._finish(leaf(4, 192), leaf(2, 192), gate)
     masks, rows = Masked(leaf(32, 896), 2, 3000, (0, 5, 6, 0)), leaf(4, 32)
     masks.product(x, 2.0), masks.input_grad(rows), masks.weight_grad(x, rows, torch.float32)

@@ -12,7 +12,7 @@ from benchmarks.workloads import Workload, on_device
 from liger_lightning import losses, ops
 from liger_lightning.kernels import activation, launch
 from liger_lightning.kernels.experts import Routes
-from liger_lightning.ops._experts import Gate
+from liger_lightning.ops._experts import ExpertActivation
 from liger_lightning.optim import AdamW
 from liger_lightning.rewrite.fp8 import choice
 
@@ -61,7 +61,7 @@ def experts():
     train(EXPERTS, lora_rank=4, lora_on_experts=True)
     # What follows torch's own products, which only wide experts take.
     index, out, bias = (torch.rand(*shape, device=DEVICE) for shape in ((7, 2), (14, 160), (5, 160)))
-    Routes((5 * index).long(), 5)._finish(out, bias, Gate("silu"))
+    Routes((5 * index).long(), 5)._finish(out, bias, ExpertActivation("silu"))
 
 
 def hybrid():

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_lightning.ops import _delta_rule
-from liger_lightning.ops._delta_mixer import DeltaMixer, Rows
+from liger_lightning.ops._delta_mixer import DeltaMixer, DeltaSegments
 from liger_lightning.ops._delta_rule import DeltaHeads, delta_rule
 from tests.accuracy import BACKENDS, DEVICE, DTYPES, HALF_DTYPES, assert_accurate, distance
 from tests.ops.compare import outputs_and_grads, wide
@@ -159,7 +159,7 @@ def test_the_last_rows_of_over_2_to_the_31_values():
 
     def last_rows(*lengths):
         leaves = [F.pad(x, (0, 0, sum(lengths) - 100, 0)).requires_grad_() for x in rows]
-        y = mixer.mix(Rows(boundaries(lengths)), "triton", *leaves, *weights)
+        y = mixer.mix(DeltaSegments(boundaries(lengths)), "triton", *leaves, *weights)
         return [x[-100:].clone() for x in (y, *torch.autograd.grad(y, leaves, y))]
 
     assert all(map(torch.equal, last_rows(tokens - 100, 100), last_rows(100)))

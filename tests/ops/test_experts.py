@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_lightning.kernels import experts as kernels
-from liger_lightning.ops._experts import Gate, Matrices, experts
+from liger_lightning.ops._experts import ExpertActivation, Matrices, experts
 from tests.accuracy import BACKENDS, DEVICE, DTYPES, HALF_DTYPES
 from tests.ops.compare import check, outputs_and_grads, randn
 
@@ -23,10 +23,10 @@ def soft_capped(x):
 
 
 FORMS = {
-    "soft caps": (Gate("silu", caps=(2.0, 1.0)), soft_capped),
-    "swiglu": (Gate("silu"), lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]),
-    "clamped": (Gate("silu", True, True, 1.702, 1.6, 1.0), clamped),
-    "no gate": (Gate("relu2", False), lambda x: F.relu(x).square()),
+    "soft caps": (ExpertActivation("silu", caps=(2.0, 1.0)), soft_capped),
+    "swiglu": (ExpertActivation("silu"), lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1]),
+    "clamped": (ExpertActivation("silu", True, True, 1.702, 1.6, 1.0), clamped),
+    "no gate": (ExpertActivation("relu2", False), lambda x: F.relu(x).square()),
 }
 
 

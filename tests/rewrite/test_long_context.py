@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from liger_lightning import apply
-from liger_lightning.block import attention, call, dropout, tiles
+from liger_lightning.block import attention, context, dropout, tiles
 from liger_lightning.block.memory import bytes_per_token
 from liger_lightning.ops._self_attention import Heads
 from liger_lightning.rewrite.batch import offload
@@ -17,7 +17,7 @@ from tests.rewrite.test_block import FAMILIES, saved_bytes, with_lora
 def all_is_long(monkeypatch):
     for home in (tiles, dropout):
         monkeypatch.setattr(home, "TILE_ROWS", 8)
-    for home in (call, attention):
+    for home in (context, attention):
         monkeypatch.setattr(home, "LONG", 4)
 
 

@@ -5,16 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from ...ops._backend import kernels
+from ... import kernels
 from ..branch import Branch
-from ..call import Call
+from ..context import BlockContext
 from ..linear import Dense
 from ..lora import Lora
 from ..mlp import Mlp, MlpSaved
 from ..norm import BlockNorm, NormSaved
 from ..steps import KernelSteps, Low, NormGrads
 from .linear import Fp8, base_of
-from .operands import Renormed, Rows
+from .operands import Renormed, ScaledRows
 from .weights import Weights
 
 
@@ -26,15 +26,17 @@ class Fp8Norm(BlockNorm):
         self.exact = exact
         self.casts_grad = False  # Nothing but FP8 products reads the low form of its input's gradient.
 
-    def forward(self, call: Call, x: Tensor, residual: Tensor | None = None) -> tuple[Any, NormSaved]:
-        if call.steps is not KernelSteps:
-            return super().forward(call, x, residual)
-        form, exact = self.form, call.dtype if self.exact else None
-        outputs, total, rstd = kernels("fp8").norm(
+    def forward(
+        self, context: BlockContext, x: Tensor, residual: Tensor | None = None
+    ) -> tuple[Any, NormSaved]:
+        if context.steps is not KernelSteps:
+            return super().forward(context, x, residual)
+        form, exact = self.form, context.dtype if self.exact else None
+        outputs, total, rstd = kernels.fp8.norm(
             x, residual, self._weight(x), self.bias, form.eps, form.centered, form.offset, exact
         )
-        y, saved = Rows(*outputs), NormSaved(total, rstd)
-        if not self.exact and call.recompute != "none":  # A weight's gradient then rounds it only once.
+        y, saved = ScaledRows(*outputs), NormSaved(total, rstd)
+        if not self.exact and context.recompute != "none":  # A weight's gradient then rounds it only once.
             y.exact = self._again(saved)
         return y, saved
 
@@ -44,21 +46,21 @@ class Fp8Norm(BlockNorm):
 
     def backward(
         self,
-        call: Call,
+        context: BlockContext,
         dy: Tensor,
         saved: NormSaved,
         skip: Tensor | None = None,
         wants_low: Low = False,
         wants_y: bool = False,
     ) -> tuple[NormGrads, list[Tensor]]:
-        if call.steps is not KernelSteps:
-            return super().backward(call, dy, saved, skip, wants_low, wants_y)
+        if context.steps is not KernelSteps:
+            return super().backward(context, dy, saved, skip, wants_low, wants_y)
         casts = wants_low and self.casts_grad
         result, grads = super().backward(
-            call, dy, saved, skip, "fp8" if casts else wants_low, wants_y and self.exact
+            context, dy, saved, skip, "fp8" if casts else wants_low, wants_y and self.exact
         )
         if casts:
-            result = result._replace(dx_low=Rows(*result.dx_low))
+            result = result._replace(dx_low=ScaledRows(*result.dx_low))
         return result._replace(y=self._again(saved)) if wants_y and not self.exact else result, grads
 
 
@@ -69,21 +71,23 @@ class Fp8Mlp(Mlp):
     exact: bool  # An adapter reads its output.
     casts_grads: bool  # Nothing but FP8 products reads what its backward pass gives.
 
-    def forward(self, call: Call, parts: list[Tensor], wants_output: bool, kept: Any) -> tuple[Any, MlpSaved]:
-        if call.steps is not KernelSteps or not wants_output:
-            return super().forward(call, parts, wants_output, kept)
-        exact = call.dtype if self.exact else None
-        y: Any = Rows(*kernels("fp8").activate(*self._gate_and_up(parts), self.kind, exact))
-        return y, MlpSaved(parts, y if call.recompute == "none" else None)
+    def forward(
+        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: Any
+    ) -> tuple[Any, MlpSaved]:
+        if context.steps is not KernelSteps or not wants_output:
+            return super().forward(context, parts, wants_output, kept)
+        exact = context.dtype if self.exact else None
+        y: Any = ScaledRows(*kernels.fp8.activate(*self._gate_and_up(parts), self.kind, exact))
+        return y, MlpSaved(parts, y if context.recompute == "none" else None)
 
     def backward(
-        self, call: Call, dy: Tensor, saved: MlpSaved, wants_output: bool
+        self, context: BlockContext, dy: Tensor, saved: MlpSaved, wants_output: bool
     ) -> tuple[list[Any], Any, list[Tensor]]:
-        if call.steps is not KernelSteps or not self.casts_grads:
-            return super().backward(call, dy, saved, wants_output)
+        if context.steps is not KernelSteps or not self.casts_grads:
+            return super().backward(context, dy, saved, wants_output)
         wants_y = wants_output and saved.activation is None
-        grads, y = kernels("fp8").activate_backward(dy, *self._gate_and_up(saved.parts), self.kind, wants_y)
-        return [Rows(*grads)], Rows(*y) if wants_y else saved.activation, []
+        grads, y = kernels.fp8.activate_backward(dy, *self._gate_and_up(saved.parts), self.kind, wants_y)
+        return [ScaledRows(*grads)], ScaledRows(*y) if wants_y else saved.activation, []
 
 
 def in_fp8(branch: Branch, inputs: Weights | None, output: Weights | None) -> Branch:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ...ops._fp8 import product, product_by_row
 from ..branch import Branch
-from ..call import Call
+from ..context import BlockContext
 from ..linear import Dense, Linear, Siblings
 from ..lora import Bundle, Lora, bundled
 from ..record import Record
-from .operands import Rows, casts, transposed
+from .operands import ScaledRows, casts, transposed
 from .weights import Weights
 
 
@@ -36,8 +36,8 @@ class Fp8(Linear):
         return self.inner.trained()
 
     @classmethod
-    def together(cls, parts: list[Any], call: Call, may_stack: bool, stream: int) -> Siblings:
-        return Fp8Siblings(parts, bundled([part.inner for part in parts], call, stream), may_stack)
+    def together(cls, parts: list[Any], context: BlockContext, may_stack: bool, stream: int) -> Siblings:
+        return Fp8Siblings(parts, bundled([part.inner for part in parts], context, stream), may_stack)
 
 
 def release(branches: list[Branch]) -> None:
@@ -71,28 +71,30 @@ class Fp8Siblings(Siblings):
         """Each sibling's columns."""
         return wide if len(wide) == len(self.sizes) else wide[0].split_with_sizes(self.sizes, 1)
 
-    def _bias(self, call: Call, bases: list[Dense]) -> Tensor | None:
+    def _bias(self, context: BlockContext, bases: list[Dense]) -> Tensor | None:
         if all(base.bias is None for base in bases):
             return None
         biases = [x.weight.new_zeros(len(x.weight)) if x.bias is None else x.bias for x in bases]
-        return torch.cat(biases).to(call.dtype)
+        return torch.cat(biases).to(context.dtype)
 
-    def forward(self, call: Call, x: Tensor | Rows) -> tuple[list[Tensor], Any]:
-        if isinstance(x, Rows):
+    def forward(self, context: BlockContext, x: Tensor | ScaledRows) -> tuple[list[Tensor], Any]:
+        if isinstance(x, ScaledRows):
             rows = x
         else:
-            rows = Rows(*casts(call).by_row(x, True))
+            rows = ScaledRows(*casts(context).by_row(x, True))
             rows.exact = x
-        matrix, scales = self.weights.straight(call)
+        matrix, scales = self.weights.straight(context)
         groups: Any = [(matrix, scales, self.bases)]
         if not self.stacks:
             split = [whole.split_with_sizes(self.sizes) for whole in (matrix, scales)]
             groups = zip(*split, ([base] for base in self.bases), strict=True)
         ys = [
-            product_by_row(rows.values, rows.scales, matrix, scales, self._bias(call, bases), call.dtype)
+            product_by_row(
+                rows.values, rows.scales, matrix, scales, self._bias(context, bases), context.dtype
+            )
             for matrix, scales, bases in groups
         ]
-        inners = self._inners(call, rows.exact)
+        inners = self._inners(context, rows.exact)
         for bundle, inner in zip(self.bundles, inners, strict=True):
             each = self._each(ys)
             for index, own, b in bundle.each(inner):
@@ -101,36 +103,38 @@ class Fp8Siblings(Siblings):
             rows.values = rows.values.new_empty(0)
         return ys, Fp8Saved(rows.scales, inners)
 
-    def _inners(self, call: Call, x: Any) -> list[Tensor]:
-        return [bundle.inner(call, x) for bundle in self.bundles]
+    def _inners(self, context: BlockContext, x: Any) -> list[Tensor]:
+        return [bundle.inner(context, x) for bundle in self.bundles]
 
-    def saved_for(self, call: Call, x: Tensor) -> Any:
-        return Fp8Saved(None, self._inners(call, x))
+    def saved_for(self, context: BlockContext, x: Tensor) -> Any:
+        return Fp8Saved(None, self._inners(context, x))
 
-    def input_grad(self, call: Call, dys: list[Any]) -> tuple[Tensor, Any]:
+    def input_grad(self, context: BlockContext, dys: list[Any]) -> tuple[Tensor, Any]:
         dy = dys[0] if len(dys) == 1 else torch.cat(dys, 1)
-        dy = dy if isinstance(dy, Rows) else Rows(*casts(call).by_row(dy, False))
-        matrix, scale = self.weights.transposed(call)
-        dx = product_by_row(dy.values, dy.scales, matrix, scale, None, call.dtype)
-        dinners = [bundle.input_grad(call, self._each(dys), dx)[1] for bundle in self.bundles]
+        dy = dy if isinstance(dy, ScaledRows) else ScaledRows(*casts(context).by_row(dy, False))
+        matrix, scale = self.weights.transposed(context)
+        dx = product_by_row(dy.values, dy.scales, matrix, scale, None, context.dtype)
+        dinners = [bundle.input_grad(context, self._each(dys), dx)[1] for bundle in self.bundles]
         return dx, (dy if self.trains_weights else None, dinners)
 
-    def parameter_grads(self, call: Call, x: Any, dys: list[Any], saved: Any, carried: Any) -> list[Tensor]:
+    def parameter_grads(
+        self, context: BlockContext, x: Any, dys: list[Any], saved: Any, carried: Any
+    ) -> list[Tensor]:
         (dy, dinners), grads = carried, [list[Tensor]() for _ in self.bases]
-        x = x.exact if isinstance(x, Rows) and x.exact is not None else x
+        x = x.exact if isinstance(x, ScaledRows) and x.exact is not None else x
         for index, base in enumerate(self.bases):
             if base.wants[1] is not None:
                 grads[index].append(self._each(dys)[index].sum(0, dtype=base.wants[1]))
         for bundle, inner, dinner in zip(self.bundles, saved.inners if saved else (), dinners, strict=True):
-            bundle.parameter_grads(call, x, self._each(dys), inner, dinner, grads)
+            bundle.parameter_grads(context, x, self._each(dys), inner, dinner, grads)
         dys.clear()
         if self.trains_weights:
-            for own, grad in zip(grads, self._weight_grads(call, x, saved, dy), strict=True):
+            for own, grad in zip(grads, self._weight_grads(context, x, saved, dy), strict=True):
                 own[:0] = [] if grad is None else [grad]
         return [grad for own in grads for grad in own]
 
-    def _weight_grads(self, call: Call, x: Any, saved: Fp8Saved | None, dy: Rows) -> Any:
-        first, second, scale = transposed(call, dy, x, None if saved is None else saved.scales)
+    def _weight_grads(self, context: BlockContext, x: Any, saved: Fp8Saved | None, dy: ScaledRows) -> Any:
+        first, second, scale = transposed(context, dy, x, None if saved is None else saved.scales)
         dtypes: list[Any] = [base.wants[0] for base in self.bases]
         if len(set(dtypes)) == 1:
             return product(first, second, scale, dtypes[0]).split_with_sizes(self.sizes)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops._backend import kernels
+from ... import kernels
 from ...ops._fp8 import E4M3
-from ..call import Call
+from ..context import BlockContext
 from ..steps import KernelSteps
 from .operands import casts
 
@@ -38,32 +38,32 @@ class Weights:
         self.transpose: Any = None
         self.held: Any = None  # What this call left in `kept`.
 
-    def straight(self, call: Call) -> tuple[Tensor, Tensor]:
+    def straight(self, context: BlockContext) -> tuple[Tensor, Tensor]:
         """(outputs, inputs), and a column of scales."""
         if self.matrix is None:
             # A graph replays its kernels on the same memory, which therefore has to be its own.
             in_graph = self.parts[0].is_cuda and torch.cuda.is_current_stream_capturing()
-            if self.kept is None or in_graph or call.steps is not KernelSteps:
+            if self.kept is None or in_graph or context.steps is not KernelSteps:
                 self.kept = None
-                self._cast_straight(call)
+                self._cast_straight(context)
             else:
-                self._refresh(call, self.kept)
+                self._refresh(context, self.kept)
         return self.matrix, self.scales
 
-    def transposed(self, call: Call) -> tuple[Tensor, Tensor]:
+    def transposed(self, context: BlockContext) -> tuple[Tensor, Tensor]:
         """(inputs, outputs), and one scale. A forward pass comes first."""
         if self.kept is not None and self.kept.held is not self.held:
-            self._refresh(call, self.kept)  # A forward in between may have cast other values over ours.
+            self._refresh(context, self.kept)  # A forward in between may have cast other values over ours.
         scale = self.scales.amax()
         if self.transpose is None:
-            self._cast_transposed(call, scale)
+            self._cast_transposed(context, scale)
         return self.transpose, scale
 
     def release(self) -> None:
         if self.kept is None:
             self.matrix = self.transpose = None
 
-    def _cast_straight(self, call: Call, *unless_equal: Any) -> None:
+    def _cast_straight(self, context: BlockContext, *unless_equal: Any) -> None:
         if self.matrix is None:
             self.matrix = self.parts[0].new_empty(self.shape, dtype=E4M3)
             self.scales = self.parts[0].new_empty((self.shape[0], 1), dtype=torch.float32)
@@ -71,19 +71,19 @@ class Weights:
             self.matrix.split_with_sizes(self.sizes), self.scales.split_with_sizes(self.sizes), strict=True
         )
         for part, out in zip(self.parts, outs, strict=True):
-            casts(call).by_row(part, True, out, *unless_equal)
+            casts(context).by_row(part, True, out, *unless_equal)
 
-    def _cast_transposed(self, call: Call, scale: Tensor, *unless_equal: Any) -> None:
+    def _cast_transposed(self, context: BlockContext, scale: Tensor, *unless_equal: Any) -> None:
         if self.transpose is None:
             self.transpose = self.parts[0].new_empty(self.shape[::-1], dtype=E4M3)
         for part, out in zip(self.parts, self.transpose.split_with_sizes(self.sizes, 1), strict=True):
-            casts(call).transpose(part, scale, out, *unless_equal)
+            casts(context).transpose(part, scale, out, *unless_equal)
 
-    def _refresh(self, call: Call, kept: Kept) -> None:
-        checksum, both = kernels("fp8").checksum(self.parts), None
+    def _refresh(self, context: BlockContext, kept: Kept) -> None:
+        checksum, both = kernels.fp8.checksum(self.parts), None
         held, kept.held = kept.held, None  # If a launch fails, nothing half written stays.
         if held is not None and held[1].shape == self.shape and held[1].device == checksum.device:
             both, (self.matrix, self.scales, self.transpose) = (checksum, held[0]), held[1:]
-        self._cast_straight(call, both)
-        self._cast_transposed(call, self.scales.amax(), both)
+        self._cast_straight(context, both)
+        self._cast_transposed(context, self.scales.amax(), both)
         kept.held = self.held = checksum, self.matrix, self.scales, self.transpose

@@ -75,7 +75,7 @@ def estimate(plan: Plan, microbatch: int, report: Any, room: float | None = None
     level = options.get("recompute", "cheap") if "unpad" in fused else "cheap"
     if placement.checkpoints_activations:
         level = "offload" if placement.offloads_activations else "full"
-    step = peak.Step(
+    step = peak.StepShape(
         model=plan.model,
         trainee=plan.hollow_trainee,
         beside=plan.objective.frozen_model,

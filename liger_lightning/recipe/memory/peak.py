@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ... import distributed
 from ...block import memory as block
-from ...block.call import keeps_attention
+from ...block.context import keeps_attention
 from ...ops._chunked_head import FEW_CHUNKS, KERNEL_CHUNK_BYTES, most_rows
 from ...rewrite.batch.offload import pinned_bytes
 from ...rewrite.batch.widths import layer_widths, main_layers
@@ -34,7 +34,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepShape:
     """All that the peak depends on, on one rank."""
 
     model: Blueprint
@@ -73,7 +73,7 @@ class Step:
         return self.work if self.is_rounded_as_gathered else self.model.base_skeleton.dtype.itemsize
 
 
-def estimate(step: Step) -> Estimate:
+def estimate(step: StepShape) -> Estimate:
     weights = _bytes(step.trainee.parameters()) - _saved_by_packing(step.model)
     if step.beside:
         weights += _bytes(step.beside.skeleton.parameters()) - _saved_by_packing(step.beside)
@@ -133,7 +133,7 @@ def _ends(model: Blueprint) -> tuple[Any, Any]:
     return model.skeleton.get_input_embeddings(), model.skeleton.get_output_embeddings()
 
 
-def _layers(step: Step, widths: Sequence[block.LayerWidths]) -> list[block.LayerBytes]:
+def _layers(step: StepShape, widths: Sequence[block.LayerWidths]) -> list[block.LayerBytes]:
     packed, is_long, sizes = step.model.packed_weights, keeps_attention(step.lengths), []
     for own, layer in zip(widths, main_layers(step.model.skeleton), strict=True):
         weights = list(layer.parameters())
@@ -154,13 +154,13 @@ def _layers(step: Step, widths: Sequence[block.LayerWidths]) -> list[block.Layer
     return sizes
 
 
-def _host_bytes(step: Step, widths: block.LayerWidths) -> int:
+def _host_bytes(step: StepShape, widths: block.LayerWidths) -> int:
     """An offloaded layer's input, and on long rows its attention's output."""
     mixed = widths.mixed * step.work * (keeps_attention(step.lengths) and not widths.choices)
     return sum(pinned_bytes(step.tokens * size) for size in (widths.hidden * step.stream, mixed) if size)
 
 
-def _loss(step: Step) -> tuple[int, int]:
+def _loss(step: StepShape) -> tuple[int, int]:
     """What the loss holds beside the layers' activations, and the size of the head's gradient afterwards."""
     head, tokens, work = _ends(step.model)[1].weight, step.tokens, step.work
     gradient, (classes, width) = head.nbytes * head.requires_grad, head.shape
@@ -173,7 +173,7 @@ def _loss(step: Step) -> tuple[int, int]:
     return held + rows * classes * work + summed, gradient
 
 
-def _sharded(step: Step, whole: Estimate, working: int) -> Estimate:
+def _sharded(step: StepShape, whole: Estimate, working: int) -> Estimate:
     """Each rank has its share of the state, and whole: the root's unit, the layer at work and the next."""
     config, skeleton = step.fsdp, step.model.skeleton
     assert config

@@ -7,19 +7,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...ops._convolution import convolve
-from ...ops._delta_mixer import Rows
+from ...ops._delta_mixer import DeltaSegments
 from ..patch import is_plain
 from .step import Step
 
 # The rows of the mixer's call that is running, its back end, and the convolutions that have served it.
-serving: ContextVar[tuple[Rows, str, list[None]]] = ContextVar("convolution")
+serving: ContextVar[tuple[DeltaSegments, str, list[None]]] = ContextVar("convolution")
 
 
-def rows_of(step: Step) -> Rows:
+def rows_of(step: Step) -> DeltaSegments:
     layout, segments = step.layout, step.layout.segments
     if segments.columns is None or layout.index is None:
-        return Rows(segments.cu_seqlens)
-    return Rows.with_holes(segments.cu_seqlens, layout.index, layout.shape[0] * layout.shape[1])
+        return DeltaSegments(segments.cu_seqlens)
+    return DeltaSegments.with_holes(segments.cu_seqlens, layout.index, layout.shape[0] * layout.shape[1])
 
 
 def _convolve(*args: Any, activation: str | None = None, **idle: Any) -> Tensor:

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from ..._compat.modules import children_of
 from ...block.attention import GATE, Attention
-from ...block.steps import Angles, token_angles
 from ...ops._gated_norm import gated_norm
-from ...ops._rope import PAIRINGS, in_halves, is_interleaved, rotate
+from ...ops._rope import PAIRINGS, RopeTables, in_halves, is_interleaved, rotate
 from ...ops._self_attention import Heads, attend
 from ..batch.calls import Arguments
 from ..batch.step import Step
@@ -46,11 +45,11 @@ class AttentionPattern:
     pairing: str | None  # Of RoPE, if there is any.
     sinks: str | None
 
-    def angles(self, step: Step, arguments: Arguments) -> Angles | None:
+    def angles(self, step: Step, arguments: Arguments) -> RopeTables | None:
         if self.pairing is None:
             return None
         cos, sin = (in_halves(table, self.pairing) for table in arguments["position_embeddings"])
-        return Angles(cos, sin, step.layout.index, is_interleaved(self.pairing))
+        return RopeTables(cos, sin, step.layout.index, is_interleaved(self.pairing))
 
     def core(self, module: nn.Module, step: Step | None) -> Attention | None:
         children, sinks = children_of(module), None if self.sinks is None else parameter(module, self.sinks)
@@ -71,7 +70,7 @@ class AttentionPattern:
             q, k = module.q_norm(q.flatten(2)).view(q.shape), module.k_norm(k.flatten(2)).view(k.shape)
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
         if angles := self.angles(step, arguments):
-            cos, sin = token_angles(angles, len(q))
+            cos, sin = angles.per_token(len(q))
             q, k = q[None].transpose(1, 2), k[None].transpose(1, 2)
             turned = rotate(
                 q, k, cos[None], sin[None], angles.interleaved, options.backend if options.rope else "torch"

@@ -14,9 +14,9 @@ from ..._compat.modules import children_of, parameters_of
 from ..._compat.optional_kernels import in_pytorch
 from ..._compat.wrappers import unwrapped
 from ...block.delta_rule import DeltaRule
-from ...block.gate import Gate
+from ...block.gate import OutputGate
 from ...ops._activation import KINDS
-from ...ops._delta_mixer import DeltaMixer, Rows
+from ...ops._delta_mixer import DeltaMixer, DeltaSegments
 from ...ops._delta_rule import DeltaHeads
 from ...ops._gated_norm import GATES, gated_norm
 from ..batch.calls import Arguments
@@ -74,7 +74,7 @@ class FusedDeltaRule:
             return NotImplemented
         x = x if mask is None else (x * mask[..., None]).to(x.dtype)
         cu_seqlens = torch.arange(len(x) + 1, dtype=torch.int32, device=x.device) * x.shape[1]
-        return self._run(module, x, Rows(cu_seqlens), backend)
+        return self._run(module, x, DeltaSegments(cu_seqlens), backend)
 
     def can_run(self, module: nn.Module) -> bool:
         return _are_at_hand(_weights(module))
@@ -91,7 +91,7 @@ class FusedDeltaRule:
         examples = [original(module, spread[None, start:end])[0] for start, end in bounds if end > start]
         return rows.gathered(torch.cat(examples)).unflatten(0, x.shape[:2])
 
-    def _run(self, module: nn.Module, x: Tensor, rows: Rows, backend: str) -> Tensor:
+    def _run(self, module: nn.Module, x: Tensor, rows: DeltaSegments, backend: str) -> Tensor:
         children = children_of(module)
         inputs, gate = self.mixer.split([children[name](x).flatten(0, 1) for name in self.inputs])
         mixed, norm = self.mixer.mix(rows, backend, *inputs, *_weights(module)), children[_NORM]
@@ -108,7 +108,7 @@ class FusedDeltaRule:
         if is_wrapped or not all(x is None or is_plain(x) for x in (*weights, scales)):
             return None
         rows = None if step is None else rows_of(step)
-        return DeltaRule(self.mixer, weights, Gate(self.gate, scales, self.eps), rows)
+        return DeltaRule(self.mixer, weights, OutputGate(self.gate, scales, self.eps), rows)
 
 
 def heads_of(module: nn.Module) -> DeltaHeads | None:

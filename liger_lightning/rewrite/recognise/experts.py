@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..._compat.modules import children_of, parameters_of
 from ..._compat.transformers import group_experts_as
 from ...ops._activation import KINDS
-from ...ops._experts import Gate, Matrices, experts
+from ...ops._experts import ExpertActivation, Matrices, experts
 from ..hooks import can_bypass
 from ..patch import is_plain, parameter
 from ..probing import stand_in
@@ -29,7 +29,7 @@ class FusedExperts:
     weights: tuple[str, str]  # Up, which may make the gate too, and down.
     biases: tuple[str | None, str | None]
     transposed: bool  # Each matrix is (inputs, outputs).
-    gate: Gate
+    gate: ExpertActivation
 
     def __call__(self, module: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
         found = _adapters(module)
@@ -134,16 +134,20 @@ def is_candidate(module: nn.Module) -> bool:
     return len(names) == 3 and "weight" in names[2] + type(base).__name__.lower().replace("experts", "weight")
 
 
-def _gates(module: nn.Module, gated: bool) -> Iterator[Gate]:
+def _gates(module: nn.Module, gated: bool) -> Iterator[ExpertActivation]:
     if not gated:
-        yield from (Gate(kind, False) for kind in KINDS)
+        yield from (ExpertActivation(kind, False) for kind in KINDS)
         return
     values = (value for inner in module.modules() for value in vars(inner).values())
     numbers = list(dict.fromkeys(x for x in values if type(x) is float and 0 < x < 1e4))
     for limit, shift, interleaved in product((None, *numbers), (0.0, 1.0), (False, True)):
-        yield from (Gate(kind, True, interleaved, 1.0, limit, shift) for kind in KINDS)
-        yield from (Gate("silu", True, interleaved, alpha, limit, shift) for alpha in numbers if alpha != 1)
-    yield from (Gate("silu", caps=caps) for caps in product(numbers, numbers))
+        yield from (ExpertActivation(kind, True, interleaved, 1.0, limit, shift) for kind in KINDS)
+        yield from (
+            ExpertActivation("silu", True, interleaved, alpha, limit, shift)
+            for alpha in numbers
+            if alpha != 1
+        )
+    yield from (ExpertActivation("silu", caps=caps) for caps in product(numbers, numbers))
 
 
 def recognise(module: nn.Module, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> FusedExperts:

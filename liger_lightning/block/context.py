@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..ops._attention import Segments
-from .steps import Angles, KernelSteps
+from ..ops._rope import RopeTables
+from .steps import KernelSteps
 
 LEVELS = ("none", "cheap", "mlp", "full", "offload")
 # An MLP that is run again in backward takes this many tokens at a time, once there are twice as many.
@@ -19,9 +20,9 @@ def keeps_attention(lengths: tuple[int, ...]) -> bool:
     return sum(length * length for length in lengths) >= LONG * sum(lengths)
 
 
-class Call(NamedTuple):
+class BlockContext(NamedTuple):
     segments: Segments | None  # None where no branch crosses tokens.
-    angles: Angles | None
+    rope: RopeTables | None
     dtype: torch.dtype  # Of the matrix products, and of all between the residual adds.
     backend: str
     steps: type[KernelSteps]
