@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -35,6 +36,16 @@ def version_of(x: Tensor) -> int:
 
 def in_autograd_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_transformed() -> bool:
+    """Returns whether a transform of torch.func, or forward-mode AD, is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_batched_gradient(grad: Tensor | None) -> bool:
+    """Returns whether `grad` comes from `is_grads_batched=True`, which predates torch.func."""
+    return grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:

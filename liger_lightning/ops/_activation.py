@@ -1,13 +1,13 @@
 """SwiGLU, GeGLU and GELU."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import kernels
+from ._autograd import Context, FusedFunction, Gradients
 from ._backend import Backend, launch_directly
 
 KINDS = ("silu", "gelu", "gelu_tanh", "relu2")
@@ -23,16 +23,15 @@ def definition(gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
     return y if up is None else y * up
 
 
-class _Fused(torch.autograd.Function):
+class _Fused(FusedFunction):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
+    def forward(ctx: Context, gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.kind = kind
         return kernels.activation.forward(gate, up, kind)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dy: Tensor) -> Gradients:
         gate, up = ctx.saved_tensors
         dgate, dup = gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)
         kernels.activation.backward(dy, gate, up, ctx.kind, dgate, dup, None)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import kernels
+from ._autograd import Context, FusedFunction, Gradients
 from ._precision import add_product, matmul_dtype, product, without_autocast
 
 # Each chunk rewrites the whole weight gradient, so chunks are as large as memory allows. The PyTorch
@@ -133,9 +133,9 @@ class _Sweep:
         return values, [dx, dw, db], buffer
 
 
-class _Chunked(torch.autograd.Function):
+class _Chunked(FusedFunction):
     @staticmethod
-    def forward(ctx: Any, sweep: _Sweep, share: Tensor, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Context, sweep: _Sweep, share: Tensor, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
         job, trains = sweep.job, any(sweep.wants)
         # A reduced loss's gradients are known now up to one factor, which saves building the logits twice.
         # Not so in fp16: they would underflow without the loss scale, which only arrives in backward.
@@ -151,8 +151,7 @@ class _Chunked(torch.autograd.Function):
         return total.sum() if job.row_shape else total, values
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, upstream: Tensor, *_: Any) -> Gradients:
         share, *tensors = ctx.saved_tensors
         # What the forward pass left is used up, so a second backward pass works it out again.
         grads, first_chunk, ctx.grads, ctx.first_chunk = ctx.grads, ctx.first_chunk, None, None

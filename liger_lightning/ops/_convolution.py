@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import kernels
 from . import _activation
+from ._autograd import Context, FusedFunction, Gradients
 from ._backend import launch_directly
 from ._precision import widened
 
@@ -28,18 +28,17 @@ def definition(
     return (z if kind is None else _activation.definition(z, None, kind)).to(x.dtype)
 
 
-class _Fused(torch.autograd.Function):
+class _Fused(FusedFunction):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor, kind: str | None
+        ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor, kind: str | None
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias, cu_seqlens)
         ctx.kind = kind
         return kernels.convolution.forward(x, weight, bias, cu_seqlens, kind)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dy: Tensor) -> Gradients:
         trained = any(ctx.needs_input_grad[1:3])
         return *kernels.convolution.backward(dy, *ctx.saved_tensors, ctx.kind, trained), None, None
 

@@ -4,19 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import kernels
+from ._autograd import Context, FusedFunction, Gradients
 from ._backend import Backend, launch_directly
 from ._criterion import Criterion, count_targets
 
 
-class _Fused(torch.autograd.Function):
+class _Fused(FusedFunction):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, target: Tensor, criterion: Criterion, prediction: Tensor | None
+        ctx: Context, logits: Tensor, target: Tensor, criterion: Criterion, prediction: Tensor | None
     ) -> Tensor:
-        logits = kernels.launch.dense_last(logits)
         loss = logits.new_empty(target.shape, dtype=torch.float32)
         stats = loss.new_empty((len(target), 3))
         criterion.run_kernel(logits, target, stats, loss, prediction)
@@ -25,8 +24,7 @@ class _Fused(torch.autograd.Function):
         return loss
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, upstream: Tensor) -> Gradients:
         logits, target, stats = ctx.saved_tensors
         grad = logits.new_empty(logits.shape)
         ctx.criterion.run_kernel(logits, target, stats, upstream=upstream, grad=grad)
@@ -59,7 +57,7 @@ def cross_entropy(
     if launch_directly(backend, logits):
         count_targets(flat, rows.shape[1], ignore_index)
         prediction = torch.empty_like(flat) if return_accuracy else None
-        loss = _Fused.apply(rows, flat, criterion, prediction)
+        loss = _Fused.apply(kernels.launch.dense_last(rows), flat, criterion, prediction)
     else:
         prediction = criterion.shaped(rows.detach()).argmax(-1) if return_accuracy else None
         loss = criterion.definition(rows, flat)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import kernels
 from . import _backend
+from ._autograd import Context, FusedFunction, Gradients
 from ._backend import launch_directly
 from ._convolution import segment_of_each
 from ._precision import widened, without_autocast
@@ -116,16 +116,15 @@ def launches(heads: DeltaHeads, cu_seqlens: Tensor, *inputs: Tensor) -> Any:
     return kernels.delta_rule.DeltaRule(*inputs, cu_seqlens, heads, EPS)
 
 
-class _Fused(torch.autograd.Function):
+class _Fused(FusedFunction):
     @staticmethod
-    def forward(ctx: Any, heads: DeltaHeads, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Context, heads: DeltaHeads, *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors)
         ctx.heads = heads
         return launches(heads, *tensors).forward()
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dy: Tensor) -> Gradients:
         return None, None, *launches(ctx.heads, *ctx.saved_tensors).backward(dy)
 
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import kernels
 from . import _activation
+from ._autograd import Context, FusedFunction, Gradients
 from ._backend import triton_multiplies, use_triton
 from ._precision import matmul_dtype, without_autocast
 
@@ -97,16 +97,23 @@ def _matrix_grads(
     return grads
 
 
-class _Experts(torch.autograd.Function):
+class _Experts(FusedFunction):
     """Keeps the gate and up projections' outputs. The activation is worked out again."""
 
     @staticmethod
     def forward(
-        ctx: Any, gate: ExpertActivation, dtype: Any, index: Tensor, x: Tensor, weights: Tensor, *tensors: Any
+        ctx: Context,
+        gate: ExpertActivation,
+        dtype: Any,
+        index: Tensor,
+        x: Tensor,
+        weights: Tensor,
+        *tensors: Any,
     ) -> Tensor:
         up, down = Matrices(*tensors[:4]).cast(dtype), Matrices(*tensors[4:]).cast(dtype)
-        routes, rows = kernels.experts.Routes(index, len(up.weight)), x.to(dtype).contiguous()
-        weights = weights.contiguous()
+        routes = kernels.experts.Routes(index, len(up.weight))
+        with torch.enable_grad():  # The saved cast stays linked to x, as `create_graph=True` needs.
+            rows = x.contiguous() if x.dtype == dtype else x.to(dtype, memory_format=torch.contiguous_format)
         before, up_inner, activation = routes.project(rows, True, up, gate)
         outputs, down_inner, _ = routes.project(activation, False, down)
         ctx.save_for_backward(rows, weights, before, up_inner, down_inner, *tensors)
@@ -114,8 +121,7 @@ class _Experts(torch.autograd.Function):
         return routes.combine(outputs, weights, x.dtype)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dy: Tensor) -> Gradients:
         (rows, weights, before, up_inner, down_inner, *tensors), routes = ctx.saved_tensors, ctx.routes
         up, down, wants = Matrices(*tensors[:4]), Matrices(*tensors[4:]), ctx.needs_input_grad
         dtype, stream = rows.dtype, dy.dtype
@@ -158,4 +164,4 @@ def experts(
         return definition(x, index, weights, up, down, gate)
     dtype = matmul_dtype(x)
     with without_autocast(x):
-        return _Experts.apply(gate, dtype, index, x, weights, *up, *down)
+        return _Experts.apply(gate, dtype, index, x, weights.contiguous(), *up, *down)

@@ -1,13 +1,11 @@
 """Private: a gate on each head's output, after an RMSNorm if there is a weight."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import kernels
+from ._autograd import Context, FusedFunction, Gradients
 from ._backend import launch_directly
 from ._precision import widened
 
@@ -21,16 +19,17 @@ def definition(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, kind:
     return (wide * (F.silu if kind == "silu" else torch.sigmoid)(widened(gate))).to(x.dtype)
 
 
-class _Fused(torch.autograd.Function):
+class _Fused(FusedFunction):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, kind: str) -> Tensor:
+    def forward(
+        ctx: Context, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, kind: str
+    ) -> Tensor:
         ctx.save_for_backward(x, gate, weight)
         ctx.settings = eps, kind
         return kernels.gated_norm.forward(x, gate, weight, eps, kind)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dy: Tensor) -> Gradients:
         trained = ctx.needs_input_grad[2]
         grads = kernels.gated_norm.backward(dy, *ctx.saved_tensors, *ctx.settings, trained, False)
         return *grads[:3], None, None

@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import kernels
+from ._autograd import Context, FusedFunction, Gradients
 from ._backend import Backend, launch_directly
 from ._precision import widened
 
@@ -60,10 +60,10 @@ def definition(x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Te
     return (unit * (widened(weight) + norm.offset)).to(x.dtype)
 
 
-class _Fused(torch.autograd.Function):
+class _Fused(FusedFunction):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, norm: Norm
+        ctx: Context, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, norm: Norm
     ) -> Tensor | tuple[Tensor, Tensor]:
         summed = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
         y, total, rstd = kernels.norm.forward(
@@ -74,8 +74,7 @@ class _Fused(torch.autograd.Function):
         return y if residual is None else (y, total)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor, dtotal: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dy: Tensor, dtotal: Tensor | None = None) -> Gradients:
         trained = any(ctx.needs_input_grad[2:4])
         dx, dweight, dbias = kernels.norm.backward(
             dy, *ctx.saved_tensors, ctx.norm.centered, ctx.norm.offset, trained, dtotal

@@ -1,12 +1,12 @@
 """Rotary position embedding."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import kernels
+from ._autograd import Context, FusedFunction, Gradients
 from ._backend import Backend, launch_directly
 
 # Which columns of a head turn together: i and i + half, or 2i and 2i + 1. For the second, a model's cos and
@@ -54,20 +54,21 @@ def definition(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -
     return turned if rotary == x.shape[-1] else torch.cat((turned, x[..., rotary:]), -1)
 
 
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
-    ) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(cos, sin)
-        ctx.interleaved = interleaved
-        return kernels.rope.rotate(q, k, cos, sin, False, interleaved)
+class _Fused(FusedFunction):
+    has_second_derivative = True
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
-        dq, dk = kernels.rope.rotate(dq, dk, *ctx.saved_tensors, True, ctx.interleaved)
-        return dq, dk, None, None, None
+    def forward(
+        ctx: Context, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backward: bool, interleaved: bool
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(cos, sin)
+        ctx.settings = not backward, interleaved
+        return kernels.rope.rotate(q, k, cos, sin, backward, interleaved)
+
+    @staticmethod
+    def backward(ctx: Context, dq: Tensor, dk: Tensor) -> Gradients:
+        rotate = _Fused.apply if torch.is_grad_enabled() else kernels.rope.rotate
+        return *rotate(dq, dk, *ctx.saved_tensors, *ctx.settings), None, None, None, None
 
 
 def fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
@@ -105,7 +106,7 @@ def rotate(
 ) -> tuple[Tensor, Tensor]:
     # The kernel has no gradient for learned angles.
     if launch_directly(backend, q) and not (cos.requires_grad or sin.requires_grad):
-        q, k = _Fused.apply(q.transpose(1, 2), k.transpose(1, 2), cos, sin, interleaved)
+        q, k = _Fused.apply(q.transpose(1, 2), k.transpose(1, 2), cos, sin, False, interleaved)
         return q.transpose(1, 2), k.transpose(1, 2)
     cos, sin = cos[:, None], sin[:, None]
     return definition(q, cos, sin, interleaved), definition(k, cos, sin, interleaved)

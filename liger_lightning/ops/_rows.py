@@ -1,19 +1,21 @@
 """Gather rows and put them back. No row is named twice, so neither gradient needs an atomic sum."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from ._autograd import Context, FusedFunction
 
-class _Take(torch.autograd.Function):
+
+class _Take(FusedFunction):
+    has_second_derivative = True
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
+    def forward(ctx: Context, x: Tensor, index: Tensor) -> Tensor:
         ctx.index, ctx.rows = index, len(x)
         return x.index_select(0, index)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
         return place_rows(grad, ctx.index, ctx.rows), None
 
 

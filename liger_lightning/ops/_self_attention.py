@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._attention import Segments, attention_backward, attention_forward
+from ._autograd import Context, FusedFunction, Gradients
 from ._precision import matmul_dtype, without_autocast
 
 
@@ -82,9 +82,9 @@ class Heads(NamedTuple):
         return dq, dk, dv, dsinks[0] if dsinks else None
 
 
-class _Attend(torch.autograd.Function):
+class _Attend(FusedFunction):
     @staticmethod
-    def forward(ctx: Any, heads: Heads, segments: Segments, backend: str, *inputs: Any) -> Tensor:
+    def forward(ctx: Context, heads: Heads, segments: Segments, backend: str, *inputs: Any) -> Tensor:
         """`inputs` are q, k, v and the sinks."""
         q, k, v, sinks = inputs
         y, saved = heads.forward(q, k, v, sinks, segments, backend)
@@ -93,8 +93,7 @@ class _Attend(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, dy: Tensor) -> Gradients:
         (q, k, v, sinks, y, *saved), (heads, segments, backend) = ctx.saved_tensors, ctx.settings
         with without_autocast(dy):
             grads = heads.backward(dy.contiguous(), q, k, v, sinks, y, tuple(saved), segments, backend)

@@ -4,24 +4,26 @@ Autograd would give the embedding a gradient of the weight's size, nearly all ze
 Here one node gets both, and adds the tokens' rows into the head's.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
+
+from ._autograd import Context, FusedFunction
 
 _dense_gradient = torch.ops.aten.embedding_dense_backward.default
 
 
-class _Tied(torch.autograd.Function):
+class _Tied(FusedFunction):
+    has_second_derivative = True
+
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Context, weight: Tensor, ids: Tensor, padding: int) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(ids)
         ctx.set_materialize_grads(False)
         ctx.classes, ctx.padding = len(weight), padding
         return torch.embedding(weight, ids), weight.detach()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dweight: Tensor | None) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Context, dy: Tensor | None, dweight: Tensor | None) -> tuple[Tensor | None, None, None]:
         if dy is None:
             return dweight, None, None
         (ids,) = ctx.saved_tensors

@@ -1,0 +1,124 @@
+"""This module holds the base class of every autograd function in the package.
+
+A backward pass that runs kernels records nothing, so autograd would take its results for constants, and a
+second derivative would silently lack their terms. `once_differentiable` does not prevent that: it acts only
+if the incoming gradient needs a gradient, and `torch.autograd.grad` never visits the node that it adds.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from .._compat.tensors import is_batched_gradient, is_transformed
+
+_ADVICE = (
+    "For a rewritten model, call liger_lightning.revert(model) first. For an op, a module or a loss, pass "
+    "backend='torch', and give a loss the whole logits in place of a head's weight."
+)
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class Context(Protocol):
+    """This is autograd's `ctx`. A function may keep its own settings on it, as attributes."""
+
+    saved_tensors: tuple[Any, ...]
+    needs_input_grad: tuple[bool, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+    def __getattr__(self, name: str) -> Any: ...
+    def __setattr__(self, name: str, value: object) -> None: ...
+
+
+def refuse_second_derivative() -> NoReturn:
+    raise RuntimeError(f"liger_lightning's fused code has no second derivative. {_ADVICE}")
+
+
+def refuse_transform() -> NoReturn:
+    raise RuntimeError(
+        "liger_lightning's fused code supports neither torch.func, forward-mode AD nor batched gradients, "
+        f"and has no second derivative. {_ADVICE}"
+    )
+
+
+class FusedFunction(torch.autograd.Function):
+    """An autograd function whose higher derivatives are right, or else an error that says what to do.
+
+    `create_graph=True` works if every input that is not a leaf is saved as it was given, or an output is
+    saved. The error then waits until the gradients are differentiated. Otherwise it comes at once.
+    """
+
+    # A subclass sets this if its backward pass is made of differentiable operations.
+    has_second_derivative = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "backward" in vars(cls):
+            cls.backward = staticmethod(_guarded(cls.backward, cls.has_second_derivative))  # type: ignore[method-assign]
+
+    @classmethod
+    def apply(cls, *args: object) -> Any:
+        if is_transformed():
+            refuse_transform()
+        return super().apply(*args)
+
+
+def _guarded(backward: Callable[..., Gradients], is_differentiable: bool) -> Callable[..., Gradients]:
+    @wraps(backward)
+    def guarded(ctx: Context, *grads: Tensor | None) -> Gradients:
+        if is_transformed() or any(map(is_batched_gradient, grads)):
+            refuse_transform()
+        if is_differentiable or not torch.is_grad_enabled():
+            return backward(ctx, *grads)
+        unpacked = _Unpacked(ctx)
+        sources = [x for x in (*grads, *_links_to_inputs(unpacked)) if x is not None and x.requires_grad]
+        with torch.no_grad():
+            results = backward(unpacked, *grads)
+        results = results if isinstance(results, tuple) else (results,)
+        return tuple(None if x is None else _Undifferentiable.apply([x], *sources) for x in results)
+
+    return guarded
+
+
+class _Unpacked:
+    """This stands for a `ctx` whose saved tensors have been read. A checkpoint allows only one reading."""
+
+    def __init__(self, ctx: Context) -> None:
+        vars(self).update(_ctx=ctx, saved_tensors=ctx.saved_tensors)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._ctx, name, value)
+
+
+def _links_to_inputs(ctx: _Unpacked) -> Sequence[Tensor]:
+    """Returns tensors from which autograd reaches every input, so that no second pass skips the error."""
+    links = [x for x in ctx.saved_tensors if x is not None and x.requires_grad]
+    nodes = [x.grad_fn for x in links if x.grad_fn is not None]
+    # A saved output leads to all inputs, and a saved cast or copy leads to its original.
+    reached = {*nodes, *(earlier for node in nodes for earlier, _ in node.next_functions)}
+    for node, _ in ctx.next_functions:
+        if hasattr(node, "variable"):
+            links.append(node.variable)
+        elif node is not None and node not in reached:
+            refuse_second_derivative()
+    return links
+
+
+class _Undifferentiable(FusedFunction):
+    """This passes a gradient on, and raises an error if it is differentiated with respect to `sources`."""
+
+    has_second_derivative = True  # Its backward pass refuses for itself.
+
+    @staticmethod
+    def forward(ctx: Context, gradient: list[Tensor], *sources: Tensor) -> Tensor:
+        return gradient[0].detach()
+
+    @staticmethod
+    def backward(ctx: Context, _: Tensor) -> NoReturn:
+        refuse_second_derivative()
