@@ -10,6 +10,7 @@ from .branch import Core
 from .context import LONG, BlockContext, keeps_attention
 from .gate import OutputGate
 from .norm import BlockNorm, NormSaved
+from .recompute import Recompute
 from .record import Record
 
 GATE = OutputGate("sigmoid")
@@ -26,9 +27,9 @@ class AttentionSaved(Record):
     gate: Tensor | None
 
     @staticmethod
-    def values(qkv: int, mixed: int, normed: int, level: str, is_long: bool) -> int:
+    def values(qkv: int, mixed: int, normed: int, level: Recompute, is_long: bool) -> int:
         """How many values it holds for each token. `normed` of them pass a norm or a clip first."""
-        return mixed * is_long if level == "full" else qkv + mixed + normed
+        return (mixed if is_long else 0) if level.reruns_layer else qkv + mixed + normed
 
 
 class Attention(Core):

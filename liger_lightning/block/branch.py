@@ -17,8 +17,6 @@ class Core(Record):
 
     # Whether the input projections may come as one matrix, with their outputs side by side.
     may_stack = True
-    # The `recompute` level from which the input projections run again in the backward pass.
-    redone_from = "full"
     # Whether a token's result depends on other tokens, so that it cannot run in tiles.
     mixes = True
 

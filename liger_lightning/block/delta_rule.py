@@ -12,6 +12,7 @@ from ..ops._delta_mixer import DeltaMixer, DeltaSegments
 from .branch import Core
 from .context import BlockContext
 from .gate import OutputGate
+from .recompute import Recompute
 from .record import Record
 from .steps import KernelSteps, pull_back
 
@@ -24,9 +25,9 @@ class DeltaRuleSaved(Record):
     mixed: Tensor  # Before the gated norm.
 
     @staticmethod
-    def values(projected: int, convolved: int, mixed: int, level: str) -> int:
+    def values(projected: int, convolved: int, mixed: int, level: Recompute) -> int:
         """How many values it holds for each token."""
-        return 0 if level == "full" else projected + mixed + convolved * (level == "none")
+        return 0 if level.reruns_layer else projected + mixed + (convolved if level.keeps_activations else 0)
 
     @staticmethod
     def scratch(convolved: int, mixed: int, key_size: int) -> int:
@@ -83,9 +84,8 @@ class DeltaRule(Core):
         mixed = rows.gathered(mixed)
         y = self.gate.forward(context, mixed, gate) if wants_output else None
         # Under "full", this is the backward pass's own run.
-        return y, DeltaRuleSaved(
-            inputs, gate, convolved if context.recompute in ("none", "full") else None, mixed
-        )
+        keeps = context.recompute.keeps_activations or context.recompute.reruns_layer
+        return y, DeltaRuleSaved(inputs, gate, convolved if keeps else None, mixed)
 
     def backward(
         self, context: BlockContext, dy: Tensor, saved: DeltaRuleSaved, wants_output: bool

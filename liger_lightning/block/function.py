@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._compat.tensors import reshaped_apart
 from ..ops._attention import Segments
+from ..ops._autograd import Context, FusedFunction, Gradients
 from ..ops._backend import use_triton
 from ..ops._precision import matmul_dtype, without_autocast
 from ..ops._rope import RopeTables
@@ -23,6 +24,7 @@ from .branch import Branch, BranchSaved, Projections
 from .context import BlockContext
 from .fp8.fused import join
 from .fp8.linear import release
+from .recompute import Recompute
 from .record import flatten, unflatten
 from .steps import KernelSteps, TorchSteps
 
@@ -53,7 +55,7 @@ class _Pass:
 
     def is_tiled(self, x: Tensor) -> bool:
         """Only where the last branch is run again anyway, and its activations would set the peak."""
-        is_redone = self.context.recompute in ("mlp", "full") and len(self.branches) == 2
+        is_redone = self.context.recompute.reruns_mlp and len(self.branches) == 2
         return is_redone and not self.branches[1].core.mixes and x.shape[0] >= 2 * tiles.TILE_ROWS
 
     def forward(self, casts: list[Projections], x: Tensor) -> tuple[Tensor, list[BranchSaved]]:
@@ -75,13 +77,13 @@ class _Pass:
     def thinned(self, saved: list[BranchSaved]) -> list[BranchSaved]:
         """Without what the `recompute` level works out again."""
         level = self.context.recompute
-        if level == "full":
+        if level.reruns_layer:
             return [
                 BranchSaved(saved[0].stream, kept=self.branches[0].core.costly(self.context, saved[0].core))
             ]
-        for branch, own in zip(self.branches, saved, strict=True) if level != "none" else ():
+        for branch, own in zip(self.branches, saved, strict=True) if not level.keeps_activations else ():
             own.normed = None
-            if level == branch.core.redone_from:
+            if level.reruns_mlp and not branch.core.mixes:
                 own.inputs = own.core = None
         return saved
 
@@ -89,11 +91,11 @@ class _Pass:
         """The last projection is not run again, unless a norm needs its output."""
         context, last = self.context, self.branches[-1]
         is_tiled = self.is_tiled(saved[0].stream)
-        if context.recompute == "full":
+        if context.recompute.reruns_layer:
             saved[:] = self.up_to_the_last_core(casts, saved[0].stream, saved[0].kept)[0]
         if is_tiled:
             return saved
-        if context.recompute == "full":
+        if context.recompute.reruns_layer:
             inner = last.run_core(context, casts[-1], saved[-1], last.post is not None)
             if last.post is not None:
                 last.finish(context, casts[-1], saved[-1], inner)
@@ -137,15 +139,15 @@ class _Fp8Pass(_Pass):
         return grads
 
 
-class _Block(torch.autograd.Function):
+class _Block(FusedFunction):
     @staticmethod
-    def forward(ctx: Any, run: _Pass, x: Tensor, *trained: Tensor) -> Tensor:
+    def forward(ctx: Context, run: _Pass, x: Tensor, *trained: Tensor) -> Tensor:
         casts = run.cast()
         y, saved = run.forward(casts, x)
         copies = any(part.is_a_copy for cast in casts for part in (*cast.inputs.parts, *cast.output.parts))
         # The other levels cast the weights again, to save their memory. Adapters' casts are tiny.
         keeps_casts, ctx.casts = (
-            copies and run.context.recompute in ("none", "cheap"),
+            copies and not run.context.recompute.saves_memory,
             None if copies else casts,
         )
         tensors: list[Tensor] = []
@@ -155,11 +157,7 @@ class _Block(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "A fused block has no second derivative. Use block=False, unpad=False for create_graph."
-            )
+    def backward(ctx: Context, dy: Tensor) -> Gradients:
         saved, casts = unflatten(ctx.kept, iter(ctx.saved_tensors))
         with without_autocast(dy):
             casts, ctx.casts = casts or ctx.casts or ctx.run.cast(), None
@@ -173,15 +171,14 @@ def block(
     parallel: bool,
     segments: Segments | None,
     rope: RopeTables | None,
-    recompute: str,
+    recompute: Recompute,
     backend: str,
     draw_key: Callable[[torch.device], Any],
 ) -> Tensor:
     """The output for x, (..., tokens, width)."""
     steps = KernelSteps if use_triton(backend, x) else TorchSteps
-    level = "full" if recompute == "offload" else recompute
     key = draw_key(x.device) if any(branch.draws for branch in branches) else 0
-    context = BlockContext(segments, rope, matmul_dtype(x), backend, steps, level, key)
+    context = BlockContext(segments, rope, matmul_dtype(x), backend, steps, recompute, key)
     branches = [lora_mlp.where_it_suits(branch, context) for branch in branches]
     trained = [tensor for branch in reversed(branches) for tensor in branch.trained()]
     run = (_Fp8Pass if branches[0].fp8 else _Pass)(context, branches, parallel)

@@ -5,9 +5,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from .attention import AttentionSaved
-from .context import LEVELS, TILE_ROWS
+from .context import TILE_ROWS
 from .delta_rule import DeltaRuleSaved
 from .mlp import MlpSaved
+from .recompute import LEVELS, Recompute
 
 # Of a card: for fragmentation, library workspaces and all that the estimate leaves out.
 SPARE_SHARE = 0.06
@@ -26,7 +27,7 @@ class LayerWidths(NamedTuple):
     convolved: int = 0  # Of a delta rule's convolution. Zero where the mixer is attention.
     key_size: int = 0  # Of a delta rule's heads.
 
-    def mixer_values(self, level: str, is_long: bool) -> int:
+    def mixer_values(self, level: Recompute, is_long: bool) -> int:
         if self.convolved:
             return DeltaRuleSaved.values(self.qkv + self.normed, self.convolved, self.mixed, level)
         return AttentionSaved.values(self.qkv, self.mixed, self.normed, level, is_long)
@@ -34,39 +35,37 @@ class LayerWidths(NamedTuple):
 
 def bytes_per_token(
     widths: LayerWidths, stream: int, work: int, fused: bool, is_long: bool = False
-) -> dict[str, int]:
+) -> dict[Recompute, int]:
     """At each level. `stream` and `work` are the bytes of a value in the residuals and in the products."""
     hidden, inner, gated, choices = widths.hidden, widths.inner, widths.gated, widths.choices
     kept = {
-        level: hidden * stream * (1 if level == "full" else 2)
+        level: hidden * stream * (1 if level.reruns_layer else 2)
         + work * (widths.mixer_values(level, is_long) + MlpSaved.values(inner, gated, level))
-        + work * 2 * hidden * (level == "none")
-        for level in LEVELS[:-1]
-    } | {"offload": 0}
-    checkpointed = {"mlp": hidden * stream, "full": hidden * stream}
-    if fused and choices:  # The router and the experts keep their input, and never their activation.
-        routed = {
-            level: kept["cheap"] + work * hidden * (1 + (level == "none")) for level in ("none", "cheap")
-        }
-        return kept | routed | checkpointed
-    if fused:
+        + (work * 2 * hidden if level.keeps_activations else 0)
+        for level in LEVELS
+    } | {Recompute.OFFLOAD: 0}
+    if fused and not choices:
         return kept
-    # Autograd also keeps each norm's fp32 rows, a cast for each projection, and the gate's activation. Only a
-    # checkpoint of the whole layer helps.
-    unfused = kept["none"] + 2 * 4 * hidden + (3 * hidden + gated * inner) * work
-    return kept | {"none": unfused, "cheap": unfused} | checkpointed
+    if fused:  # The router and the experts keep their input, and never their activation.
+        cheap = kept[Recompute.CHEAP] + work * hidden
+        most = cheap + work * hidden
+    else:  # Autograd also keeps each norm's fp32 rows, a cast for each projection, and the gate's activation.
+        most = cheap = kept[Recompute.NONE] + 2 * 4 * hidden + (3 * hidden + (inner if gated else 0)) * work
+    # Such a layer runs by its own code, so only a checkpoint of all of it saves more.
+    checkpointed = dict.fromkeys((Recompute.MLP, Recompute.FULL), hidden * stream)
+    return kept | {Recompute.NONE: most, Recompute.CHEAP: cheap} | checkpointed
 
 
 class LayerBytes(NamedTuple):
-    kept: dict[str, float]  # From the forward pass to the backward pass, at each level.
+    kept: dict[Recompute, float]  # From the forward pass to the backward pass, at each level.
     working: float  # While its own backward pass runs, with what it kept.
     new_grads: int
     tiled: float | None = None  # `working`, at the levels that run the MLP in tiles.
 
-    def working_at(self, level: str) -> float:
-        working = self.working if self.tiled is None or level in ("none", "cheap") else self.tiled
+    def working_at(self, level: Recompute) -> float:
+        working = self.working if self.tiled is None or not level.reruns_mlp else self.tiled
         # What the layer before it offloaded is on its way back.
-        return working + (self.kept["full"] if level == "offload" else 0)
+        return working + (self.kept[Recompute.FULL] if level.offloads else 0)
 
 
 def layer_bytes(
@@ -81,21 +80,21 @@ def layer_bytes(
 ) -> LayerBytes:
     """`casts` is the size of the layer's weights that are copied into the dtype of the products."""
     kept = {
-        level: tokens * size + casts * (level in ("none", "cheap"))
+        level: tokens * size + (0 if level.saves_memory else casts)
         for level, size in bytes_per_token(widths, stream, work, fused, is_long).items()
     }
     # Each chosen expert gives a token's gradient in a row of its own, before they are summed.
-    working = kept["none"] + tokens * (2 * widths.inner + widths.choices * widths.hidden) * work
-    rule = DeltaRuleSaved.scratch(widths.convolved, widths.mixed, widths.key_size) * bool(widths.convolved)
+    working = kept[Recompute.NONE] + tokens * (2 * widths.inner + widths.choices * widths.hidden) * work
+    rule = DeltaRuleSaved.scratch(widths.convolved, widths.mixed, widths.key_size) if widths.convolved else 0
     # The MLP has let go of its activations by then.
-    beyond = (rule - MlpSaved.values(widths.inner, widths.gated, "none")) * work * tokens
-    working = max(working, kept["none"] + beyond)
+    beyond = (rule - MlpSaved.values(widths.inner, widths.gated, Recompute.NONE)) * work * tokens
+    working = max(working, kept[Recompute.NONE] + beyond)
     if not fused or widths.choices or tokens < 2 * TILE_ROWS:
         return LayerBytes(kept, working, new_grads)
     # The mixer's backward pass sets the peak, or else a tile of the MLP's beside what the mixer has saved.
     mixer = widths.hidden * 3 * stream + (widths.qkv + widths.mixed + widths.normed) * work
     # torch's kernels sum q's gradient in fp32, and make those of grouped keys and values for every head.
-    ungrouped = 2 * widths.mixed * (widths.qkv < 3 * widths.mixed)
+    ungrouped = 2 * widths.mixed if widths.qkv < 3 * widths.mixed else 0
     attention = tokens * (mixer + (widths.qkv + 2 * widths.mixed + ungrouped) * work + 4 * widths.mixed)
     if widths.convolved:
         attention = tokens * (mixer + (widths.convolved + rule) * work)
@@ -107,16 +106,16 @@ def layer_bytes(
 
 def choose(
     layers: Sequence[LayerBytes], room: float, head: float, may_offload: bool = False
-) -> tuple[str, ...]:
+) -> tuple[Recompute, ...]:
     """Raise the levels a layer at a time until the peak, with `head` for the loss, fits `room`."""
 
-    def peak(levels: list[str]) -> float:
+    def peak(levels: list[Recompute]) -> float:
         kept = list(accumulate(layer.kept[level] for layer, level in zip(layers, levels, strict=True)))
         grads = list(accumulate(layer.new_grads for layer in reversed(layers)))[::-1]
         working = map(LayerBytes.working_at, layers, levels)
         return head + max(map(sum, zip(kept, grads, working, strict=True)))
 
-    levels = ["none"] * len(layers)
+    levels = [Recompute.NONE] * len(layers)
     for level in LEVELS[1:] if may_offload else LEVELS[1:-1]:
         # First layers first: their activations are held longest, and beside the most gradients.
         for number in range(len(layers)):

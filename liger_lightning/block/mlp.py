@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .branch import Core
 from .context import BlockContext
+from .recompute import Recompute
 from .record import Record
 
 
@@ -17,9 +18,9 @@ class MlpSaved(Record):
     activation: Tensor | None
 
     @staticmethod
-    def values(inner: int, gated: bool, level: str) -> int:
+    def values(inner: int, gated: bool, level: Recompute) -> int:
         """How many values it holds for each token. `LoraMlp` holds at "none" only what it does at "cheap"."""
-        return {"none": inner * (2 + gated), "cheap": inner * (1 + gated)}.get(level, 0)
+        return 0 if level.reruns_mlp else inner * (1 + gated + level.keeps_activations)
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Mlp(Core):
 
     kind: str
     gated: bool
-    redone_from, mixes = "mlp", False
+    mixes = False
 
     def _gate_and_up(self, parts: list[Tensor]) -> Any:
         if not self.gated:
@@ -39,7 +40,7 @@ class Mlp(Core):
         self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: Any
     ) -> tuple[Any, MlpSaved]:
         y = context.steps.activate(self.kind, *self._gate_and_up(parts)) if wants_output else None
-        return y, MlpSaved(parts, y if context.recompute == "none" else None)
+        return y, MlpSaved(parts, y if context.recompute.keeps_activations else None)
 
     def backward(
         self, context: BlockContext, dy: Tensor, saved: MlpSaved, wants_output: bool

@@ -10,6 +10,7 @@ import torch
 from liger_lightning import apply, revert
 from liger_lightning.block.context import BlockContext
 from liger_lightning.block.fp8.weights import Kept, Weights
+from liger_lightning.block.recompute import Recompute
 from liger_lightning.block.steps import KernelSteps
 from liger_lightning.optim import AdamW
 from liger_lightning.rewrite.fp8 import keeping
@@ -20,7 +21,7 @@ from tests.models import batch, pair
 from tests.rewrite.test_block import with_lora
 
 pytestmark = needs_fp8
-CALL = BlockContext(None, None, torch.float32, "triton", KernelSteps, "cheap")
+CALL = BlockContext(None, None, torch.float32, "triton", KernelSteps, Recompute.CHEAP)
 
 
 def read(parts, kept):

@@ -36,7 +36,9 @@ class Fp8Norm(BlockNorm):
             x, residual, self._weight(x), self.bias, form.eps, form.centered, form.offset, exact
         )
         y, saved = ScaledRows(*outputs), NormSaved(total, rstd)
-        if not self.exact and context.recompute != "none":  # A weight's gradient then rounds it only once.
+        if (
+            not self.exact and not context.recompute.keeps_activations
+        ):  # A weight's gradient then rounds it only once.
             y.exact = self._again(saved)
         return y, saved
 
@@ -78,7 +80,7 @@ class Fp8Mlp(Mlp):
             return super().forward(context, parts, wants_output, kept)
         exact = context.dtype if self.exact else None
         y: Any = ScaledRows(*kernels.fp8.activate(*self._gate_and_up(parts), self.kind, exact))
-        return y, MlpSaved(parts, y if context.recompute == "none" else None)
+        return y, MlpSaved(parts, y if context.recompute.keeps_activations else None)
 
     def backward(
         self, context: BlockContext, dy: Tensor, saved: MlpSaved, wants_output: bool

@@ -9,6 +9,7 @@ import torch
 
 import liger_lightning
 
+from ...block.recompute import Recompute
 from ...ops._backend import resolve
 from ..errors import RecipeError
 from ..plan import Plan
@@ -72,9 +73,9 @@ def estimate(plan: Plan, microbatch: int, report: Any, room: float | None = None
     # Packed examples are attended to apart, so no sequence is longer than the longest of them.
     longest = int(plan.train.longest) if plan.train.packed else int(rows.max())
     lengths = [min(longest, row - start) for row in rows.tolist() for start in range(0, row, longest)]
-    level = options.get("recompute", "cheap") if "unpad" in fused else "cheap"
+    level = Recompute(options.get("recompute", Recompute.CHEAP)) if "unpad" in fused else Recompute.CHEAP
     if placement.checkpoints_activations:
-        level = "offload" if placement.offloads_activations else "full"
+        level = Recompute.OFFLOAD if placement.offloads_activations else Recompute.FULL
     step = peak.StepShape(
         model=plan.model,
         trainee=plan.hollow_trainee,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ... import distributed
 from ...block import memory as block
 from ...block.context import keeps_attention
+from ...block.recompute import Recompute
 from ...ops._chunked_head import FEW_CHUNKS, KERNEL_CHUNK_BYTES, most_rows
 from ...rewrite.batch.offload import pinned_bytes
 from ...rewrite.batch.widths import layer_widths, main_layers
@@ -41,7 +42,7 @@ class StepShape:
     trainee: nn.Module  # The model on the meta device, with what an objective adds to it.
     beside: Blueprint | None  # A reference or a teacher.
     lengths: tuple[int, ...]  # Of the sequences in the largest microbatch, with any padding that is kept.
-    recompute: str
+    recompute: Recompute
     room: float | None  # What "auto" may fill. Where that is unknown, it stands for "cheap".
     fuses_block: bool
     fuses_halves: bool  # Of the layers that are not blocks.
@@ -87,13 +88,13 @@ def estimate(step: StepShape) -> Estimate:
 
     widths = layer_widths(step.model.skeleton)
     layers, (loss, head_gradient) = _layers(step, widths), _loss(step)
-    levels = ("cheap" if step.recompute == "auto" else step.recompute,) * len(layers)
-    if step.recompute == "auto" and step.room and layers and step.shards == 1:
+    levels = (Recompute.CHEAP if step.recompute.is_automatic else step.recompute,) * len(layers)
+    if step.recompute.is_automatic and step.room and layers and step.shards == 1:
         planned = [x._replace(new_grads=0) for x in layers] if step.accumulates else layers
         levels = block.choose(planned, step.room - steady, loss, may_offload=True)
     kept = [layer.kept[level] * step.keeps_activations for layer, level in zip(layers, levels, strict=True)]
     working = [layer.working_at(level) for layer, level in zip(layers, levels, strict=True)]
-    host = sum(_host_bytes(step, x) for x, level in zip(widths, levels, strict=True) if level == "offload")
+    host = sum(_host_bytes(step, x) for x, level in zip(widths, levels, strict=True) if level.offloads)
     whole = Estimate(weights, gradients, optimizer, int(sum(kept)), loss, 0, host)
     if step.shards > 1:
         return _sharded(step, whole, int(max(working, default=0)))
@@ -147,7 +148,10 @@ def _layers(step: StepShape, widths: Sequence[block.LayerWidths]) -> list[block.
             for is_fused in (step.fuses_block, True)
         )
         if step.fuses_halves:  # One branch of two keeps what a block would.
-            halfway = {level: (size.kept[level] + fused.kept[level]) / 2 for level in ("none", "cheap")}
+            halfway = {
+                level: (size.kept[level] + fused.kept[level]) / 2
+                for level in (Recompute.NONE, Recompute.CHEAP)
+            }
             size = size._replace(kept=size.kept | halfway)
         beside = step.work * max((x.numel() for x in passing), default=0)
         sizes.append(size._replace(working=size.working + beside, tiled=size.tiled and size.tiled + beside))

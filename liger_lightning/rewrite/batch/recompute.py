@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from ..._compat.wrappers import local_part
 from ...block import memory
-from ...block.context import LEVELS, keeps_attention
+from ...block.context import keeps_attention
+from ...block.recompute import LEVELS
 from ...ops._chunked_head import KERNEL_CHUNK_BYTES
 from ...ops._precision import matmul_dtype
 from ..optimizer_steps import optimizer_steps

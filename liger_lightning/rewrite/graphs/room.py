@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ...block import memory
+from ...block.recompute import Recompute
 from ...ops._precision import matmul_dtype
 from ..batch import recompute
 from ..batch.backbone import BackboneCall
@@ -27,7 +28,7 @@ class Room:
         ):
             is_fused = layer.is_block or layer.plan.kind(len(layer.plan.halves)) == "block"
             size = memory.layer_bytes(widths, tokens, *self.itemsizes, is_fused, casts)
-            level = "full" if user_checkpoints(layer.module) else level
+            level = Recompute.FULL if user_checkpoints(layer.module) else Recompute(level)
             kept, working = kept + size.kept[level], max(working, size.working_at(level) - size.kept[level])
         return kept + working + self.grads
 

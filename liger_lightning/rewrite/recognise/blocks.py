@@ -13,6 +13,7 @@ from ..._compat.modules import children_of
 from ..._compat.wrappers import unwrapped
 from ...block.branch import Branch
 from ...block.function import block
+from ...block.recompute import Recompute
 from ..batch.calls import Arguments
 from ..batch.step import Step
 from ..fp8.choice import converted
@@ -117,7 +118,9 @@ class BlockPattern:
             step.ledger.note(kind, owner, count)
         angles = None if attention is None else attention.angles(step, arguments)
         segments, key = step.layout.segments, partial(step.draw_key, owner)
-        return block(x, branches, self.parallel, segments, angles, step.recompute, step.backend, key)
+        return block(
+            x, branches, self.parallel, segments, angles, Recompute(step.recompute), step.backend, key
+        )
 
 
 def whole_blocks(

@@ -1,0 +1,44 @@
+"""This module holds the recomputation policy: what a layer saves for backward, and what it runs again."""
+
+from enum import Enum
+
+
+class Recompute(str, Enum):
+    """A level of recomputation. `Recompute("mlp")` reads the option, and code asks the attributes.
+
+    Attributes:
+        keeps_activations: The outputs of norms, activations and convolutions are saved too.
+        reruns_mlp: The MLP's input projections run again in the backward pass.
+        reruns_layer: Only the layer's input is saved, and all of the layer runs again.
+        offloads: What is saved waits in host memory.
+        is_automatic: It stands for a level that is chosen for each layer and batch.
+        saves_memory: The user trades time for memory. So weights' casts are not kept, and a layer that
+            is not a block runs under a checkpoint.
+        plans_memory: The free memory must be measured before a batch runs.
+    """
+
+    NONE = "none"
+    CHEAP = "cheap"
+    MLP = "mlp"
+    FULL = "full"
+    OFFLOAD = "offload"
+    AUTO = "auto"
+
+    def __init__(self, name: str) -> None:
+        self.keeps_activations = name == "none"
+        self.reruns_layer = name in ("full", "offload")
+        self.reruns_mlp = self.reruns_layer or name == "mlp"
+        self.offloads = name == "offload"
+        self.is_automatic = name == "auto"
+        self.saves_memory = self.reruns_mlp or self.is_automatic
+        self.plans_memory = self.offloads or self.is_automatic
+
+    def __str__(self) -> str:
+        return self.value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+# These are the levels that a layer can run at, from the most memory to the least.
+LEVELS = tuple(level for level in Recompute if not level.is_automatic)
