@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from liger_lightning.recipe.ranks import Ranks
 from tests.models import BEFORE_5
 from tests.recipe import objectives
+from tests.recipe.export.support import APART, assert_scores_as_trained, load, lora, peft, train
 from tests.recipe.support import (
     EXPERTS,
     IN_ORDER,
@@ -27,7 +28,6 @@ from tests.recipe.support import (
     save_tiny_model,
     weights,
 )
-from tests.recipe.test_export import APART, assert_scores_as_trained, load, lora, peft, train
 
 bnb = pytest.importorskip("bitsandbytes")
 QLORA = ["model.load_in_4bit=true", lora(target_modules="all-linear")]

@@ -10,12 +10,12 @@ from packaging.version import Version
 from safetensors.torch import load_file
 
 from liger_lightning.recipe.export.weight_files import WeightFiles
+from tests.recipe.export.support import APART, assert_scores_as_trained, lora, peft, train
 from tests.recipe.support import (
     IN_ORDER,
     SHORT,
     SMOKE,
     TINY,
-    UNEVEN,
     column,
     data,
     pretrained,
@@ -24,9 +24,6 @@ from tests.recipe.support import (
     weights,
 )
 
-peft = pytest.importorskip("peft")
-ROWS = UNEVEN[::2]
-APART = "callbacks.hf_checkpointer.adapters=apart"
 # With each, whether it can be merged.
 ADAPTERS = {
     "tied head": ({"target_modules": ["q_proj", "lm_head"]}, True),
@@ -43,46 +40,6 @@ ADAPTERS = {
 @pytest.fixture(scope="module")
 def tied(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tied"), "llama", tie_word_embeddings=True)
-
-
-def lora(**settings):
-    if not settings.keys() <= vars(peft.LoraConfig()).keys():
-        pytest.skip("needs a newer peft")
-    return (
-        f"model.peft_config={json.dumps({'r': 2, 'lora_alpha': 8, 'target_modules': ['v_proj']} | settings)}"
-    )
-
-
-def train(work, model, *settings):
-    rows = work.write("rows.jsonl", ROWS)
-    shape = ["max_duration=2ba", "global_train_batch_size=5", "device_train_microbatch_size=5"]
-    shape += [
-        f"eval_loader.dataset.hf_name={rows}",
-        "eval_first=true",
-        "eval_interval=2ba",
-        "save_interval=2ba",
-    ]
-    return work.train(*pretrained(model), *IN_ORDER, "optimizer.lr=3e-2", data(rows), *shape, *settings)
-
-
-def load(folder):
-    is_apart = (folder / "adapter_config.json").exists()
-    return (peft.AutoPeftModelForCausalLM if is_apart else transformers.AutoModelForCausalLM).from_pretrained(
-        folder, dtype="auto"
-    )
-
-
-@torch.no_grad()
-def assert_scores_as_trained(run, export="hf", load=load):
-    model, encode, terms = load(run / export), tokenizer().encode, []
-    for row in ROWS:
-        prompt, response = encode(row["prompt"]), [*encode(row["response"], add_special_tokens=False), 1]
-        logits = model(input_ids=torch.tensor([prompt + response], device=model.device)).logits.cpu()
-        logits = logits[0, len(prompt) - 1 : -1]
-        terms.append(torch.nn.functional.cross_entropy(logits, torch.tensor(response), reduction="none"))
-    (before,), (after,) = column(run, "initial_eval_loss"), column(run, "eval_loss")
-    assert abs(before - after) > 1e-2, "an untrained export would pass"
-    assert torch.cat(terms).mean().item() == pytest.approx(after, rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", ADAPTERS)
