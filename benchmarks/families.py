@@ -23,7 +23,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import liger_lightning
-from liger_lightning.rewrite.session import Session
+from liger_lightning.rewrite.trainers import Session
 
 from .processes import Result, Workers
 from .reporting import load_results, publish, save_results, table

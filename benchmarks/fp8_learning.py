@@ -21,7 +21,7 @@ import transformers
 from torch import Tensor
 
 import liger_lightning
-from liger_lightning.rewrite.fp8 import choice
+from liger_lightning.rewrite.runtime.fp8 import choice
 
 from . import fp8_peer, machine
 from .adapter_convergence import _batch, _held_out_loss

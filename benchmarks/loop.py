@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from liger_lightning.monitor.flops import FlopCosts, flop_costs
-from liger_lightning.rewrite.patch import rewrite_of
+from liger_lightning.rewrite.core.patch import rewrite_of
 
 from . import machine, unsloth_peer
 from .contenders import Contender

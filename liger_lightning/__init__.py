@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from . import nn as nn
     from .lightning import Liger as Liger
     from .rewrite.apply import apply, revert
-    from .rewrite.options import Options
-    from .rewrite.report import Report
+    from .rewrite.core.options import Options
+    from .rewrite.core.report import Report
 
 # `Liger` and `nn` are public too, but a star import must neither need Lightning nor hide torch's `nn`.
 __all__ = ["Options", "Report", "apply", "losses", "ops", "revert"]
@@ -17,9 +17,9 @@ __all__ = ["Options", "Report", "apply", "losses", "ops", "revert"]
 # Names load on first use, so that the command line starts without torch, and `apply` without a trainer.
 _HOMES = {
     "Liger": ".lightning",
-    "Options": ".rewrite.options",
-    "Report": ".rewrite.report",
-    "load_forward": ".rewrite.patch",  # Pickles of rewritten models name it.
+    "Options": ".rewrite.core.options",
+    "Report": ".rewrite.core.report",
+    "load_forward": ".rewrite.core.patch",  # Pickles of rewritten models name it.
     "apply": ".rewrite.apply",
     "revert": ".rewrite.apply",
 }

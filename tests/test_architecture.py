@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from liger_lightning.rewrite.recognise import linears
+from liger_lightning.rewrite.modules.linear import readers as linears
 from tests.models import assert_trains_alike, batch, pair, tiny
 from tests.rewrite.test_block import with_lora
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from liger_lightning import apply, losses
 from liger_lightning.hf import Liger
-from liger_lightning.rewrite.recognise import blocks
+from liger_lightning.rewrite.modules import block as blocks
 from tests.models import assert_same, loss_and_gradients, tiny
 from tests.recipe.objectives import JUDGED, PAIRS, TEXT
 from tests.recipe.support import tokenizer

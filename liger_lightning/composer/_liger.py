@@ -11,8 +11,8 @@ from composer.utils import dist
 
 from .. import distributed
 from .._compat.wrappers import uncompiled
-from ..rewrite.options import Options, takes_options
-from ..rewrite.session import Session, SessionOwner
+from ..rewrite.core.options import Options, takes_options
+from ..rewrite.trainers import Session, SessionOwner
 from . import _metrics, _own_loss, _sharding
 
 _STATE_FORMAT = 1

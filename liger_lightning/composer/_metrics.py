@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..rewrite.head.call import HeadCall
-from ..rewrite.head.lazy_logits import defer, scored_rows_suffice
+from ..rewrite.modules.head.call import HeadCall
+from ..rewrite.modules.head.lazy_logits import defer, scored_rows_suffice
 from ..rewrite.probing import stand_in
 from ..rewrite.probing.probe import sample, sandbox
 

@@ -9,10 +9,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .._compat.tensors import version_of
 from .._compat.wrappers import unwrapped
-from ..rewrite.head.deferral import predicts_next_token
-from ..rewrite.model import FusedModel
-from ..rewrite.patch import patch_of
+from ..rewrite.core.patch import patch_of
+from ..rewrite.modules.head.deferral import predicts_next_token
 from ..rewrite.probing.probe import sandbox
+from ..rewrite.runtime.model import FusedModel
 from ._metrics import is_labelled
 
 

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from transformers import TrainerCallback
 
 from .._compat.modules import hooks_of
-from ..rewrite.backbone import FusedBackbone
-from ..rewrite.batch.calls import Arguments
-from ..rewrite.model import FusedModel
-from ..rewrite.patch import rewrite_of
-from ..rewrite.session import Session, SessionOwner
+from ..rewrite.core.calls import Arguments
+from ..rewrite.core.patch import rewrite_of
+from ..rewrite.runtime.backbone import FusedBackbone
+from ..rewrite.runtime.model import FusedModel
+from ..rewrite.trainers import Session, SessionOwner
 
 
 def _lay_out_for_trl(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

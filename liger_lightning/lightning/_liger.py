@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import distributed
 from .._compat.lightning import ddp_options
-from ..rewrite.session import SessionOwner
+from ..rewrite.trainers import SessionOwner
 from ._namespace import Callback
 
 _USERS_CHOICE = {"find_unused_parameters", "static_graph"}

@@ -10,7 +10,7 @@ import torch
 
 from .._compat.extras import install_command
 from ..ops._fp8 import require_card
-from ..rewrite.options import Options
+from ..rewrite.core.options import Options
 from .batching import Batching
 from .config import fsdp
 from .config.load import locate

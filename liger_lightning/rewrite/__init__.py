@@ -1,5 +1,5 @@
-"""Private: recognise modules by behaviour, swap their forward, undo that, and report."""
+"""Recognise modules by their behaviour, swap their forward, undo that, and report. All of it is private."""
 
-from . import version_1
+from . import earlier_pickles
 
-version_1.register()
+earlier_pickles.register()

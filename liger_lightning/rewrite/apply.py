@@ -11,17 +11,17 @@ from torch import nn
 
 from .._compat.wrappers import plain_name, unwrapped
 from ..ops._backend import resolve
-from . import hub_kernels, patch
-from . import model as language_model
-from .backbone import FusedBackbone
-from .fp8.report import report_fp8
-from .head import deferral, embedding
-from .leaves import require_unpatched, rewrite_leaves
-from .ledger import Ledger
-from .options import Options, parse
+from .core import hub_kernels, patch
+from .core.options import Options, parse
+from .core.report import Report
+from .core.stats import Ledger
+from .discovery.backbone import path_to_layers, takes_a_batch
+from .modules.head import deferral, embedding
+from .modules.leaf import require_unpatched, rewrite_leaves
 from .probing.probe import Declined
-from .recognise.backbone import path_to_layers, takes_a_batch
-from .report import Report
+from .runtime import model as language_model
+from .runtime.backbone import FusedBackbone
+from .runtime.fp8.report import report_fp8
 
 _NOTHING_FOUND = {
     "norm": "no norm was found",

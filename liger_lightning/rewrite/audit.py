@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from .._compat.modules import FLAT_PARAMETER, hooks_of, parameters_of
 from .._compat.wrappers import unwrapped
 from ..ops._precision import matmul_dtype
-from .hooks import any_must_run
-from .ledger import Ledger
-from .patch import is_plain, suspended
-from .recognise import delta_rule
+from .core.hooks import any_must_run
+from .core.patch import is_plain, suspended
+from .core.stats import Ledger
+from .modules.delta_rule import form as delta_rule
 
 # The relative error that is always allowed, by the bytes of the products' dtype. TF32 needs fp32's.
 _ALLOWED = {2: 3e-2, 4: 4e-3, 8: 4e-3}

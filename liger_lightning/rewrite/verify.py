@@ -13,13 +13,13 @@ from .._compat.tensors import unobserved
 from ..ops._precision import matmul_dtype
 from . import audit
 from .audit import VerificationError as VerificationError
-from .batch.survey import survey
-from .fp8.choice import forced
-from .hooks import is_bound_to_a_batch
-from .model import FusedModel
-from .patch import original, suspended
+from .core.batch_info import survey
+from .core.hooks import is_bound_to_a_batch
+from .core.patch import original, suspended
+from .modules.delta_rule import form as delta_rule
 from .probing import stand_in
-from .recognise import delta_rule
+from .runtime.fp8.choice import forced
+from .runtime.model import FusedModel
 
 # Beyond this, the original's attention would take more time than a check is worth.
 _LONGEST, _SHORT, _LEAST = 8192, 64, 16

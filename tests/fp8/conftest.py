@@ -1,7 +1,7 @@
 import pytest
 
 from liger_lightning.ops import _fp8
-from liger_lightning.rewrite.fp8 import choice
+from liger_lightning.rewrite.runtime.fp8 import choice
 
 
 @pytest.fixture

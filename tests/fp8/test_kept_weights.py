@@ -13,7 +13,7 @@ from liger_lightning.block.fp8.weights import Kept, Weights
 from liger_lightning.block.recompute import Recompute
 from liger_lightning.block.steps import KernelSteps
 from liger_lightning.optim import AdamW
-from liger_lightning.rewrite.fp8 import keeping
+from liger_lightning.rewrite.runtime.fp8 import keeping
 from tests.accuracy import DEVICE
 from tests.fp8.reference import emulated, needs_fp8, rounded
 from tests.fp8.test_blocks import assert_rounds_alike, small

@@ -6,8 +6,8 @@ import transformers
 
 from liger_lightning import Options
 from liger_lightning.block.fp8 import linear
-from liger_lightning.rewrite.fp8 import choice
-from liger_lightning.rewrite.session import Session
+from liger_lightning.rewrite.runtime.fp8 import choice
+from liger_lightning.rewrite.trainers import Session
 from liger_lightning.rewrite.verify import VerificationError
 from tests.accuracy import DEVICE
 from tests.fp8.reference import needs_fp8

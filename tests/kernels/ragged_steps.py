@@ -14,7 +14,7 @@ from liger_lightning.kernels import activation, launch
 from liger_lightning.kernels.experts import Routes
 from liger_lightning.ops._experts import ExpertActivation
 from liger_lightning.optim import AdamW
-from liger_lightning.rewrite.fp8 import choice
+from liger_lightning.rewrite.runtime.fp8 import choice
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DENSE = {"model_type": "llama", "vocab_size": 1001, "hidden_size": 208, "intermediate_size": 336}

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from liger_lightning import losses
 from liger_lightning.recipe.objectives.base import Objective
 from liger_lightning.recipe.objectives.table import OBJECTIVES
-from liger_lightning.rewrite.recognise import blocks
+from liger_lightning.rewrite.modules import block as blocks
 from tests.models import MPT_IN_FLOAT64
 from tests.peaks import full_logits
 from tests.recipe import objectives

@@ -9,8 +9,8 @@ import transformers
 from liger_lightning.recipe import train as train_module
 from liger_lightning.recipe.model.forward import add_neftune
 from liger_lightning.recipe.run.session import Session
-from liger_lightning.rewrite.graphs import director
-from liger_lightning.rewrite.patch import patch_of
+from liger_lightning.rewrite.core.patch import patch_of
+from liger_lightning.rewrite.runtime.graphs import runner as director
 from tests.models import MPT_IN_FLOAT64
 from tests.recipe.support import (
     IN_ORDER,

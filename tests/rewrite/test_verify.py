@@ -8,7 +8,7 @@ from liger_lightning import Options
 from liger_lightning.block.linear import Dense
 from liger_lightning.block.steps import KernelSteps, TorchSteps
 from liger_lightning.ops._self_attention import Heads
-from liger_lightning.rewrite.session import Session
+from liger_lightning.rewrite.trainers import Session
 from liger_lightning.rewrite.verify import VerificationError
 from tests.accuracy import DEVICE
 from tests.models import SIZES, assert_same, batch, loss_and_gradients, tiny

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from liger_lightning import Options, apply
-from liger_lightning.rewrite.session import Session
+from liger_lightning.rewrite.trainers import Session
 from tests.accuracy import DEVICE
 from tests.models import SIZES, batch, tiny
 from tests.rewrite.test_block import blocks_run, with_lora

@@ -18,10 +18,10 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from liger_lightning._compat.wrappers import plain_name
 from liger_lightning.kernels import launch
 from liger_lightning.optim import AdamW
-from liger_lightning.rewrite import session
-from liger_lightning.rewrite.graphs import director
-from liger_lightning.rewrite.head import call as head_call
-from liger_lightning.rewrite.recognise import blocks
+from liger_lightning.rewrite import trainers as session
+from liger_lightning.rewrite.modules import block as blocks
+from liger_lightning.rewrite.modules.head import call as head_call
+from liger_lightning.rewrite.runtime.graphs import runner as director
 from tests.accuracy import DEVICE
 from tests.models import BEFORE_5, SIZES, batch, tiny
 

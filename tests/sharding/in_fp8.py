@@ -7,7 +7,7 @@ import torch
 
 import liger_lightning
 from liger_lightning.lightning import Liger
-from liger_lightning.rewrite.fp8 import choice
+from liger_lightning.rewrite.runtime.fp8 import choice
 from tests.accuracy import DEVICE, distance
 from tests.sharding.case import Case, gathered, steps, targets
 from tests.sharding.under_lightning import Finetuner, loader, strategy_for, trainer_for

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from ... import distributed
-from ...rewrite.fp8.choice import without_fp8
+from ...rewrite.runtime.fp8.choice import without_fp8
 from ..data.feed import Feed
 from ..errors import RecipeError, first_line
 from ..model import four_bit

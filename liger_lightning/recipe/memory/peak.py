@@ -12,8 +12,8 @@ from ...block import memory as block
 from ...block.context import keeps_attention
 from ...block.recompute import Recompute
 from ...ops._chunked_head import FEW_CHUNKS, KERNEL_CHUNK_BYTES, most_rows
-from ...rewrite.batch.offload import pinned_bytes
-from ...rewrite.batch.widths import layer_widths, main_layers
+from ...rewrite.discovery.widths import layer_widths, main_layers
+from ...rewrite.runtime.offload import pinned_bytes
 from ..config.schema import Fsdp
 from ..model import four_bit, quantisation
 from ..model.blueprint import Blueprint

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ...losses import Outcome
-from ...rewrite.options import Options
-from ...rewrite.session import Session
+from ...rewrite.core.options import Options
+from ...rewrite.trainers import Session
 from ..batching import Batching
 from ..config.data import Dataset
 from ..config.parse import Notices, Section

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._compat.training import switch_adapters
-from ...rewrite.head.inputs import HeadInputs, head_inputs
+from ...rewrite.runtime.head_inputs import HeadInputs, head_inputs
 from ..data.feed import IGNORED, Batch
 
 T = TypeVar("T")

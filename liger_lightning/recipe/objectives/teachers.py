@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...ops._head import Head
-from ...rewrite.head.inputs import HeadInputs
+from ...rewrite.runtime.head_inputs import HeadInputs
 from ..config.data import Tokenizer
 from ..config.parse import Notices
 from ..config.schema import Model

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..._compat.modules import CHILDREN, HOOKS, buffers_of, children_of, is_bookkeeping, whole_shape
 from ..._compat.transformers import IMPLEMENTATIONS
 from ..._compat.wrappers import unwrapped
-from ..patch import foreign_patch
+from ..core.patch import foreign_patch
 from .code import Code, class_of, code_of, held_code, is_config
 from .probe import Declined, sandbox
 from .stand_in import has_bias, own_weights, widths

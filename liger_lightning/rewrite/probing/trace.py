@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..batch.calls import Arguments, first_of, tensors_in
+from ..core.calls import Arguments, first_of, tensors_in
 from .stand_in import Thin
 from .thresholds import PROBE_LENGTH
 

@@ -1,1 +1,0 @@
-"""Run a model's layers on the real tokens of a batch."""

@@ -1,0 +1,25 @@
+"""transformers can put kernels from the Hub on a model's modules, and puts them back at each `train()` or
+`eval()`, over whatever is there. So they are off while a model is rewritten."""
+
+from torch import nn
+
+from ..._compat.transformers import uses_hub_kernels
+
+_MARK = "_liger_turned_off_hub_kernels"
+
+
+def turn_off(model: nn.Module) -> bool:
+    """Whether any were on."""
+    found = False
+    for module in model.modules():
+        if uses_hub_kernels(module):
+            module.use_kernels = False  # type: ignore[assignment]
+            module.__dict__[_MARK] = True
+        found = found or _MARK in module.__dict__
+    return found
+
+
+def turn_back_on(model: nn.Module) -> None:
+    for module in model.modules():
+        if module.__dict__.pop(_MARK, False):
+            module.use_kernels = True  # type: ignore[assignment]

@@ -1,0 +1,90 @@
+"""Where a batch's sequences lie: as the host plans it, and as tensors on the device."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._compat.tensors import reshaped_apart
+from ..._compat.transfers import send
+from ...ops._attention import Segments
+from ...ops._rows import place_rows, take_rows
+from .batch_info import Survey
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, int]
+    index: Tensor | None  # The real tokens' places in the flattened batch. None where nothing is dropped.
+    segments: Segments
+
+    def to(self, device: torch.device) -> "Layout":
+        """The host does not wait for the copy."""
+        segments = self.segments
+        if segments.cu_seqlens.device == device:
+            return self
+        moved = replace(
+            segments, cu_seqlens=send(segments.cu_seqlens, device), columns=send(segments.columns, device)
+        )
+        return Layout(self.shape, send(self.index, device), moved)
+
+    def compact(self, x: Tensor) -> Tensor:
+        """What the layers work on: the real tokens as one row. `x` may be that already."""
+        if self.index is None or x.shape[:2] != self.shape:
+            return x
+        return take_rows(x.flatten(0, 1), self.index)[None]
+
+    def restore(self, x: Tensor) -> Tensor:
+        """The caller's shape again, with zeros for the padding. `x` may have it already."""
+        if self.index is None or x.shape[:2] == self.shape:
+            return x
+        rows = place_rows(x.flatten(0, 1), self.index, self.shape[0] * self.shape[1])
+        # Not a view, from which an in-place change would drop FSDP's backward hook.
+        return reshaped_apart(rows, (*self.shape, *x.shape[2:]))
+
+    def compact_along(self, x: Tensor, axis: int) -> Tensor:
+        """`compact` for something that each token has, such as its angles. All rows may share it."""
+        rows, length = self.shape
+        axis += x.ndim
+        if self.index is None or axis < 0 or x.shape[axis] != length:
+            return x
+        if axis and x.shape[axis - 1] == rows > 1:
+            return x.flatten(axis - 1, axis).index_select(axis - 1, self.index).unsqueeze(axis - 1)
+        return x.index_select(axis, self.index % length)
+
+
+class SteadyShapes:
+    """Which dense shapes are worth the tenth of a second that cuDNN spends on each new one."""
+
+    def __init__(self) -> None:
+        self.known: set[tuple[int, int]] = set()
+        self.recent: list[tuple[int, int]] = []
+
+    def admits(self, shape: tuple[int, int]) -> bool:
+        self.recent = [*self.recent[-3:], shape]
+        if len(self.known) < 4 or self.recent == [shape] * 4:
+            self.known.add(shape)
+        return shape in self.known
+
+
+def plan(batch: Survey, drop_padding: bool, steady: SteadyShapes | None = None) -> Layout:
+    """On the host. Where the padding is kept, it forms segments of its own, which no real token sees."""
+    rows, length = batch.real.shape
+    index = columns = None
+    if drop_padding and batch.padded:
+        starts, real = batch.starts, batch.real.copy()
+        if not real.any():  # One token keeps every parameter in the graph, so that other ranks do not wait.
+            real[0, 0] = starts[0, 0] = True
+        index, starts = torch.from_numpy(np.flatnonzero(real)), starts[real]
+        columns = (index % length).int() if batch.has_holes else None
+    else:
+        # Padding on the right may share its row's segment: causal attention already hides it.
+        starts = batch.restarts | batch.run_starts
+        starts[:, 0] = True
+    bounds = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
+    cu_seqlens, lengths = torch.from_numpy(bounds), tuple(np.diff(bounds).tolist())
+    is_steady = (
+        index is None and len(lengths) == rows and steady is not None and steady.admits((rows, length))
+    )
+    return Layout((rows, length), index, Segments(cu_seqlens, lengths, max(lengths), columns, is_steady))

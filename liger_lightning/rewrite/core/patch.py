@@ -1,0 +1,175 @@
+"""Swap the forward of one module instance, and see through the wrappers that others put round it."""
+
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat.modules import calling_module, forward_slot, parameters_of
+from ..._compat.tensors import not_compiled
+from .options import Options
+
+# A rewrite is called with the module, then the forward's arguments.
+Rewrite = Callable[..., Any]
+_PICKLE_FORMAT = 2
+
+
+def original(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+class Patch:
+    """Stands as an instance's `forward`. It holds the module weakly, so that `del model` frees it.
+
+    A caller may pass `liger_run`, a rewrite for that one call. That is how a batch's layout reaches a layer:
+    as an argument, which checkpointing hands over again when it replays the call.
+    """
+
+    def __init__(self, module: nn.Module, rewrite: Rewrite, options: Options | None) -> None:
+        self.module, self.rewrite, self.options = weakref.ref(module), rewrite, options
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if not torch.compiler.is_compiling():
+            caller = calling_module()
+            shares = caller is not module and caller is not None and caller.__dict__.get("forward") is self
+            # A module of another class has only borrowed the forward, as a bound method would be.
+            if shares and (module is None or isinstance(caller, type(module))):
+                return _run_copy(caller, args, kwargs)
+        if "liger_run" in kwargs:
+            return _run_given(module, args, kwargs)
+        if module is None:
+            raise ReferenceError(
+                "This forward has outlived its rewritten model. Keep a reference to the model."
+            )
+        return self.rewrite(module, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        # Trainers and `generate` choose what to pass by reading this.
+        module: Any = self.module()
+        return inspect.signature(MethodType(type(module).forward, module))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = self.options and dict(asdict(self.options).items() - asdict(Options()).items())
+        return load_forward, (self.module(), options, _PICKLE_FORMAT)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only pickles of format 1 have a state: the module, and a rewrite that now loads as an inert one."""
+        old = state["rewrite"]
+        options = getattr(old, "options", None) or Options(backend=getattr(old, "backend", "auto"))
+        self.__dict__ = vars(load_forward(state["module"], None if old is original else vars(options), 1))
+
+
+@not_compiled
+def _run_given(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return kwargs.pop("liger_run")(module, *args, **kwargs)
+
+
+def _run_copy(copy: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A shallow copy shares the patch, but may have weights of its own."""
+    warnings.warn(
+        "liger_lightning: shallow copies of a model, such as DataParallel's replicas, run unfused. "
+        "Use DistributedDataParallel.",
+        stacklevel=1,
+    )
+    return original(copy, *args, **kwargs)
+
+
+def load_forward(module: nn.Module, options: dict[str, Any] | None, format_version: int) -> Patch:
+    """What a pickle of a rewritten model calls. The module is rewritten again when it first runs."""
+    if format_version > _PICKLE_FORMAT:
+        raise ValueError(
+            f"A later liger_lightning pickled this model, in format {format_version}. Upgrade to load it."
+        )
+    return Patch(module, original, None) if options is None else Patch(module, _first_run, Options(**options))
+
+
+load_forward.__module__ = "liger_lightning"
+
+
+@not_compiled
+def _first_run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    from ..apply import rewrite_quietly
+
+    patch = patch_of(module)
+    assert patch is not None and patch.options is not None
+    rewrite_quietly(module, patch.options)
+    return (rewrite_of(module) or original)(module, *args, **kwargs)
+
+
+def patch_of(module: nn.Module) -> Patch | None:
+    """Our patch, even where a decorator or a closure has since been put round it."""
+    forward = module.__dict__.get(forward_slot(module))
+    while forward is not None and not isinstance(forward, Patch):
+        for cell in getattr(forward, "__closure__", None) or ():
+            with suppress(ValueError):  # The cell is empty.
+                if isinstance(cell.cell_contents, Patch) and cell.cell_contents.module() is module:
+                    return cell.cell_contents
+        forward = getattr(forward, "__wrapped__", None)
+    return forward
+
+
+def rewrite_of(module: nn.Module) -> Any:
+    patch = patch_of(module)
+    return None if patch is None else patch.rewrite
+
+
+def foreign_patch(module: nn.Module) -> str | None:
+    """Why this module's forward is not ours to replace, if it is not."""
+    own = None if patch_of(module) else module.__dict__.get(forward_slot(module))
+    forward = getattr(own, "__func__", own) or type(module).forward
+    if (getattr(forward, "__module__", None) or "").startswith("liger_kernel"):
+        return "Liger-Kernel has already patched it"
+    return None if forward is type(module).forward else "something else has replaced its forward"
+
+
+def install(module: nn.Module, rewrite: Rewrite, options: Options | None) -> None:
+    if patch := patch_of(module):
+        patch.rewrite, patch.options = rewrite, options
+    else:
+        module.__dict__[forward_slot(module)] = Patch(module, rewrite, options)
+
+
+def remove(module: nn.Module) -> None:
+    patch, slot = patch_of(module), forward_slot(module)
+    if patch is None:
+        return
+    if patch.module() is module:
+        patch.rewrite, patch.options = original, None  # A decorator may still hold the patch.
+    if module.__dict__[slot] is patch and slot == "forward":
+        del module.__dict__[slot]
+    elif module.__dict__[slot] is patch:
+        module.__dict__[slot] = MethodType(type(module).forward, module)
+
+
+@contextmanager
+def suspended(*models: nn.Module) -> Iterator[None]:
+    """Run the models' original code for a while."""
+    modules = [module for model in models for module in model.modules()]
+    patches = [(patch, patch.rewrite) for module in modules if (patch := patch_of(module))]
+    try:
+        for patch, _ in patches:
+            patch.rewrite = original
+        yield
+    finally:
+        for patch, rewrite in patches:
+            patch.rewrite = rewrite
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr(module, name, None)`, without the microseconds of `nn.Module.__getattr__`."""
+    own = parameters_of(module)
+    return own[name] if name in own and name not in module.__dict__ else getattr(module, name, None)
+
+
+def is_plain(tensor: Any) -> bool:
+    """False for tensor-parallel shards, quantised weights and other tensors that a kernel cannot read."""
+    return type(tensor) is nn.Parameter or type(tensor) is Tensor

@@ -1,0 +1,300 @@
+"""Find the module that owns a decoder's layers, and learn on a stand-in how they can run on real tokens."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat.modules import children_of
+from ..._compat.transformers import is_two_way_under_flash, unknown_attention
+from ..._compat.wrappers import unwrapped
+from ..core.batch_info import survey
+from ..core.calls import Arguments, first_of, parameter_names, tensors_in, with_first
+from ..core.layer_context import Step, mask_names
+from ..core.layout import plan as lay_out
+from ..core.options import Options
+from ..core.patch import install, original
+from ..core.report import Report
+from ..core.stats import Ledger
+from ..modules import experts
+from ..modules.delta_rule import form as delta_rule
+from ..modules.leaf import recognise_experts, require_unpatched
+from ..probing import limits, stand_in
+from ..probing.compare import TOLERANCE
+from ..probing.fingerprint import down_to_linears, fingerprint
+from ..probing.probe import Declined, any_failure_declines, is_close, leaving_no_trace, set_mode
+from ..probing.thresholds import threshold_in
+from ..probing.trace import SHAPE, Call, Steadied, probe_mask, tracing
+from ..runtime.backbone_call import BackbonePlan, layers_at, map_output, run_laid_out
+from ..runtime.layer import LayerPlan
+from .layers import LayerProbe
+
+# Far-off positions show any scaling that sets in with length.
+_FAR = 10**6
+
+
+def takes_a_batch(module: nn.Module) -> bool:
+    return hasattr(type(module), "get_input_embeddings") and {
+        "input_ids",
+        "attention_mask",
+    } <= parameter_names(module)
+
+
+def path_to_layers(module: nn.Module) -> tuple[str, ...] | None:
+    """The longest list of layers that a backbone has, or that a child of it has."""
+    if not takes_a_batch(module) or any(takes_a_batch(inner) for inner in list(module.modules())[1:]):
+        return None
+    lists = {
+        (name, *rest): found
+        for name, child in module.named_children()
+        for rest, found in [((), child), *(((inner,), x) for inner, x in child.named_children())]
+        if type(found) is nn.ModuleList and len(found) and not (rest and type(child) is nn.ModuleList)
+    }
+    return max(lists, key=lambda path: len(list(lists[path].modules())), default=None)
+
+
+def _stand_in(model: nn.Module) -> tuple[Any, stand_in.Copier]:
+    def special(module: nn.Module) -> nn.Module | None:
+        with suppress(Declined):
+            if experts.is_candidate(module) and recognise_experts(module, copier.shapes):
+                return experts.TokenWise(module)
+        return None
+
+    copier = stand_in.Copier(special)
+    return copier.whole(model), copier
+
+
+def _inputs(twin: nn.Module, mask: Tensor, positions: bool) -> Arguments:
+    tokens = torch.randint(3, 12, SHAPE, generator=torch.Generator().manual_seed(0))
+    given = {"input_ids": tokens, "attention_mask": mask, "use_cache": False}
+    given |= {"position_ids": torch.arange(SHAPE[1])[None] + _FAR} if positions else {}
+    return Arguments.of(twin, (), {name: x for name, x in given.items() if name in parameter_names(twin)})
+
+
+@dataclass
+class _Trace:
+    arguments: Arguments
+    training: bool
+    calls: list[Call]
+    output: Tensor
+
+
+def _run(twin: nn.Module, layers: nn.ModuleList, arguments: Arguments, training: bool) -> _Trace:
+    set_mode(twin, training)
+    torch.default_generator.manual_seed(0)
+    with any_failure_declines(), torch.no_grad(), tracing(layers, ()) as calls:
+        return _Trace(arguments, training, calls, first_of(arguments.pass_to(twin)))
+
+
+class _SeenEnough(BaseException):
+    """Not an Exception, which a model's own code might catch."""
+
+
+def _insides(
+    twin: nn.Module, layers: nn.ModuleList, arguments: Arguments, training: bool, wanted: set[nn.Module]
+) -> list[Call]:
+    """The calls as far as the last layer that is `wanted`. Only those hold their insides, which are large."""
+    waiting = set(wanted)
+
+    def count(layer: nn.Module, *_: Any) -> None:
+        waiting.discard(layer)
+        if not waiting:
+            raise _SeenEnough
+
+    set_mode(twin, training)
+    torch.default_generator.manual_seed(0)
+    with any_failure_declines(), torch.no_grad(), tracing(layers, wanted) as calls, ExitStack() as hooks:
+        for layer in wanted:
+            hooks.enter_context(layer.register_forward_hook(count))
+        with suppress(_SeenEnough):
+            arguments.pass_to(twin)
+    return calls
+
+
+def _gives_the_same(twin: nn.Module, plan: BackbonePlan, step: Step, trace: _Trace) -> bool:
+    """Each layer's output is compared, then replaced by the traced one, lest rounding pile up."""
+    expected, compact, layers = iter(trace.calls), step.layout.compact, layers_at(twin, plan.path)
+
+    def compare(layer: nn.Module, args: Any, result: Any) -> Any:
+        theirs = compact(next(expected).y)
+        if not is_close(first_of(result), theirs, TOLERANCE):
+            raise Declined("a layer differs")
+        return with_first(result, lambda _: theirs.clone())
+
+    set_mode(twin, trace.training)
+    torch.default_generator.manual_seed(0)
+    hooks = [layer.register_forward_hook(compare) for layer in dict.fromkeys(layers)]
+    try:
+        with any_failure_declines(), torch.no_grad(), Steadied():
+            output = first_of(run_laid_out(twin, plan, step, trace.arguments))
+        return output.shape == trace.output.shape and is_close(
+            compact(output), compact(trace.output), TOLERANCE
+        )
+    except Declined:
+        return False
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _call_of(calls: list[Call], layer: nn.Module) -> Call:
+    call = next((call for call in calls if call.module is layer), None)
+    if call is None:
+        raise Declined("one of its layers did not run")
+    return call
+
+
+def _kinds(real: Any, layers: Any, trace: _Trace) -> list[Any]:
+    """Equal for layers that differ only in number and get the same masks."""
+    kinds = []
+    for layer, twin in zip(map(unwrapped, real), layers, strict=True):
+        call = _call_of(trace.calls, twin)
+        shapes = tuple((name, tuple(x.shape for x in tensors)) for name, tensors in call.others.items())
+        masks = tuple(
+            x.numpy().tobytes()
+            for name in mask_names(call.arguments)
+            for x in tensors_in(call.arguments[name])
+        )
+        kinds.append((fingerprint(layer, indices=False), shapes, masks))
+    return kinds
+
+
+def _layer_plans(
+    real: Any, layers: Any, kinds: list[Any], insides: Callable[[Any], list[Call]], step: Step, blocks: bool
+) -> tuple[LayerPlan, ...]:
+    """The first layer of each kind is probed, and speaks for the others."""
+    known: dict[Any, LayerPlan] = {}
+    plans, calls = [], insides({layers[kinds.index(kind)] for kind in kinds})
+    for layer, twin, key in zip(map(unwrapped, real), layers, kinds, strict=True):
+        if key not in known:
+            call = _call_of(calls, twin)
+            with Steadied():
+                known[key] = LayerProbe(step, call, layer, blocks).plan()
+                if call.shares_state:  # Later layers must find what the padded batch left for them.
+                    with any_failure_declines(), torch.no_grad():
+                        call.again(call.x)
+        plans.append(known[key])
+        for module in (twin, *(children_of(twin)[name] for name, _ in known[key].mixers)):
+            install(module, original, None)
+    return tuple(plans)
+
+
+def examine(backbone: nn.Module, path: tuple[str, ...], blocks: bool, fuses_delta_rule: bool) -> BackbonePlan:
+    for module in (backbone, *down_to_linears(layers_at(backbone, path))):
+        require_unpatched(unwrapped(module))  # Its stand-in would run its class's code alone.
+        if is_two_way_under_flash(module):
+            raise Declined("its tokens see later ones, so it is no decoder")
+    if name := unknown_attention(getattr(backbone, "config", backbone)):
+        raise Declined(f"its attention is {name!r}")
+    twin, copier = _stand_in(backbone)
+    windows = limits.shrink([*copier.configs, *twin.modules()])
+    options = Options(backend="torch", block=blocks, delta_rule=fuses_delta_rule)
+    with delta_rule.in_a_probe(twin), leaving_no_trace(twin, list(layers_at(twin, path).modules())):
+        try:
+            return _examine(backbone, twin, path, windows, options, False)
+        except Declined:
+            return _examine(backbone, twin, path, windows, options, True)
+
+
+def _examine(
+    backbone: nn.Module,
+    twin: nn.Module,
+    path: tuple[str, ...],
+    windows: dict[int, int],
+    options: Options,
+    right_only: bool,
+) -> BackbonePlan:
+    layers, mask = layers_at(twin, path), probe_mask(right_only)
+    # Without positions, a model may work them out from its mask.
+    evaluated = _run(twin, layers, _inputs(twin, mask, False), False)
+    try:
+        trained = _run(twin, layers, _inputs(twin, mask, True), True)
+    except Declined:  # Its positions are rows of a table.
+        trained = _run(twin, layers, evaluated.arguments, True)
+    ledger = Ledger(options, Report())
+    step = Step(lay_out(survey(SHAPE, mask, None, None, 0), True), ledger, "none", None, windows)
+    # Without padding, transformers builds no mask, and leaves it to attention to be causal.
+    dense = _run(twin, layers, _inputs(twin, torch.ones_like(mask), False), False)
+    dense_step = replace(step, layout=lay_out(survey(SHAPE, None, None, None, 0), True))
+    calls = trained.calls
+    restores = [call.module for call in calls] != list(layers) or any(
+        later.arguments.x is not first_of(earlier.result) or not torch.equal(later.x, earlier.y)
+        for earlier, later in itertools.pairwise(calls)
+    )
+
+    def masks() -> list[Tensor]:
+        found = _run(twin, layers, evaluated.arguments, False).calls
+        return [
+            x
+            for call in found
+            for name in mask_names(call.arguments)
+            for x in tensors_in(call.arguments[name])
+        ]
+
+    checks_masks = bool(limits.unshown(twin, masks) or threshold_in([twin], masks))
+    counts_columns = _counts_columns(twin, layers, evaluated)
+    real, insides = layers_at(backbone, path), partial(_insides, twin, layers, trained.arguments, True)
+    for kinds in (_kinds(real, layers, trained), list(range(len(layers)))):
+        plans = _layer_plans(real, layers, kinds, insides, step, options.block)
+        may_be_blind = not (checks_masks or any(plan.needs_masks for plan in plans))
+        for blind in (True, False) if may_be_blind else (False,):
+            plan = BackbonePlan(path, plans, blind, restores, right_only, checks_masks, counts_columns)
+            # A layer whose block must be passed over, as for some adapters, runs its own code.
+            unfused = replace(plan, layers=tuple(replace(x, whole=None, halves=()) for x in plans))
+            runs = [(plan, step, trained), (plan, step, evaluated), (plan, dense_step, dense)]
+            if all(
+                _gives_the_same(twin, *run) for run in runs + [(unfused, step, trained)] * (unfused != plan)
+            ):
+                _require_causal(twin, layers, plan, evaluated)
+                return plan
+    raise Declined("it gives other results on real tokens alone than on the padded batch")
+
+
+def _counts_columns(twin: nn.Module, layers: nn.ModuleList, trace: _Trace) -> bool:
+    """Whether one token at position 0 reaches the first layer in two forms."""
+    same = {"input_ids": torch.full(SHAPE, 5), "attention_mask": torch.ones(SHAPE, dtype=torch.long)}
+    if "position_ids" in parameter_names(twin):
+        same["position_ids"] = torch.zeros(SHAPE, dtype=torch.long)
+    x = _insides(twin, layers, trace.arguments.changed(same), False, {trace.calls[0].module})[0].x
+    return not is_close(x[0, 0], x[0, -1], TOLERANCE)
+
+
+def _require_causal(twin: nn.Module, layers: nn.ModuleList, plan: BackbonePlan, trace: _Trace) -> None:
+    if any(mixer.is_attention for layer in plan.layers for _, mixer in layer.mixers):
+        return
+    tokens = trace.arguments["input_ids"].clone()
+    tokens[0, -1] += 1
+    other = _run(twin, layers, trace.arguments.changed({"input_ids": tokens}), False).output
+    if not is_close(other[0, 2:-1], trace.output[0, 2:-1], TOLERANCE):
+        raise Declined("its tokens see later ones, so it is no decoder")
+
+
+def label_shift(model: nn.Module, backbone_path: str) -> int | None:
+    """How far ahead of a position its label lies, if a language model's loss reads no pad position."""
+    twin, copier = _stand_in(model)
+    limits.shrink([*copier.configs, *twin.modules()])
+    mask, leaves = probe_mask(False), []
+
+    def as_leaf(x: Tensor) -> Tensor:
+        if not x.is_floating_point() or x.numel() % mask.numel():
+            return x
+        leaves.append(x.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    twin.get_submodule(backbone_path).register_forward_hook(lambda _, __, output: map_output(as_leaf, output))
+    arguments = _inputs(twin, mask, False)
+    with delta_rule.in_a_probe(twin), leaving_no_trace(twin, []), any_failure_declines(), Steadied():
+        for shift in (1, 0):
+            leaves.clear()
+            labels = arguments["input_ids"].masked_fill(mask.roll(shift, 1) == 0, -100)
+            output = arguments.pass_to(twin, labels=labels)
+            loss = output.loss if hasattr(output, "loss") else output[0]
+            grads = torch.autograd.grad(loss, leaves, materialize_grads=True)
+            if grads[0].any() and not any(x.reshape(*SHAPE, -1)[mask == 0].any() for x in grads):
+                return shift
+    return None

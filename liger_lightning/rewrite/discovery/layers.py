@@ -1,0 +1,169 @@
+"""Find the fastest way in which one traced layer gives the same results on real tokens alone."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat.modules import children_of
+from ..._compat.wrappers import unwrapped
+from ..core.calls import first_of
+from ..core.layer_context import Step
+from ..core.patch import install, original
+from ..modules import mlp, norm
+from ..modules.block import BlockPattern, BranchPattern, whole_blocks
+from ..modules.experts import TokenWise
+from ..modules.mixer import Mixer, OurAttention, OurDeltaRule, PaddedView
+from ..modules.registry import MixerProbe, fastest_way
+from ..probing import stand_in
+from ..probing.compare import first_alike, runs_alike
+from ..probing.fingerprint import verdict
+from ..probing.probe import Declined, any_failure_declines
+from ..probing.thresholds import threshold_in
+from ..probing.trace import SHAPE, Call, token_axis
+from ..runtime.layer import LayerPlan
+
+
+@dataclass
+class LayerProbe:
+    step: Step
+    call: Call
+    real: nn.Module  # The layer that the traced one stands for. Leaves' probes look at its children.
+    blocks: bool
+
+    def plan(self) -> LayerPlan:
+        call, layer = self.call, self.call.module
+        if not call.is_on_tokens or call.counts_positions:
+            raise Declined("its layers count positions themselves, or do not take (batch, length, width)")
+        calls = {
+            name: found[0]
+            for name, found in call.children.items()
+            if len(found) == 1 and found[0].is_on_tokens
+        }
+        mixers = {name: mixer for name, child in calls.items() if (mixer := self._mixer(name, child))}
+        # Attention masks its padding out, so only there is a padded view the same as the original.
+        masked = {x for name, mixer in mixers.items() if mixer.masks for x in calls[name].module.modules()}
+        if reason := threshold_in(
+            (x for x in layer.modules() if x not in masked), lambda: [call.again(call.x)]
+        ):
+            raise Declined(reason)
+        handed_on = {id(x) for name in mixers for tensors in calls[name].others.values() for x in tensors}
+        reads = {
+            name: axis
+            for name, tensors in call.others.items()
+            if "mask" not in name and handed_on.isdisjoint(map(id, tensors)) and (axis := token_axis(tensors))
+        }
+        seen = frozenset(name for name, value in call.arguments.items() if value is not None)
+        has_experts = any(type(module) is TokenWise for module in layer.modules())
+        plain = LayerPlan(
+            call.results, seen, tuple(reads.items()), tuple(mixers.items()), None, (), has_experts
+        )
+        for name in mixers:
+            install(children_of(layer)[name], original, None)
+        padded = tuple((name, replace(mixer, way=PaddedView())) for name, mixer in mixers.items())
+        halves = self._halves(calls, mixers) if self.blocks else ()
+        ladder = dict.fromkeys([replace(plain, halves=halves), plain, replace(plain, mixers=padded)])
+        found = next(
+            (plan for plan in ladder if runs_alike(self.step, call, partial(self._layer, plan))), None
+        )
+        if found is None:
+            raise Declined(f"{type(layer).__name__} gives other results on real tokens alone")
+        return replace(found, whole=self._whole(calls, found)) if self.blocks else found
+
+    def _layer(self, plan: LayerPlan, x: Tensor) -> Tensor:
+        return first_of(self.call.arguments.with_x(x).pass_to(plan, self.step, self.call.module))
+
+    def _crosses_tokens(self, call: Call) -> bool:
+        if not children_of(call.module) and "norm" in type(call.module).__name__.lower() and not call.others:
+            return False  # The layer's test would still show it.
+        x = call.x.clone().requires_grad_()
+        with suppress(Declined), any_failure_declines():
+            y = call.again(x)[0, 7]
+            grad = torch.autograd.grad(y, x, torch.randn_like(y))[0]
+            grad[0, 7] = 0
+            return bool(grad.any())
+        return True
+
+    def _mixer(self, name: str, call: Call) -> Mixer | None:
+        """None for a child that takes each token on its own, and needs nothing from the backbone."""
+        from_backbone = {id(x) for tensors in self.call.others.values() for x in tensors}
+        passed = {name: xs for name, xs in call.others.items() if not from_backbone.isdisjoint(map(id, xs))}
+        masks = tuple(name for name in call.others if "mask" in name)
+        crosses = bool(masks) or call.counts_positions or self._crosses_tokens(call)
+        if not (crosses or passed):
+            return None
+        own = [
+            name
+            for name, xs in call.others.items()
+            if name not in (*passed, *masks) and xs[0].shape[:2] == SHAPE
+        ]
+        axes = tuple(
+            (name, axis) for name, xs in passed.items() if name not in masks and (axis := token_axis(xs))
+        )
+        mixer = Mixer(
+            PaddedView(), (call.arguments.first, *own), axes, masks, call.results, call.shares_state
+        )
+        probe = MixerProbe(self.step, call, unwrapped(self.real.get_submodule(name)), mixer, crosses)
+        return replace(mixer, way=fastest_way(probe))
+
+    def _norms(self, names: Iterable[str]) -> dict[str, Any]:
+        found = {}
+        for name in names:
+            child = unwrapped(self.real.get_submodule(name))
+            with suppress(Declined):
+                found.update({name: verdict(norm.recognise, child)} if norm.is_candidate(child) else {})
+        return found
+
+    def _forms(self, name: str, mixers: dict[str, Mixer]) -> list[Any]:
+        if name not in mixers:
+            return mlp.candidates(unwrapped(self.real.get_submodule(name)))
+        way = mixers[name].way
+        if isinstance(way, OurDeltaRule):
+            return [way.pattern]
+        return [way.pattern] if isinstance(way, OurAttention) and way.pattern.norm_forms is not None else []
+
+    def _halves(self, calls: dict[str, Call], mixers: dict[str, Mixer]) -> tuple[BlockPattern, ...]:
+        halves, every = [], [call for found in self.call.children.values() for call in found]
+        for named in self._norms(calls).items():
+            normed = calls[named[0]]
+            users = [call for call in every if any(x is normed.result for x in call.arguments.values())]
+            name = next((name for name, call in calls.items() if len(users) == 1 and call is users[0]), None)
+            if name is None or calls[name].arguments.x is not normed.result or len(normed.arguments) > 1:
+                continue
+            call = calls[name]
+            for form in self._forms(name, mixers) if name in mixers or len(call.arguments) == 1 else ():
+                half = BlockPattern((BranchPattern(name, form, named),))
+                with suppress(Declined):
+                    if name not in mixers:
+                        stand_in.require_only(call.module, (*form.inputs, form.output))
+                    run = partial(half.run, self.call.module, arguments=call.arguments, step=self.step)
+                    if (name in mixers or call.results is None) and runs_alike(
+                        self.step, call, run, normed.x
+                    ):
+                        halves.append(half)
+                        break
+        return tuple(halves)
+
+    def _whole(self, calls: dict[str, Call], plan: LayerPlan) -> BlockPattern | None:
+        layer, mixers = self.call.module, dict(plan.mixers)
+        forms = [(name, form) for name in mixers for form in self._forms(name, mixers)]
+        if len(mixers) != 1 or not forms or self.call.shares_state:
+            return None
+        feeds = [(name, form) for name in calls if name not in mixers for form in self._forms(name, mixers)]
+        found = first_alike(
+            self.step,
+            self.call,
+            whole_blocks(layer, forms[0], feeds, list(self._norms(calls).items())),
+            lambda whole, x: whole.run(layer, x, self.call.arguments, self.step),
+        )
+        if found is not None:
+            feed = found.patterns[1]
+            with suppress(Declined):
+                stand_in.require_only(layer, children_of(layer).keys() - found.idle)
+                stand_in.require_only(children_of(layer)[feed.child], (*feed.form.inputs, feed.form.output))
+                return found
+        return None

@@ -1,0 +1,74 @@
+"""Measure a model's layers for the memory model, which `recompute="auto"`, graphs and `check` share."""
+
+from typing import Any
+
+from torch import nn
+
+from ..._compat.modules import flattened_shapes, whole_shape
+from ..._compat.wrappers import unwrapped
+from ...block import memory
+from ..modules import experts, mlp
+from ..modules.delta_rule import form as delta_rule
+from ..probing import stand_in
+
+
+def widths_of(layer: nn.Module, hidden: int, config: Any) -> memory.LayerWidths:
+    """From the layer's structure alone, so that it also serves a model that is not rewritten."""
+    qkv = mixed = inner = norms = routed = 0
+    rule, gate = None, 0
+    gated, renormed, shapes = False, False, flattened_shapes(layer)
+    choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
+    pending = [(child, 1) for child in unwrapped(layer).children()]
+    while pending:
+        module, depth = pending.pop()
+        module = unwrapped(module)
+        if found := stand_in.widths(module):
+            qkv, mixed = (
+                (qkv, mixed + found[0]) if found[1] == hidden and depth < 0 else (qkv + found[1], mixed)
+            )
+        elif experts.is_candidate(module):
+            base = stand_in.base_of(module)
+            own = [
+                shapes.get((id(base), x)) or whole_shape(getattr(base, x)) or ()
+                for x in stand_in.own_weights(base)
+            ]
+            sizes = [shape[1] * shape[2] // hidden for shape in own if len(shape) == 3] or [0]
+            inner, gated = inner + choices * min(sizes), gated or max(sizes) > min(sizes)
+            routed = choices
+        elif mlp.is_candidate(module):
+            form = next(mlp.layouts(module))
+            inner += max(x[0] for x in stand_in.linear_children(module).values() if x[1] == hidden)
+            gated = gated or form.gated
+        elif "norm" in type(module).__name__.lower():
+            norms, renormed = norms + (depth == 1), renormed or depth != 1
+        elif isinstance(module, nn.ModuleList) and len(module) > choices:
+            pending += [(expert, 2) for expert in module[:choices]]
+        elif heads := delta_rule.heads_of(module):
+            rule, mixed = heads, mixed + heads.widths[2]
+            qkv += sum(heads.widths) + heads.widths[2] + 2 * heads.value_heads
+        else:
+            linears = stand_in.linear_children(module)
+            outputs = [name for name, found in linears.items() if found[1] == hidden][-1:]
+            if (
+                outputs
+                and len(linears) == 4
+                and next(iter(linears.values()))[1] == 2 * linears[outputs[0]][0]
+            ):
+                gate = linears[outputs[0]][0]  # The first projection makes q and the output's gate.
+            pending += [(child, -1 if name in outputs else 2) for name, child in module.named_children()]
+    q_and_k = (qkv - gate + mixed) // 2
+    normed = q_and_k * renormed + max(norms - 2, 0) * hidden
+    widths = memory.LayerWidths(hidden, qkv, mixed, normed, inner, gated, routed)
+    return widths._replace(convolved=sum(rule.widths), key_size=rule.key_size) if rule else widths
+
+
+def main_layers(model: nn.Module) -> list[nn.Module]:
+    """The model's largest list of them."""
+    lists = [list(module) for module in model.modules() if type(module) is nn.ModuleList]
+    return max(lists, key=lambda x: sum(p.numel() for layer in x for p in layer.parameters()), default=[])
+
+
+def layer_widths(model: Any) -> list[memory.LayerWidths]:
+    config = model.config.get_text_config()
+    hidden: Any = getattr(config, "hidden_size", None) or model.get_input_embeddings().weight.shape[-1]
+    return [widths_of(layer, hidden, config) for layer in main_layers(model)]

@@ -1,0 +1,1 @@
+"""Each kind of module that can be rewritten: how it is recognised, and what runs in its place."""

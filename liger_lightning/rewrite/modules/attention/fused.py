@@ -1,0 +1,122 @@
+"""The attention modules that the block can run, and the same by calling their children."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...._compat.modules import children_of
+from ....block.attention import GATE, Attention
+from ....ops._gated_norm import gated_norm
+from ....ops._rope import PAIRINGS, RopeTables, in_halves, is_interleaved, rotate
+from ....ops._self_attention import Heads, attend
+from ...core.calls import Arguments
+from ...core.layer_context import Step
+from ...core.patch import is_plain, parameter
+from ...probing import stand_in
+from ...probing.fingerprint import verdict
+from ...probing.probe import Declined
+from .. import norm
+from ..norm import FusedNorm
+
+# Names only propose a reading of the module. Its behaviour decides.
+_PROJECTIONS = (
+    (("q_proj", "k_proj", "v_proj"), "o_proj"),
+    (("q_proj", "k_proj", "v_proj"), "dense"),
+    (("q_proj", "k_proj", "v_proj"), "out_proj"),
+    (("qkv_proj",), "o_proj"),
+    (("query_key_value",), "dense"),
+    (("Wqkv",), "out_proj"),
+    (("c_attn",), "c_proj"),
+)
+_HEAD_NORMS = ("q_norm", "k_norm")
+
+
+@dataclass(frozen=True)
+class AttentionPattern:
+    inputs: tuple[str, ...]
+    output: str
+    heads: Heads
+    qk_norms: str | None  # Over each "head", or as "wide" as all of them.
+    norm_forms: tuple[FusedNorm, ...] | None  # None where the block cannot run them.
+    pairing: str | None  # Of RoPE, if there is any.
+    sinks: str | None
+
+    def angles(self, step: Step, arguments: Arguments) -> RopeTables | None:
+        if self.pairing is None:
+            return None
+        cos, sin = (in_halves(table, self.pairing) for table in arguments["position_embeddings"])
+        return RopeTables(cos, sin, step.layout.index, is_interleaved(self.pairing))
+
+    def core(self, module: nn.Module, step: Step | None) -> Attention | None:
+        children, sinks = children_of(module), None if self.sinks is None else parameter(module, self.sinks)
+        if self.norm_forms is None or not (sinks is None or is_plain(sinks)):
+            return None
+        norms: Any = [
+            form.in_block(children[name]) for name, form in zip(_HEAD_NORMS, self.norm_forms, strict=False)
+        ]
+        heads = self.heads if step is None else step.heads(self.heads)
+        return None if None in norms else Attention(heads, norms, self.qk_norms == "wide", sinks)
+
+    def run(self, module: Any, arguments: Arguments, step: Step) -> Tensor:
+        x, options = arguments.x, step.ledger.options
+        q, k, v, *gates = self.heads.split([getattr(module, name)(x) for name in self.inputs])
+        if self.qk_norms == "head":
+            q, k = module.q_norm(q), module.k_norm(k)
+        elif self.qk_norms:
+            q, k = module.q_norm(q.flatten(2)).view(q.shape), module.k_norm(k.flatten(2)).view(k.shape)
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        if angles := self.angles(step, arguments):
+            cos, sin = angles.per_token(len(q))
+            q, k = q[None].transpose(1, 2), k[None].transpose(1, 2)
+            turned = rotate(
+                q, k, cos[None], sin[None], angles.interleaved, options.backend if options.rope else "torch"
+            )
+            q, k = (t.transpose(1, 2).squeeze(0) for t in turned)
+        sinks = None if self.sinks is None else getattr(module, self.sinks)
+        mixed = attend(q, k, v, step.heads(self.heads), step.layout.segments, options.backend, sinks)
+        for gate in gates:
+            mixed = gated_norm(mixed, gate.flatten(0, 1), None, GATE.eps, GATE.kind, options.backend)
+        return getattr(module, self.output)(mixed.view(*x.shape[:2], -1))
+
+
+def patterns(
+    module: Any, real: nn.Module, arguments: Arguments, windows: list[int]
+) -> Iterator[AttentionPattern]:
+    """What a stand-in might be, given the arguments that its layer passes."""
+    linears, weights = stand_in.linear_children(module), stand_in.own_weights(module)
+    found = next(((x, y) for x, y in _PROJECTIONS if {*x, y} == linears.keys()), None)
+    size = getattr(module, "head_dim", None) or getattr(module, "head_size", None)
+    if found is None or type(size) is not int or len(weights) > 1:
+        return
+    has_norms, forms = all(children_of(module).get(name) is not None for name in _HEAD_NORMS), None
+    try:
+        stand_in.require_only(module, {*linears, *weights, *_HEAD_NORMS[: 2 * has_norms]})
+    except Declined:
+        return
+    with suppress(Declined):
+        forms = tuple(
+            verdict(norm.recognise, real.get_submodule(name)) for name in _HEAD_NORMS[: 2 * has_norms]
+        )
+    scale = getattr(module, "scaling", None) or getattr(module, "softmax_scale", None) or size**-0.5
+    clip, softcap = (
+        getattr(module, name, None) or getattr(getattr(module, "config", None), name, None) or None
+        for name in ("clip_qkv", "attn_logit_softcapping")
+    )
+    bias, slopes = arguments.get("position_bias"), None
+    if isinstance(bias, Tensor) and bias.ndim == 3 and bias.shape[2] > 1:
+        slopes = tuple((bias[:, 0, -1] - bias[:, 0, -2]).tolist())
+    q_width = linears[found[1]][0]
+    gated = len(found[0]) == 3 and linears[found[0][0]][1] == 2 * q_width
+    for norms, pairing, by_head, cap, window in product(
+        ("head", "wide") if has_norms else (None,),
+        (*PAIRINGS, None) if type(arguments.get("position_embeddings")) is tuple else (None,),
+        (False, True) if len(found[0]) == 1 else (False,),
+        dict.fromkeys((softcap, None)),  # Some of transformers' attention functions leave the cap out.
+        (None, *windows),
+    ):
+        heads = Heads(size, q_width, float(scale), clip, window, slopes, cap and float(cap), by_head, gated)
+        yield AttentionPattern(*found, heads, norms, forms, pairing, weights[0] if weights else None)

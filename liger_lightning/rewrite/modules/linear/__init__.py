@@ -1,0 +1,1 @@
+"""Linear layers: dense, 4-bit and with LoRA."""

@@ -1,0 +1,213 @@
+"""Read a linear layer's weights for the block or the head, where calling it would do nothing more.
+
+Each reader proposes a `Linear` from a module's attributes. A probe of the module's class then has to agree.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...._compat.modules import children_of, parameters_of
+from ....block.linear import Dense, Linear
+from ....block.lora import Lora
+from ...core.hooks import can_bypass
+from ...core.patch import is_plain, parameter
+from ...probing import stand_in
+from ...probing.code import class_of, code_of, mark
+from ...probing.fingerprint import class_verdict
+from ...probing.probe import (
+    Declined,
+    agrees,
+    any_failure_declines,
+    in_both_modes,
+    is_close,
+    leaving_no_trace,
+    sample,
+    set_mode,
+)
+from ...probing.stand_in import WIDTH, Thin
+from .four_bit import four_bit
+
+_OUTPUTS = 11
+
+
+def _matches(twin: nn.Module, definition: Callable[[Tensor], Tensor]) -> bool:
+    for scale in (1.0, 1e4):  # Large values show a clamp.
+        leaves = [sample(2, 3, WIDTH, scale=scale), *twin.parameters()]
+        if not agrees(
+            in_both_modes(twin, partial(twin, leaves[0]), leaves), partial(definition, leaves[0]), leaves
+        ):
+            return False
+    return True
+
+
+def _orientation(module: nn.Module) -> str:
+    stand_in.require_only(module, ("weight", "bias"))
+    # A subclass's settings may differ from one instance to the next.
+    if any(not (name.startswith("_") or name in _LINEAR_SETTINGS) for name in vars(module)):
+        raise Declined("it has settings of its own")
+    twin, transposed = stand_in.shell(module), "nf" in vars(module)
+    weight = stand_in.random_weight(*((WIDTH, _OUTPUTS) if transposed else (_OUTPUTS, WIDTH)))
+    parameters_of(twin).update(weight=weight, bias=stand_in.random_weight(_OUTPUTS))
+    vars(twin).update({"nf": _OUTPUTS} if transposed else {})
+    if not _matches(twin, lambda x: x @ (weight if transposed else weight.T) + twin.bias):
+        raise Declined("it is not a plain linear layer")
+    return "transposed" if transposed else "plain"
+
+
+_LINEAR_SETTINGS = {"training", "forward", "weight", "bias", "in_features", "out_features", "nf", "nx"}
+
+
+def _as_linear(module: nn.Module) -> str:
+    is_stock = class_of(module).forward is nn.Linear.forward  # type: ignore[attr-defined]
+    return _orientation(stand_in.linear(WIDTH, _OUTPUTS) if is_stock else module)
+
+
+def is_plain_class(module: nn.Module) -> bool:
+    return class_verdict(_as_linear, module) == "plain"
+
+
+def _dense_weight(module: nn.Module) -> Tensor | None:
+    """As (outputs, inputs)."""
+    weight = parameter(module, "weight")
+    if not (is_plain(weight) and weight.dtype.is_floating_point and can_bypass(module)):
+        return None
+    orientation = class_verdict(_as_linear, module)
+    return None if orientation is None else weight if orientation == "plain" else weight.T
+
+
+def dense(module: nn.Module) -> Linear | None:
+    weight = None if children_of(module) else _dense_weight(module)
+    return None if weight is None else Dense(weight, parameter(module, "bias"))
+
+
+def _factor(module: nn.Module) -> Tensor | None:
+    return None if children_of(module) or parameter(module, "bias") is not None else _dense_weight(module)
+
+
+class _Ramp(nn.Module):
+    """Stands for dropout, to show where that is applied."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.linspace(0, 2, WIDTH)
+
+
+def _is_lora(module: Any, name: str | None) -> bool:
+    twin = stand_in.shell(module)
+    base, a, b = (
+        stand_in.linear(WIDTH, _OUTPUTS),
+        stand_in.linear(WIDTH, 3, False),
+        stand_in.linear(3, _OUTPUTS, False),
+    )
+    children_of(twin).update({part: nn.ModuleDict() for part in children_of(module)}, base_layer=base)
+    if name is None:
+        return _matches(twin, base)
+    twin.lora_A[name], twin.lora_B[name], twin.lora_dropout[name], twin.scaling[name] = a, b, _Ramp(), 0.7
+    return _matches(twin, lambda x: base(x) + 0.7 * b(a(_Ramp()(x))))
+
+
+def active_adapter(module: Any) -> tuple[bool, str | None]:
+    """Whether a peft layer has at most one plain adapter at work, and that adapter's name."""
+    state, children = vars(module), children_of(module)
+    if module.merged or not can_bypass(module) or "lora_A" not in children:
+        return False, None
+    adapters = children_of(children["lora_A"])
+    active = [] if module.disable_adapters else [name for name in module.active_adapters if name in adapters]
+    if not active:
+        # Other kinds, such as AdaLoRA, keep their weights elsewhere.
+        held = (
+            children_of(part) | parameters_of(part) for name, part in children.items() if name != "base_layer"
+        )
+        return module.disable_adapters or all(x.keys().isdisjoint(module.active_adapters) for x in held), None
+    varies = active[0] in state.get("lora_variant", ()) or state.get("use_dora", {}).get(active[0])
+    return len(active) == 1 and not varies, active[0]
+
+
+def lora_parts(module: Any) -> tuple[Linear, nn.Module | None] | None:
+    """A LoRA layer, and its dropout module if that is no plain one or may drop something."""
+    children = children_of(module)
+    base = linear_of(children["base_layer"]) if "base_layer" in children and "lora_A" in children else None
+    if base is None or type(base) is Lora:
+        return None
+    is_simple, name = active_adapter(module)
+    if not (is_simple and class_verdict(_is_lora, module, name)):
+        return None
+    if name is None:
+        return base, None
+    a, b = _factor(children_of(children["lora_A"])[name]), _factor(children_of(children["lora_B"])[name])
+    if a is None or b is None:
+        return None
+    dropout = children_of(children["lora_dropout"])[name]
+    chance = _chance(dropout)
+    found = Lora(base, a, b, module.scaling[name], chance or 0.0)
+    return found, None if chance == 0 else dropout
+
+
+def _chance(dropout: Any) -> float | None:
+    """How likely a value is to be dropped. None for a module that must be called."""
+    if type(dropout) not in (nn.Identity, nn.Dropout) or not can_bypass(dropout):
+        return None
+    return dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+
+
+def lora(module: nn.Module) -> Linear | None:
+    found = lora_parts(module)
+    return None if found is None or (found[1] is not None and not found[0].draws) else found[0]
+
+
+def _mixes_rows(module: nn.Module, settings: str) -> bool:
+    twin, (inputs, _) = stand_in.Copier().opened(module), stand_in.widths(module) or (0, 0)
+    set_mode(twin, False)
+    x = torch.randn(2, 3, inputs)
+    others = torch.randn_like(x) * 50
+    others[0, 0] = x[0, 0]
+    with leaving_no_trace(twin, []), any_failure_declines():
+        if not is_close(twin(others)[0, 0], twin(x)[0, 0], 1e-5):
+            return True
+        # What a training call leaves in a buffer is a statistic of the batch.
+        set_mode(twin, True)
+        marks = mark(buffers := list(twin.buffers()))
+        twin(x)
+        return not marks == mark(buffers) == mark(list(twin.buffers()))
+
+
+def crosses_tokens(module: nn.Module) -> bool:
+    """Whether a linear layer's adapter, or a user's code in it, lets one token's result see the others."""
+    children, state = children_of(module), vars(module)
+    variants = [x for name, x in state.get("lora_variant", {}).items() if not state["use_dora"].get(name)]
+    is_other_adapter = "base_layer" in children and ("lora_A" not in children or variants)
+    if not (is_other_adapter or code_of(class_of(module)).users_functions):
+        return False
+    # A quantised layer's kernels must not be given random bytes.
+    is_dense = all(x.is_floating_point() for x in parameters_of(module).values() if x is not None)
+    choices = [x for own in state.values() if type(own) is dict for x in own.values() if type(x) is str]
+    settings = repr([*map(type, variants), *choices])
+    return is_dense and bool(stand_in.widths(module) and class_verdict(_mixes_rows, module, settings))
+
+
+class _ThinLinear(Linear):
+    def __init__(self, module: Thin) -> None:
+        self.own, self.call = vars(module), module.forward
+
+    def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        return self.call(x)
+
+    def input_grad(self, dy: Tensor, onto: Tensor | None = None) -> Tensor:
+        dx = dy @ self.own["second"] * self.own["scale"] @ self.own["first"]
+        return dx if onto is None else onto + dx
+
+
+READERS: tuple[Callable[[Any], Linear | None], ...] = (dense, lora, four_bit)
+
+
+def linear_of(module: nn.Module) -> Linear | None:
+    """None for a layer that is hooked, sharded or otherwise its own business."""
+    if type(module) is Thin:
+        return _ThinLinear(module)
+    for read in READERS:
+        if (found := read(module)) is not None:
+            return found
+    return None

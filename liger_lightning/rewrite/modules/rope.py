@@ -1,0 +1,134 @@
+"""Fuse RoPE, a module-level function, for one attention instance."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...ops._rope import PAIRINGS, fits, in_halves, is_interleaved, rotate
+from ..core.patch import is_plain
+from ..core.private_globals import Overrides, globals_used, with_globals
+from ..probing.probe import Declined, agrees, observe, sample
+
+# The back end of the attention call that is running, and the rotations that it has fused.
+_running: ContextVar[tuple[str, list[None]]] = ContextVar("rope")
+_HEADS_THIRD = {"unsqueeze_dim": 2}
+
+
+@dataclass(frozen=True)
+class FusedRope:
+    name: str
+    pairing: str
+    takes_partial: bool
+    takes_positions: bool  # The older form: whole tables of cos and sin, and then each token's row in them.
+    alone: bool = False  # It takes q or k, not both, and `unsqueeze_dim` says where the heads lie.
+
+    def run(self, module: Any, backend: str, others: Overrides, args: Any, kwargs: Any) -> tuple[Any, bool]:
+        """The module's own forward with our RoPE and `others` in its globals, and whether ours served."""
+        fused: list[None] = []
+        token = _running.set((backend, fused))
+        try:
+            forward = with_globals(type(module).forward, ((self.name, _Replacement(self)), *others))
+            return forward(module, *args, **kwargs), bool(fused)
+        finally:
+            _running.reset(token)
+
+    def rotate(self, space: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        theirs = space[self.name]
+        if self.alone:
+            return self._rotate_one(theirs, args, kwargs)
+        if kwargs or len(args) != 4 + self.takes_positions or not all(map(is_plain, args)):
+            return theirs(*args, **kwargs)
+        q, k, cos, sin = args[:4]
+        if self.takes_positions:
+            if cos.ndim != 2 or sin.ndim != 2:
+                return theirs(*args)
+            cos, sin = cos[args[4]], sin[args[4]]
+        cos, sin = in_halves(cos, self.pairing), in_halves(sin, self.pairing)
+        if not fits(q, k, cos, sin) or (cos.shape[-1] != q.shape[-1] and not self.takes_partial):
+            return theirs(*args)
+        backend, fused = _running.get()
+        fused.append(None)
+        return rotate(q, k, cos, sin, is_interleaved(self.pairing), backend)
+
+    def _rotate_one(self, theirs: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if kwargs != _HEADS_THIRD or len(args) != 3 or not all(map(is_plain, args)) or args[0].ndim != 4:
+            return theirs(*args, **kwargs)
+        x, cos, sin = args[0].transpose(1, 2), *(in_halves(table, self.pairing) for table in args[1:])
+        if not fits(x, x, cos, sin) or cos.shape[-1] != x.shape[-1]:
+            return theirs(*args, **kwargs)
+        backend, fused = _running.get()
+        fused.append(None)
+        # The kernel turns two tensors, so one head stands for the second.
+        return rotate(x, x[:, :1].detach(), cos, sin, is_interleaved(self.pairing), backend)[0].transpose(
+            1, 2
+        )
+
+
+@dataclass(frozen=True)
+class _Replacement:
+    fused: FusedRope
+
+    def __call__(self, space: dict[str, Any]) -> Callable[..., Any]:
+        return partial(self.fused.rotate, space)
+
+
+def _rotary_functions(module: nn.Module) -> dict[str, Any]:
+    """The global functions that the module's forward uses and that may rotate."""
+    return {name: x for name, x in globals_used(type(module).forward).items() if _may_rotate(name, x)}
+
+
+def _may_rotate(name: str, value: Any) -> bool:
+    if not callable(value) or isinstance(value, type):
+        return False
+    arguments = (
+        value.__code__.co_varnames[: value.__code__.co_argcount] if isinstance(value, FunctionType) else ()
+    )
+    return "rotary" in name or "rope" in name or {"cos", "sin"} <= set(arguments)
+
+
+def is_candidate(module: nn.Module) -> bool:
+    return bool(_rotary_functions(module))
+
+
+def recognise(module: nn.Module) -> FusedRope:
+    for name, theirs in _rotary_functions(module).items():
+        if (getattr(theirs, "__module__", None) or "").startswith("liger_kernel"):
+            raise Declined("Liger-Kernel has already patched its RoPE")
+        for pairing, positions in product(PAIRINGS, (False, True)):
+            if _matches(theirs, pairing, 8, positions):
+                fused = FusedRope(name, pairing, _matches(theirs, pairing, 4, positions), positions)
+                with_globals(type(module).forward, ((name, _Replacement(fused)),))
+                return fused
+        for pairing in PAIRINGS:
+            if _matches(partial(_one_by_one, theirs), pairing, 8, False):
+                fused = FusedRope(name, pairing, False, False, True)
+                with_globals(type(module).forward, ((name, _Replacement(fused)),))
+                return fused
+    raise Declined("its RoPE is not a form that we know")
+
+
+def _one_by_one(theirs: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    return [theirs(x.transpose(1, 2), cos, sin, **_HEADS_THIRD).transpose(1, 2) for x in (q, k)]
+
+
+def _matches(theirs: Callable[..., Any], pairing: str, rotary: int, takes_positions: bool) -> bool:
+    q, k, positions = sample(2, 6, 5, 8), sample(2, 3, 5, 8), torch.randint(9, (2, 5))
+    cos, sin = sample(2, 9, rotary // 2 if pairing.endswith("short table") else rotary).detach()
+    angles = (cos, sin, positions) if takes_positions else (cos[positions], sin[positions])
+    try:
+        seen = observe(partial(theirs, q, k, *angles), [q, k])
+    except Declined:
+        return False
+
+    def ours() -> tuple[Tensor, Tensor]:
+        tables = in_halves(cos[positions], pairing), in_halves(sin[positions], pairing)
+        return rotate(q, k, *tables, is_interleaved(pairing), "torch")
+
+    return agrees(seen, ours, [q, k])

@@ -1,0 +1,44 @@
+"""Whether a traced call's result comes out the same from real tokens alone."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.layer_context import Step
+from . import limits
+from .probe import Declined, agrees, any_failure_declines, is_close, observe, sample
+from .trace import Call
+
+TOLERANCE = 1e-4
+
+
+def runs_alike(step: Step, call: Call, run: Callable[[Tensor], Any], x: Tensor | None = None) -> bool:
+    """The quick test: the traced input, and no gradients."""
+    compact = step.layout.compact
+    with suppress(Declined), any_failure_declines(), torch.no_grad():
+        return is_close(compact(run(compact(call.x if x is None else x))), compact(call.y), TOLERANCE)
+    return False
+
+
+def first_alike(step: Step, call: Call, candidates: Iterable[Any], run: Callable[[Any, Tensor], Any]) -> Any:
+    """The first candidate for which `run(candidate, x)` is what the module returns, for any x."""
+    compact = step.layout.compact
+    # The large input shows clamps and caps. Its softmax is too sharp for gradients to be compared.
+    x, large = sample(*call.x.shape), sample(*call.x.shape, scale=50)
+    for candidate in candidates:
+        if not runs_alike(step, call, partial(run, candidate)):
+            continue
+        with suppress(Declined):
+            seen, seen_large = (
+                observe(lambda: compact(call.again(x)), [x]),
+                observe(lambda: compact(call.again(large))),
+            )
+            if agrees(seen, partial(lambda c: run(c, compact(x)), candidate), [x], TOLERANCE) and agrees(
+                seen_large, partial(lambda c: run(c, compact(large)), candidate), (), 2e-3
+            ):
+                return None if limits.unshown(call.module, lambda: [call.again(x)]) else candidate
+    return None

@@ -1,1 +1,0 @@
-"""Find out by behaviour, on stand-ins, what each kind of module computes."""

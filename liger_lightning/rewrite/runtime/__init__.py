@@ -1,0 +1,1 @@
+"""Plan each batch, and run it."""

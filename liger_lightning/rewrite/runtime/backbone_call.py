@@ -1,0 +1,156 @@
+"""Run a backbone's own code so that its layers get the real tokens, and its callers their own shape."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat.modules import children_of
+from ..._compat.wrappers import unwrapped
+from ..core.calls import Arguments, Proxy, map_tensors, viewed, with_first
+from ..core.layer_context import Step, blank_mask
+from ..core.layout import Layout
+from ..core.patch import original
+from ..probing.probe import Declined
+from .layer import LayerPlan
+from .offload import Parking
+from .padding_guard import guard
+
+
+@dataclass(frozen=True)
+class BackbonePlan:
+    path: tuple[str, ...]  # To the list of layers.
+    layers: tuple[LayerPlan, ...]
+    blind: bool = False  # It runs without its mask, which then is never built.
+    restores: bool = False  # Its own code works on the hidden states between layers.
+    right_only: bool = False  # Its mixers see padding that comes before a token.
+    checks_masks: bool = False  # Its masks depend on a setting that no probe can show.
+    counts_columns: bool = False  # Its embeddings depend on a token's column, whatever `position_ids` say.
+
+
+def layers_at(backbone: nn.Module, path: tuple[str, ...]) -> nn.ModuleList:
+    for name in path:
+        backbone = unwrapped(children_of(backbone)[name])
+    return backbone  # type: ignore[return-value]
+
+
+@dataclass
+class BackboneCall:
+    """`levels` has each layer's `recompute`. `on_gradient` is called if a gradient reaches a pad position."""
+
+    backbone: nn.Module
+    plan: BackbonePlan
+    step: Step
+    arguments: Arguments
+    levels: tuple[str, ...] = ()
+    on_gradient: Callable[[], None] | None = None
+
+    def __post_init__(self) -> None:
+        self.layout, self.layers = self.step.layout, layers_at(self.backbone, self.plan.path)
+        self.device, self.tokens = self.layout.segments.cu_seqlens.device, sum(self.layout.segments.lengths)
+        self.levels = self.levels or (self.step.recompute,) * len(self.layers)
+        self._each, self._parking = list(self.layers), Parking()
+
+    def run(self, call_layer: Callable[..., Any] | None = None) -> Any:
+        """The backbone's own code, whose layers' calls go to `call_layer` with their number first."""
+        arguments, call_layer = self.arguments, call_layer or self.call_layer
+        if self.plan.blind:
+            arguments = arguments.changed({"attention_mask": blank_mask(self.layout.segments.cu_seqlens)})
+        proxies = [Proxy(layer, partial(call_layer, number)) for number, layer in enumerate(self.layers)]
+        output = _run_with(self.backbone, self.plan.path, proxies, *arguments.split())
+        return output if self.layout.index is None else map_output(self._spread, output)
+
+    def call_layer(self, number: int, /, *args: Any, **kwargs: Any) -> Any:
+        layout, layer, level = self.layout, self._each[number], self.levels[number]
+        given = Arguments.of(unwrapped(layer), args, kwargs)
+        step = self.step if level == self.step.recompute else replace(self.step, recompute=level)
+        if layout.index is not None and given.x.shape[:2] == layout.shape:
+            given = given.with_x(layout.to(given.x.device).compact(given.x))
+        with self._parking.layer(given.x.device) if level == "offload" else nullcontext():
+            result = given.pass_to(layer, liger_run=partial(self.plan.layers[number], step))
+        if level != "offload":
+            self._parking.let_go()
+        is_last = number == len(self._each) - 1
+        return with_first(result, self._restore) if self.plan.restores or is_last else result
+
+    def guarded(self, padded: Tensor) -> Tensor:
+        index, (rows, length) = self.layout.to(padded.device).index, self.layout.shape
+        if index is None or self.on_gradient is None:
+            return padded
+        return guard(padded, index, rows * length, self.on_gradient)
+
+    def _restore(self, y: Tensor) -> Tensor:
+        return self.guarded(self.layout.to(y.device).restore(y))
+
+    def _spread(self, x: Tensor) -> Tensor:
+        """Router logits and hidden states were recorded from the real tokens."""
+        if x.shape[:2] == self.layout.shape or x.ndim < 2:
+            return x
+        if x.ndim > 2 and x.shape[:2] == (1, self.tokens):
+            return self._restore(x)
+        return self._restore(x[None]).flatten(0, 1) if len(x) == self.tokens else x
+
+
+def run_laid_out(backbone: nn.Module, plan: BackbonePlan, step: Step, arguments: Arguments) -> Any:
+    return BackboneCall(backbone, plan, step, arguments).run()
+
+
+def _run_with(module: nn.Module, path: tuple[str, ...], layers: list[Proxy], args: Any, kwargs: Any) -> Any:
+    child = children_of(module)[path[0]]
+    inner = (
+        layers if len(path) == 1 else Proxy(child, lambda *a, **kw: _run_with(child, path[1:], layers, a, kw))
+    )
+    with viewed(module, {path[0]: inner}) as view:
+        return original(view, *args, **kwargs)
+
+
+def map_output(change: Callable[[Tensor], Tensor], output: Any) -> Any:
+    if not isinstance(output, Mapping):
+        return map_tensors(change, output)
+    for name, value in list(output.items()):
+        output[name] = map_tensors(change, value)  # type: ignore[index]
+    return output
+
+
+def run_unpacked(packed: Layout, arguments: Arguments, run: Callable[[Arguments, Tensor], Any]) -> Any:
+    """Give each packed example a row of its own, for code that takes no boundaries.
+
+    `packed` is on the host, without its padding. `run` also gets the new rows' mask there.
+    """
+    lengths, slots = torch.tensor(packed.segments.lengths), packed.shape[0] * packed.shape[1]
+    real = torch.arange(packed.segments.longest) < lengths[:, None]
+    index = torch.arange(slots) if packed.index is None else packed.index
+    apart = Layout((len(real), real.shape[1]), real.flatten().nonzero()[:, 0], packed.segments)
+    packed = replace(packed, index=index)
+
+    def move(x: Tensor, source: Layout, target: Layout) -> Tensor:
+        source, target = source.to(x.device), target.to(x.device)
+        rows = x.flatten(0, 1).index_select(0, source.index)  # type: ignore[arg-type]
+        whole = rows.new_zeros((target.shape[0] * target.shape[1], *x.shape[2:]))
+        return whole.index_copy(0, target.index, rows).unflatten(0, target.shape)  # type: ignore[arg-type]
+
+    def unpack(x: Tensor) -> Tensor:
+        if x.shape[1:] == packed.shape and not x.is_floating_point():  # Positions along several axes.
+            return torch.stack([unpack(axis) for axis in x])
+        if x.ndim < 2 or x.shape[1] != packed.shape[1] or len(x) not in (1, packed.shape[0]):
+            return x
+        return move(x.expand(packed.shape[0], *x.shape[1:]), packed, apart)
+
+    def pack(x: Tensor) -> Tensor:
+        if x.ndim > 2 and x.shape[:2] == apart.shape:
+            return move(x, apart, packed)
+        if x.ndim == 2 and len(x) == real.numel():
+            return move(x.unflatten(0, apart.shape), apart, packed).flatten(0, 1)
+        if x.ndim > 2 and len(x) == apart.shape[0] and x.shape[1] % apart.shape[1] == 0:
+            raise Declined("this model returns several rows for each token")
+        return x
+
+    given = {name: map_tensors(unpack, value) for name, value in arguments.items() if "mask" not in name}
+    device = next(x.device for x in given.values() if isinstance(x, Tensor))
+    return map_output(
+        pack, run(arguments.changed(given | {"attention_mask": real.to(device, torch.long)}), real)
+    )

@@ -1,0 +1,90 @@
+"""Which of a block's projections multiply in FP8."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...._compat.modules import children_of
+from ....block.branch import Branch
+from ....block.fp8.fused import in_fp8
+from ....block.fp8.linear import base_of
+from ....block.fp8.weights import Weights
+from ....block.linear import Dense, Linear
+from ....ops._fp8 import ALIGNMENT, require_card
+from ...core.layer_context import Step
+from ...core.patch import rewrite_of
+from ...core.stats import Ledger
+from .keeping import kept_for
+
+# Below these, a GPU spends more on the casts than it saves on the product. A CPU only emulates, and takes
+# all. A weight's casts are shared by the tokens. A token's grow with the sum of the two widths, and its gain
+# with their product, so the width that counts is the product over the sum.
+LEAST_TOKENS, LEAST_WIDTH = 1024, 768
+
+
+def obstacle_for(linears: list[Linear], device: torch.device) -> str | None:
+    """Why these siblings stay as they are, whatever the batch."""
+    bases: list[Any] = [base_of(linear) for linear in linears]
+    if any(type(base) is not Dense for base in bases):
+        return "their weights are quantised already"
+    inputs, outputs = bases[0].weight.shape[1], [len(base.weight) for base in bases]
+    if any(width % ALIGNMENT or not width for width in (inputs, *outputs)):
+        shape = f"{inputs} in, {' and '.join(map(str, outputs))} out"
+        return f"their widths ({shape}) are not all multiples of {ALIGNMENT}"
+    if device.type != "cuda":
+        return None
+    if bases[0].weight.dtype == torch.float64:
+        return "their weights are float64"
+    if inputs * sum(outputs) < LEAST_WIDTH * (inputs + sum(outputs)):
+        return f"they are too narrow to gain ({inputs} in, {sum(outputs)} out)"
+    return None
+
+
+_forced: "weakref.WeakKeyDictionary[Ledger, bool]" = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def forced(ledger: Ledger, on: bool) -> Iterator[None]:
+    """FP8 is off, or on however few the tokens are."""
+    _forced[ledger] = on
+    try:
+        yield
+    finally:
+        del _forced[ledger]
+
+
+@contextmanager
+def without_fp8(model: nn.Module) -> Iterator[None]:
+    ledgers: set[Any] = {getattr(rewrite_of(module), "ledger", None) for module in model.modules()}
+    with ExitStack() as stack:
+        for ledger in ledgers - {None}:
+            stack.enter_context(forced(ledger, False))
+        yield
+
+
+def converted(layer: nn.Module, pattern: Any, branch: Branch, x: Tensor, step: Step) -> Branch:
+    """`branch`, which `pattern` has read from `layer`, in FP8 as far as that suits it."""
+    require_card(x.device)
+    ledger, inside = step.ledger, children_of(children_of(layer)[pattern.child])
+    if _forced.get(ledger) is False:
+        return branch
+    is_short = x.is_cuda and x.shape[:-1].numel() < LEAST_TOKENS and ledger not in _forced
+
+    def weights_of(linears: list[Linear], name: str) -> Weights | None:
+        obstacle = obstacle_for(linears, x.device)
+        if obstacle is not None:
+            ledger.slow(f"some projections stay out of FP8, because {obstacle}.")
+        elif is_short and ledger.counting:
+            ledger.warn_once(f"batches of under {LEAST_TOKENS} tokens stay out of FP8, which would not gain.")
+        ledger.note("fp8", inside[name], 0 if obstacle or is_short else len(linears))
+        if obstacle or is_short:
+            return None
+        weights = [base_of(linear).weight for linear in linears]  # type: ignore[attr-defined]
+        return Weights(weights, None if ledger in _forced else kept_for(step, layer, inside[name], weights))
+
+    inputs, output = pattern.form.inputs[0], pattern.form.output
+    return in_fp8(branch, weights_of(branch.inputs, inputs), weights_of([branch.output], output))

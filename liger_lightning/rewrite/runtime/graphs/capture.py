@@ -1,0 +1,171 @@
+"""Capture the layers for one capacity: a graph of their forward pass, and a few of their backward pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...._compat.graphs import TorchDispatchMode
+from ...._compat.modules import parameters_of
+from ...._compat.tensors import tree_leaves
+from ....ops._attention import Segments
+from ...core.calls import first_of
+from ...core.layer_context import Step, blank_mask
+from ...core.layout import Layout
+from ...probing.probe import Declined
+from ..layer import user_checkpoints
+from .capacity import Capacity, Table
+from .inputs import MASK, Inputs, Layer, Slots
+from .pool import Pool
+
+# A piece's gradients are copied out of the pool before the next piece runs, so the pool holds few of them,
+# and DDP can start on the first ones early.
+PIECE_BYTES = 2**28
+_WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+@dataclass
+class Piece:
+    """Some layers in a row."""
+
+    layers: range
+    weights: list[Tensor]  # Those that are trained.
+    backward: Callable[[], None] | None = None
+    grads: tuple[Tensor | None, ...] = ()
+
+
+def pieces_of(layers: list[Layer]) -> list[Piece]:
+    pieces: list[Piece] = []
+    for number, layer in enumerate(layers):
+        trained: list[Tensor] = [x for x in layer.module.parameters() if x.requires_grad]
+        if pieces and sum(x.nbytes for x in (*pieces[-1].weights, *trained)) <= PIECE_BYTES:
+            last = pieces.pop()
+            pieces.append(
+                Piece(range(last.layers.start, number + 1), list(dict.fromkeys(last.weights + trained)))
+            )
+        else:
+            pieces.append(Piece(range(number, number + 1), trained))
+    return pieces
+
+
+class _OnlyReplayable(TorchDispatchMode):
+    """Stops a layer's own code before it voids the capture, or builds a value of this one call into it."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
+            raise Declined("a layer's own code draws random numbers, as dropout does")
+        waits = not _WAITS.isdisjoint(func.tags) and "output_size" not in kwargs
+        if name in ("index", "index_put", "index_put_"):  # Only a boolean index has to be counted.
+            waits = any(x is not None and x.dtype == torch.bool for x in args[1])
+        devices = {x.device.type for x in tensors if x.ndim or "copy" in name}
+        devices |= {torch.device(kwargs["device"]).type} if kwargs.get("device") and "copy" in name else set()
+        if waits or len(devices) > 1:
+            raise Declined(f"a layer's own code waits for the device, in {name}")
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def _apart_from_training(modules: list[nn.Module]) -> Iterator[dict[Tensor, Tensor]]:
+    """Trained weights are swapped for aliases, which have no hooks and belong to no other stream."""
+    aliases: dict[Tensor, Tensor] = {}
+    found = [(x, name, weight) for x in map(parameters_of, modules) for name, weight in x.items()]
+    found = [(x, name, weight) for x, name, weight in found if weight is not None and weight.requires_grad]
+    caches_casts = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)
+        for holder, name, weight in found:
+            holder[name] = aliases.setdefault(weight, nn.Parameter(weight.detach()))
+        with torch.autograd.set_multithreading_enabled(False):
+            yield aliases
+    finally:
+        torch.set_autocast_cache_enabled(caches_casts)
+        for holder, name, weight in found:
+            holder[name] = weight
+
+
+class Capture:
+    """Its tensors are lent by the pool. They hold until another capture of that pool is replayed."""
+
+    def __init__(self, capacity: Capacity, pieces: list[Piece]) -> None:
+        self.capacity, self.pieces = capacity, [replace(piece) for piece in pieces]
+        self.drawers: dict[int, int] = {}  # Each block that has dropout, and the row of its key.
+        self.dx: Tensor | None = None
+
+    def record(
+        self,
+        pool: Pool,
+        size: float,
+        layers: list[Layer],
+        modules: list[nn.Module],
+        inputs: Inputs,
+        steps: list[Step],
+    ) -> None:
+        """`size` is about what the pool will need. `steps` has each layer's."""
+        device, tokens = inputs.x.device, self.capacity.tokens
+        self.table = table = Table.empty(self.capacity, 2 * len(layers), device)
+        layout = Layout((1, tokens), None, Segments(table.cu_seqlens, (tokens,), tokens, None, False, True))
+        ends: list[tuple[Tensor, Tensor]] = []
+        with _apart_from_training(modules) as aliases, steps[0].ledger.apart() as self.account:
+            with pool.capture() as self.forward:
+                pool.grow_to(size)
+                # These stay to the end, so that the forward pass can be replayed once more on them.
+                sources = [
+                    x.new_empty(shape)
+                    for (x, _), shape in zip(inputs.sources, inputs.shapes(tokens), strict=True)
+                ]
+                y = sources[0].requires_grad_(inputs.x.requires_grad)
+                for piece in self.pieces:
+                    y = x = y.detach().requires_grad_(y.requires_grad)
+                    if not layers[piece.layers.start].is_block:  # Its code may work in place.
+                        y = x.clone()
+                    for number in piece.layers:
+                        step = replace(steps[number], layout=layout, masks=None, key_of=self._key_of)
+                        y = _run(layers[number], step, inputs, number, [y, *sources[1:]])
+                    ends.append((x, y))
+                dy: Tensor | None
+                dy = top = torch.empty_like(y)
+            self.sources, self.y = [pool.lent(x.detach()) for x in sources], pool.lent(y.detach())
+            self.dy = pool.lent(top)
+            del x, y
+            with torch.autocast(device.type, enabled=False):
+                for piece in reversed(self.pieces):
+                    dy = self._record_backward(pool, piece, *ends.pop(), dy, aliases)
+            self.dx = None if dy is None else pool.lent(dy)
+
+    def _record_backward(
+        self, pool: Pool, piece: Piece, x: Tensor, y: Tensor, dy: Tensor | None, aliases: dict[Tensor, Tensor]
+    ) -> Tensor | None:
+        if not y.requires_grad:
+            return None
+        leaves = [aliases[weight] for weight in piece.weights] + [x] * x.requires_grad
+        with pool.capture() as piece.backward:
+            grads = torch.autograd.grad(y, leaves, dy, allow_unused=True)
+        piece.grads = tuple(None if x is None else pool.lent(x) for x in grads[: len(piece.weights)])
+        return grads[-1] if x.requires_grad else None
+
+    def _key_of(self, owner: nn.Module) -> Tensor:
+        return self.table.keys[self.drawers.setdefault(id(owner), len(self.drawers))]
+
+
+def _run(layer: Layer, step: Step, inputs: Inputs, number: int, sources: list[Tensor]) -> Tensor:
+    given = {
+        name: x.of(sources) if type(x) is Slots else blank_mask(sources[0]) if x is MASK else x
+        for name, x in inputs.arguments[number].items()
+    }
+    arguments, plan = inputs.calls[number].changed(given).with_x(sources[0]), layer.plan
+    if user_checkpoints(layer.module):
+        step = replace(step, recompute="full")
+    if not layer.is_block:
+        with _OnlyReplayable():
+            return first_of(arguments.pass_to(plan, step, layer.module))
+    assert plan.whole is not None
+    y = plan.whole.run(layer.module, arguments.x, arguments, step)
+    if y is None:
+        raise Declined("the layers' dtypes do not suit their input")
+    step.ledger.note("block", layer.module)
+    return y

@@ -1,0 +1,56 @@
+"""See whether the device waits for the host, without making the host wait."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.cuda import current_stream
+
+from ...._compat.tensors import after_this_backward
+from ...core.calls import first_of
+from ..backbone_call import BackboneCall
+
+# A single slow step may be a compilation or a garbage collection.
+_IN_A_ROW = 3
+
+
+class Pace:
+    """The host is the limit if, in both passes, the device has reached the final layer when the host ends it.
+
+    The forward pass alone would mislead. It may start on an idle device, and gives it half as much to do.
+    """
+
+    def __init__(self) -> None:
+        self.limit = 0  # Batches of up to so many tokens are worth replaying.
+        self.slow: list[int] = []
+        self.steps = 0
+
+    @property
+    def is_settled(self) -> bool:
+        return self.steps >= _IN_A_ROW
+
+    def run(self, call: BackboneCall) -> Any:
+        """Eagerly. The step is observed when its backward pass ends."""
+        stream, tokens = current_stream(call.device), call.tokens
+        is_hooked = waited = False
+
+        def in_backward(_: Tensor) -> None:
+            reached = stream.record_event()
+            after_this_backward(lambda: self.observe(tokens, waited and reached.query()))
+
+        def call_layer(number: int, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal is_hooked, waited
+            reached = stream.record_event() if number == len(call.levels) - 1 else None
+            result = call.call_layer(number, *args, **kwargs)
+            waited = reached is not None and reached.query()
+            if not is_hooked and (y := first_of(result)).requires_grad:
+                y.register_hook(in_backward)
+                is_hooked = True
+            return result
+
+        return call.run(call_layer)
+
+    def observe(self, tokens: int, device_waits: bool) -> None:
+        self.steps += 1
+        self.slow = [*self.slow[1 - _IN_A_ROW :], tokens] if device_waits else []
+        if len(self.slow) == _IN_A_ROW:
+            self.limit = max(self.limit, 2 * max(self.slow))

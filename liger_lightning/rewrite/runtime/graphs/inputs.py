@@ -1,0 +1,129 @@
+"""Hold the layers' calls back until the backbone has made them all, and sort out their arguments."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...._compat.graphs import is_observed
+from ...core.calls import Arguments, as_result, tensors_in
+from ...core.layer_context import Step
+from ...probing.probe import Declined
+from ..layer import IDLE, LayerPlan
+
+_CONSTANTS = (type(None), bool, int, float, str)
+MASK = object()
+
+
+class Slots(NamedTuple):
+    """An argument that has a value for each token, as places in `Inputs.sources`."""
+
+    places: tuple[int, ...]
+    kind: type | None  # Of the sequence that holds them, if there is one.
+
+    def of(self, tensors: list[Tensor]) -> Any:
+        found = [tensors[place] for place in self.places]
+        return found[0] if self.kind is None else self.kind(found)
+
+
+@dataclass(frozen=True)
+class Layer:
+    module: nn.Module
+    plan: LayerPlan
+    is_block: bool
+    axes: dict[str, int]  # The arguments that it reads for each token.
+    windows: frozenset[int | None]
+
+    @classmethod
+    def of(cls, module: nn.Module, plan: LayerPlan) -> "Layer":
+        is_block = plan.whole is not None and plan.whole.can_run(module)
+        axes = dict(plan.reads + tuple(axis for _, mixer in plan.mixers for axis in mixer.passed))
+        if is_block:
+            axes = {name: axis for name, axis in axes.items() if name == "position_embeddings"}
+        return cls(module, plan, is_block, axes, frozenset(mixer.way.window for _, mixer in plan.mixers))
+
+
+class HeldBack:
+    """Stands for the hidden states between layers, so that code which uses them fails."""
+
+    def __init__(self, layers: list[Layer], run: Callable[[list[Arguments]], Tensor]) -> None:
+        self.layers, self.run, self.calls = layers, run, list[Arguments]()
+        self.has_run = False
+
+    def call(self, number: int, /, *args: Any, **kwargs: Any) -> Any:
+        layer = self.layers[number]
+        given = Arguments.of(layer.module, args, kwargs)
+        if number != len(self.calls) or (number and given.x is not self):
+            raise Declined("its layers do not simply follow each other")
+        self.calls.append(given)
+        if len(self.calls) < len(self.layers):
+            return as_result(self, layer.plan.results)  # type: ignore[arg-type]
+        if is_observed() or not torch.is_grad_enabled():
+            raise Declined("it checkpoints its layers")
+        self.has_run, calls, self.calls = True, self.calls, []
+        return as_result(self.run(calls), layer.plan.results)
+
+
+class Inputs:
+    """The tensors to copy into a graph, each with its tokens' axis; and each layer's other arguments."""
+
+    def __init__(self, layers: list[Layer], calls: list[Arguments], step: Step) -> None:
+        self.calls, self.x, self.shape = calls, calls[0].x, step.layout.shape
+        if type(self.x) is not Tensor or self.x.ndim != 3 or self.x.shape[:2] != self.shape:
+            raise Declined("the layers' input is not a plain (batch, length, width) tensor")
+        self.sources, self._places = [(self.x, 1)], dict[int, Slots]()
+        self.arguments = [self._read(layer, call, step) for layer, call in zip(layers, calls, strict=True)]
+
+    def _read(self, layer: Layer, call: Arguments, step: Step) -> dict[str, Any]:
+        if step.masks is not None and (
+            layer.plan.surprise(call) or not all(step.has_usual_masks(call, x) for x in layer.windows)
+        ):
+            raise Declined("the call has a mask or an input of its own, as for images")
+        found: dict[str, Any] = {}
+        for name, value in call.items():
+            if name == call.first:
+                continue
+            if name in layer.axes and value is not None:
+                found[name] = self._places.get(id(value)) or self._slots(name, value, layer.axes[name])
+            elif layer.is_block or name in IDLE:
+                found[name] = None
+            elif isinstance(value, _CONSTANTS):
+                found[name] = value
+            elif "mask" in name:
+                found[name] = MASK
+            else:
+                raise Declined(f"the layers are given {name}")
+        return found
+
+    def _slots(self, name: str, value: Any, axis: int) -> Slots:
+        tensors, first = tensors_in(value), len(self.sources)
+        for x in tensors:
+            if x.requires_grad or x.device != self.x.device or x.shape[axis:][:1] != self.shape[1:]:
+                raise Declined(f"the layers are given {name}")
+            self.sources.append((x, axis + x.ndim))
+        kind = None if isinstance(value, Tensor) else type(value)
+        self._places[id(value)] = slots = Slots(tuple(range(first, len(self.sources))), kind)
+        return slots
+
+    def shapes(self, tokens: int) -> list[tuple[int, ...]]:
+        """Of the sources, as one row of so many tokens."""
+        shapes = []
+        for x, axis in self.sources:
+            shape = [*x.shape[:axis], tokens, *x.shape[axis + 1 :]]
+            if axis and shape[axis - 1] == self.shape[0]:
+                shape[axis - 1] = 1
+            shapes.append(tuple(shape))
+        return shapes
+
+    def signature(self) -> Hashable:
+        """Equal for calls that one capture can serve, if it is large enough."""
+        device = self.x.device.type
+        return (
+            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+            self.x.requires_grad,
+            *(x.dtype for x, _ in self.sources),
+            *self.shapes(0),
+            *(tuple(arguments.items()) for arguments in self.arguments),
+        )

@@ -1,0 +1,94 @@
+"""Capture CUDA graphs that share their memory."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...._compat.graphs import borrowed, leave_pool
+
+_MIB = 2**20
+# torch keeps pointers to a graph whose capture was voided.
+_voided: list[Any] = []
+
+
+@contextmanager
+def _capturing(graph: Any, pool: Any, device: torch.device, stream: Any) -> Iterator[None]:
+    """Unlike `torch.cuda.graph`, this neither waits for the device nor empties its cache."""
+    collects = gc.isenabled()
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        # The strict modes would let a call in another thread, such as a loader's, void the capture.
+        graph.capture_begin(pool, capture_error_mode="relaxed")
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                _voided.append(graph)
+                leave_pool(device, pool)
+                with suppress(RuntimeError):  # The random generator leaves its capture mode when one ends.
+                    _voided.append(_tiny_graph(device, stream))
+                raise
+
+
+def _tiny_graph(device: torch.device, stream: Any) -> Any:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        graph.capture_begin(capture_error_mode="relaxed")
+        x = torch.ones((16, 16), dtype=torch.float16, device=device)
+        F.linear(x @ x, x, x[0])
+        graph.capture_end()
+    return graph
+
+
+@cache
+def _capture_stream(device: torch.device) -> tuple[Any, Any]:
+    """And a graph in whose pool cuBLAS has made that stream's workspace, which would pin another pool."""
+    stream = torch.cuda.Stream(device)
+    return stream, _tiny_graph(device, stream)
+
+
+class Pool:
+    """Graphs that never run at the same time. What one capture has freed, the next one takes again."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.stream = device, _capture_stream(device)[0]
+        self.handle, self.graphs = torch.cuda.graph_pool_handle(), list[Any]()
+        self.bytes = self.slab = 0
+        torch.cuda.empty_cache()  # Of the eager steps' activations. A capture cannot free them.
+
+    @staticmethod
+    def serves(device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    @contextmanager
+    def capture(self) -> Iterator[Callable[[], None]]:
+        """Yields the function that replays what the block has launched."""
+        graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
+        self.graphs.append(graph)
+        with _capturing(graph, self.handle, self.device, self.stream):
+            yield graph.replay
+        self.bytes += torch.cuda.memory_reserved(self.device) - before
+
+    def grow_to(self, size: float) -> None:
+        """In a capture. Slabs can be cut up anew for each capacity; blocks of a tensor's own size cannot."""
+        self.slab = self.slab or (256 if size > 1024 * _MIB else 64) * _MIB
+        slabs = [
+            torch.empty(self.slab, dtype=torch.uint8, device=self.device)
+            for _ in range(int(size // self.slab))
+        ]
+        slabs.clear()
+
+    @staticmethod
+    def lent(x: Tensor) -> Tensor:
+        """`x`, on memory that other graphs of the pool may also use."""
+        return borrowed(x)

@@ -1,0 +1,103 @@
+"""Run a capture on a batch, as nodes of autograd. Nothing that leaves here lies in the graphs' memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._compat.graphs import backward_keeps_its_graph, copies_of
+from ...._compat.tensors import reshaped_apart
+from ....block.dropout import draw_key
+from ....ops._rows import place_rows
+from ...core.layout import Layout
+from ...probing.probe import Declined
+from .capture import Capture, Piece
+from .inputs import Inputs
+from .snapshot import Snapshot
+
+
+class Replay:
+    """One forward pass. The pool is its own until its last backward pass, or until nothing holds it."""
+
+    def __init__(self, capture: Capture, snapshot: Snapshot, layout: Layout) -> None:
+        self.capture: Any = capture
+        self.snapshot: Any = snapshot
+        self.layout, self.tokens, self.is_spent = layout, sum(layout.segments.lengths), False
+
+    @property
+    def is_over(self) -> bool:
+        return self.capture is None
+
+    def forward(self, inputs: Inputs, on_host: Layout) -> Tensor:
+        """The last layer's output, in the batch's own shape. Declines if the layers have changed."""
+        capture, x = self.capture, inputs.x
+        generator = torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
+        random_state = generator.get_state()
+        capture.table.fill(on_host, [draw_key(x.device) for _ in capture.drawers])
+        with torch.no_grad():
+            for (source, axis), out in zip(inputs.sources, capture.sources, strict=True):
+                capture.table.gather(source, axis, on_host.shape, out)
+        capture.forward()
+        if not self.snapshot.holds():  # The replay has written to nothing but the pool.
+            generator.set_state(random_state)
+            raise Declined("the layers have changed")
+        for piece in capture.pieces:
+            x = _Node.apply(self, piece, x, *piece.weights)
+        return x
+
+    def padded(self, rows: Tensor) -> Tensor:
+        rows, (count, length) = rows[0, : self.tokens], self.layout.shape
+        own = (
+            rows.clone() if self.layout.index is None else place_rows(rows, self.layout.index, count * length)
+        )
+        return reshaped_apart(own, (count, length, rows.shape[-1]))
+
+    def _begin_backward(self, dy: Tensor) -> None:
+        capture = self.capture
+        if self.snapshot.has_moved():
+            raise RuntimeError(
+                "A layer's weights were moved between a forward pass and its backward pass, which a CUDA "
+                "graph cannot follow. Use graphs=False."
+            )
+        if self.is_spent:  # An earlier backward pass has overwritten the activations.
+            capture.forward()
+        self.is_spent = True
+        capture.table.gather(dy, 1, self.layout.shape, capture.dy)
+        capture.dy[0, self.tokens :].zero_()
+
+    def backward(self, piece: Piece, dy: Tensor, wants_input: bool) -> tuple[Tensor | None, ...]:
+        capture = self.capture
+        if piece is capture.pieces[-1]:
+            self._begin_backward(dy)
+        assert piece.backward is not None
+        piece.backward()
+        copies, is_first = (
+            iter(copies_of([x for x in piece.grads if x is not None])),
+            piece is capture.pieces[0],
+        )
+        dx = None if not wants_input else self.padded(capture.dx) if is_first else dy.new_empty(0)
+        if (is_first or not wants_input) and not backward_keeps_its_graph():
+            self.capture = self.snapshot = None
+        return dx, *(None if x is None else next(copies) for x in piece.grads)
+
+
+class _Node(torch.autograd.Function):
+    """Between two pieces, an empty tensor stands for the hidden states, which stay in the pool."""
+
+    @staticmethod
+    def forward(ctx: Any, replay: Replay, piece: Piece, x: Tensor, *weights: Tensor) -> Tensor:
+        pieces = replay.capture.pieces
+        ctx.replay, ctx.number = replay, next(n for n, other in enumerate(pieces) if other is piece)
+        # So that a change in place, and a second pass without retain_graph, are the usual errors.
+        ctx.save_for_backward(x.new_empty(0), *weights)
+        return replay.padded(replay.capture.y) if piece is pieces[-1] else x.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "A fused block has no second derivative. Use block=False, unpad=False for create_graph."
+            )
+        ctx.saved_tensors  # noqa: B018
+        piece = ctx.replay.capture.pieces[ctx.number]
+        return None, None, *ctx.replay.backward(piece, dy, ctx.needs_input_grad[2])

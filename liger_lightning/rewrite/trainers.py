@@ -1,0 +1,109 @@
+"""What the trainers' `Liger` classes do, apart from when."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._compat.wrappers import unwrapped
+from ..ops._backend import resolve
+from .apply import rewrite
+from .core.options import Options, parse, takes_options
+from .core.patch import rewrite_of
+from .core.report import Report
+from .runtime.backbone import FusedBackbone
+from .runtime.model import FusedModel
+from .verify import verify
+
+
+def _rewritten(model: nn.Module) -> list[tuple[nn.Module, Any]]:
+    """Each module, and the ledger of its rewrite if that has one."""
+    # Wrappers are left out: a trainer may add them after the rewrite.
+    modules = (module for module in model.modules() if unwrapped(module) is module)
+    return [(module, getattr(rewrite_of(module), "ledger", None)) for module in modules]
+
+
+class Session:
+    """One model, rewritten for one trainer."""
+
+    def __init__(self, model: nn.Module, options: Options, device: torch.device) -> None:
+        backend = resolve(options.backend, device)
+        self.ledger = rewrite(model, options)
+        self.report: Report = self.ledger.report
+        self.report.backend = backend
+        self.printed: list[str] | None = None
+        self.checked = False
+        self.rewritten = _rewritten(model)
+        self.models = {x: fused for x, _ in self.rewritten if isinstance(fused := rewrite_of(x), FusedModel)}
+        for fused in self.models.values() if options.verify else ():
+            fused.before_next_batch = verify
+
+    def holds(self, model: nn.Module) -> bool:
+        """Whether `model` is still the one that was rewritten, with nothing swapped, added or reverted."""
+        return _rewritten(model) == self.rewritten
+
+    @property
+    def isolates_examples(self) -> bool:
+        return any(isinstance(rewrite_of(module), FusedBackbone) for module, _ in self.rewritten)
+
+    def trains_in_eval_mode(self) -> bool:
+        return any(
+            not model.training and any(p.requires_grad for p in model.parameters()) for model in self.models
+        )
+
+    def announce(self) -> None:
+        """Print the report once, and afterwards any note that is new."""
+        if self.printed is None:
+            print(self.report, flush=True)
+        else:
+            for note in self.report.notes:
+                if note not in self.printed:
+                    print(f"liger_lightning: {note}", flush=True)
+        self.printed = list(dict.fromkeys([*(self.printed or ()), *self.report.notes]))
+
+    def after_step(self, is_rank_zero: bool) -> None:
+        if self.checked:
+            if is_rank_zero and self.ledger.graphs not in (self.printed or ()):  # "auto" decides later.
+                self.announce()
+            return
+        self.checked, line = True, self.ledger.line()
+        self.report._first_step = line
+        lacks_loss = "loss" in self.report.fused and not (
+            "loss" in self.report.ran or self.ledger.loss_is_the_trainers or self.ledger.is_blank
+        )
+        if self.ledger.options.strict and (self.ledger.causes or lacks_loss):
+            raise RuntimeError(f"strict=True, and not all that was fused has run. {line}")
+        if is_rank_zero:
+            if self.printed is not None:
+                self.printed.append(self.ledger.graphs)  # The line has it.
+            self.announce()
+            print(f"liger_lightning: {line}", flush=True)
+        if is_rank_zero and lacks_loss:
+            warnings.warn(
+                "liger_lightning: the first step ended and the fused loss never ran. Pass labels to the "
+                "model and use the loss that it returns, as in model(**batch).loss. If you call "
+                "liger_lightning.ops.linear_cross_entropy yourself, Liger(loss=False) silences this.",
+                stacklevel=2,
+            )
+
+
+class SessionOwner:
+    """The base of each trainer's `Liger`."""
+
+    @takes_options
+    def __init__(self, **options: Any) -> None:
+        self._options = parse(options)
+        self._session: Session | None = None
+
+    @property
+    def report(self) -> Report | None:
+        return None if self._session is None else self._session.report
+
+    def _session_for(self, model: nn.Module, device: torch.device, is_rank_zero: bool) -> Session:
+        """Rewrites `model` and prints the report, unless it is as it was left."""
+        if self._session is None or not self._session.holds(model):
+            self._session = Session(model, self._options, device)
+            if is_rank_zero:
+                self._session.announce()
+        return self._session

@@ -1,0 +1,263 @@
+"""Code whose results rest on what one short probe would not show: outside state, length, or one expert."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.loss import loss_utils
+from transformers.models.llama import modeling_llama as llama
+
+from liger_lightning import apply
+from tests.accuracy import DEVICE
+from tests.models import BEFORE_4_53, BEFORE_5, assert_trains_alike, batch, loss_and_gradients, pair, tiny
+from tests.rewrite.modules.test_experts import mixture
+from tests.rewrite.probing.test_changed_models import assert_as_original
+
+pytestmark = pytest.mark.filterwarnings("ignore:liger_lightning")
+LONG = 40
+
+
+def subclass(module, forward, **attributes):
+    """`forward` is given the original's result."""
+    original = type(module).forward
+
+    def own(self, *args, **kwargs):
+        return forward(self, original(self, *args, **kwargs))
+
+    module.__class__ = type("Own", (type(module),), {"forward": own} | attributes)
+
+
+def in_a_dict(mlp):
+    state = {"gain": 1.0}
+    subclass(mlp, lambda self, y: y * state["gain"])
+    return lambda: state.update(gain=0.5)
+
+
+def in_a_tensor(mlp):
+    gain = torch.ones(())
+    subclass(mlp, lambda self, y: y * gain)
+    return lambda: gain.fill_(0.5)
+
+
+def in_a_closure(mlp):
+    gain = 1.0
+
+    def change():
+        nonlocal gain
+        gain = 0.5
+
+    subclass(mlp, lambda self, y: y * gain)
+    return change
+
+
+def in_an_object(mlp):
+    run = SimpleNamespace(schedule=SimpleNamespace(gain=1.0))
+    subclass(mlp, lambda self, y: y * run.schedule.gain)
+    return lambda: setattr(run.schedule, "gain", 0.5)
+
+
+def in_an_attributes_object(mlp):
+    mlp.run = SimpleNamespace(schedule=SimpleNamespace(gain=1.0))
+    subclass(mlp, lambda self, y: y * self.run.schedule.gain)
+    return lambda: setattr(mlp.run.schedule, "gain", 0.5)
+
+
+def in_an_attributes_function(mlp):
+    gains = [1.0]
+    del mlp.act_fn
+    mlp.act_fn = lambda x: F.silu(x) * gains[0]
+    return lambda: gains.insert(0, 0.5)
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [in_a_dict, in_a_tensor, in_a_closure, in_an_object, in_an_attributes_object, in_an_attributes_function],
+)
+def test_a_schedule_outside_the_module_is_followed(keep):
+    model, inputs = tiny(), batch()
+    change = keep(model.model.layers[1].mlp)
+    apply(model)
+    before = loss_and_gradients(model, inputs)["loss"]
+    change()
+    assert model(**inputs).loss != before
+    assert_as_original(model, inputs)
+
+
+def test_a_probe_leaves_a_users_tensor_as_it_was():
+    model, calls = tiny(), torch.zeros(())
+    subclass(model.model.layers[0].mlp, lambda self, y: y + 0 * calls.add_(1))
+    apply(model)
+    assert calls == 0
+    model(**batch())
+    assert calls == 1
+
+
+def by_a_constant(self, y):
+    return y / 2 if y.shape[1] > 40 else y
+
+
+def by_a_global(self, y):
+    return y / 2 if y.shape[1] > LONG else y
+
+
+def by_an_attribute(self, y):
+    return y / 2 if y.shape[1] > self.longest else y
+
+
+@pytest.mark.parametrize("damp", [by_a_constant, by_a_global, by_an_attribute])
+@pytest.mark.parametrize("part", ["mlp", "input_layernorm", "self_attn"])
+def test_code_that_changes_with_the_length(part, damp):
+    model = tiny()
+    forward = (lambda self, y: (damp(self, y[0]), y[1])) if part == "self_attn" else damp
+    subclass(getattr(model.model.layers[0], part), forward, longest=40)
+    reference, fused = pair(model)
+    for lengths in ((50, 20), (30, 25)):  # The second is over the limit only once its rows are joined.
+        assert_trains_alike(reference, fused, batch(lengths))
+
+
+@pytest.mark.skipif(BEFORE_4_53, reason="masks were built in each model")
+def test_a_window_that_is_written_into_a_mask_function(monkeypatch):
+    build = llama.create_causal_mask
+
+    def windowed(**given):
+        return build(**given, and_mask_function=lambda row, head, query, key: query - key < 30)
+
+    monkeypatch.setattr(llama, "create_causal_mask", windowed)
+    assert_trains_alike(*pair(tiny()), batch((50, 40)))
+
+
+def test_attention_that_is_two_way_where_there_is_no_padding():
+    model = tiny(attn_implementation="sdpa")
+    for layer in model.model.layers:
+        layer.self_attn.is_causal = False
+    assert_trains_alike(*pair(model), batch((12, 12)))
+
+
+def test_attention_that_only_flash_attention_would_run_two_way():
+    model = tiny()
+    model.config._attn_implementation = "flash_attention_2"
+    assert "unpad" in apply(model).fused
+    model.model.layers[1].self_attn.is_causal = False
+    assert "unpad" not in apply(model).fused
+
+
+def pooled(x):
+    return x + x.mean(1, keepdim=True)
+
+
+def scale_every_linear(model, patch):
+    linear = F.linear
+    patch.setattr(F, "linear", lambda *args: 0.9 * linear(*args))
+
+
+def add_a_z_loss(model, patch):
+    def loss(logits, target, *_, **__):
+        return F.cross_entropy(logits, target) + logits.logsumexp(-1).square().mean()
+
+    patch.setattr(loss_utils, "fixed_cross_entropy", loss)
+
+
+def pool_in_the_last_norm(model, patch):
+    subclass(model.model.norm, lambda self, y: pooled(y))
+
+
+def pool_in_a_linear_layer(model, patch):
+    model.model.layers[0].mlp.up_proj = copy.deepcopy(model.model.layers[0].mlp.up_proj)
+    subclass(model.model.layers[0].mlp.up_proj, lambda self, y: pooled(y))
+
+
+def pool_in_the_head(model, patch):
+    subclass(model.lm_head, lambda self, y: pooled(y))
+
+
+def pool_in_a_hook_on_the_head(model, patch):
+    model.lm_head.register_forward_pre_hook(lambda _, args: (pooled(args[0]),))
+
+
+def pool_in_a_hook_on_the_backbone(model, patch):
+    model.model.register_forward_hook(lambda _, __, y: type(y)(pooled(y.last_hidden_state)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        scale_every_linear,
+        add_a_z_loss,
+        pool_in_the_last_norm,
+        pool_in_a_linear_layer,
+        pool_in_the_head,
+        pool_in_a_hook_on_the_head,
+        pool_in_a_hook_on_the_backbone,
+    ],
+)
+def test_the_first_step_after_a_change(change, monkeypatch):
+    model, inputs = tiny(), batch()
+    apply(model)
+    before = loss_and_gradients(model, inputs)["loss"]
+    change(model, monkeypatch)
+    assert_as_original(model, inputs)
+    assert model(**inputs).loss != before
+
+
+def test_a_module_that_borrows_the_models_forward():
+    reference, fused = pair(tiny())
+    holder = nn.Module()
+    holder.forward, inputs = fused.forward, batch()
+    torch.testing.assert_close(holder(**inputs).loss, reference(**inputs).loss)
+    assert fused.report.ran["block"] == 2
+
+
+@pytest.mark.skipif(BEFORE_5, reason="each expert was an MLP of its own")
+@pytest.mark.parametrize("rule", ["one is muted", "a capacity", "another gate"])
+def test_experts_with_a_rule_of_their_own(rule, monkeypatch):
+    model = mixture("qwen3_moe", num_experts=12, num_hidden_layers=1)
+    stock, experts = copy.deepcopy(model), model.model.layers[0].mlp.experts
+
+    class Own(type(experts)):
+        def forward(self, x, index, weights):
+            places = F.one_hot(index, 12).sum(1).cumsum(0).gather(1, index)
+            return super().forward(
+                x, index, weights * (index != 7 if rule == "one is muted" else places < 15)
+            )
+
+    if rule == "another gate":
+        model.set_experts_implementation("batched_mm")
+        monkeypatch.setattr(type(experts), "_apply_gate", lambda _, x: x[..., :16].tanh() * x[..., 16:])
+    else:
+        experts.__class__ = Own
+    (reference, fused), inputs = pair(model), batch((60, 45))
+    assert reference(**inputs).loss != stock(**inputs).loss
+    assert_trains_alike(reference, fused, inputs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "is_unpadded"),
+    [
+        ("AdaLoraConfig", {"total_step": 5}, True),  # It has LoRA's children, and its weights elsewhere.
+        ("IA3Config", {"feedforward_modules": []}, True),
+        ("LilyConfig", {}, False),  # Its router takes a mean over the batch.
+    ],
+)
+def test_other_kinds_of_adapter(kind, settings, is_unpadded):
+    peft = pytest.importorskip("peft")
+    if not hasattr(peft, kind):
+        pytest.skip("this peft does not have it")
+    config = getattr(peft, kind)(target_modules=["q_proj", "up_proj"], **settings)
+    model = peft.get_peft_model(tiny(), config).to(DEVICE)
+    for weight in filter(lambda x: x.requires_grad, model.parameters()):
+        weight.detach().add_(torch.randn_like(weight) * 0.1)
+    report = apply(model)
+    assert_as_original(model, batch())
+    assert ("unpad" in report.ran) == is_unpadded
+
+
+def test_an_adapter_whose_gradient_rests_on_a_mean_over_the_batch():
+    peft = pytest.importorskip("peft")
+    if not hasattr(peft, "VeloraConfig"):
+        pytest.skip("this peft does not have it")
+    velora = peft.VeloraConfig(num_groups=4, init_type="batch_average")
+    config = peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False, velora_config=velora)
+    assert_trains_alike(*pair(peft.get_peft_model(tiny(), config).to(DEVICE)), batch())

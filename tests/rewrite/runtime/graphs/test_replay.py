@@ -1,0 +1,378 @@
+"""Replayed layers against the same rewrite run eagerly. Without a GPU, a tape stands for the graphs."""
+
+import copy
+import gc
+import random
+import weakref
+
+import pytest
+import torch
+import transformers
+from torch.utils.checkpoint import checkpoint
+
+from liger_lightning import Options, apply
+from liger_lightning.block.steps import KernelSteps, TorchSteps
+from liger_lightning.rewrite.core.patch import rewrite_of
+from liger_lightning.rewrite.runtime.graphs import capture
+from liger_lightning.rewrite.runtime.graphs import host_bound as pace
+from liger_lightning.rewrite.runtime.graphs import runner as director
+from liger_lightning.rewrite.runtime.graphs.capacity import rounded_up
+from liger_lightning.rewrite.trainers import Session
+from tests.accuracy import DEVICE
+from tests.models import (
+    BEFORE_4_53,
+    BEFORE_5,
+    VOCABULARY,
+    assert_same,
+    batch,
+    gradients,
+    loss_and_gradients,
+    tiny,
+)
+from tests.rewrite.taped import TapedPool
+from tests.rewrite.test_block import with_lora
+
+# The interpreter is slow, so the loss is left to the model, and widths and rows are few.
+NARROW = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+OPTIONS = {"backend": "triton", "loss": False}
+
+
+@pytest.fixture(autouse=True)
+def graphs_anywhere(monkeypatch):
+    monkeypatch.setattr(capture, "PIECE_BYTES", 1)  # A piece for each layer.
+    if DEVICE == "cpu":
+        monkeypatch.setattr(director, "Pool", TapedPool)
+        for name in ("norm", "norm_backward", "activate", "activate_backward", "rotate"):  # For speed.
+            monkeypatch.setattr(KernelSteps, name, getattr(TorchSteps, name))
+
+
+def narrow(family="llama", **settings):
+    return tiny(family, **NARROW | settings)
+
+
+def twins(model, **options):
+    """One that runs eagerly, and one whose next training forward is a replay."""
+    eager, replayed = copy.deepcopy(model), copy.deepcopy(model)
+    eager.report = apply(eager, graphs=False, **OPTIONS | options)
+    replayed.report = apply(replayed, graphs=True, **OPTIONS | options)
+    replayed(**batch((3,)))
+    return eager, replayed
+
+
+def director_of(model):
+    return next(x.graphs for module in model.modules() if hasattr(x := rewrite_of(module), "graphs"))
+
+
+def assert_alike(eager, replayed, inputs, layers=2):
+    """`layers` is how many must have been replayed."""
+    results = []
+    for model in (replayed, eager):
+        torch.manual_seed(1)
+        results.append(loss_and_gradients(model, inputs))
+    assert replayed.report.ran == eager.report.ran | ({"graphs": layers} if layers else {}), replayed.report
+    assert_same(*results)
+    return results[0]
+
+
+def test_capacities_are_few_and_waste_little():
+    draw = random.Random(0)
+    for rows in (1, 2, 6, 16):
+        counts = [
+            sum(min(round(draw.lognormvariate(5.9, 0.6)), 1024) for _ in range(rows)) for _ in range(5000)
+        ]
+        capacities = list(map(rounded_up, counts))
+        assert all(
+            capacity >= count and capacity % 16 == 0
+            for capacity, count in zip(capacities, counts, strict=True)
+        )
+        assert 1 - sum(counts) / sum(capacities) < 0.1 and len(set(capacities)) <= 24
+    assert [rounded_up(n) for n in (1, 512, 513, 4096)] == [16, 512, 640, 4096]
+
+
+def test_auto_waits_for_three_slow_steps_in_a_row():
+    seen = pace.Pace()
+    for tokens, waits in [(900, True), (900, True), (5000, False), (700, True), (800, True)]:
+        seen.observe(tokens, waits)
+    assert seen.limit == 0
+    seen.observe(600, True)
+    assert seen.limit == 1600
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+@pytest.mark.parametrize("idle_in", [["forward"], ["backward"], ["forward", "backward"]], ids="+".join)
+def test_auto_wants_graphs_only_if_the_device_waits_in_both_passes(idle_in, frozen, monkeypatch):
+    class Stream:
+        def record_event(self):
+            return self
+
+        def query(self):
+            return now in idle_in
+
+    model = narrow()
+    for module in (model.model.embed_tokens, *model.model.layers[:frozen]):
+        module.requires_grad_(False)
+    apply(model, **OPTIONS)
+    monkeypatch.setattr(pace, "current_stream", lambda device: Stream())
+    for _ in range(3):
+        now = "forward"
+        loss = model(**batch((3, 2))).loss
+        now = "backward"
+        loss.backward()
+    assert director_of(model).pace.limit == (10 if len(idle_in) == 2 else 0)
+
+
+def test_ragged_batches_share_a_capture_and_nothing_held_is_overwritten():
+    eager, replayed = twins(narrow())
+    packed = batch((9,)) | {"position_ids": torch.tensor([[0, 1, 2, 3, 0, 1, 0, 1, 2]], device=DEVICE)}
+    del packed["attention_mask"]
+    first = assert_alike(eager, replayed, batch((6, 4)))
+    before = copy.deepcopy(first)
+    for inputs in (batch((3, 7, 5), "left"), batch((12, 7)), packed, batch((8, 8))):
+        assert_alike(eager, replayed, inputs)
+    assert all(torch.equal(first[name], before[name]) for name in first)
+    (captures,) = director_of(replayed).stack.captures.values()
+    assert sorted(captures) == [16, 32] and "CUDA graphs replay the layers." in replayed.report.notes
+
+
+def test_more_examples_than_a_capture_has_segments_for():
+    eager, replayed = twins(narrow(num_hidden_layers=1))
+    for lengths in ((6, 4), (4, 1, 1, 1, 2, 1, 1, 1, 3)):
+        assert_alike(eager, replayed, batch(lengths, prompt=1), 1)
+
+
+def test_nan_in_the_padding_and_in_spare_rows_reaches_nothing():
+    eager, replayed = twins(narrow(num_hidden_layers=1, attention_bias=True))
+    inputs = batch((8, 7))
+    embedded = torch.randn(2, 8, 16, device=DEVICE, requires_grad=True)
+    poisoned = {"input_ids": None, "inputs_embeds": embedded * float("nan")}
+    loss_and_gradients(replayed, inputs | poisoned)
+    inputs = batch((8, 3))
+    with torch.no_grad():
+        embedded[1, 3:] = float("nan")
+    found = assert_alike(eager, replayed, inputs | {"input_ids": None, "inputs_embeds": embedded}, 1)
+    assert all(x.isfinite().all() for x in found.values() if x is not None)
+
+
+def test_accumulation_and_both_kinds_of_zero_grad():
+    models, batches = twins(narrow(num_hidden_layers=1)), [batch((5, 3)), batch((4,))]
+    results = []
+    for model in models:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for to_none in (False, True):
+            for inputs in batches:
+                model(**inputs).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad(to_none)
+        results.append(dict(model.named_parameters()))
+    assert models[1].report.ran["graphs"] == 1
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("level", ["none", "mlp", "full", "auto", "the user's"])
+def test_every_level_with_new_dropout_masks_at_each_replay(level):
+    if level == "the user's" and BEFORE_4_53:
+        pytest.skip("its backbone does the checkpointing")
+    model = with_lora(narrow(num_hidden_layers=1), lora_dropout=0.25, target_modules=["v_proj", "down_proj"])
+    if level == "the user's":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    eager, replayed = twins(model, recompute="cheap" if level == "the user's" else level)
+    inputs = batch((5, 3))
+    first = assert_alike(eager, replayed, inputs, 1)["loss"]
+    assert replayed(**inputs).loss != first and replayed.report.ran["graphs"]
+
+
+def test_adapters_inside_the_activation_kernels(launches):
+    model = with_lora(narrow(num_hidden_layers=1), target_modules=["gate_proj", "up_proj", "down_proj"])
+    assert_alike(*twins(model), batch((5, 3)), 1)
+    assert "lora_mlp_backward_kernel" in launches
+
+
+@pytest.mark.skipif(BEFORE_5, reason="its experts are a list of modules")
+@pytest.mark.parametrize("level", ["cheap", "full"])
+def test_experts(level):
+    eager, replayed = twins(narrow("qwen3_moe", num_hidden_layers=1, **EXPERTS), recompute=level)
+    for lengths in ((5, 3), (2, 4, 3)):
+        assert_alike(eager, replayed, batch(lengths), 1)
+    assert replayed.report.ran["experts"] == 1
+    with pytest.warns(UserWarning, match="router logits are asked for"):
+        assert_alike(eager, replayed, batch((3, 4)) | {"output_router_logits": True}, 0)
+
+
+@pytest.mark.skipif(BEFORE_5, reason="needs transformers 5")
+def test_a_delta_rule():
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "layer_types": ["linear_attention"]}
+    heads |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    eager, replayed = twins(narrow("qwen3_5_text", num_hidden_layers=1, **heads))
+    for lengths in ((5, 3), (2, 4, 3)):
+        assert_alike(eager, replayed, batch(lengths), 1)
+    assert replayed.report.ran["delta_rule"] == 1
+
+
+@pytest.mark.skipif(BEFORE_5, reason="the wrapper was laid out in another way")
+def test_a_vision_wrapper_with_two_kinds_of_layer():
+    text = NARROW | {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "head_dim": 8, "sliding_window": 3}
+    text["layer_types"] = ["sliding_attention", "full_attention"]
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.AutoConfig.for_model("gemma3", text_config=text, vision_config=tower)
+    eager, replayed = twins(transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).train())
+    for lengths in ((7, 4), (3, 8)):
+        inputs = batch(lengths)
+        assert_alike(eager, replayed, inputs | {"token_type_ids": torch.zeros_like(inputs["input_ids"])})
+
+
+def last_up(model):
+    return model.base_model.model.model.layers[-1].mlp.up_proj
+
+
+def replace_weight(model):
+    up = last_up(model).lora_B["default"]
+    up.weight = torch.nn.Parameter(up.weight.detach() * 2)
+
+
+def move_weight(model):
+    weight = last_up(model).base_layer.weight
+    weight.data = weight.data * 2
+
+
+CHANGES = {
+    "replaced": replace_weight,
+    "moved": move_weight,
+    "frozen": lambda model: last_up(model).lora_A.requires_grad_(False),
+    "thawed": lambda model: last_up(model).base_layer.requires_grad_(True),
+    "rescaled": lambda model: last_up(model).set_scale("default", 3),
+    "switched off": lambda model: last_up(model).enable_adapters(False),
+    "in eval mode": lambda model: model.eval(),
+}
+
+
+def test_changes_to_the_layers_are_noticed():
+    model = with_lora(narrow(num_hidden_layers=1), lora_dropout=0.25, target_modules=["v_proj", "up_proj"])
+    (eager, replayed), inputs = twins(model), batch((4,))
+    for name, change in CHANGES.items():
+        replayed(**inputs)
+        assert replayed.report.ran["graphs"], name
+        change(eager), change(replayed)
+        assert_alike(eager, replayed, inputs, 0)
+    loaded = {name: x * 0.5 for name, x in eager.state_dict().items()}
+    eager.load_state_dict(loaded), replayed.load_state_dict(loaded)
+    assert_alike(eager, replayed, inputs, 1)
+
+
+def test_two_forwards_evaluation_and_retain_graph():
+    models, batches = twins(narrow()), [batch((5, 3)), batch((4, 4))]
+    results = []
+    with pytest.warns(UserWarning, match="still waiting for its backward pass"):
+        for model in models:
+            first, second = (model(**inputs).loss for inputs in batches)
+            with torch.no_grad():
+                held_out = model(**batches[1]).loss
+            first.backward(retain_graph=True)
+            (3 * first + second).backward()
+            results.append(gradients(model) | {"held out": held_out})
+    assert_same(*results)
+    with pytest.raises(RuntimeError, match="a second time"):
+        first.backward()
+    assert_alike(*models, batches[0])
+
+
+def test_weights_that_change_before_the_backward_pass_are_an_error():
+    _, replayed = twins(narrow(num_hidden_layers=1))
+    weight = replayed.model.layers[0].mlp.up_proj.weight
+    for change, message in [
+        (lambda: weight.detach().mul_(2), "modified by an inplace operation"),
+        (lambda: setattr(weight, "data", weight.data * 2), "graphs=False"),
+    ]:
+        loss = replayed(**batch((3,))).loss
+        change()
+        with pytest.raises(RuntimeError, match=message):
+            loss.backward()
+        del loss
+        gc.collect()
+
+
+def test_hooks_and_checkpoints_run_eagerly():
+    eager, replayed = twins(narrow(num_hidden_layers=1))
+    inputs, seen = batch((4,)), []
+    assert_alike(eager, replayed, inputs, 1)
+
+    def whole_model_checkpointed(model):
+        return checkpoint(lambda: model(**inputs).loss, use_reentrant=False)
+
+    with pytest.warns(UserWarning, match="a checkpoint"):
+        assert_alike(eager, replayed, whole_model_checkpointed, 0)
+    with replayed.model.layers[0].register_forward_hook(lambda *_: seen.append(1)):
+        replayed(**inputs)
+    assert seen == [1] and "graphs" not in replayed.report.ran
+    replayed.model.layers[0].mlp.up_proj.weight.register_hook(seen.append)
+    assert_alike(eager, replayed, inputs, 1)
+    assert len(seen) == 2
+
+
+@pytest.mark.skipif(BEFORE_5, reason="its experts are a list of modules")
+def test_own_code_that_waits_or_draws_is_declined():
+    waits = twins(
+        narrow("qwen3_moe", num_hidden_layers=1, experts_implementation="eager", **EXPERTS), experts=False
+    )
+    draws = twins(narrow("phi3", num_hidden_layers=1, head_dim=16, resid_pdrop=0.5))
+    for models, reason in [(waits, "waits for the device"), (draws, "draws random numbers")]:
+        with pytest.warns(UserWarning, match=reason):
+            assert_alike(*models, batch((5, 3)), 0)
+
+
+def test_a_capture_that_fails_leaves_the_run_whole(monkeypatch):
+    eager, replayed = twins(narrow(num_hidden_layers=1))
+    weights = list(replayed.parameters())
+
+    def short_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(capture.Capture, "_record_backward", short_of_memory)
+    with pytest.warns(UserWarning, match="no room"):
+        assert_alike(eager, replayed, batch((5, 3)), 0)
+    assert all(a is b for a, b in zip(weights, replayed.parameters(), strict=True))
+
+
+def test_captures_stop_when_their_time_is_spent(monkeypatch):
+    eager, replayed = twins(narrow(num_hidden_layers=1))
+    replayed(**batch((17,)))
+    monkeypatch.setattr(director, "CAPTURE_SECONDS", 0)
+    assert_alike(eager, replayed, batch((3, 4)), 1)
+    with pytest.warns(UserWarning, match="time for captures is spent"):
+        replayed(**batch((33,)))
+    assert [list(captures) for captures in director_of(replayed).stack.captures.values()] == [[32]]
+
+
+def test_deleting_the_model_frees_it():
+    _, replayed = twins(narrow(num_hidden_layers=1))
+    loss_and_gradients(replayed, batch((3,)))
+    pool, layer = weakref.ref(director_of(replayed).stack.pool), weakref.ref(replayed.model.layers[0])
+    gc.disable()
+    try:
+        del replayed
+        assert pool() is None and layer() is None
+    finally:
+        gc.enable()
+
+
+def test_a_trainer_says_once_what_graphs_do(capsys):
+    model = narrow(num_hidden_layers=1)
+    session = Session(model, Options(graphs=True, verify=False, **OPTIONS), torch.device(DEVICE))
+    session.announce()
+    for _ in range(3):
+        model(**batch((3,)))
+        session.after_step(True)
+    first, later = capsys.readouterr().out.splitlines()[-2:]
+    assert "In the first step" in first and "will replay the layers from the next step on." in first
+    assert later == "liger_lightning: CUDA graphs replay the layers."
+
+
+def test_true_says_why_it_cannot_and_strict_holds_it():
+    model = narrow()
+    apply(model, graphs=True, backend="torch", strict=True)
+    with pytest.raises(RuntimeError, match=r"graphs=True, but .* need a CUDA device and the Triton back end"):
+        model(**batch())
+    with pytest.raises(ValueError, match="True, False or 'auto'"):
+        apply(model, graphs="always")
+    with pytest.raises(ValueError, match="Turn block or unpad on"):
+        apply(model, graphs=True, block=False, unpad=False)
