@@ -1,6 +1,5 @@
-"""Reads a checkpoint, ours or a trainer's, without running pickle, and finds damage before it is used."""
+"""Reads a checkpoint, ours or a trainer's, without running its code, and finds damage before it is used."""
 
-import datetime
 import pickle
 import zipfile
 import zlib
@@ -8,13 +7,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..._compat.checkpoints import array_builders
 from ..config.values import SHARDS_INDEX
 from ..errors import RecipeError, first_line
-from . import shards, shards_v1
+from . import shards, shards_v1, torch_files
 from .pieces import whole
 
 FILE_FORMAT_VERSION = 1
@@ -78,25 +75,17 @@ def read_checkpoint(path: Path, trusted: bool) -> dict[str, Any]:
 
 
 def _read_file(path: Path, trusted: bool = False) -> dict[str, Any]:
-    # Plain data that Composer's checkpoints hold beside their tensors.
-    harmless: list[Any] = [
-        datetime.timedelta,
-        datetime.datetime,
-        torch.torch_version.TorchVersion,
-        np.ndarray,
-        np.dtype,
-        type(np.dtype(np.uint32)),
-        *array_builders(),
-    ]
     try:
-        with torch.serialization.safe_globals(harmless):
-            state = torch.load(path, map_location="cpu", weights_only=not trusted, mmap=True)
-    except pickle.UnpicklingError:
+        if trusted:
+            state = torch.load(path, map_location="cpu", weights_only=False, mmap=True)
+        else:
+            state = torch_files.load_file(path)
+    except torch_files.HoldsCode:
         raise RecipeError(
             f"{path} holds Python objects, and loading them would run code. If you trust whoever "
             "wrote it, name it in `load_path` and set `load_trusted: true`."
         ) from None
-    except (OSError, RuntimeError, EOFError, ImportError) as error:
+    except (OSError, RuntimeError, EOFError, ImportError, pickle.UnpicklingError) as error:
         raise RecipeError(
             f"{path} cannot be read ({first_line(error)}). Remove it, or use another."
         ) from None

@@ -1,9 +1,7 @@
 """Sharded checkpoints of format 2: torch.distributed.checkpoint folders, which PyTorch's own tools open."""
 
 import pickle
-import warnings
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,8 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from ..._compat.checkpoints import METADATA_GLOBALS
+from ..errors import RecipeError, first_line
+from . import torch_files
 from .pieces import OnDisk, Piece, whole
 
 FORMAT_VERSION = 2
@@ -75,28 +75,25 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Reader(dcp.FileSystemReader):
-    """PyTorch's own reader would run whatever the pickle names."""
+class _Reader:
+    """Reads a folder's chunks. PyTorch's own reader would run what `.metadata` names, and `torch.load`."""
 
-    @cached_property
-    def metadata(self) -> Any:
-        with Path(self.path, ".metadata").open("rb") as file:
-            return _MetadataUnpickler(file).load()
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with (folder / ".metadata").open("rb") as file:
+            self.metadata = _MetadataUnpickler(file).load()
 
-    def read_metadata(self, *_: Any, **__: Any) -> Any:
-        return self.metadata
-
-
-class _BoxPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, items: list[dcp.ReadItem]) -> None:
-        super().__init__(flatten_state_dict=False)
-        self._items = items
-
-    def create_local_plan(self) -> dcp.LoadPlan:
-        return dcp.LoadPlan(self._items)
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.state_dict[index.fqn]
+    def chunk(self, index: MetadataIndex) -> Tensor:
+        place = self.metadata.storage_data[index]
+        try:
+            with (self._folder / Path(place.relative_path).name).open("rb") as file:
+                file.seek(place.offset)
+                chunk = torch_files.load_bytes(file.read(place.length))
+            if not isinstance(chunk, Tensor):
+                raise ValueError(f"{index.fqn} is no tensor")
+        except (OSError, ValueError, pickle.UnpicklingError) as error:
+            raise RecipeError(f"{self._folder} cannot be read ({first_line(error)}). Use another.") from None
+        return chunk
 
 
 @dataclass
@@ -107,10 +104,13 @@ class _Stored(OnDisk):
 
     def rows(self, first: int, count: int) -> Tensor:
         described, rank = self.reader.metadata.state_dict_metadata[self.key], len(self.shape)
-        box = torch.empty([count, *self.shape[1:]][:rank], dtype=described.properties.dtype, device="cpu")
-        chunk = dcp.ChunkStorageMetadata(torch.Size([first, *[0] * rank][:rank]), box.shape)
-        planner = _BoxPlanner(create_read_items_for_chunk_list(self.key, described, [chunk]))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.load({self.key: box}, storage_reader=self.reader, planner=planner, no_dist=True)
+        box = torch.zeros([count, *self.shape[1:]][:rank], dtype=described.properties.dtype, device="cpu")
+        wanted = dcp.ChunkStorageMetadata(torch.Size([first, *[0] * rank][:rank]), box.shape)
+        for item in create_read_items_for_chunk_list(self.key, described, [wanted]):
+            part = _block(self.reader.chunk(item.storage_index), item.storage_offsets, item.lengths)
+            _block(box, item.dest_offsets, item.lengths).copy_(part)
         return box
+
+
+def _block(tensor: Tensor, corner: torch.Size, sizes: torch.Size) -> Tensor:
+    return tensor[tuple(slice(start, start + size) for start, size in zip(corner, sizes, strict=True))]
