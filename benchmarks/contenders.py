@@ -1,17 +1,19 @@
-"""The ways to run a training step, each set up as its own users would at their best."""
+"""The ways to run a training step, each set up as its own users would at their best.
 
+liger_lightning is imported on use, so that each worker can choose its checkout.
+"""
+
+import functools
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-import liger_lightning
-from liger_lightning.optim import AdamW
 
 from . import fp8_peer
 from .workloads import Batch, Workload
@@ -31,6 +33,10 @@ class Contender:
     cold: bool = False  # It starts with no compiled kernels.
     mode: str | None = None  # torch.compile's.
     fp8: bool = False  # Ours with that option, or torchao's float8.
+    checkout: Path | None = None  # The folder of another version of this package.
+
+    def in_checkout(self, label: str, folder: Path | None = None) -> "Contender":
+        return replace(self, name=f"{self.name}@{label}", label=f"{self.label}, at {label}", checkout=folder)
 
     def is_standard_in(self, workload: Workload) -> bool:
         if self.fp8:
@@ -83,10 +89,13 @@ class Contender:
     def set_up(self, model: Any, workload: Workload) -> Any:
         """Change `model` in place. Returns our report, or None for a peer."""
         if self.family == "ours":
+            import liger_lightning
+
             recompute = self.recompute or workload.recompute or ("auto" if workload.tight else None)
             return liger_lightning.apply(
                 model, fp8=self.fp8, **({"recompute": recompute} if recompute else {})
             )
+        _tune_by_best_lap()
         if self.family in ("compile", "unsloth"):
             _help_the_compiler()
         if self.family == "unsloth":  # It has built the model.
@@ -118,6 +127,8 @@ class Contender:
     def optimizer(self, weights: list[Tensor]) -> Callable[[], Tensor]:
         """A function that clips, updates, drops the gradients and returns their norm."""
         if self.our_optimizer:
+            from liger_lightning.optim import AdamW
+
             optimizer: Any = AdamW(weights, LEARNING_RATE, max_grad_norm=MAX_NORM)
         else:
             optimizer = torch.optim.AdamW(weights, LEARNING_RATE, fused=True)
@@ -129,6 +140,21 @@ class Contender:
             return optimizer.grad_norm if norm is None else norm
 
         return update
+
+
+def _tune_by_best_lap() -> None:
+    """Peers autotune on a shared card, where a config's median time includes other processes' kernels."""
+    if not torch.cuda.is_available():
+        return
+    import triton.testing
+
+    do_bench = triton.testing.do_bench
+
+    @functools.wraps(do_bench)  # torch's compiler reads its signature.
+    def best_lap(*args: Any, quantiles: list[float] | None = None, **options: Any) -> Any:
+        return do_bench(*args, quantiles=quantiles and [0.0] * len(quantiles), **options)
+
+    triton.testing.do_bench = best_lap
 
 
 def _help_the_compiler() -> None:
@@ -200,3 +226,9 @@ CONTENDERS = {
         Contender("ours-fp8", "ours, fp8=True", "ours", our_optimizer=True, fp8=True),
     ]
 }
+
+
+def contender_named(name: str) -> Contender:
+    """Looks up a stored result's contender. "ours@v1" is ours in the checkout "v1"."""
+    base, _, checkout = name.partition("@")
+    return CONTENDERS[base].in_checkout(checkout) if checkout else CONTENDERS[base]

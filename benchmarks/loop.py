@@ -9,13 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor
+import transformers
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from liger_lightning.monitor.flops import FlopCosts, flop_costs
-from liger_lightning.rewrite.core.patch import rewrite_of
-
-from . import machine, unsloth_peer
+from . import checkouts, machine, unsloth_peer
 from .contenders import Contender
 from .processes import Result
 from .workloads import Batch, Workload, on_device
@@ -26,7 +24,8 @@ class Loop:
         self.device, self.autocasts, self.mode = machine.device(), workload.autocasts, contender.mode
         build = unsloth_peer.load if contender.family == "unsloth" else Workload.build
         self.model = build(workload, self.device, layers)
-        self.costs = flop_costs(self.model.get_base_model() if workload.lora_rank else self.model)
+        # Counting them takes private names, which another checkout may lack.
+        self.flops = None if contender.checkout else _flops(self.model, workload)
         # Gemma 3's last 64 tokens stand for images.
         self.warm_up, self.timed = (
             [on_device(contender.inputs(batch, workload), self.device) for batch in batches]
@@ -52,11 +51,6 @@ class Loop:
     def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.backward(batch), self.update()
 
-    def captures(self) -> list[float]:
-        """The seconds that each of our CUDA graphs took to capture."""
-        rewrites = map(rewrite_of, self.model.modules())
-        return [seconds for x in rewrites if hasattr(x, "graphs") for seconds in x.graphs.seconds]
-
     def seconds(self) -> float:
         """Since the contender began to change the model."""
         machine.synchronize()
@@ -71,6 +65,8 @@ def use_cache(folder: Path) -> None:
 def rehearse(workload: Workload, contender: Contender, cache: Path) -> Result:
     """Fill `cache` with what the workload compiles, by running two of its layers."""
     use_cache(cache)
+    torch.set_num_threads(1)  # The other cores are compiling.
+    checkouts.import_package(contender.checkout)
     loop = Loop(workload, contender, layers=2)
     for batch in loop.warm_up if workload.padded else loop.warm_up[:1]:
         loop.backward(batch)
@@ -87,40 +83,43 @@ def _load_libraries() -> None:
     machine.synchronize()
 
 
-def _further_rounds(loop: Loop, workload: Workload) -> int:
-    """Of the warm-up. Graphs are captured for shapes that come again."""
+def _further_passes(loop: Loop, workload: Workload) -> int:
+    """Returns how often the warm-up is repeated. Graphs are captured for shapes that come again."""
     if loop.report is None:
         return 2 if loop.mode else 0  # torch.compile first runs each shape once without.
     # Among batches of many sizes, graphs="auto" may take a while to see three slow steps in a row.
     return 3 if workload.padded else int("graphs" in loop.report.ran)
 
 
-def measure(
-    workload: Workload, contender: Contender, cache: Path, rehearsed: bool = False, profile: bool = False
-) -> Iterator[Result]:
+def _prepare(workload: Workload, contender: Contender, cache: Path, rehearsed: bool) -> None:
+    """Does what needs hardly any of the card."""
     use_cache(cache)
+    checkouts.import_package(contender.checkout)
     if rehearsed and contender.family == "compile":
         # Nothing is left to compile, and a pool of compilers starting up would compete with the timed steps.
         torch._inductor.config.compile_threads = 1
     _load_libraries()
     if workload.lora_rank:
         importlib.import_module("peft")
-    yield {}
+    if contender.family == "ours":
+        _ = importlib.import_module("liger_lightning").apply  # It loads on first use.
+    transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(workload.config()), None)  # So does the model's code.
 
-    loop = Loop(workload, contender)
-    loss, norm = map(float, loop.step(loop.warm_up[0]))
-    result: Result = {"loss": loss, "grad_norm": norm, "first_step_s": loop.seconds()}
-    result["set_up_s"] = loop.set_up_seconds
+
+def _finish_warm_up(loop: Loop, workload: Workload) -> None:
     for batch in loop.warm_up[1:]:
         loop.step(batch)
-    for batch in loop.warm_up * _further_rounds(loop, workload):
+    for batch in loop.warm_up * _further_passes(loop, workload):
         loop.step(batch)
-    result["warm_up_s"] = loop.seconds()
 
-    gc.freeze()  # A full collection would land on one contender's steps by chance.
-    captures = None
-    while captures != loop.captures():  # A capture among the timed steps would spoil the time and the peak.
-        captures = loop.captures()
+
+def _timed_round(loop: Loop, captures: list[float]) -> tuple[list[float], float | None]:
+    """Returns each step's milliseconds, and the peak memory in GiB."""
+    if len(loop.timed) > 1:
+        loop.step(loop.timed[-1])  # After a pause, the host has no lead over the card.
+    known = None
+    while known != len(captures):  # A capture among the timed steps would spoil the time and the peak.
+        known = len(captures)
         machine.reset_peak()
         laps = machine.Laps()
         laps.mark()
@@ -130,29 +129,66 @@ def measure(
         times = laps.milliseconds()
     if not last_loss.isfinite():
         raise RuntimeError(f"The loss became {last_loss.item()}.")
-    # Padded batches differ in size, so their median would describe only one of them.
-    result["ms"] = statistics.mean(times) if workload.padded else statistics.median(times)
-    result |= {
-        "times": times,
-        "peak_gib": machine.peak_gib(machine.idle_in_pools()),
-        "flops": _flops(loop.costs, workload),
-    }
+    return times, machine.peak_gib(machine.idle_in_pools())
+
+
+def measure(
+    workload: Workload,
+    contender: Contender,
+    cache: Path,
+    rounds: int = 1,
+    rehearsed: bool = False,
+    profile: bool = False,
+) -> Iterator[Result]:
+    """Runs as the job of a `side_by_side.Entrant`."""
+    _prepare(workload, contender, cache, rehearsed)
+    captures = machine.watch_captures()
+    yield {}
+
+    loop = Loop(workload, contender)
+    loss, norm = map(float, loop.step(loop.warm_up[0]))
+    result: Result = {"loss": loss, "grad_norm": norm, "first_step_s": loop.seconds()}
+    result |= {"set_up_s": loop.set_up_seconds, "flops": loop.flops}
+    # graphs="auto" watches whether the card waits for the host, so ours warms up when it has both to itself.
+    if loop.report is None:
+        _finish_warm_up(loop, workload)
+    machine.synchronize()
+    yield {}
+
     if loop.report is not None:
         if loop.device.type == "cuda" and loop.report.backend != "triton":
             raise RuntimeError(f"The {loop.report.backend} back end ran, not Triton.")
-        result["report"] = str(loop.report)
-        result["ran"] = loop.report.ran
-        result["capture_s"] = sum(loop.captures())
-    if profile:
-        kernels = machine.kernel_times(lambda: loop.step(loop.timed[-1]))
-        # The profiler slows the host down, so the step's length is taken from the run without it.
-        busy, length = sum(ms for _, ms, _ in kernels), times[-1] if workload.padded else result["ms"]
-        result["profile"] = {"busy_ms": busy, "idle": 1 - busy / length, "kernels": kernels[:30]}
-    yield result
+        _finish_warm_up(loop, workload)
+    gc.freeze()  # A full collection would land on one contender's steps by chance.
+    # Padded batches differ in size, so their median would describe only one of them.
+    average = statistics.mean if workload.padded else statistics.median
+    all_times, peaks = [], []
+    for number in range(rounds):
+        times, peak = _timed_round(loop, captures)
+        all_times.append(times)
+        peaks.append(peak)
+        result["times"] = [statistics.median(laps) for laps in zip(*all_times, strict=True)]
+        result |= {"ms": average(result["times"]), "rounds_ms": list(map(average, all_times))}
+        result["peak_gib"] = peak and max(peaks)
+        if loop.report is not None:
+            result |= {"report": str(loop.report), "ran": dict(loop.report.ran), "capture_s": sum(captures)}
+        if profile and number == rounds - 1:
+            result["profile"] = _profile(loop, result["times"][-1] if workload.padded else result["ms"])
+        yield result
 
 
-def _flops(costs: FlopCosts | None, workload: Workload) -> float | None:
-    """What a step's real tokens need. Padding and recomputation count for nothing."""
+def _profile(loop: Loop, step_ms: float) -> Result:
+    """The profiler slows the host down, so the step's length is taken from a run without it."""
+    kernels = machine.kernel_times(lambda: loop.step(loop.timed[-1]))
+    busy = sum(ms for _, ms, _ in kernels)
+    return {"busy_ms": busy, "idle": 1 - busy / step_ms, "kernels": kernels[:30]}
+
+
+def _flops(model: nn.Module, workload: Workload) -> float | None:
+    """Returns what a step's real tokens need. Padding and recomputation count for nothing."""
+    from liger_lightning.monitor.flops import flop_costs
+
+    costs = flop_costs(model.get_base_model() if workload.lora_rank else model)
     if costs is None:
         return None
     lengths = [length for rows in workload.lengths() for length in rows]

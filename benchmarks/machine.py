@@ -61,6 +61,23 @@ def peak_gib(more: int = 0) -> float | None:
     return (torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["peak"] + more) / GIB
 
 
+def watch_captures() -> list[float]:
+    """Returns a list that gains the seconds of each CUDA graph's capture, whichever library makes it."""
+    graph, seconds, began = torch.cuda.CUDAGraph, [], []
+    begin, end = graph.capture_begin, graph.capture_end
+
+    def capture_begin(*args: Any, **kwargs: Any) -> None:
+        began.append(time.perf_counter())
+        begin(*args, **kwargs)
+
+    def capture_end(self: torch.cuda.CUDAGraph) -> None:
+        end(self)
+        seconds.append(time.perf_counter() - began.pop())
+
+    graph.capture_begin, graph.capture_end = capture_begin, capture_end
+    return seconds
+
+
 class Laps:
     """The time between marks as the device sees it, without making the host wait at each."""
 

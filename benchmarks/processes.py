@@ -24,6 +24,7 @@ from .machine import describe
 Result = dict[str, Any]
 # A job may be a generator. Each `yield` then hands a result over and waits for the job's next turn.
 Job = Callable[[], Result | Iterator[Result]]
+USABLE_SHARE = 0.9  # Of the card's memory, for workers that run together.
 
 
 def _die_with_parent() -> None:
@@ -55,33 +56,38 @@ class Worker:
         context: Any = multiprocessing.get_context(method)
         self.pipe, theirs = context.Pipe()
         self._log, self._timeout, self.deadline = log, timeout, time.monotonic() + timeout
-        self._failure: Result | None = None
+        self._result: Result | None = None
         self._process = context.Process(target=_serve, args=(job, theirs, log))
         self._process.start()
         theirs.close()
 
     def result(self) -> Result:
-        """What the job gave, or an `error`."""
-        if self._failure:
-            return self._failure
+        """Waits for what the job gives in its present turn. A failure gives an `error`, from then on."""
+        if self._result is None:
+            self._result = self._receive()
+            if "error" in self._result:
+                self.stop()
+        return self._result
+
+    def _receive(self) -> Result:
         wait([self.pipe, self._process.sentinel], max(self.deadline - time.monotonic(), 0))
-        result = None
         with contextlib.suppress(EOFError, OSError):
-            result = self.pipe.recv() if self.pipe.poll() else None
-        if result is None:
-            late = time.monotonic() >= self.deadline
-            output = self._log.read_text(errors="replace")[-2000:] if self._log.exists() else ""
-            result = {"error": f"no result in {self._timeout:g} s" if late else "crashed", "details": output}
-        if "error" in result:
-            self._failure = result
-            self.stop()
-        return result
+            if self.pipe.poll():
+                return self.pipe.recv()
+        late = time.monotonic() >= self.deadline
+        output = self._log.read_text(errors="replace")[-2000:] if self._log.exists() else ""
+        return {"error": f"no result in {self._timeout:g} s" if late else "crashed", "details": output}
+
+    def resume(self) -> None:
+        """Starts the job's next turn, once the present one has ended well."""
+        if "error" not in self.result():
+            self._result, self.deadline = None, time.monotonic() + self._timeout
+            with contextlib.suppress(OSError):
+                self.pipe.send(None)
 
     def finish(self) -> Result:
-        """Give a waiting job its last turn, and return once its memory is free."""
-        self.deadline = time.monotonic() + self._timeout
-        with contextlib.suppress(OSError):
-            self.pipe.send(None)
+        """Gives a waiting job its last turn, and returns once its memory is free."""
+        self.resume()
         result = self.result()
         self.stop()
         return result
@@ -104,7 +110,7 @@ class Workers:
             with contextlib.suppress(ImportError):  # The job that needs it will say so.
                 importlib.import_module(name)
         self._scratch = tempfile.TemporaryDirectory(prefix="liger-benchmark-", ignore_cleanup_errors=True)
-        self.scratch, self._timeout = Path(self._scratch.name), timeout
+        self.scratch, self.timeout = Path(self._scratch.name), timeout
         self.caches = self.scratch
         self._started: list[Worker] = []
         for method in ("fork", "spawn"):  # An import may have started CUDA after all.
@@ -126,7 +132,7 @@ class Workers:
     def start(self, job: Job) -> Worker:
         sys.stdout.flush()
         log = self.scratch / f"{len(self._started)}.log"
-        self._started.append(Worker(job, self._method, log, self._timeout))
+        self._started.append(Worker(job, self._method, log, self.timeout))
         return self._started[-1]
 
     def run(self, job: Job) -> Result:
@@ -135,9 +141,9 @@ class Workers:
         worker.stop()
         return result
 
-    def in_turn(self, jobs: Sequence[Job | Worker]) -> Iterator[Result]:
+    def in_turn(self, jobs: Sequence[Job]) -> Iterator[Result]:
         """For jobs that yield twice: all get ready together, and then each has the machine to itself."""
-        workers = [job if isinstance(job, Worker) else self.start(job) for job in jobs]
+        workers = [self.start(job) for job in jobs]
         for worker in workers:
             worker.result()
         for worker in workers:
@@ -150,7 +156,8 @@ class Workers:
         while waiting or running:
             for index in list(waiting):
                 need = gibs[index] + sum(gibs[other] for other in running)
-                if not running or (need <= 0.9 * card if card else len(running) < self.machine["cores"]):
+                fits = need <= USABLE_SHARE * card if card else len(running) < self.machine["cores"]
+                if not running or fits:
                     waiting.remove(index)
                     running[index] = self.start(jobs[index])
             ready = wait([worker.pipe for worker in running.values()], 1)

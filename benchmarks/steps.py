@@ -3,6 +3,7 @@
     python -m benchmarks.steps
     python -m benchmarks.steps --workloads sft mpt --contenders compile ours --profile
     python -m benchmarks.steps --model Qwen/Qwen2.5-1.5B --batch 8 --length 1024
+    python -m benchmarks.steps --workloads sft chat --against HEAD~3
     python -m benchmarks.steps --merge first/steps.json second/steps.json
 
 Exits with 1 if a contender fails, or if its first loss or gradient norm disagrees with the others'.
@@ -11,24 +12,25 @@ Exits with 1 if a contender fails, or if its first loss or gradient norm disagre
 import argparse
 import dataclasses
 import importlib.util
+import math
 import os
 import time
-import zlib
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 
-from . import loop, steps_report, unsloth_peer
+from . import checkouts, loop, side_by_side, steps_report, unsloth_peer
 from .contenders import CONTENDERS, Contender
-from .machine import GIB
 from .processes import Result, Workers
+from .rehearsal import Entry, cache_folder, rehearse
 from .reporting import load_results, report_failure, save_results
 from .workloads import WORKLOADS, Workload
 
-_IMPORTS = ["torch._dynamo", "transformers.models.llama.modeling_llama", "liger_lightning.rewrite.apply"]
+# liger_lightning is not among these, since each worker imports its own checkout.
+_IMPORTS = ["torch._dynamo", "triton", "transformers.models.llama.modeling_llama"]
 _IMPORTS_OF = {"compile": "torch._inductor.compile_fx", "liger": "liger_kernel.transformers.monkey_patch"}
-Entry = tuple[Workload, Contender]
+_PUBLISHED = checkouts.ROOT / "docs/results/h100.json"
 
 
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -38,6 +40,11 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, help="default: all")
     add("--contenders", nargs="+", choices=CONTENDERS, help="default: all that suit each workload")
+    add(
+        "--against",
+        metavar="CHECKOUT",
+        help="a folder or a git revision of this package, to time beside ours; peers then run only if named",
+    )
     add("--output", type=Path, default=Path("runs/benchmarks"), help="folder for steps.json, .md and .png")
     add(
         "--merge",
@@ -46,7 +53,8 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="JSON",
         help="run nothing; redraw from these, the later winning",
     )
-    add("--steps", type=int, help="timed steps; default: 1 to 40, by workload")
+    add("--steps", type=int, help="timed steps in a round; default: 1 to 40, by workload")
+    add("--rounds", type=int, help="turns for each contender; default: 4, or 1 where a round is one step")
     add("--profile", action="store_true", help="print the top kernels and the GPU's idle share")
     add(
         "--no-rehearsal",
@@ -54,7 +62,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         help="compile in each contender's own turn: slower, but undisturbed",
     )
     add("--caches", type=Path, help="keep compiled kernels in this folder, for later runs")
-    add("--timeout", type=float, default=240, help="seconds for each contender")
+    add("--timeout", type=float, default=240, help="seconds for each warm-up and each turn")
     add("--tiny", action="store_true", help="toy sizes, to try the benchmark itself")
     own = parser.add_argument_group("a workload of your own").add_argument
     own("--model", help="a Hub name or folder; only its config is read")
@@ -68,16 +76,19 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     for name in ("batch", "length", "precision", "padded", "lora", "tight"):
         if getattr(arguments, name) is not None and not arguments.model:
             parser.error(f"--{name} needs --model.")
-    for name in ("batch", "length", "lora", "steps"):
+    for name in ("batch", "length", "lora", "steps", "rounds"):
         if getattr(arguments, name) is not None and getattr(arguments, name) < 1:
             parser.error(f"--{name} must be 1 or more.")
-    if arguments.merge and (arguments.model or arguments.workloads or arguments.contenders):
-        parser.error("--merge runs nothing, so it takes no model, workloads or contenders.")
+    if arguments.merge and (
+        arguments.model or arguments.workloads or arguments.contenders or arguments.against
+    ):
+        parser.error("--merge runs nothing, so it takes no model, workloads, contenders or checkout.")
     return arguments
 
 
 def _workloads(arguments: argparse.Namespace) -> list[Workload]:
-    workloads = [WORKLOADS[name] for name in arguments.workloads or ([] if arguments.model else WORKLOADS)]
+    names = arguments.workloads or ([] if arguments.model else WORKLOADS)
+    workloads = [WORKLOADS[name] for name in dict.fromkeys(names)]
     if arguments.model:
         rows, length, precision = (
             arguments.batch or 4,
@@ -96,68 +107,61 @@ def _workloads(arguments: argparse.Namespace) -> list[Workload]:
     return [dataclasses.replace(workload, steps=arguments.steps or workload.steps) for workload in workloads]
 
 
-def _cache(workers: Workers, workload: Workload, contender: Contender) -> Path:
-    """Contenders share a folder only where they compile the same code."""
-    variant = (
-        contender.name
-        if contender.family == "compile" or contender.cold or contender.fp8
-        else contender.family
-    )
-    # Our kernels do not depend on the batch's shape, so the long workloads reuse dense's.
-    owner = repr(dataclasses.replace(workload, name="", rows=0, length=0, steps=0, warm_up=0, tight=False))
-    # Liger-Kernel's experts take minutes to tune, and padding changes none of these two's kernels.
-    if contender.family in ("liger", "unsloth"):
-        owner = repr(workload.model)
-    owner = workload.name if contender.family == "compile" or contender.cold else owner
-    return (
-        workers.scratch if contender.cold else workers.caches
-    ) / f"{variant}-{zlib.crc32(owner.encode()):x}"
+def _entries(arguments: argparse.Namespace) -> list[Entry]:
+    """Ours come first in each workload, so that they share the card with each other before any peer."""
+    names = arguments.contenders or (["ours"] if arguments.against else CONTENDERS)
+    contenders = sorted((CONTENDERS[name] for name in dict.fromkeys(names)), key=lambda c: c.family != "ours")
+    entries = [(w, c) for w in _workloads(arguments) for c in contenders if c.is_standard_in(w)]
+    if not entries:
+        raise SystemExit("None of these contenders runs on these workloads. Leave out --contenders.")
+    if arguments.against and not any(c.family == "ours" for _, c in entries):
+        raise SystemExit("--against times ours in another checkout. Add ours to --contenders.")
+    return entries
 
 
-def _rehearsal_gib(workload: Workload, contender: Contender) -> float:
-    """A generous guess: two layers and the embeddings with their gradients, activations, and logits."""
-    config = workload.config().get_text_config()
-    width, vocabulary = config.hidden_size, config.vocab_size
-    tokens = max(map(sum, workload.lengths())) if contender.by_hand else workload.rows * workload.length
-    logits = tokens * vocabulary * (4 if contender.family == "compile" else 0.5)
-    weights = 8 * vocabulary * width + 200 * width**2
-    experts = getattr(config, "num_local_experts", 0) or getattr(config, "num_experts", 0)
-    weights += 30 * experts * width * getattr(config, "moe_intermediate_size", width)
-    return 1 + (weights + logits + 100 * tokens * width) / GIB
+def _with_checkout(entries: list[Entry], label: str, folder: Path) -> list[Entry]:
+    paired = []
+    for workload, contender in entries:
+        paired.append((workload, contender))
+        if contender.family == "ours":
+            paired.append((workload, contender.in_checkout(label, folder)))
+    return paired
 
 
-def _rehearse(workers: Workers, entries: list[Entry]) -> dict[Path, Result]:
-    """Compiling is most of a run and needs little of the GPU, so it is done first, many jobs at once."""
-    by_cache: dict[Path, Entry] = {}
+def _imports(entries: list[Entry]) -> list[str]:
+    imports = _IMPORTS + [_IMPORTS_OF[c.family] for _, c in entries if c.family in _IMPORTS_OF]
+    if any(workload.lora_rank for workload, _ in entries):
+        imports.append("peft")
+    if importlib.util.find_spec("bitsandbytes"):  # peft imports it, and it starts CUDA, which ends forking.
+        imports = [name for name in imports if not name.startswith(("peft", "liger_kernel"))]
+    return imports
 
-    def urgency(entry: Entry) -> tuple[bool, ...]:
-        workload, contender = entry
-        is_slowest = contender.family == "liger" and "moe" in workload.name
-        return not is_slowest, contender.family != "compile", contender.name != "ours"
 
-    for workload, contender in sorted(entries, key=urgency):
-        if contender.family not in ("transformers", "unsloth") and not contender.cold:
-            by_cache.setdefault(_cache(workers, workload, contender), (workload, contender))
-    jobs = [partial(loop.rehearse, *entry, cache) for cache, entry in by_cache.items()]
-    results = workers.together(jobs, [_rehearsal_gib(*entry) for entry in by_cache.values()])
-    for (workload, contender), result in zip(by_cache.values(), results, strict=True):
-        if "error" in result:
-            print(f"{workload.name} {contender.name} will compile in its own turn: {result['error']}")
-    return {cache: result for cache, result in zip(by_cache, results, strict=True) if "error" not in result}
+def expected_peak_gib(workload: Workload, contender: Contender) -> float:
+    """Returns the published peak, or infinity for a contender that must have the card to itself."""
+    if contender.family == "ours" and workload.tight and not (workload.recompute or contender.recompute):
+        return math.inf  # recompute="auto" goes by the free memory.
+    key = workload.name, contender.name.partition("@")[0]
+    peaks = {(row["workload"], row["contender"]): row.get("peak_gib") for row in load_results(_PUBLISHED)}
+    return peaks.get(key) or math.inf
+
+
+def _entrant(
+    workload: Workload, contender: Contender, cache: Path, rehearsed: bool, arguments: argparse.Namespace
+) -> side_by_side.Entrant:
+    rounds = arguments.rounds or (1 if workload.steps == 1 else 4)
+    measure = unsloth_peer.measure if contender.family == "unsloth" else loop.measure
+    job = partial(measure, workload, contender, cache, rounds, rehearsed, arguments.profile)
+    peak_gib = expected_peak_gib(workload, contender)
+    return side_by_side.Entrant(workload.name, contender.name, job, rounds, peak_gib)
 
 
 def _run(arguments: argparse.Namespace) -> list[Result]:
-    began, workloads = time.monotonic(), _workloads(arguments)
-    contenders = [c for c in CONTENDERS.values() if c.name in (arguments.contenders or CONTENDERS)]
-    entries = [(w, c) for w in workloads for c in contenders if c.is_standard_in(w)]
-    if not entries:
-        raise SystemExit("None of these contenders runs on these workloads. Leave out --contenders.")
-    imports = _IMPORTS + [_IMPORTS_OF[c.family] for c in contenders if c.family in _IMPORTS_OF]
-    imports += ["peft"] * any(w.lora_rank for w in workloads)
-    if importlib.util.find_spec("bitsandbytes"):  # peft imports it, and it starts CUDA, which ends forking.
-        imports = [name for name in imports if not name.startswith(("peft", "liger_kernel"))]
-    with Workers(imports, arguments.timeout) as workers:
+    began, entries = time.monotonic(), _entries(arguments)
+    with Workers(_imports(entries), arguments.timeout) as workers:
         workers.caches = arguments.caches or workers.scratch
+        if arguments.against:
+            entries = _with_checkout(entries, *checkouts.locate(arguments.against, workers.scratch))
         run = {"machine": workers.machine, "run": datetime.now(timezone.utc).isoformat(timespec="seconds")}
         results = []
         for workload, contender in list(entries):
@@ -167,37 +171,22 @@ def _run(arguments: argparse.Namespace) -> list[Result]:
                 )
                 entries.remove((workload, contender))
         os.environ[unsloth_peer.FOLDER] = str(workers.scratch / "model")
-        # Unsloth's import takes half a minute, so its workers start now.
-        early = {
-            w.name: workers.start(
-                partial(unsloth_peer.measure, w, c, _cache(workers, w, c), False, arguments.profile)
-            )
-            for w, c in entries
-            if c.family == "unsloth"
-        }
-        for workload in (w for w in workloads if w.name in early):
+        for workload in (w for w, c in entries if c.family == "unsloth"):
             workers.run(partial(unsloth_peer.save, workload))
-        rehearsed = (
-            {} if arguments.no_rehearsal or not workers.machine["gib"] else _rehearse(workers, entries)
-        )
-        for workload in workloads:
-            # A waiting worker holds a little of the card, so whoever needs all of it goes last.
-            field = [c for w, c in entries if w is workload]
-            field.sort(key=lambda c: c.name == "transformers" and not workload.tight)
-            caches = [_cache(workers, workload, contender) for contender in field]
-            jobs = [
-                early[workload.name]
-                if contender.family == "unsloth"
-                else partial(loop.measure, workload, contender, cache, cache in rehearsed, arguments.profile)
-                for contender, cache in zip(field, caches, strict=True)
-            ]
-            for contender, cache, result in zip(field, caches, workers.in_turn(jobs), strict=True):
-                result |= (
-                    run | rehearsed.get(cache, {}) | {"workload": workload.name, "contender": contender.name}
-                )
-                results.append(result)
-                save_results(arguments.output / "steps.json", results)
-                _announce(f"[{time.monotonic() - began:3.0f} s] {workload.name} {contender.name}", result)
+        rehearsed = {} if arguments.no_rehearsal else rehearse(workers, entries)
+        print(f"[{time.monotonic() - began:3.0f} s] Ready to time.", flush=True)
+        caches = {(w.name, c.name): cache_folder(workers, w, c) for w, c in entries}
+        entrants = [
+            _entrant(w, c, cache, cache in rehearsed, arguments)
+            for (w, c), cache in zip(entries, caches.values(), strict=True)
+        ]
+        for entrant, result in side_by_side.run(workers, entrants):
+            result |= run | rehearsed.get(caches[entrant.workload, entrant.name], {})
+            results.append(result | {"workload": entrant.workload, "contender": entrant.name})
+            save_results(arguments.output / "steps.json", results)
+            _announce(f"[{time.monotonic() - began:3.0f} s] {entrant.workload} {entrant.name}", result)
+            for row in steps_report.checkout_ratios(results, only_latest=True):
+                print("  {}, {}: time {}, peak memory {}".format(*row), flush=True)
     return results
 
 
@@ -206,7 +195,8 @@ def _announce(name: str, result: Result) -> None:
         report_failure(name, result)
         return
     captures = f", captures {result['capture_s']:.1f} s" if result.get("capture_s") else ""
-    print(f"{name}: {steps_report.cell(result)}{captures}", flush=True)
+    ran = ", ".join(f"{kind} x{count}" for kind, count in result.get("ran", {}).items())
+    print(f"{name}: {steps_report.cell(result)}{captures}" + (f" ({ran})" if ran else ""), flush=True)
     if profile := result.get("profile"):
         print(f"  kernels {profile['busy_ms']:.1f} ms, idle {profile['idle']:.1%}")
         for kernel, ms, count in profile["kernels"]:

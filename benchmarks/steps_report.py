@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from liger_lightning.monitor.cards import peak_flops
-
-from .contenders import CONTENDERS
+from .contenders import CONTENDERS, contender_named
 from .machine import caption
 from .processes import Result
 from .reporting import publish, table
@@ -23,8 +21,33 @@ def cell(result: Result) -> str:
     return f"{result['ms']:.1f}" + (f" / {result['peak_gib']:.1f}" if result["peak_gib"] else "")
 
 
+def _in_order(field: Field) -> Field:
+    order = list(CONTENDERS)
+    return dict(sorted(field.items(), key=lambda item: (order.index(item[0].partition("@")[0]), item[0])))
+
+
 def _measured(field: Field) -> Field:
-    return {name: field[name] for name in CONTENDERS if "ms" in field.get(name, {})}
+    return {name: result for name, result in _in_order(field).items() if "ms" in result}
+
+
+def checkout_ratios(results: list[Result], only_latest: bool = False) -> list[list[str]]:
+    """Returns a row for each workload that two checkouts ran, with our time and peak over the other's."""
+    timed = {(result["workload"], result["contender"]): result for result in results if "ms" in result}
+    rows = []
+    for (workload, name), theirs in timed.items():
+        base, _, checkout = name.partition("@")
+        ours = timed.get((workload, base)) if checkout else None
+        if ours is None or (only_latest and results[-1] not in (ours, theirs)):
+            continue
+        time = f"{ours['ms'] / theirs['ms']:.3f}"
+        if ours["run"] == theirs["run"] and name in ours["beside"]:
+            by_round = [a / b for a, b in zip(ours["rounds_ms"], theirs["rounds_ms"], strict=True)]
+            time += f" ({min(by_round):.3f} to {max(by_round):.3f})"
+        else:
+            time += " (not interleaved)"
+        memory = f"{ours['peak_gib'] / theirs['peak_gib']:.3f}" if theirs["peak_gib"] else "not measured"
+        rows.append([workload, f"{base} over {checkout}", time, memory])
+    return rows
 
 
 def faults_of(workload: str, field: Field) -> list[str]:
@@ -32,7 +55,7 @@ def faults_of(workload: str, field: Field) -> list[str]:
     faults = [f"{workload}, {name}: {result['error']}" for name, result in field.items() if "error" in result]
     measured = [(name, result) for name, result in _measured(field).items() if "loss" in result]
     for name, result in measured[1:]:
-        for key, tolerance in (FP8_TOLERANCES if CONTENDERS[name].fp8 else TOLERANCES).items():
+        for key, tolerance in (FP8_TOLERANCES if contender_named(name).fp8 else TOLERANCES).items():
             first, expected = measured[0][0], measured[0][1][key]
             if not abs(result[key] - expected) <= tolerance * abs(expected):
                 faults.append(
@@ -47,13 +70,13 @@ def _standing(workload: str, field: Field, by_hand: bool) -> list[str] | None:
     peers = [
         r
         for name, r in field.items()
-        if CONTENDERS[name].family != "ours" and CONTENDERS[name].by_hand == by_hand
-        if not CONTENDERS[name].fp8
+        if contender_named(name).family != "ours" and contender_named(name).by_hand == by_hand
+        if not contender_named(name).fp8
     ]
     if not peers:
         return None
     fastest = min(peers, key=lambda result: result["ms"])
-    cells = [workload + ", peers unpadded by hand" * by_hand, CONTENDERS[fastest["contender"]].label]
+    cells = [workload + ", peers unpadded by hand" * by_hand, contender_named(fastest["contender"]).label]
     for name in ("ours", "ours-torch", "ours-full"):
         cells.append(f"{fastest['ms'] / field[name]['ms']:.2f}x" if name in field else "")
         if name in field and field[name]["peak_gib"]:
@@ -68,7 +91,7 @@ def _fp8_standing(workload: str, field: Field) -> list[str] | None:
     if not (ours := field.get("ours-fp8")):
         return None
     peers = [
-        r for r in field.values() if (c := CONTENDERS[r["contender"]]).family != "ours" and not c.by_hand
+        r for r in field.values() if (c := contender_named(r["contender"])).family != "ours" and not c.by_hand
     ]
     exact = [r for r in peers if r["contender"] != "torchao"]
     rivals = field.get("torchao"), min(exact, key=lambda r: r["ms"], default=None), field.get("ours")
@@ -78,7 +101,9 @@ def _fp8_standing(workload: str, field: Field) -> list[str] | None:
 
 
 def _details(result: Result) -> list[str]:
-    cells = [result["workload"], CONTENDERS[result["contender"]].label, cell(result)]
+    from liger_lightning.monitor.cards import peak_flops  # Only once no more workers will be forked.
+
+    cells = [result["workload"], contender_named(result["contender"]).label, cell(result)]
     if "ms" not in result:
         return cells + [""] * 5
     peak = peak_flops(result["machine"]["name"])
@@ -98,21 +123,24 @@ def write(results: list[Result], folder: Path) -> list[str]:
     fp8_header = ["fp8=True", "Over torchao", "Over the fastest bf16 peer", "Over ours in bf16", "Memory"]
     runs = len({result["run"] for result in results})
     header = ["Workload", "Contender", "ms a step / peak GiB", "MFU", "Compiling, s", "First step, s"]
-    ours = [CONTENDERS[name].label for name in ("ours", "ours-torch", "ours-full")]
+    ours = [contender_named(name).label for name in ("ours", "ours-torch", "ours-full")]
+    peers_header = ["Workload", "Fastest peer", *ours, "ours over reduce-overhead"]
+    ratios = checkout_ratios(results)
     publish(
         folder / "steps.md",
         "; ".join(sorted({caption(result["machine"]) for result in results}))
         + (f". Merged from {runs} runs." if runs > 1 else "."),
         table(
             [*header, "First loss", "First gradient norm"],
-            [_details(field[name]) for field in fields.values() for name in CONTENDERS if name in field],
+            [_details(result) for field in fields.values() for result in _in_order(field).values()],
         ),
         "MFU counts what the real tokens need, over the card's stated bf16 peak. "
         '"Compiling" is the warm-up of '
         "two layers from empty caches, run beside other such jobs. Where it is given, the first step starts "
         "from the caches that it filled.",
-        "Speed over the fastest peer's / peak memory over the leanest peer's:",
-        table(["Workload", "Fastest peer", *ours, "ours over reduce-overhead"], filter(None, standings)),
+        "Speed over the fastest peer's / peak memory over the leanest peer's:" if any(standings) else "",
+        table(peers_header, filter(None, standings)) if any(standings) else "",
+        table(["Workload", "Checkouts", "Time (range over rounds)", "Peak memory"], ratios) if ratios else "",
         table(fp8_header, in_fp8) if in_fp8 else "",
         "\n".join(f"- FAULT: {fault}" for fault in faults),
     )
@@ -125,7 +153,9 @@ def write(results: list[Result], folder: Path) -> list[str]:
 def _draw(fields: dict[str, Field], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    apart = {name for name, contender in CONTENDERS.items() if contender.cold or contender.fp8}
+    apart = {
+        name for field in fields.values() for name in field if (c := contender_named(name)).cold or c.fp8
+    }
     shown = {w: {n: r for n, r in field.items() if n not in apart} for w, field in fields.items()}
     shown = {workload: field for workload, field in shown.items() if field}
     if not shown:
@@ -134,7 +164,7 @@ def _draw(fields: dict[str, Field], path: Path) -> None:
     figure = Figure(figsize=(10, 0.6 + 0.22 * sum(heights)), layout="constrained")
     grid = figure.subplots(len(shown), 2, squeeze=False, sharey="row", height_ratios=heights)
     for row, (workload, field) in zip(grid, shown.items(), strict=True):
-        contenders = [CONTENDERS[name] for name in field]
+        contenders = [contender_named(name) for name in field]
         for axes, key in zip(row, ("ms", "peak_gib"), strict=True):
             values = [result[key] or 0 for result in field.values()]
             bars = axes.barh(

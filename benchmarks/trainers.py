@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader
 
 from liger_lightning.optim import AdamW
 
-from . import loop, machine
+from . import loop, machine, side_by_side
 from .contenders import LEARNING_RATE, MAX_NORM, Contender
 from .processes import Result, Workers
 from .recipe_runs import TRAINERS, imports_for, run_recipe
@@ -162,7 +162,8 @@ def _measure(
             result = workers.run(partial(through_callback, workload, liger, cache))
         else:
             contender = Contender(way, way, "ours" if liger else "transformers", our_optimizer=True)
-            (result,) = workers.in_turn([partial(loop.measure, workload, contender, cache)])
+            job = partial(loop.measure, workload, contender, cache)
+            ((_, result),) = side_by_side.run(workers, [side_by_side.Entrant(workload.name, way, job, 1)])
         if "error" in result:
             report_failure(f"{workload.name}, {way}, Liger {liger}", result)
         yield result | {"workload": workload.name, "way": way, "liger": liger, "machine": workers.machine}
