@@ -1,4 +1,4 @@
-"""Rewrite a small model of each causal family in transformers, and compare it with the original.
+"""Rewrite a small model of each causal family in transformers, and of remote code, and check it.
 
     python -m benchmarks.families [NAME ...]
 
@@ -27,7 +27,7 @@ from liger_lightning.rewrite.trainers import Session
 
 from .processes import Result, Workers
 from .reporting import load_results, publish, save_results, table
-from .small_families import TOKENS, WRAPPERS, build, is_decoder_only
+from .small_families import REMOTE, TOKENS, WRAPPERS, build, is_decoder_only
 
 ANSWERS = FULLY, MOSTLY, PARTLY, LITTLE = ("Fully fused", "Mostly fused", "Partly fused", "Keeps its padding")
 # The names that people know, by maker, and the `model_type` of each.
@@ -52,6 +52,7 @@ KNOWN = [
     {"lfm2": "LFM2"},
     {"mamba": "Mamba", "mamba2": "Mamba 2", "jamba": "Jamba", "falcon_h1": "Falcon-H1"}
     | {"nemotron_h": "Nemotron-H", "kimi_linear": "Kimi Linear"},
+    {"remote_rms_norm": "Remote code like Yi's", "remote_layer_norm": "Remote code like Orion's"},
 ]
 _MOST_BYTES = 16 * 2**30
 
@@ -211,7 +212,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "families", nargs="*", default=sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS})
+        "families", nargs="*", default=sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS, *REMOTE})
     )
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), help="folder for families.md")
     parser.add_argument("--reports", action="store_true", help="print each family's report")

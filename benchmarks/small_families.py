@@ -1,8 +1,9 @@
-"""A small model of any causal family in the installed transformers, from its default config."""
+"""A small model of any causal family in transformers, from its default config, or of remote code."""
 
 import copy
 import re
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ _ZAMBA = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_he
 _SHARED_KEYS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 # Vision-language models that transformers does not list as causal. They are given text alone.
 WRAPPERS = ("llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe")
+# Remote code that is an ordinary Llama, with its own RMSNorm as in Yi, or with LayerNorm as in Orion.
+REMOTE = {"remote_rms_norm": {}, "remote_layer_norm": {"layer_norm": True, "num_key_value_heads": 4}}
 _THREE_AXES = {
     "text_config": {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
@@ -90,6 +93,22 @@ def _shrunk(config: Any, as_shipped: bool) -> dict[str, Any]:
 
 def build(family: str, as_shipped: bool) -> Any:
     """With the config's own dropout and window, or with no dropout and a window that short rows reach."""
+    model = (_from_remote_code if family in REMOTE else _from_transformers)(family, as_shipped).train()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight) * (0.2 if weight.ndim == 1 else 0.05))
+    return model
+
+
+def _from_remote_code(family: str, as_shipped: bool) -> Any:
+    """Unless it is as shipped, its rotary cache is so short that the sweep's rows make it grow."""
+    settings = REMOTE[family] | ({} if as_shipped else {"max_position_embeddings": 8})
+    folder = Path(__file__).with_name("remote_code")
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=True)
+
+
+def _from_transformers(family: str, as_shipped: bool) -> Any:
     settings = _shrunk(transformers.AutoConfig.for_model(family), as_shipped)
     for name, value in _ALSO.get(family, {}).items():
         settings[name] = settings[name] | value if isinstance(settings.get(name), dict) else value
@@ -105,15 +124,13 @@ def build(family: str, as_shipped: bool) -> Any:
     with torch.device("meta"):
         if sum(weight.numel() for weight in make(copy.deepcopy(config)).parameters()) > _MOST_PARAMETERS:
             raise ValueError("too large")
-    model = make(config).train()
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.add_(torch.randn_like(weight) * (0.2 if weight.ndim == 1 else 0.05))
-    return model
+    return make(config)
 
 
 def is_decoder_only(family: str) -> bool:
     """False for encoders and for halves of translators, which transformers also offers as causal models."""
+    if family in REMOTE:
+        return True
     config = transformers.AutoConfig.for_model(family)
     masked = transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     return not (family in masked or config.is_encoder_decoder or hasattr(config, "decoder_layers"))

@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING
 
 from benchmarks.families import KNOWN, answer, compare, main
 from benchmarks.reporting import save_results
+from benchmarks.small_families import REMOTE
 from tests.models import BEFORE_5
 
 WHOLE = "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi3 granite olmo2 smollm3 gpt_neox cohere"
@@ -21,18 +22,25 @@ EXPECTED = dict.fromkeys(WHOLE.split(), ("loss", "norm", "rope", "mlp", "unpad",
 MIXTURES = ["qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_next"]
 EXPECTED |= dict.fromkeys(MIXTURES, ("loss", "norm", "unpad") + ("experts",) * (not BEFORE_5))
 EXPECTED |= {} if BEFORE_5 else {"qwen2_5_vl": EXPECTED["llama"]}
+EXPECTED |= dict.fromkeys(REMOTE, ("loss", "norm", "rope", "mlp"))
 PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
 
 
 @pytest.mark.parametrize("family", EXPECTED)
 def test_it_matches_and_these_parts_are_fused(family):
-    if family not in CONFIG_MAPPING:
+    if family not in CONFIG_MAPPING and family not in REMOTE:
         pytest.skip("this transformers does not have it")
     result = compare(family)
     assert result.get("wrong") is False, result
     assert set(result["parts"]) >= set(EXPECTED[family]), result["report"]
     for name in () if BEFORE_5 else [maker[family] for maker in KNOWN if family in maker]:
         assert re.search(rf"^\| (.*, )?{re.escape(name)}(, .*)? \| {answer(result)} \|$", PAGE, re.MULTILINE)
+
+
+def test_remote_code_that_slices_its_products_stays_right(monkeypatch):
+    monkeypatch.setitem(REMOTE, "sliced", {"pretraining_tp": 2})
+    result = compare("sliced")
+    assert result.get("wrong") is False and "norm" in result["parts"], result
 
 
 def test_the_tables_are_made_from_stored_results_and_a_wrong_family_fails(tmp_path):
