@@ -65,13 +65,15 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
 def _run(plan: Plan, folder: RunFolder, start: Path | None) -> None:
     recipe, ranks = plan.recipe, plan.ranks
     progress = read_progress(plan, start)
+    if start and progress:
+        ranks.on_main(lambda: folder.refuse_foreign(progress))
     plan.objective.prepare(plan.stage(progress["step"] if progress else 0))
     trainee = build_trainee(plan.model, plan.objective.hold, plan.placement, progress)
     session = Session(plan, trainee, folder, progress)
     ranks.on_main(lambda: folder.open(start, session.step))
     if progress:
         session.journal.say(f"Resuming after step {session.step}, from {progress['path']}")
-    del progress
+    progress = None  # Its tensors keep the checkpoint's file open.
     if neftune := recipe.algorithms.neftune:
         length = float(plan.train.lengths.mean()) / plan.train.sets[0].sequences
         add_neftune(session.model.model if recipe.objective else session.model, neftune.alpha, length)

@@ -189,7 +189,7 @@ def test_passwords_and_keys_in_logger_settings_are_left_out():
         "tracking_uri": "db://me:hunter2@host/runs?sig=hunter2",
         "init_kwargs": {"api_key": "hunter2"},
     }
-    assert redact(settings) == {"tracking_uri": "db://***@host/runs?***", "init_kwargs": {}}
+    assert redact(settings) == {"tracking_uri": "db://host/runs", "init_kwargs": {}}
 
 
 def test_special_tokens_are_no_secrets():

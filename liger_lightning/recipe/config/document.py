@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -14,11 +15,13 @@ from omegaconf.errors import OmegaConfBaseException
 from ..errors import RecipeError, first_line, unknown_key
 from .parse import Notices
 from .redaction import remember_secrets
+from .references import expand, limited_references
 from .spelling import respelled, verbatim
 
 MAX_RECIPE_BYTES = 1 << 20
 MAX_RECIPE_VALUES = 10_000
-_REFERENCE = re.compile(r"\$\{\s*([\w.]+)")
+_REFERENCE = re.compile(r"\$\{\s*([\w.-]+)")
+_ENVIRONMENT_REFERENCE = re.compile(r"oc\.env:\s*(\w+)")
 # Older llm-foundry recipes define these at the top level, whether or not they use them.
 _OLD_VARIABLES = {"global_seed", "data_local", "data_remote", "model_name", "tokenizer_name"}
 
@@ -27,20 +30,26 @@ def read_document(path: Path, overrides: Sequence[str], keys: Collection[str], n
     """The recipe's values. Top-level names that are not in `keys` but serve as variables are left out."""
     text = _read_text(path)
     try:
-        _limit_aliases(text)
-        values, helpers = _resolved(OmegaConf.create(text), overrides, keys, notices, as_written=False)
-        spelled, _ = _resolved(OmegaConf.create(verbatim(text)), overrides, keys, Notices(), as_written=True)
+        if not isinstance(_limited_yaml(text), yaml.MappingNode):
+            raise RecipeError("holds no `key: value` lines. Start from yamls/quickstart.yaml.")
+        _remember_secret_environment([text, *overrides])
+        with limited_references(text, *overrides):
+            values, helpers = _resolved(OmegaConf.create(text), overrides, keys, notices, as_written=False)
+        with limited_references():
+            written = OmegaConf.create(verbatim(text))
+            spelled, _ = _resolved(written, overrides, keys, Notices(), as_written=True)
         helpers |= _anchored_keys(text)
     except yaml.MarkedYAMLError as error:
         raise RecipeError(_yaml_problem(error, text)) from None
     except OmegaConfBaseException as error:
-        raise RecipeError(f"`{error.full_key}`: {first_line(error)}. Define it, or give a value.") from None
+        problem = "it refers to itself" if "Recursive" in str(error) else first_line(error)
+        raise RecipeError(f"`{error.full_key}`: {problem}. Define it, or give a value.") from None
     except yaml.YAMLError as error:
         raise RecipeError(f"{first_line(error)}. Save the recipe as plain text.") from None
     except RecursionError:
         raise RecipeError("a value contains itself, or is nested too deeply. Write it out.") from None
+    remember_secrets(spelled)  # There, a password of digits is text.
     values = respelled(values, spelled, notices)
-    remember_secrets(values)
     return {key: value for key, value in values.items() if key in keys or key not in helpers}
 
 
@@ -64,8 +73,13 @@ def _resolved(
     for override in overrides:
         _override(config, override, as_written)
     helpers = _share_variables(config, referenced | _referenced(config), keys, notices)
-    _limit_interpolation(OmegaConf.to_container(config))
-    return OmegaConf.to_container(config, resolve=True, throw_on_missing=True), helpers
+    return expand(config), helpers
+
+
+def _remember_secret_environment(texts: Sequence[str]) -> None:
+    """`${oc.env:HF_TOKEN}` is a secret under any key, since the variable's name is one's."""
+    names = {name for text in texts for name in _ENVIRONMENT_REFERENCE.findall(text)}
+    remember_secrets({name: os.environ.get(name) for name in names})
 
 
 def _read_text(path: Path) -> str:
@@ -83,7 +97,9 @@ def _read_text(path: Path) -> str:
         raise RecipeError(f"line {line} is not UTF-8. Save the recipe as UTF-8.") from None
 
 
-def _limit_aliases(text: str) -> None:
+def _limited_yaml(text: str) -> yaml.Node | None:
+    """The YAML's root, once it is known that its aliases do not multiply past the limit."""
+
     @functools.cache
     def size(node: yaml.Node) -> int:
         if isinstance(node, yaml.MappingNode):
@@ -91,36 +107,9 @@ def _limit_aliases(text: str) -> None:
         return 1 + sum(map(size, node.value)) if isinstance(node, yaml.SequenceNode) else 1
 
     root = yaml.compose(text, yaml.SafeLoader)
-    if not isinstance(root, yaml.MappingNode):
-        raise RecipeError("holds no `key: value` lines. Start from yamls/quickstart.yaml.")
     if size(root) > MAX_RECIPE_VALUES:
         raise RecipeError(f"holds over {MAX_RECIPE_VALUES:,} values, the limit. Keep data in its own files.")
-
-
-def _limit_interpolation(tree: Any) -> None:
-    """Refuse references that multiply, before anything is expanded."""
-
-    @functools.cache
-    def size(path: tuple[str, ...]) -> int:
-        node = tree
-        for key in path:
-            if isinstance(node, list):
-                node = dict(enumerate(node))
-            if isinstance(node, dict):
-                node = {str(name): value for name, value in node.items()}.get(key)
-        if isinstance(node, dict | list):
-            return sum(
-                size((*path, str(key))) for key in (node if isinstance(node, dict) else range(len(node)))
-            )
-        total = len(str(node))
-        for name in _REFERENCE.findall(str(node)):
-            dots = len(name) - len(name.lstrip("."))
-            # Resolving a reference costs far more than copying a character.
-            total += 100 + size((*(path[:-dots] if dots else ()), *name[dots:].split(".")))
-        return total
-
-    if size(()) > 2 * MAX_RECIPE_BYTES:
-        raise RecipeError("its `${...}` references expand past the limit of 2 MiB. Write the values out.")
+    return root
 
 
 def _override(config: DictConfig, override: str, as_written: bool) -> None:
@@ -142,6 +131,7 @@ def _override(config: DictConfig, override: str, as_written: bool) -> None:
         del holder[name]
         return
     try:
+        _limited_yaml(value)
         if as_written:
             OmegaConf.update(config, key, verbatim(value))
         else:

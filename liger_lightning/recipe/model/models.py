@@ -16,11 +16,13 @@ from transformers.models.auto import modeling_auto
 from ..config import mpt
 from ..config.data import Tokenizer
 from ..config.parse import Notices
+from ..config.redaction import is_secret, redact
 from ..config.schema import Model
 from ..errors import RecipeError, require, unknown_key
 from . import quantisation
 
 _OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling")
+_KWARGS = ("tokenizer", "kwargs")
 _MPT_ONLY_KEYS = ("max_seq_len", "attn_config")
 
 
@@ -131,8 +133,12 @@ def load_tokenizer(settings: Tokenizer, model: Model) -> Any:
     options = {"trust_remote_code": model.trust_remote_code, "token": model.use_auth_token}
     if name == model.pretrained_model_name_or_path and not os.path.isdir(str(name)):
         options |= hub_options(model)
+    for key, value in settings.kwargs.items():
+        # A tokenizer would take any other keyword that ends in `_token` into its vocabulary.
+        is_login = key == "use_auth_token" or (key.endswith("_token") and is_secret((*_KWARGS, key), value))
+        options["token" if is_login else key] = value
     with _blame("tokenizer.name", _CHECK_NAME):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options | settings.kwargs)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     # From a folder with a config but no tokenizer files, transformers builds an empty tokenizer.
     if not tokenizer("a", add_special_tokens=False)["input_ids"] or len(tokenizer) <= len(
         tokenizer.all_special_ids
@@ -143,6 +149,8 @@ def load_tokenizer(settings: Tokenizer, model: Model) -> Any:
     if tokenizer.eos_token_id is None:
         raise RecipeError("the tokenizer has no end token. Name one in `tokenizer.kwargs.eos_token`.")
     tokenizer.init_kwargs.pop("token", None)
+    given = {key: tokenizer.init_kwargs.pop(key) for key in settings.kwargs if key in tokenizer.init_kwargs}
+    tokenizer.init_kwargs |= redact(given, _KWARGS)  # `save_pretrained` writes them.
     return tokenizer
 
 

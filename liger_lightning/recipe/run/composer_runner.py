@@ -15,6 +15,7 @@ from ..._compat.composer import UnwaitingTrainer, drop_exit_hook, unwaiting_devi
 from ..._compat.host_copies import send_batch
 from ..data.feed import Batch, split_batch
 from .batches import Batches
+from .loggers import without_recorded_secrets
 from .session import Session
 
 # Composer's own counters, which restart on a resume, and what the session records by other names.
@@ -102,7 +103,7 @@ def _data_spec(batches: Batches, split: Callable[[Batch, int], list[Batch]] = sp
 
 
 def _loggers(session: Session) -> list[LoggerDestination]:
-    asked, loggers = session.plan.recipe.loggers, [_Recorder(session)]
+    asked, loggers = without_recorded_secrets(session.plan.recipe.loggers), [_Recorder(session)]
     if asked.tensorboard:
         folder = asked.tensorboard.log_dir or str(session.folder.path / "tensorboard")
         loggers.append(composer.loggers.TensorboardLogger(folder))

@@ -16,6 +16,7 @@ from ..._compat.host_copies import send_batch
 from ..._compat.lightning import set_steps_done
 from ..data.feed import Batch
 from .batches import Batches
+from .loggers import without_recorded_secrets
 from .session import Session
 
 _PRECISIONS = {"amp_bf16": "bf16-mixed", "amp_fp16": "16-mixed", "fp32": "32-true"}
@@ -119,7 +120,7 @@ class _Driver(Callback):
 
 
 def _loggers(session: Session) -> list[loggers.Logger]:
-    asked, name = session.plan.recipe.loggers, str(session.plan.recipe.run_name)
+    asked, name = without_recorded_secrets(session.plan.recipe.loggers), str(session.plan.recipe.run_name)
     made = [_Recorder(session)]
     if asked.tensorboard:
         folder = asked.tensorboard.log_dir or session.folder.path / "tensorboard"

@@ -1,8 +1,10 @@
 """Where a run starts: fresh, from `load_path`, or from its own last checkpoint."""
 
+import re
 from pathlib import Path
 from typing import Any
 
+from ..config.stored import resolved
 from ..data import resuming
 from ..errors import RecipeError
 from ..model.blueprint import Blueprint
@@ -11,7 +13,6 @@ from ..plan import Plan
 from ..ranks import Ranks
 from ..storage.checkpoints import refuse_damaged
 from ..storage.reading import read_checkpoint
-from ..storage.run_folder import resolved
 
 # A run continued under `load_path` may change its rates, but not what it has seen.
 _MAY_CHANGE_ON_LOAD = ("optimizer", "scheduler", "model")
@@ -60,7 +61,7 @@ def read_progress(plan: Plan, own_checkpoint: Path | None) -> dict[str, Any] | N
         if plan.ranks.is_main:
             print(resuming.NOTICE, flush=True)
     for key, value in current.items():
-        if state["signature"][key] != value and (own_checkpoint or key not in _MAY_CHANGE_ON_LOAD):
+        if not _agrees(state["signature"][key], value) and (own_checkpoint or key not in _MAY_CHANGE_ON_LOAD):
             also = {"train_loader": " or other data", "objective": " or other starting weights"}.get(key, "")
             raise RecipeError(
                 f"{path} was written with another `{key}`{also}. "
@@ -72,6 +73,17 @@ def read_progress(plan: Plan, own_checkpoint: Path | None) -> dict[str, Any] | N
             f"{path} is at step {state['step']}, past the end of this run. Raise `max_duration`."
         )
     return state | {"is_own": own_checkpoint is not None}
+
+
+def _agrees(stored: object, current: object) -> bool:
+    """Whether two settings are equal. Early releases stored `***` for a name that looked like a token."""
+    if isinstance(stored, dict) and isinstance(current, dict):
+        return stored.keys() == current.keys() and all(_agrees(stored[key], current[key]) for key in stored)
+    if isinstance(stored, list) and isinstance(current, list):
+        return len(stored) == len(current) and all(map(_agrees, stored, current))
+    if isinstance(stored, str) and isinstance(current, str):
+        return bool(re.fullmatch(".+".join(map(re.escape, stored.split("***"))), current))
+    return stored == current
 
 
 def read_own(path: Path, ranks: Ranks, trusted: bool = False) -> dict[str, Any]:

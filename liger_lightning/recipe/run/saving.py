@@ -11,7 +11,7 @@ import torch
 from ..config.schedule import Interval
 from ..errors import RecipeError
 from ..model.placed import Placed
-from ..storage.atomic import discard
+from ..storage.checkpoints import delete_checkpoint, read_header
 from ..storage.pieces import Piece, whole
 from ..storage.run_folder import RunFolder
 
@@ -35,6 +35,7 @@ class Saving:
         self.losses: dict[int, float] = {}  # Of each evaluation so far, by step.
         self._latest: tuple[int, Path] | None = None
         self._is_temporary = False
+        self._only_as_best: dict[Path, bool | None] = {}  # None stands for a file that is not this run's.
 
     def restore(self, progress: dict[str, Any]) -> None:
         if progress["is_own"]:
@@ -57,11 +58,12 @@ class Saving:
         is_best = step in self.losses and step == min(self.losses, key=self.losses.__getitem__)
         is_due = policy.interval.is_due(step) or (ends_early and policy.interval.steps)
         if is_due or (is_best and policy.saves_each_best):
-            self.save(step)
+            self.save(step, only_as_best=not is_due)
 
-    def save(self, step: int) -> Path:
+    def save(self, step: int, only_as_best: bool = False) -> Path:
+        """Saves the step, unless it is saved. One that is saved `only_as_best` gives way to a better."""
         if not (self._latest and self._latest[0] == step):
-            self._write(step)
+            self._write(step, only_as_best=only_as_best)
             self._ranks.on_main(lambda: self._prune(step))
         assert self._latest
         return self._latest[1]
@@ -76,23 +78,35 @@ class Saving:
         yield path
         if self._is_temporary:
             self._latest = None
-            self._ranks.on_main(lambda: discard(path))
+            self._ranks.on_main(lambda: delete_checkpoint(path))
 
     def _prune(self, step: int) -> None:
-        policy, best = self._policy, self._checkpoints.best(self.losses)
-        for at, path in self._checkpoints.by_step().items() if policy.saves_each_best else ():
-            if at not in (step, best) and not policy.interval.is_due(at) and at in self.losses:
-                discard(path)
-        self._checkpoints.prune(policy.keep, best)
+        """Deletes this run's checkpoints that were once the best, and those past the number to keep."""
+        found, keep = self._checkpoints.by_step(), self._policy.keep
+        for path in set(found.values()) - self._only_as_best.keys():
+            header = read_header(path)
+            is_own = header and not path.is_symlink() and self._folder.wrote(header)
+            self._only_as_best[path] = header.get("only_as_best", False) if header and is_own else None
+        own = {at: path for at, path in found.items() if self._only_as_best[path] is not None}
+        spared = (step, self._checkpoints.best(self.losses))
+        wanted = [at for at, path in own.items() if at in spared or not self._only_as_best[path]]
+        for at in own.keys() - {*(wanted[-keep:] if keep > 0 else wanted), *spared}:
+            delete_checkpoint(own[at])
 
-    def _write(self, step: int, is_temporary: bool = False, weights_only: bool = False) -> None:
+    def _write(
+        self, step: int, is_temporary: bool = False, weights_only: bool = False, only_as_best: bool = False
+    ) -> None:
         trainee, ranks, placement = self._trainee, self._ranks, self._trainee.placement
         if not trainee.is_finite():
             raise RecipeError(
                 f"the weights are not finite after step {step}, so they were not saved. Lower `optimizer.lr`."
             )
         ranks.on_main(self._folder.sync_logs)
-        state = self._describe() | {"weights_only": weights_only}
+        state = self._describe() | {
+            "run_id": self._folder.run_id,
+            "weights_only": weights_only,
+            "only_as_best": only_as_best,
+        }
         moments = {} if weights_only else self._moments()
         self._is_temporary = is_temporary
         if placement.saves_shards or (placement.is_sharded and self._is_temporary):

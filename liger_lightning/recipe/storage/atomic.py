@@ -1,6 +1,7 @@
 """Writes that either happen whole or not at all."""
 
 import contextlib
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -30,6 +31,12 @@ def discard(path: Path) -> None:
     remove(doomed)
     if os.path.lexists(path):
         remove(path.rename(doomed))
+
+
+def set_aside(path: Path) -> Path:
+    """Renames `path` to the first free one of `NAME.kept`, `NAME.kept2` and so on, and returns that."""
+    names = (f"{path.name}.kept{number if number > 1 else ''}" for number in itertools.count(1))
+    return path.rename(next(x for x in map(path.with_name, names) if not os.path.lexists(x)))
 
 
 def commit(partial: Path, path: Path) -> None:

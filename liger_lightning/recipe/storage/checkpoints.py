@@ -12,11 +12,12 @@ from ..config.values import SHARDS_INDEX
 from ..errors import RecipeError, first_line
 from ..ranks import Ranks
 from . import shards
-from .atomic import PARTIAL, atomically, commit, discard, remove
+from .atomic import PARTIAL, atomically, commit, discard, remove, set_aside
 from .pieces import Piece
-from .reading import FILE_FORMAT_VERSION, checksum, find_damage
+from .reading import FILE_FORMAT_VERSION, checksum, find_damage, read_checkpoint
 
 _NAME = re.compile(r"ba(\d+)\.(pt|shards)")
+_ABANDONED = re.compile(rf"{_NAME.pattern}(\.old)?{re.escape(PARTIAL)}")
 
 
 class Checkpoints:
@@ -64,16 +65,10 @@ class Checkpoints:
         ranks.on_main(lambda: finish(sums))
         return path
 
-    def prune(self, keep: int, spared: int | None) -> None:
-        """Leaves the latest `keep`, or all for -1, and the one at the step `spared`."""
-        for step, path in list(self.by_step().items())[:-keep] if keep > 0 else ():
-            if step != spared:
-                discard(path)
-
     def _prepare(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         for abandoned in self.folder.glob(f"ba*{PARTIAL}"):
-            if _NAME.match(abandoned.name):
+            if _ABANDONED.fullmatch(abandoned.name):
                 remove(abandoned)
 
     @contextlib.contextmanager
@@ -91,6 +86,31 @@ class Checkpoints:
                 f"{path} could not be written ({cause}). {kept}. "
                 "Free some space, then rerun with autoresume=true."
             ) from None
+
+
+def read_header(path: Path) -> dict[str, Any] | None:
+    """What a checkpoint says of its run, or None if no recipe wrote it or it cannot be read."""
+    try:
+        state = read_checkpoint(path / SHARDS_INDEX if path.is_dir() else path, trusted=False)
+    except RecipeError:
+        return None
+    tensors = ("weights", "optimizer")
+    return {key: x for key, x in state.items() if key not in tensors} if "signature" in state else None
+
+
+def delete_checkpoint(path: Path) -> None:
+    """Deletes a checkpoint. Files that were put among its shards stay, in a folder named `NAME.kept`."""
+    if not path.is_dir() or path.is_symlink():
+        discard(path)
+        return
+    index = read_header(path) or {}
+    own = {SHARDS_INDEX, *index.get("checksums", ()), *(f"rank{n}.pt" for n in range(index.get("shards", 0)))}
+    if {file.name for file in path.iterdir()} <= own:
+        discard(path)
+        return
+    for file in list(set_aside(path).iterdir()):
+        if file.name in own:
+            file.unlink()
 
 
 def _write(path: Path, state: dict[str, Any]) -> None:

@@ -1,37 +1,35 @@
 """The run folder: who may write to it, and its files."""
 
-import dataclasses
 import json
 import math
 import os
+import re
 import secrets
 import time
 from pathlib import Path
 from typing import Any
 
 import filelock
-import yaml
 
-from ..config.redaction import redact
 from ..config.schema import Recipe
+from ..config.stored import HEADER, resolved, stored_text
 from ..errors import RecipeError
-from .atomic import atomically, discard, sync
-from .checkpoints import Checkpoints
+from .atomic import atomically, set_aside, sync
+from .checkpoints import Checkpoints, delete_checkpoint, read_header
+from .ownership import own_files, remove_own, writer_of
 
 FORMAT_VERSION = 1
-_HEADER = "# Resolved by liger-lightning. Tokens and keys are left out.\n"
 _LOGS = ("metrics.jsonl", "findings.jsonl")
 SAMPLES = "samples.jsonl"
-_OUTPUTS = (*_LOGS, SAMPLES, "rewrite.json", "hf", "recipe.yaml")
+_REWRITE = "rewrite.json"
+_IDENTITY = ".run.json"
+_RECORD_START = b'{"format_version": '
+_EXPORT_IN_RUN = re.compile(r"hf(-ba\d+)?(\.rejected)?|snapshot")
+_EXPORT_OF_STEP = re.compile(r"ba\d+(\.rejected)?")
 
 
 def fresh_name(recipe_path: Path) -> str:
     return f"{recipe_path.stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-
-
-def resolved(recipe: Recipe) -> dict[str, Any]:
-    values = dataclasses.asdict(recipe, dict_factory=lambda items: {k: v for k, v in items if v is not None})
-    return redact(values)
 
 
 def evaluation_losses(metrics: list[dict[str, Any]]) -> dict[int, float]:
@@ -61,18 +59,51 @@ class RunFolder:
         return self.exports / f"ba{step}"
 
     def link_final_export(self, export: Path) -> None:
-        discard(self.final_export)
+        _remove_export(self.final_export)
+        if self.final_export.exists():
+            set_aside(self.final_export)
         self.final_export.symlink_to(os.path.relpath(export.resolve(), self.path.resolve()))
+
+    @property
+    def run_id(self) -> str | None:
+        """What tells this run's checkpoints and exports from another's. Early releases stored none."""
+        return self._identity().get("run_id")
+
+    def _identity(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.path / _IDENTITY).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def wrote(self, checkpoint: dict[str, Any]) -> bool:
+        """Whether this run wrote a checkpoint. Where one of them has no id, their settings must agree."""
+        if checkpoint.get("run_id") and (run_id := self.run_id):
+            return checkpoint["run_id"] == run_id
+        recipe, keys = resolved(self._recipe), ("seed", "global_train_batch_size", "optimizer", "scheduler")
+        return all(checkpoint["signature"][key] == recipe[key] for key in keys)
+
+    def refuse_foreign(self, checkpoint: dict[str, Any]) -> None:
+        """Raises if another run wrote the checkpoint, as happens when two runs share a `save_folder`."""
+        if not self.wrote(checkpoint):
+            raise RecipeError(
+                f"{checkpoint['path']} was written by another run than the one in {self.path}. Name that "
+                "run's folder, or if this run's checkpoints have moved, add save_folder=FOLDER."
+            )
 
     def find_start(self) -> Path | None:
         """The checkpoint to resume from, if any. Refuses a folder that this run may not write to."""
-        recipe, stored = self._recipe, self.path / "recipe.yaml"
-        present = [name for name in _OUTPUTS if (self.path / name).exists()]
-        if present and not (stored.is_file() and stored.read_bytes().startswith(_HEADER.encode())):
-            raise RecipeError(f"{self.path / present[0]} was not written by a run. Choose another `run_dir`.")
+        recipe = self._recipe
+        present = [
+            name for name in (*self._logs, _REWRITE, "hf", "recipe.yaml") if (self.path / name).exists()
+        ]
+        for name in present:
+            if not (
+                self._holds_a_run() and (name in ("hf", "recipe.yaml") or _is_record_file(self.path / name))
+            ):
+                raise RecipeError(f"{self.path / name} was not written by a run. Choose another `run_dir`.")
         latest = self.checkpoints.latest()
         self._refuse_replacing(latest if recipe.autoresume else None)
-        if recipe.autoresume and (latest or "hf" not in present):
+        if recipe.autoresume and (latest or not own_files(self.final_export.resolve())):
             return latest
         if recipe.autoresume:
             raise RecipeError(
@@ -84,7 +115,25 @@ class RunFolder:
                 "`run_name` or folder, continue it with autoresume=true, "
                 "or replace it with save_overwrite=true."
             )
+        for path in self.checkpoints.by_step().values():
+            if path.is_symlink() or not read_header(path):
+                raise RecipeError(
+                    f"{path} was not written by a run, or is damaged. Move it, or change `save_folder`."
+                )
         return None
+
+    def _holds_a_run(self) -> bool:
+        stored = self.path / "recipe.yaml"
+        return stored.is_file() and stored.read_bytes().startswith(HEADER.strip().encode())
+
+    def _earlier_exports(self) -> list[Path]:
+        """The exports of the run that this folder holds. Outside it, they may lie among another run's."""
+        if not self._holds_a_run():
+            return []
+        found = _matching(self.path, _EXPORT_IN_RUN) + _matching(self.path / "huggingface", _EXPORT_OF_STEP)
+        if (elsewhere := self._identity().get("exports")) and (run_id := self.run_id):
+            found += [x for x in _matching(Path(elsewhere), _EXPORT_OF_STEP) if writer_of(x) == run_id]
+        return found + [x for x in _matching(self.exports, _EXPORT_OF_STEP) if writer_of(x) is None]
 
     def _refuse_replacing(self, start: Path | None) -> None:
         """What this run reads, or another run's exports."""
@@ -99,7 +148,9 @@ class RunFolder:
                 f"{exports[0]} is an earlier run's export. Choose another folder, or replace it with "
                 "callbacks.hf_checkpointer.overwrite=true."
             )
-        doomed = [self.final_export, *exports, *(() if start else self.checkpoints.by_step().values())]
+        doomed = [self.final_export, *exports]
+        if start is None:
+            doomed += [*self.checkpoints.by_step().values(), *self._earlier_exports()]
         sources = recipe.load_path, recipe.model.pretrained_model_name_or_path, recipe.tokenizer.name
         for source in filter(None, (*sources, (recipe.objective or {}).get("teacher"))):
             if any(Path(str(source)).resolve().is_relative_to(path.resolve()) for path in doomed):
@@ -125,15 +176,24 @@ class RunFolder:
         if self.find_start() != start:
             raise RecipeError(f"another run has just written to {self.path}. Start this one again.")
         if start is None:
-            for path in [*self.checkpoints.by_step().values(), *(self.path / name for name in _OUTPUTS)]:
-                discard(path)
-        # `${` would be read as a reference when the file is run again.
-        text = yaml.safe_dump(resolved(self._recipe), sort_keys=False, allow_unicode=True).replace(
-            "${", r"\${"
-        )
-        self._write("recipe.yaml", _HEADER + text)
+            self._clear()
+        # A run that goes on in a fresh folder, from its `save_folder`, is still the run that saved there.
+        run_id = start and ((read_header(start) or {}).get("run_id") or self.run_id)
+        identity = {"run_id": run_id or secrets.token_hex(8), "exports": self.exports and str(self.exports)}
+        self._write(_IDENTITY, _to_json(identity) + "\n")
+        self._write("recipe.yaml", stored_text(self._recipe))
         for name in self._logs:
             self._write(name, "".join(json.dumps(record) + "\n" for record in self.records(name, step)))
+
+    def _clear(self) -> None:
+        """Removes what an earlier run wrote, and nothing else."""
+        for path in self.checkpoints.by_step().values():
+            delete_checkpoint(path)
+        for path in self._earlier_exports():
+            _remove_export(path)
+        for name in (*_LOGS, SAMPLES, _REWRITE):
+            if _is_record_file(self.path / name):
+                (self.path / name).unlink()
 
     def close(self) -> None:
         while self._locks:
@@ -165,11 +225,31 @@ class RunFolder:
         record: dict[str, Any] = {"backend": None, "fused": {}, "skipped": [], "ran": {}}
         if report is not None:
             record = {name: getattr(report, name) for name in record} | {"first_step": report._first_step}
-        self._write("rewrite.json", _to_json(record) + "\n")
+        self._write(_REWRITE, _to_json(record) + "\n")
 
     def sync_logs(self) -> None:
         for name in self._logs:
             sync(self.path / name)
+
+
+def _is_record_file(path: Path) -> bool:
+    """Whether a file starts as those that a run logs to. It may be empty, or torn by a kill."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _RECORD_START.startswith(file.read(len(_RECORD_START)))
+
+
+def _matching(folder: Path | None, pattern: re.Pattern[str]) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if pattern.fullmatch(path.name)) if folder else []
+
+
+def _remove_export(path: Path) -> None:
+    """Removes an export's own files, or the link that a run made to its last export."""
+    if not path.is_symlink():
+        remove_own(path)
+    elif path.readlink().match("huggingface/ba*"):
+        path.unlink()
 
 
 def _to_json(record: dict[str, Any]) -> str:
