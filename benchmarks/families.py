@@ -23,7 +23,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import liger_lightning
-from liger_lightning.rewrite.trainers import Session
+from liger_lightning.rewrite.trainers import TrainerRewrite
 
 from .processes import Result, Workers
 from .reporting import load_results, publish, save_results, table
@@ -115,7 +115,7 @@ def compare(family: str) -> Result:
         return {"unbuilt": f"{type(error).__name__}: {error!s:.80}"}
     report = liger_lightning.apply(fused)
     results = [_results(fused, True), _results(fused, False)]
-    session = Session(shipped, liger_lightning.Options(), torch.device("cpu"))
+    session = TrainerRewrite(shipped, liger_lightning.Options(), torch.device("cpu"))
     results.append(_results(shipped, False))
     packing = _packing_distance(fused.eval(), reference.eval())
     distances = [*map(_distance, results, expected), *([] if packing is None else [packing])]
@@ -129,12 +129,12 @@ def compare(family: str) -> Result:
         "distances": distances,
         "parts": sorted(parts),
         "ran_as_shipped": session.report.ran,
-        "layers": session.ledger.layers,
-        "slow": list(session.ledger.causes),
+        "layers": session.stats.layers,
+        "slow": list(session.stats.causes),
         "packs": packing is not None,
         "decoder_only": is_decoder_only(family),
         "has_experts": any("expert" in name for name, _ in fused.named_parameters()),
-        "report": f"{report}\n{session.ledger.line()}",
+        "report": f"{report}\n{session.stats.line()}",
     }
 
 

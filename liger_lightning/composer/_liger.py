@@ -12,13 +12,13 @@ from composer.utils import dist
 from .. import distributed
 from .._compat.wrappers import uncompiled
 from ..rewrite.core.options import Options, takes_options
-from ..rewrite.trainers import Session, SessionOwner
+from ..rewrite.trainers import LigerBase, TrainerRewrite
 from . import _metrics, _own_loss, _sharding
 
 _STATE_FORMAT = 1
 
 
-class Liger(SessionOwner, Algorithm):
+class Liger(LigerBase, Algorithm):
     """Rewrites the Hugging Face models in a ComposerModel onto fused kernels.
 
     Takes the keywords of `liger_lightning.Options`. `report` says what was fused, once the Trainer exists.
@@ -46,14 +46,14 @@ class Liger(SessionOwner, Algorithm):
 
     def match(self, event: Event, state: State) -> bool:
         if event == Event.BATCH_END:
-            return self._session is not None and not self._session.checked
+            return self._applied is not None and not self._applied.checked
         return event in (Event.INIT, Event.FIT_START, Event.EVAL_STANDALONE_START)
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         is_rank_zero = dist.get_global_rank() == 0
         if event == Event.BATCH_END:
-            assert self._session is not None
-            self._session.after_step(is_rank_zero)
+            assert self._applied is not None
+            self._applied.after_step(is_rank_zero)
             return
         if event == Event.INIT:
             _sharding.prepare(state)
@@ -61,12 +61,12 @@ class Liger(SessionOwner, Algorithm):
         # A later algorithm may have swapped modules since INIT.
         model = uncompiled(state.model)
         model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-        if event == Event.INIT or self._session is None or not self._session.holds(model):
-            self._session = self._rewrite(model, state)
+        if event == Event.INIT or self._applied is None or not self._applied.holds(model):
+            self._applied = self._rewrite(model, state)
         if event != Event.INIT and is_rank_zero:
-            self._session.announce()
+            self._applied.announce()
 
-    def _rewrite(self, model: Any, state: State) -> Session:
+    def _rewrite(self, model: Any, state: State) -> TrainerRewrite:
         options = self._options
         fuses_loss = options.loss and not options.keep_logits
         in_training, in_evaluation = (
@@ -79,7 +79,7 @@ class Liger(SessionOwner, Algorithm):
                 )
             options = replace(options, keep_logits=True)
         device = torch.device("cuda" if state.device.name == "gpu" else "cpu")
-        session = Session(model, options, device)
+        session = TrainerRewrite(model, options, device)
         for names, when in ((in_training, "training"), (in_evaluation, "evaluation")):
             session.report.notes += [f"{name} needs real logits, so {when} builds them." for name in names]
         if isinstance(model, HuggingFaceModel):

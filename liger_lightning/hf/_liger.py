@@ -11,7 +11,7 @@ from ..rewrite.core.calls import Arguments
 from ..rewrite.core.patch import rewrite_of
 from ..rewrite.runtime.backbone import FusedBackbone
 from ..rewrite.runtime.model import FusedModel
-from ..rewrite.trainers import Session, SessionOwner
+from ..rewrite.trainers import LigerBase, TrainerRewrite
 
 
 def _lay_out_for_trl(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -20,26 +20,26 @@ def _lay_out_for_trl(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     fused = rewrite_of(base)
     if args or not (kwargs.get("fused_lm_head") and isinstance(fused, FusedModel)):
         return
-    fused.ledger.loss_is_the_trainers = True
+    fused.stats.loss_is_the_trainers = True
     backbone = rewrite_of(base.get_submodule(fused.backbone_path)) if fused.backbone_path else None
     # Prompt learning adds tokens after this hook.
     adds_tokens = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
     if isinstance(backbone, FusedBackbone) and not adds_tokens:
         targets = kwargs.get("shift_labels")
         targets = F.pad(kwargs["labels"][:, 1:], (0, 1), value=-100) if targets is None else targets
-        backbone.announced = fused.intent(base, Arguments(kwargs), targets)
+        backbone.announced = fused.caller(base, Arguments(kwargs), targets)
 
 
-class Liger(SessionOwner, TrainerCallback):
+class Liger(LigerBase, TrainerCallback):
     """Rewrites the Trainer's model onto fused kernels.
 
     Takes the keywords of `liger_lightning.Options`. `report` says what was fused, once the Trainer exists.
     """
 
-    def _start(self, args: Any, state: Any, model: Any) -> Session:
+    def _start(self, args: Any, state: Any, model: Any) -> TrainerRewrite:
         if "trl" in sys.modules and not any(_lay_out_for_trl in hooks.values() for hooks in hooks_of(model)):
             model.register_forward_pre_hook(_lay_out_for_trl, with_kwargs=True)
-        return self._session_for(model, args.device, state.is_world_process_zero)
+        return self._rewrite_for(model, args.device, state.is_world_process_zero)
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         # Later, accelerate wraps the forward for mixed precision, and `evaluate` has no hook before it runs.
@@ -49,5 +49,5 @@ class Liger(SessionOwner, TrainerCallback):
         self._start(args, state, model)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        assert self._session is not None
-        self._session.after_step(state.is_world_process_zero)
+        assert self._applied is not None
+        self._applied.after_step(state.is_world_process_zero)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import distributed
 from .._compat.lightning import ddp_options
-from ..rewrite.trainers import SessionOwner
+from ..rewrite.trainers import LigerBase
 from ._namespace import Callback
 
 _USERS_CHOICE = {"find_unused_parameters", "static_graph"}
@@ -20,7 +20,7 @@ def _configure_ddp(strategy: Any, options: dict[str, Any]) -> None:
     strategy.configure_ddp()
 
 
-class Liger(SessionOwner, Callback):
+class Liger(LigerBase, Callback):
     """Rewrites the Hugging Face models in a LightningModule onto fused kernels.
 
     Takes the keywords of `liger_lightning.Options`. `report` says what was fused, once a run has started.
@@ -28,7 +28,7 @@ class Liger(SessionOwner, Callback):
 
     def _start(self, trainer: Any, module: Any) -> None:
         """No hook lies between `configure_model` and the strategy's wrap, so this meets a wrapped model."""
-        self._session_for(module, trainer.strategy.root_device, trainer.is_global_zero)
+        self._rewrite_for(module, trainer.strategy.root_device, trainer.is_global_zero)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         strategy = trainer.strategy
@@ -50,8 +50,8 @@ class Liger(SessionOwner, Callback):
         self._start(trainer, pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        assert self._session is not None
-        if trainer.is_global_zero and self._session.trains_in_eval_mode():
+        assert self._applied is not None
+        if trainer.is_global_zero and self._applied.trains_in_eval_mode():
             warnings.warn(
                 "liger_lightning: a model is being trained in eval mode, as from_pretrained leaves it, and "
                 "Lightning does not change that. It is fused all the same, but its dropout and gradient "
@@ -60,5 +60,5 @@ class Liger(SessionOwner, Callback):
             )
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        assert self._session is not None
-        self._session.after_step(trainer.is_global_zero)
+        assert self._applied is not None
+        self._applied.after_step(trainer.is_global_zero)

@@ -14,7 +14,7 @@ from ..ops._backend import resolve
 from .core import hub_kernels, patch
 from .core.options import Options, parse
 from .core.report import Report
-from .core.stats import Ledger
+from .core.stats import Stats
 from .discovery.backbone import path_to_layers, takes_a_batch
 from .modules.head import deferral, embedding
 from .modules.leaf import require_unpatched, rewrite_leaves
@@ -57,14 +57,14 @@ def _checked(model: Any) -> nn.Module:
     return model
 
 
-def rewrite(model: nn.Module, options: Options) -> Ledger:
+def rewrite(model: nn.Module, options: Options) -> Stats:
     found = ((module, patch.patch_of(module)) for module in _checked(model).modules())
     before = [(module, earlier.rewrite, earlier.options) for module, earlier in found if earlier]
     try:
-        ledger = rewrite_quietly(model, options)
-        if options.strict and ledger.report.skipped:
+        stats = rewrite_quietly(model, options)
+        if options.strict and stats.report.skipped:
             raise RuntimeError(
-                f"strict=True, and not all was fused. Turn those rewrites off, or strict.\n{ledger.report}"
+                f"strict=True, and not all was fused. Turn those rewrites off, or strict.\n{stats.report}"
             )
     except BaseException:
         _remove_patches(model)
@@ -73,19 +73,19 @@ def rewrite(model: nn.Module, options: Options) -> Ledger:
         if not before:
             hub_kernels.turn_back_on(model)
         raise
-    for _, reason in ledger.report.skipped:
+    for _, reason in stats.report.skipped:
         if reason.startswith("recompute="):  # Memory that the caller counts on is not saved.
             warnings.warn(f"liger_lightning: {reason}", stacklevel=3)
-    return ledger
+    return stats
 
 
-def rewrite_quietly(model: nn.Module, options: Options) -> Ledger:
-    ledger = Ledger(options, Report(backend=expected_backend(model, options.backend)))
+def rewrite_quietly(model: nn.Module, options: Options) -> Stats:
+    stats = Stats(options, Report(backend=expected_backend(model, options.backend)))
     _remove_patches(model)
     if hub_kernels.turn_off(model):
-        ledger.report.notes.append("transformers' use_kernels is off, since its kernels would replace ours.")
-    _Rewriter(model, ledger).run()
-    return ledger
+        stats.report.notes.append("transformers' use_kernels is off, since its kernels would replace ours.")
+    _Rewriter(model, stats).run()
+    return stats
 
 
 def expected_backend(model: nn.Module, backend: str) -> str:
@@ -99,14 +99,14 @@ def expected_backend(model: nn.Module, backend: str) -> str:
 
 
 class _Rewriter:
-    def __init__(self, model: nn.Module, ledger: Ledger) -> None:
-        self.model, self.ledger, self.options, self.report = model, ledger, ledger.options, ledger.report
+    def __init__(self, model: nn.Module, stats: Stats) -> None:
+        self.model, self.stats, self.options, self.report = model, stats, stats.options, stats.report
         self.paths = {module: path for path, module in model.named_modules() if unwrapped(module) is module}
         self.fused: Counter[str] = Counter()
         self.met: set[str] = set()
 
     def run(self) -> None:
-        for kind, path, reason in rewrite_leaves(self.model, self.ledger):
+        for kind, path, reason in rewrite_leaves(self.model, self.stats):
             with self._attempt(kind, path):
                 self._count(kind, reason)
         backbones = self._backbones() if self.options.unpad or self.options._fuses_blocks else []
@@ -119,7 +119,7 @@ class _Rewriter:
                 with self._attempt("loss", path):
                     self._language_model(path, module, below)
             elif len(below) == 1 and not patch.foreign_patch(module):
-                patch.install(module, language_model.FusedWrapper(self.ledger), self.options)
+                patch.install(module, language_model.FusedWrapper(self.stats), self.options)
         for backbone in backbones:
             with self._attempt("unpad and block", self.paths[backbone]):
                 self._backbone(backbone)
@@ -134,7 +134,7 @@ class _Rewriter:
             self.report.notes.append("rope: no rotary embedding was found.")
         self.report.fused = {name: count for name, count in self.fused.items() if count}
         if self.options.fp8:
-            report_fp8(self.ledger, self.paths)
+            report_fp8(self.stats, self.paths)
 
     @contextmanager
     def _attempt(self, name: str, path: str) -> Iterator[None]:
@@ -180,16 +180,16 @@ class _Rewriter:
             self.report.skipped.append((path, reason))
         if fuses_loss or backbones or options.verify:
             below = plain_name(backbones[0]) if len(backbones) == 1 else None
-            patch.install(model, language_model.FusedModel(model, self.ledger, below, fuses_loss), options)
+            patch.install(model, language_model.FusedModel(model, self.stats, below, fuses_loss), options)
 
     def _backbone(self, backbone: nn.Module) -> None:
         require_unpatched(backbone)
-        fused = FusedBackbone(backbone, self.ledger)
+        fused = FusedBackbone(backbone, self.stats)
         patch.install(backbone, fused, self.options)
         if fused.plan is None:
             raise Declined(fused.declined)
         self.fused["unpad"] += bool(self.options.unpad)
-        self.ledger.layers += len(fused.plan.layers)
+        self.stats.layers += len(fused.plan.layers)
         self.report.notes += [_PACKING] * (_PACKING not in self.report.notes)
         for layer, kind, reason in fused.counts(backbone) if self.options._fuses_blocks else ():
             with self._attempt("block", self.paths[layer]):

@@ -15,7 +15,7 @@ from .._compat.wrappers import unwrapped
 from ..ops._precision import matmul_dtype
 from .core.hooks import any_must_run
 from .core.patch import is_plain, suspended
-from .core.stats import Ledger
+from .core.stats import Stats
 from .modules.delta_rule import form as delta_rule
 
 # The relative error that is always allowed, by the bytes of the products' dtype. TF32 needs fp32's.
@@ -97,7 +97,7 @@ def _nudged(x: Any, dtype: torch.dtype, seed: int) -> Any:
 
 
 def compare(
-    ledger: Ledger,
+    stats: Stats,
     real: Tensor,
     modules: Sequence[nn.Module],
     ours: Callable[..., Any],
@@ -108,7 +108,7 @@ def compare(
     if not (inputs and is_plain(inputs[0])):
         return
     dtype, differentiates = matmul_dtype(inputs[0]), not _has_units_inside(modules)
-    with ledger.unaudited(), _aliased(modules if differentiates else ()) as aliases:
+    with stats.unaudited(), _aliased(modules if differentiates else ()) as aliases:
         weights = aliases if differentiates else None
         got = _results(ours, real, inputs, weights)
         with suspended(*modules):

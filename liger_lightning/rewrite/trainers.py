@@ -21,16 +21,16 @@ def _rewritten(model: nn.Module) -> list[tuple[nn.Module, Any]]:
     """Each module, and the ledger of its rewrite if that has one."""
     # Wrappers are left out: a trainer may add them after the rewrite.
     modules = (module for module in model.modules() if unwrapped(module) is module)
-    return [(module, getattr(rewrite_of(module), "ledger", None)) for module in modules]
+    return [(module, getattr(rewrite_of(module), "stats", None)) for module in modules]
 
 
-class Session:
+class TrainerRewrite:
     """One model, rewritten for one trainer."""
 
     def __init__(self, model: nn.Module, options: Options, device: torch.device) -> None:
         backend = resolve(options.backend, device)
-        self.ledger = rewrite(model, options)
-        self.report: Report = self.ledger.report
+        self.stats = rewrite(model, options)
+        self.report: Report = self.stats.report
         self.report.backend = backend
         self.printed: list[str] | None = None
         self.checked = False
@@ -64,19 +64,19 @@ class Session:
 
     def after_step(self, is_rank_zero: bool) -> None:
         if self.checked:
-            if is_rank_zero and self.ledger.graphs not in (self.printed or ()):  # "auto" decides later.
+            if is_rank_zero and self.stats.graphs not in (self.printed or ()):  # "auto" decides later.
                 self.announce()
             return
-        self.checked, line = True, self.ledger.line()
+        self.checked, line = True, self.stats.line()
         self.report._first_step = line
         lacks_loss = "loss" in self.report.fused and not (
-            "loss" in self.report.ran or self.ledger.loss_is_the_trainers or self.ledger.is_blank
+            "loss" in self.report.ran or self.stats.loss_is_the_trainers or self.stats.is_blank
         )
-        if self.ledger.options.strict and (self.ledger.causes or lacks_loss):
+        if self.stats.options.strict and (self.stats.causes or lacks_loss):
             raise RuntimeError(f"strict=True, and not all that was fused has run. {line}")
         if is_rank_zero:
             if self.printed is not None:
-                self.printed.append(self.ledger.graphs)  # The line has it.
+                self.printed.append(self.stats.graphs)  # The line has it.
             self.announce()
             print(f"liger_lightning: {line}", flush=True)
         if is_rank_zero and lacks_loss:
@@ -88,22 +88,22 @@ class Session:
             )
 
 
-class SessionOwner:
+class LigerBase:
     """The base of each trainer's `Liger`."""
 
     @takes_options
     def __init__(self, **options: Any) -> None:
         self._options = parse(options)
-        self._session: Session | None = None
+        self._applied: TrainerRewrite | None = None
 
     @property
     def report(self) -> Report | None:
-        return None if self._session is None else self._session.report
+        return None if self._applied is None else self._applied.report
 
-    def _session_for(self, model: nn.Module, device: torch.device, is_rank_zero: bool) -> Session:
+    def _rewrite_for(self, model: nn.Module, device: torch.device, is_rank_zero: bool) -> TrainerRewrite:
         """Rewrites `model` and prints the report, unless it is as it was left."""
-        if self._session is None or not self._session.holds(model):
-            self._session = Session(model, self._options, device)
+        if self._applied is None or not self._applied.holds(model):
+            self._applied = TrainerRewrite(model, self._options, device)
             if is_rank_zero:
-                self._session.announce()
-        return self._session
+                self._applied.announce()
+        return self._applied

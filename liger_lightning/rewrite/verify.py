@@ -96,17 +96,17 @@ def _without_a_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 def verify(fused: FusedModel, model: nn.Module, arguments: dict[str, Any]) -> None:
     """Runs inside the model's first call, where a wrapper has already gathered its weights."""
-    tokens, ledger = arguments.get("input_ids"), fused.ledger
+    tokens, stats = arguments.get("input_ids"), fused.stats
     # Under inference mode nothing can be differentiated, so the parts wait for the next batch that can be.
     in_inference = torch.is_inference_mode_enabled()
     if in_inference and fused.loss_is_verified:
         fused.before_next_batch = verify
         return
     if tokens is None or tokens.ndim != 2 or not tokens.numel():
-        ledger.warn_once("verify was skipped, because the first batch has no input_ids.")
+        stats.warn_once("verify was skipped, because the first batch has no input_ids.")
         return
     if any(map(is_bound_to_a_batch, model.modules())):
-        ledger.warn_once("verify was skipped, because peft has bound the adapters to the rows of this batch.")
+        stats.warn_once("verify was skipped, because peft has bound the adapters to the rows of this batch.")
         return
     examples, packed = _examples(arguments)
     length = _longest_that_fits(model, tokens.device)
@@ -116,12 +116,12 @@ def verify(fused: FusedModel, model: nn.Module, arguments: dict[str, Any]) -> No
             [examples[0][:length], examples[1][: length - 1]], packed and fused.backbone_path is not None
         )
     )
-    with _without_a_trace(model, tokens.device), ledger.forward(counted=False), delta_rule.as_defined(model):
+    with _without_a_trace(model, tokens.device), stats.forward(counted=False), delta_rule.as_defined(model):
         try:
             with suspended(model):
                 output = original(model, **theirs, return_dict=True)
         except (TypeError, ValueError) as error:
-            ledger.warn_once(f"verify was skipped, because the model needs more than tokens ({error}).")
+            stats.warn_once(f"verify was skipped, because the model needs more than tokens ({error}).")
             return
         expected, size = (
             float(output.loss),
@@ -130,7 +130,7 @@ def verify(fused: FusedModel, model: nn.Module, arguments: dict[str, Any]) -> No
         del output
         try:
             # FP8's rounding would hide a small fault, so all else is first held to the usual tolerance.
-            with forced(ledger, False):
+            with forced(stats, False):
                 if not in_inference:
                     _compare_parts(fused, model, theirs, False)
                 loss = float(fused(model, **ours, return_dict=True).loss)
@@ -141,21 +141,21 @@ def verify(fused: FusedModel, model: nn.Module, arguments: dict[str, Any]) -> No
                 raise VerificationError(
                     f"The fused loss ({loss:.5f}) is not the original model's ({expected:.5f})"
                 )
-            if ledger.options.fp8 and not in_inference:
-                with forced(ledger, True):
+            if stats.options.fp8 and not in_inference:
+                with forced(stats, True):
                     _compare_parts(fused, model, theirs, True)
         except VerificationError as error:
             raise VerificationError(
                 f"{error} on examples of the first batch, so training stopped. Turn rewrites off one at a "
                 "time (block=False, unpad=False, loss=False, ...) to find the one at fault, and please "
-                f"report it.\n{ledger.report}"
+                f"report it.\n{stats.report}"
             ) from None
     fused.loss_is_verified, fused.before_next_batch = True, verify if in_inference else None
 
 
 def _compare_parts(fused: FusedModel, model: nn.Module, batch: dict[str, Tensor], in_fp8: bool) -> None:
-    fused.ledger.audit = partial(audit.compare, fused.ledger, batch["attention_mask"] != 0, in_fp8=in_fp8)
+    fused.stats.audit = partial(audit.compare, fused.stats, batch["attention_mask"] != 0, in_fp8=in_fp8)
     try:
         fused(model, **batch, return_dict=True)
     finally:
-        fused.ledger.audit = None
+        fused.stats.audit = None

@@ -36,7 +36,7 @@ def both(*parts):
 
 
 def keepers(model):
-    keeper = keeping._keepers.get(model.model.forward.rewrite.ledger)
+    keeper = keeping._keepers.get(model.model.forward.rewrite.stats)
     return [use.kept for use in keeper.uses.values() if use.kept] if keeper else []
 
 
@@ -89,8 +89,8 @@ def test_trained_weights_are_kept_within_a_step_that_accumulates(roomy):
         assert len(keepers(fused)) == expected
         optimizer.step()
     # From here on with the kernels, which alone can keep a cast.
-    ledger = fused.model.forward.rewrite.ledger
-    ledger.options = replace(ledger.options, backend="triton")
+    stats = fused.model.forward.rewrite.stats
+    stats.options = replace(stats.options, backend="triton")
     fused(**inputs)
     for weight in fused.parameters():
         weight.data.mul_(1.1)

@@ -7,7 +7,7 @@ import transformers
 from liger_lightning import Options
 from liger_lightning.block.fp8 import linear
 from liger_lightning.rewrite.runtime.fp8 import choice
-from liger_lightning.rewrite.trainers import Session
+from liger_lightning.rewrite.trainers import TrainerRewrite
 from liger_lightning.rewrite.verify import VerificationError
 from tests.accuracy import DEVICE
 from tests.fp8.reference import needs_fp8
@@ -47,7 +47,10 @@ def test_it_catches(fault, monkeypatch):
     settings = SIZES | {"hidden_size": 128, "head_dim": 32, "num_hidden_layers": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))
     model.to(DEVICE, torch.bfloat16 if DEVICE == "cuda" else torch.float32)
-    fused, inputs = Session(model, Options(fp8=True), torch.device(DEVICE)).models[model], batch((60, 30))
+    fused, inputs = (
+        TrainerRewrite(model, Options(fp8=True), torch.device(DEVICE)).models[model],
+        batch((60, 30)),
+    )
     with torch.no_grad():
         model.model(inputs["input_ids"], use_cache=False)
     if fault is None:

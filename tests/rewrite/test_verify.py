@@ -8,7 +8,7 @@ from liger_lightning import Options
 from liger_lightning.block.linear import Dense
 from liger_lightning.block.steps import KernelSteps, TorchSteps
 from liger_lightning.ops._self_attention import Heads
-from liger_lightning.rewrite.trainers import Session
+from liger_lightning.rewrite.trainers import TrainerRewrite
 from liger_lightning.rewrite.verify import VerificationError
 from tests.accuracy import DEVICE
 from tests.models import SIZES, assert_same, batch, loss_and_gradients, tiny
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error:liger_lightning")
 
 def verifying(model):
     """As a trainer leaves it: rewritten, with the check due at the next batch."""
-    session = Session(model, Options(), torch.device(DEVICE))
+    session = TrainerRewrite(model, Options(), torch.device(DEVICE))
     return session.models[model]
 
 
@@ -85,7 +85,7 @@ def test_it_gives_way_to_adapters_that_are_bound_to_a_batch():
     model, inputs = with_lora(tiny(), task_type="CAUSAL_LM", alora_invocation_tokens=[5]), batch()
     inputs["input_ids"][:, 3] = 5
     expected = loss_and_gradients(model, inputs)
-    Session(model, Options(), torch.device(DEVICE))
+    TrainerRewrite(model, Options(), torch.device(DEVICE))
     with pytest.warns(UserWarning, match="verify was skipped|a hook watches them") as said:
         assert_same(loss_and_gradients(model, inputs), expected)
     assert any("verify was skipped" in str(warning.message) for warning in said)

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from liger_lightning import Options, apply
-from liger_lightning.rewrite.trainers import Session
+from liger_lightning.rewrite.trainers import TrainerRewrite
 from tests.accuracy import DEVICE
 from tests.models import SIZES, batch, tiny
 from tests.rewrite.test_block import blocks_run, with_lora
@@ -51,7 +51,7 @@ def with_reward_head():
 
 
 def first_step(model, loss_of, **options):
-    session = Session(model, Options(**options), torch.device(DEVICE))
+    session = TrainerRewrite(model, Options(**options), torch.device(DEVICE))
     loss_of(model, batch((12, 6, 9))).backward()
     session.after_step(True)
     return session.report._first_step

@@ -9,7 +9,7 @@ from torch import nn
 
 from ...losses import Outcome
 from ...rewrite.core.options import Options
-from ...rewrite.trainers import Session
+from ...rewrite.trainers import TrainerRewrite
 from ..batching import Batching
 from ..config.data import Dataset
 from ..config.parse import Notices, Section
@@ -63,7 +63,7 @@ class Stage:
             options = Options(**self.liger)
             options = replace(options, recompute="cheap", fp8=options.fp8 and rounds_alike)
             try:
-                Session(module, options, self.placement.ranks.device)
+                TrainerRewrite(module, options, self.placement.ranks.device)
             except RuntimeError as error:
                 raise RecipeError(f"`algorithms.liger`, on the frozen model: {error}") from None
         return module

@@ -15,7 +15,7 @@ Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
-class Survey:
+class BatchInfo:
     """Its arrays are (batch, length) booleans. NumPy reads them soonest, while the device idles."""
 
     real: Flags
@@ -62,7 +62,7 @@ def _first_of_each_row(real: Flags) -> Flags:
     return first & real
 
 
-class PendingSurvey:
+class PendingBatchInfo:
     """The device answers in its own time, and the host waits only when it needs the `result`.
 
     Python that runs until then, such as a wrapper's that builds masks, overlaps the device's earlier work.
@@ -92,13 +92,13 @@ class PendingSurvey:
             self._answers = Readout(torch.stack([x.to(device) for x in questions.values()]))
 
     @cached_property
-    def result(self) -> Survey:
+    def result(self) -> BatchInfo:
         arrays = self._answers.tensor().numpy() if self._answers else ()
         answers = dict(zip(self._names, arrays, strict=True))
         has_mask, has_positions = "real" in answers, "zero" in answers
         nothing = np.zeros(self._shape, bool)
         real, scored = answers.get("real", ~nothing), answers.get("scored", nothing)
-        return Survey(
+        return BatchInfo(
             real=real,
             restarts=answers["zero"] & real & ~_first_of_each_row(real) if has_positions else nothing,
             targets=None if "bad" not in answers or answers["bad"].any() else int(np.count_nonzero(scored)),
@@ -113,5 +113,5 @@ def survey(
     positions: Tensor | None,
     targets: Tensor | None,
     classes: int,
-) -> Survey:
-    return PendingSurvey(shape, mask, positions, targets, classes).result
+) -> BatchInfo:
+    return PendingBatchInfo(shape, mask, positions, targets, classes).result

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .batch_info import PendingSurvey, Survey
+from .batch_info import BatchInfo, PendingBatchInfo
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 NO_LABELS = (
@@ -16,24 +16,24 @@ NO_LABELS = (
 
 
 @dataclass
-class Intent:
+class ForwardContext:
     model: nn.Module | None = None
     mask: Any = None
     positions: Any = None
     targets: Tensor | None = None
-    survey: PendingSurvey | None = None
+    survey: PendingBatchInfo | None = None
     labelled: bool = False
     padding_shows: str | None = NO_LABELS  # Why the values at pad positions may matter.
     reached: bool = False  # Whether a backbone has taken it.
 
     @property
-    def batch(self) -> Survey | None:
+    def batch(self) -> BatchInfo | None:
         """The first read waits for the device, so it should come late."""
         return None if self.survey is None else self.survey.result
 
 
 # It is read on the way into the backbone, and never by a layer.
-current_intent: ContextVar[Intent | None] = ContextVar("intent", default=None)
+current_forward: ContextVar[ForwardContext | None] = ContextVar("intent", default=None)
 
 
 def inputs_of(arguments: dict[str, Any]) -> Tensor | None:
@@ -54,9 +54,9 @@ def asks_for(module: nn.Module, arguments: dict[str, Any], name: str) -> Any:
     return getattr(getattr(module, "config", None), name, False) if value is None else value
 
 
-def survey_if_plain(
+def read_batch_if_plain(
     shape: Any, mask: Any, positions: Any, targets: Tensor | None, classes: int
-) -> PendingSurvey | None:
+) -> PendingBatchInfo | None:
     """None unless the mask and the positions have one value for each token."""
     if mask is not None and getattr(mask, "shape", None) != shape:
         return None
@@ -64,6 +64,6 @@ def survey_if_plain(
         positions = positions[0] if len(positions) == 4 else None
     if positions is not None and positions.shape not in (shape, (1, shape[1])):
         return None
-    return PendingSurvey(
+    return PendingBatchInfo(
         shape, mask, positions, targets if getattr(targets, "shape", None) == shape else None, classes
     )

@@ -11,13 +11,13 @@ from ...block.dropout import draw_key
 from ...ops._self_attention import Heads
 from .layout import Layout
 from .masks import GivenMasks
-from .stats import Ledger
+from .stats import Stats
 
 
 @dataclass(frozen=True)
-class Step:
+class LayerContext:
     layout: Layout
-    ledger: Ledger
+    stats: Stats
     recompute: str = "cheap"
     # Where the layers' masks were not made by code that was probed, this says whether each is the usual one.
     masks: GivenMasks | None = None
@@ -28,13 +28,13 @@ class Step:
 
     @property
     def backend(self) -> str:
-        return self.ledger.options.backend
+        return self.stats.options.backend
 
     @property
     def is_captured(self) -> bool:
         return self.key_of is not None
 
-    def on(self, device: torch.device) -> "Step":
+    def on(self, device: torch.device) -> "LayerContext":
         layout = self.layout.to(device)
         return self if layout is self.layout else replace(self, layout=layout)
 

@@ -10,7 +10,7 @@ from ..._compat.tensors import reshaped_apart
 from ..._compat.transfers import send
 from ...ops._attention import Segments
 from ...ops._rows import place_rows, take_rows
-from .batch_info import Survey
+from .batch_info import BatchInfo
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class SteadyShapes:
         return shape in self.known
 
 
-def plan(batch: Survey, drop_padding: bool, steady: SteadyShapes | None = None) -> Layout:
+def plan(batch: BatchInfo, drop_padding: bool, steady: SteadyShapes | None = None) -> Layout:
     """On the host. Where the padding is kept, it forms segments of its own, which no real token sees."""
     rows, length = batch.real.shape
     index = columns = None

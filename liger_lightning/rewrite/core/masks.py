@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..._compat.transfers import send
-from .batch_info import Survey
+from .batch_info import BatchInfo
 
 
 class GivenMasks:
-    def __init__(self, batch: Survey, device: torch.device) -> None:
+    def __init__(self, batch: BatchInfo, device: torch.device) -> None:
         self.batch, self.device = batch, device
         self.seen: list[tuple[Any, int | None, bool]] = []
 

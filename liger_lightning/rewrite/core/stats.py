@@ -16,7 +16,7 @@ class Account(NamedTuple):
     causes: dict[str, None]
 
 
-class Ledger:
+class Stats:
     def __init__(self, options: Options, report: Report) -> None:
         self.options, self.report = options, report
         self.layers = 0  # In the models' backbones.

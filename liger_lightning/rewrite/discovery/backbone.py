@@ -15,12 +15,12 @@ from ..._compat.transformers import is_two_way_under_flash, unknown_attention
 from ..._compat.wrappers import unwrapped
 from ..core.batch_info import survey
 from ..core.calls import Arguments, first_of, parameter_names, tensors_in, with_first
-from ..core.layer_context import Step, mask_names
+from ..core.layer_context import LayerContext, mask_names
 from ..core.layout import plan as lay_out
 from ..core.options import Options
 from ..core.patch import install, original
 from ..core.report import Report
-from ..core.stats import Ledger
+from ..core.stats import Stats
 from ..modules import experts
 from ..modules.delta_rule import form as delta_rule
 from ..modules.leaf import recognise_experts, require_unpatched
@@ -29,7 +29,7 @@ from ..probing.compare import TOLERANCE
 from ..probing.fingerprint import down_to_linears, fingerprint
 from ..probing.probe import Declined, any_failure_declines, is_close, leaving_no_trace, set_mode
 from ..probing.thresholds import threshold_in
-from ..probing.trace import SHAPE, Call, Steadied, probe_mask, tracing
+from ..probing.trace import SHAPE, DeterministicDropout, TracedCall, probe_mask, tracing
 from ..runtime.backbone_call import BackbonePlan, layers_at, map_output, run_laid_out
 from ..runtime.layer import LayerPlan
 from .layers import LayerProbe
@@ -58,15 +58,15 @@ def path_to_layers(module: nn.Module) -> tuple[str, ...] | None:
     return max(lists, key=lambda path: len(list(lists[path].modules())), default=None)
 
 
-def _stand_in(model: nn.Module) -> tuple[Any, stand_in.Copier]:
+def _stand_in(model: nn.Module) -> tuple[Any, stand_in.StandInMaker]:
     def special(module: nn.Module) -> nn.Module | None:
         with suppress(Declined):
-            if experts.is_candidate(module) and recognise_experts(module, copier.shapes):
+            if experts.is_candidate(module) and recognise_experts(module, maker.shapes):
                 return experts.TokenWise(module)
         return None
 
-    copier = stand_in.Copier(special)
-    return copier.whole(model), copier
+    maker = stand_in.StandInMaker(special)
+    return maker.whole(model), maker
 
 
 def _inputs(twin: nn.Module, mask: Tensor, positions: bool) -> Arguments:
@@ -80,7 +80,7 @@ def _inputs(twin: nn.Module, mask: Tensor, positions: bool) -> Arguments:
 class _Trace:
     arguments: Arguments
     training: bool
-    calls: list[Call]
+    calls: list[TracedCall]
     output: Tensor
 
 
@@ -97,7 +97,7 @@ class _SeenEnough(BaseException):
 
 def _insides(
     twin: nn.Module, layers: nn.ModuleList, arguments: Arguments, training: bool, wanted: set[nn.Module]
-) -> list[Call]:
+) -> list[TracedCall]:
     """The calls as far as the last layer that is `wanted`. Only those hold their insides, which are large."""
     waiting = set(wanted)
 
@@ -116,9 +116,9 @@ def _insides(
     return calls
 
 
-def _gives_the_same(twin: nn.Module, plan: BackbonePlan, step: Step, trace: _Trace) -> bool:
+def _gives_the_same(twin: nn.Module, plan: BackbonePlan, context: LayerContext, trace: _Trace) -> bool:
     """Each layer's output is compared, then replaced by the traced one, lest rounding pile up."""
-    expected, compact, layers = iter(trace.calls), step.layout.compact, layers_at(twin, plan.path)
+    expected, compact, layers = iter(trace.calls), context.layout.compact, layers_at(twin, plan.path)
 
     def compare(layer: nn.Module, args: Any, result: Any) -> Any:
         theirs = compact(next(expected).y)
@@ -130,8 +130,8 @@ def _gives_the_same(twin: nn.Module, plan: BackbonePlan, step: Step, trace: _Tra
     torch.default_generator.manual_seed(0)
     hooks = [layer.register_forward_hook(compare) for layer in dict.fromkeys(layers)]
     try:
-        with any_failure_declines(), torch.no_grad(), Steadied():
-            output = first_of(run_laid_out(twin, plan, step, trace.arguments))
+        with any_failure_declines(), torch.no_grad(), DeterministicDropout():
+            output = first_of(run_laid_out(twin, plan, context, trace.arguments))
         return output.shape == trace.output.shape and is_close(
             compact(output), compact(trace.output), TOLERANCE
         )
@@ -142,7 +142,7 @@ def _gives_the_same(twin: nn.Module, plan: BackbonePlan, step: Step, trace: _Tra
             hook.remove()
 
 
-def _call_of(calls: list[Call], layer: nn.Module) -> Call:
+def _call_of(calls: list[TracedCall], layer: nn.Module) -> TracedCall:
     call = next((call for call in calls if call.module is layer), None)
     if call is None:
         raise Declined("one of its layers did not run")
@@ -165,7 +165,12 @@ def _kinds(real: Any, layers: Any, trace: _Trace) -> list[Any]:
 
 
 def _layer_plans(
-    real: Any, layers: Any, kinds: list[Any], insides: Callable[[Any], list[Call]], step: Step, blocks: bool
+    real: Any,
+    layers: Any,
+    kinds: list[Any],
+    insides: Callable[[Any], list[TracedCall]],
+    context: LayerContext,
+    blocks: bool,
 ) -> tuple[LayerPlan, ...]:
     """The first layer of each kind is probed, and speaks for the others."""
     known: dict[Any, LayerPlan] = {}
@@ -173,8 +178,8 @@ def _layer_plans(
     for layer, twin, key in zip(map(unwrapped, real), layers, kinds, strict=True):
         if key not in known:
             call = _call_of(calls, twin)
-            with Steadied():
-                known[key] = LayerProbe(step, call, layer, blocks).plan()
+            with DeterministicDropout():
+                known[key] = LayerProbe(context, call, layer, blocks).plan()
                 if call.shares_state:  # Later layers must find what the padded batch left for them.
                     with any_failure_declines(), torch.no_grad():
                         call.again(call.x)
@@ -191,8 +196,8 @@ def examine(backbone: nn.Module, path: tuple[str, ...], blocks: bool, fuses_delt
             raise Declined("its tokens see later ones, so it is no decoder")
     if name := unknown_attention(getattr(backbone, "config", backbone)):
         raise Declined(f"its attention is {name!r}")
-    twin, copier = _stand_in(backbone)
-    windows = limits.shrink([*copier.configs, *twin.modules()])
+    twin, maker = _stand_in(backbone)
+    windows = limits.shrink([*maker.configs, *twin.modules()])
     options = Options(backend="torch", block=blocks, delta_rule=fuses_delta_rule)
     with delta_rule.in_a_probe(twin), leaving_no_trace(twin, list(layers_at(twin, path).modules())):
         try:
@@ -216,11 +221,11 @@ def _examine(
         trained = _run(twin, layers, _inputs(twin, mask, True), True)
     except Declined:  # Its positions are rows of a table.
         trained = _run(twin, layers, evaluated.arguments, True)
-    ledger = Ledger(options, Report())
-    step = Step(lay_out(survey(SHAPE, mask, None, None, 0), True), ledger, "none", None, windows)
+    stats = Stats(options, Report())
+    context = LayerContext(lay_out(survey(SHAPE, mask, None, None, 0), True), stats, "none", None, windows)
     # Without padding, transformers builds no mask, and leaves it to attention to be causal.
     dense = _run(twin, layers, _inputs(twin, torch.ones_like(mask), False), False)
-    dense_step = replace(step, layout=lay_out(survey(SHAPE, None, None, None, 0), True))
+    dense_context = replace(context, layout=lay_out(survey(SHAPE, None, None, None, 0), True))
     calls = trained.calls
     restores = [call.module for call in calls] != list(layers) or any(
         later.arguments.x is not first_of(earlier.result) or not torch.equal(later.x, earlier.y)
@@ -240,15 +245,16 @@ def _examine(
     counts_columns = _counts_columns(twin, layers, evaluated)
     real, insides = layers_at(backbone, path), partial(_insides, twin, layers, trained.arguments, True)
     for kinds in (_kinds(real, layers, trained), list(range(len(layers)))):
-        plans = _layer_plans(real, layers, kinds, insides, step, options.block)
-        may_be_blind = not (checks_masks or any(plan.needs_masks for plan in plans))
-        for blind in (True, False) if may_be_blind else (False,):
-            plan = BackbonePlan(path, plans, blind, restores, right_only, checks_masks, counts_columns)
+        plans = _layer_plans(real, layers, kinds, insides, context, options.block)
+        may_skip_mask = not (checks_masks or any(plan.needs_masks for plan in plans))
+        for skips_mask in (True, False) if may_skip_mask else (False,):
+            plan = BackbonePlan(path, plans, skips_mask, restores, right_only, checks_masks, counts_columns)
             # A layer whose block must be passed over, as for some adapters, runs its own code.
             unfused = replace(plan, layers=tuple(replace(x, whole=None, halves=()) for x in plans))
-            runs = [(plan, step, trained), (plan, step, evaluated), (plan, dense_step, dense)]
+            runs = [(plan, context, trained), (plan, context, evaluated), (plan, dense_context, dense)]
             if all(
-                _gives_the_same(twin, *run) for run in runs + [(unfused, step, trained)] * (unfused != plan)
+                _gives_the_same(twin, *run)
+                for run in runs + [(unfused, context, trained)] * (unfused != plan)
             ):
                 _require_causal(twin, layers, plan, evaluated)
                 return plan
@@ -276,8 +282,8 @@ def _require_causal(twin: nn.Module, layers: nn.ModuleList, plan: BackbonePlan, 
 
 def label_shift(model: nn.Module, backbone_path: str) -> int | None:
     """How far ahead of a position its label lies, if a language model's loss reads no pad position."""
-    twin, copier = _stand_in(model)
-    limits.shrink([*copier.configs, *twin.modules()])
+    twin, maker = _stand_in(model)
+    limits.shrink([*maker.configs, *twin.modules()])
     mask, leaves = probe_mask(False), []
 
     def as_leaf(x: Tensor) -> Tensor:
@@ -288,7 +294,12 @@ def label_shift(model: nn.Module, backbone_path: str) -> int | None:
 
     twin.get_submodule(backbone_path).register_forward_hook(lambda _, __, output: map_output(as_leaf, output))
     arguments = _inputs(twin, mask, False)
-    with delta_rule.in_a_probe(twin), leaving_no_trace(twin, []), any_failure_declines(), Steadied():
+    with (
+        delta_rule.in_a_probe(twin),
+        leaving_no_trace(twin, []),
+        any_failure_declines(),
+        DeterministicDropout(),
+    ):
         for shift in (1, 0):
             leaves.clear()
             labels = arguments["input_ids"].masked_fill(mask.roll(shift, 1) == 0, -100)

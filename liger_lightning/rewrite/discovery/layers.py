@@ -12,26 +12,26 @@ from torch import Tensor, nn
 from ..._compat.modules import children_of
 from ..._compat.wrappers import unwrapped
 from ..core.calls import first_of
-from ..core.layer_context import Step
+from ..core.layer_context import LayerContext
 from ..core.patch import install, original
 from ..modules import mlp, norm
 from ..modules.block import BlockPattern, BranchPattern, whole_blocks
 from ..modules.experts import TokenWise
-from ..modules.mixer import Mixer, OurAttention, OurDeltaRule, PaddedView
-from ..modules.registry import MixerProbe, fastest_way
+from ..modules.mixer import DeltaRuleMixer, FusedAttention, Mixer, PaddedView
+from ..modules.registry import MixerProbe, fastest_strategy
 from ..probing import stand_in
 from ..probing.compare import first_alike, runs_alike
 from ..probing.fingerprint import verdict
 from ..probing.probe import Declined, any_failure_declines
 from ..probing.thresholds import threshold_in
-from ..probing.trace import SHAPE, Call, token_axis
+from ..probing.trace import SHAPE, TracedCall, token_axis
 from ..runtime.layer import LayerPlan
 
 
 @dataclass
 class LayerProbe:
-    step: Step
-    call: Call
+    context: LayerContext
+    call: TracedCall
     real: nn.Module  # The layer that the traced one stands for. Leaves' probes look at its children.
     blocks: bool
 
@@ -64,20 +64,20 @@ class LayerProbe:
         )
         for name in mixers:
             install(children_of(layer)[name], original, None)
-        padded = tuple((name, replace(mixer, way=PaddedView())) for name, mixer in mixers.items())
+        padded = tuple((name, replace(mixer, strategy=PaddedView())) for name, mixer in mixers.items())
         halves = self._halves(calls, mixers) if self.blocks else ()
         ladder = dict.fromkeys([replace(plain, halves=halves), plain, replace(plain, mixers=padded)])
         found = next(
-            (plan for plan in ladder if runs_alike(self.step, call, partial(self._layer, plan))), None
+            (plan for plan in ladder if runs_alike(self.context, call, partial(self._layer, plan))), None
         )
         if found is None:
             raise Declined(f"{type(layer).__name__} gives other results on real tokens alone")
         return replace(found, whole=self._whole(calls, found)) if self.blocks else found
 
     def _layer(self, plan: LayerPlan, x: Tensor) -> Tensor:
-        return first_of(self.call.arguments.with_x(x).pass_to(plan, self.step, self.call.module))
+        return first_of(self.call.arguments.with_x(x).pass_to(plan, self.context, self.call.module))
 
-    def _crosses_tokens(self, call: Call) -> bool:
+    def _crosses_tokens(self, call: TracedCall) -> bool:
         if not children_of(call.module) and "norm" in type(call.module).__name__.lower() and not call.others:
             return False  # The layer's test would still show it.
         x = call.x.clone().requires_grad_()
@@ -88,7 +88,7 @@ class LayerProbe:
             return bool(grad.any())
         return True
 
-    def _mixer(self, name: str, call: Call) -> Mixer | None:
+    def _mixer(self, name: str, call: TracedCall) -> Mixer | None:
         """None for a child that takes each token on its own, and needs nothing from the backbone."""
         from_backbone = {id(x) for tensors in self.call.others.values() for x in tensors}
         passed = {name: xs for name, xs in call.others.items() if not from_backbone.isdisjoint(map(id, xs))}
@@ -107,8 +107,8 @@ class LayerProbe:
         mixer = Mixer(
             PaddedView(), (call.arguments.first, *own), axes, masks, call.results, call.shares_state
         )
-        probe = MixerProbe(self.step, call, unwrapped(self.real.get_submodule(name)), mixer, crosses)
-        return replace(mixer, way=fastest_way(probe))
+        probe = MixerProbe(self.context, call, unwrapped(self.real.get_submodule(name)), mixer, crosses)
+        return replace(mixer, strategy=fastest_strategy(probe))
 
     def _norms(self, names: Iterable[str]) -> dict[str, Any]:
         found = {}
@@ -121,12 +121,16 @@ class LayerProbe:
     def _forms(self, name: str, mixers: dict[str, Mixer]) -> list[Any]:
         if name not in mixers:
             return mlp.candidates(unwrapped(self.real.get_submodule(name)))
-        way = mixers[name].way
-        if isinstance(way, OurDeltaRule):
-            return [way.pattern]
-        return [way.pattern] if isinstance(way, OurAttention) and way.pattern.norm_forms is not None else []
+        strategy = mixers[name].strategy
+        if isinstance(strategy, DeltaRuleMixer):
+            return [strategy.pattern]
+        return (
+            [strategy.pattern]
+            if isinstance(strategy, FusedAttention) and strategy.pattern.norm_forms is not None
+            else []
+        )
 
-    def _halves(self, calls: dict[str, Call], mixers: dict[str, Mixer]) -> tuple[BlockPattern, ...]:
+    def _halves(self, calls: dict[str, TracedCall], mixers: dict[str, Mixer]) -> tuple[BlockPattern, ...]:
         halves, every = [], [call for found in self.call.children.values() for call in found]
         for named in self._norms(calls).items():
             normed = calls[named[0]]
@@ -140,25 +144,25 @@ class LayerProbe:
                 with suppress(Declined):
                     if name not in mixers:
                         stand_in.require_only(call.module, (*form.inputs, form.output))
-                    run = partial(half.run, self.call.module, arguments=call.arguments, step=self.step)
+                    run = partial(half.run, self.call.module, arguments=call.arguments, context=self.context)
                     if (name in mixers or call.results is None) and runs_alike(
-                        self.step, call, run, normed.x
+                        self.context, call, run, normed.x
                     ):
                         halves.append(half)
                         break
         return tuple(halves)
 
-    def _whole(self, calls: dict[str, Call], plan: LayerPlan) -> BlockPattern | None:
+    def _whole(self, calls: dict[str, TracedCall], plan: LayerPlan) -> BlockPattern | None:
         layer, mixers = self.call.module, dict(plan.mixers)
         forms = [(name, form) for name in mixers for form in self._forms(name, mixers)]
         if len(mixers) != 1 or not forms or self.call.shares_state:
             return None
         feeds = [(name, form) for name in calls if name not in mixers for form in self._forms(name, mixers)]
         found = first_alike(
-            self.step,
+            self.context,
             self.call,
             whole_blocks(layer, forms[0], feeds, list(self._norms(calls).items())),
-            lambda whole, x: whole.run(layer, x, self.call.arguments, self.step),
+            lambda whole, x: whole.run(layer, x, self.call.arguments, self.context),
         )
         if found is not None:
             feed = found.patterns[1]

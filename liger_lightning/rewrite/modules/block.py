@@ -16,7 +16,7 @@ from ...block.function import block
 from ...block.recompute import Recompute
 from ..core.calls import Arguments
 from ..core.hooks import can_bypass
-from ..core.layer_context import Step
+from ..core.layer_context import LayerContext
 from ..core.patch import is_plain
 from ..runtime.fp8.choice import converted
 from .attention.fused import AttentionPattern
@@ -42,7 +42,7 @@ class BranchPattern:
     post: NamedNorm | None = None
     scale: float = 1.0
 
-    def branch(self, layer: nn.Module, step: Step | None) -> Branch | None:
+    def branch(self, layer: nn.Module, context: LayerContext | None) -> Branch | None:
         """None if some module must be called."""
         children, form = children_of(layer), self.form
         child = children[self.child]
@@ -53,7 +53,7 @@ class BranchPattern:
         linears: Any = [linear_of(inside[name]) for name in names]
         norm = self.norm and self.norm[1].in_block(children[self.norm[0]])
         post = self.post and self.post[1].in_block(children[self.post[0]])
-        core = form.core(child, step)
+        core = form.core(child, context)
         if core is None or None in linears or (self.norm and not norm) or (self.post and not post):
             return None
         return Branch(norm or None, linears[:-1], core, linears[-1], post or None, self.scale)
@@ -92,8 +92,10 @@ class BlockPattern:
     def can_run(self, layer: nn.Module) -> bool:
         return all(pattern.branch(layer, None) for pattern in self.patterns)
 
-    def branches(self, layer: nn.Module, x: Tensor, arguments: Arguments, step: Step | None = None) -> Any:
-        found: Any = [pattern.branch(layer, step) for pattern in self.patterns]
+    def branches(
+        self, layer: nn.Module, x: Tensor, arguments: Arguments, context: LayerContext | None = None
+    ) -> Any:
+        found: Any = [pattern.branch(layer, context) for pattern in self.patterns]
         if (
             None in found
             or not is_plain(x)
@@ -106,20 +108,22 @@ class BlockPattern:
         fits = torch.is_autocast_enabled(x.device.type) or all(branch.takes(x.dtype) for branch in found)
         return found if fits else None
 
-    def run(self, layer: nn.Module, x: Tensor, arguments: Arguments, step: Step) -> Tensor | None:
-        branches, attention = self.branches(layer, x, arguments, step), self.attention
+    def run(self, layer: nn.Module, x: Tensor, arguments: Arguments, context: LayerContext) -> Tensor | None:
+        branches, attention = self.branches(layer, x, arguments, context), self.attention
         if branches is None:
             return None
-        if step.ledger.options.fp8:
-            branches = [converted(layer, *own, x, step) for own in zip(self.patterns, branches, strict=True)]
+        if context.stats.options.fp8:
+            branches = [
+                converted(layer, *own, x, context) for own in zip(self.patterns, branches, strict=True)
+            ]
         children = children_of(layer)
         owner = children[self.patterns[0].child]
         for kind, count in self.leaves.items():
-            step.ledger.note(kind, owner, count)
-        angles = None if attention is None else attention.angles(step, arguments)
-        segments, key = step.layout.segments, partial(step.draw_key, owner)
+            context.stats.note(kind, owner, count)
+        angles = None if attention is None else attention.angles(context, arguments)
+        segments, key = context.layout.segments, partial(context.draw_key, owner)
         return block(
-            x, branches, self.parallel, segments, angles, Recompute(step.recompute), step.backend, key
+            x, branches, self.parallel, segments, angles, Recompute(context.recompute), context.backend, key
         )
 
 

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from ...ops._convolution import convolve
 from ...ops._delta_mixer import DeltaSegments
-from ..core.layer_context import Step
+from ..core.layer_context import LayerContext
 from ..core.patch import is_plain
 
 # The rows of the mixer's call that is running, its back end, and the convolutions that have served it.
 serving: ContextVar[tuple[DeltaSegments, str, list[None]]] = ContextVar("convolution")
 
 
-def rows_of(step: Step) -> DeltaSegments:
-    layout, segments = step.layout, step.layout.segments
+def rows_of(context: LayerContext) -> DeltaSegments:
+    layout, segments = context.layout, context.layout.segments
     if segments.columns is None or layout.index is None:
         return DeltaSegments(segments.cu_seqlens)
     return DeltaSegments.with_holes(segments.cu_seqlens, layout.index, layout.shape[0] * layout.shape[1])

@@ -12,7 +12,7 @@ from ..._compat.wrappers import unwrapped
 from ..core.calls import Arguments
 from ..core.patch import foreign_patch, install, original
 from ..core.private_globals import Overrides, with_globals
-from ..core.stats import Ledger
+from ..core.stats import Stats
 from ..probing import stand_in
 from ..probing.fingerprint import Watch, down_to_linears, forget_changed_classes, verdict
 from ..probing.probe import Declined
@@ -44,8 +44,8 @@ KINDS: dict[str, tuple[Callable[[nn.Module], bool], Recogniser]] = {
 
 
 class Leaf:
-    def __init__(self, kind: str, recognise: Recogniser, fused: Any, ledger: Ledger) -> None:
-        self.kind, self.recognise, self.fused, self.ledger = kind, recognise, fused, ledger
+    def __init__(self, kind: str, recognise: Recogniser, fused: Any, stats: Stats) -> None:
+        self.kind, self.recognise, self.fused, self.stats = kind, recognise, fused, stats
         self.watch: Watch | None = None
         self.changes = 0
 
@@ -61,7 +61,7 @@ class Leaf:
                 self.fused = self.recognise(module)
             except Declined as reason:
                 self.fused = None
-                self.ledger.slow(
+                self.stats.slow(
                     f"{type(module).__name__} has changed since the rewrite, and runs its own code: {reason}."
                 )
             self.watch = Watch(module, [] if self.kind == "rope" else list(down_to_linears(module))[1:])
@@ -72,7 +72,7 @@ class Leaf:
             return original(module, *args, **kwargs)
         if self.kind == "rope":
             return self.run_own_code(module, module, (), args, kwargs)
-        fused, ledger = self.current(module), self.ledger
+        fused, stats = self.current(module), self.stats
         if fused is None:
             return original(module, *args, **kwargs)
         if self.kind == "experts":
@@ -83,13 +83,13 @@ class Leaf:
             and (given := Arguments.of(module, args, kwargs)).x is not None
         ):
             args, kwargs = (given.pop(given.first),), dict(given)  # The audit takes inputs by position.
-        run = partial(fused, module, ledger.options.backend, **kwargs)
-        if ledger.audit is not None:
-            ledger.audit([module], run, partial(original, module, **kwargs), *args)
+        run = partial(fused, module, stats.options.backend, **kwargs)
+        if stats.audit is not None:
+            stats.audit([module], run, partial(original, module, **kwargs), *args)
         result = run(*args)
-        ledger.note(self.kind, self, int(result is not NotImplemented))
+        stats.note(self.kind, self, int(result is not NotImplemented))
         if result is NotImplemented and self.kind == "experts":
-            ledger.slow(
+            stats.slow(
                 "experts that are quantised, sharded apart, hooked or doubly adapted run their own code.",
                 False,
             )
@@ -100,8 +100,8 @@ class Leaf:
         fused = self.current(module)
         if fused is None:
             return own_code(view, overrides, args, kwargs)
-        result, served = fused.run(view, self.ledger.options.backend, overrides, args, kwargs)
-        self.ledger.note("rope", self, int(served))
+        result, served = fused.run(view, self.stats.options.backend, overrides, args, kwargs)
+        self.stats.note("rope", self, int(served))
         return result
 
 
@@ -115,12 +115,12 @@ def require_unpatched(module: nn.Module) -> None:
         raise Declined(reason)
 
 
-def rewrite_leaves(model: nn.Module, ledger: Ledger) -> Iterator[tuple[str, str, str | None]]:
+def rewrite_leaves(model: nn.Module, stats: Stats) -> Iterator[tuple[str, str, str | None]]:
     """Yields each candidate's kind and path, and the reason if it was declined."""
     modules = [(path, module) for path, module in model.named_modules() if unwrapped(module) is module]
     shapes, inside_mixers = flattened_shapes(model), set[nn.Module]()
     for kind, (is_candidate, recognise) in KINDS.items():
-        for path, module in modules if getattr(ledger.options, kind) else ():
+        for path, module in modules if getattr(stats.options, kind) else ():
             is_inner = kind == "experts" and path.endswith(".base_layer")
             if is_inner or module in inside_mixers or not is_candidate(module):
                 continue
@@ -129,13 +129,13 @@ def rewrite_leaves(model: nn.Module, ledger: Ledger) -> Iterator[tuple[str, str,
                 if kind == "mlp" and (found := mlp.activation_in(module)):
                     module, leaf = (
                         found[0],
-                        Leaf(kind, partial(verdict, mlp.recognise_activation), found[1], ledger),
+                        Leaf(kind, partial(verdict, mlp.recognise_activation), found[1], stats),
                     )
                     require_unpatched(module)
                 else:
                     fused = recognise_experts(module, shapes) if kind == "experts" else recognise(module)
-                    leaf = Leaf(kind, recognise, fused, ledger)
-                install(module, leaf, ledger.options)
+                    leaf = Leaf(kind, recognise, fused, stats)
+                install(module, leaf, stats.options)
                 if kind == "delta_rule":  # Its gated norm is part of it.
                     inside_mixers.update(map(unwrapped, module.children()))
                 yield kind, path, None

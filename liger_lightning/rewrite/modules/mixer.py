@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..._compat.modules import children_of
 from ..core.calls import Arguments, Proxy, as_result, first_of, map_tensors, viewed, with_first
-from ..core.layer_context import Step, blank_mask, mask_names
+from ..core.layer_context import LayerContext, blank_mask, mask_names
 from ..core.patch import original, rewrite_of
 from . import convolution
 from .attention import interface
@@ -18,15 +18,15 @@ from .leaf import Leaf, own_code
 TokenAxes = tuple[tuple[str, int], ...]
 
 
-class Way(Protocol):
+class MixerStrategy(Protocol):
     @property
     def window(self) -> int | None: ...
 
-    def run(self, mixer: "Mixer", step: Step, module: Any, arguments: Arguments) -> Any: ...
+    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any: ...
 
 
-def compacted(arguments: Arguments, axes: TokenAxes, step: Step) -> Arguments:
-    along = step.layout.compact_along
+def compacted(arguments: Arguments, axes: TokenAxes, context: LayerContext) -> Arguments:
+    along = context.layout.compact_along
     return arguments.changed(
         {
             name: map_tensors(partial(along, axis=axis), arguments[name])
@@ -45,7 +45,7 @@ def _own_code(module: Any, arguments: Arguments, overrides: Any = (), children: 
 
 
 @dataclass(frozen=True)
-class OurAttention:
+class FusedAttention:
     """Our RoPE and attention between the module's own projections."""
 
     pattern: Any
@@ -54,41 +54,45 @@ class OurAttention:
     def window(self) -> int | None:
         return self.pattern.heads.window
 
-    def run(self, mixer: "Mixer", step: Step, module: Any, arguments: Arguments) -> Any:
-        step.ledger.note("rope", module, int(self.pattern.pairing is not None and step.ledger.options.rope))
-        return as_result(self.pattern.run(module, arguments, step), mixer.results)
+    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any:
+        context.stats.note(
+            "rope", module, int(self.pattern.pairing is not None and context.stats.options.rope)
+        )
+        return as_result(self.pattern.run(module, arguments, context), mixer.results)
 
 
 @dataclass(frozen=True)
-class OurDeltaRule:
+class DeltaRuleMixer:
     """Our convolution, delta rule and gated norm between the module's own projections."""
 
     pattern: Any
     window = None
 
-    def run(self, mixer: "Mixer", step: Step, module: Any, arguments: Arguments) -> Any:
-        return self.pattern.run(module, arguments.x, step)
+    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any:
+        return self.pattern.run(module, arguments.x, context)
 
 
 @dataclass(frozen=True)
-class BehindInterface:
+class AttentionInterface:
     """The module's own code on one row of real tokens, with our function as its attention."""
 
     window: int | None
     caps: bool
 
-    def run(self, mixer: "Mixer", step: Step, module: Any, arguments: Arguments) -> Any:
+    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any:
         masks = [
             name
             for name in arguments
             if "mask" in name and (name in mixer.masks or arguments[name] is not None)
         ]
         service = interface.Service(
-            step, self.window, self.caps, blank_mask(arguments.x), arguments[masks[0]] if masks else None
+            context, self.window, self.caps, blank_mask(arguments.x), arguments[masks[0]] if masks else None
         )
         token = interface.serving.set(service)
         try:
-            arguments = compacted(arguments, mixer.passed, step).changed(dict.fromkeys(masks, service.blank))
+            arguments = compacted(arguments, mixer.passed, context).changed(
+                dict.fromkeys(masks, service.blank)
+            )
             result = _own_code(module, arguments, interface.OVERRIDES)
         finally:
             interface.serving.reset(token)
@@ -100,16 +104,16 @@ class BehindInterface:
 
 
 @dataclass(frozen=True)
-class OurConvolution:
+class FusedConvolution:
     """The module's own code on real tokens, where a short convolution is all that crosses them."""
 
     function: str  # The global that it calls for that.
     window = None
 
-    def run(self, mixer: "Mixer", step: Step, module: Any, arguments: Arguments) -> Any:
-        arguments = compacted(arguments, mixer.passed, step).changed(dict.fromkeys(mask_names(arguments)))
+    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any:
+        arguments = compacted(arguments, mixer.passed, context).changed(dict.fromkeys(mask_names(arguments)))
         served: list[None] = []
-        token = convolution.serving.set((convolution.rows_of(step), step.backend, served))
+        token = convolution.serving.set((convolution.rows_of(context), context.backend, served))
         try:
             result = _own_code(module, arguments, ((self.function, convolution.replacement),))
         finally:
@@ -126,16 +130,16 @@ class OnOneRow:
     boundaries: tuple[str, ...] = ()
     window = None
 
-    def run(self, mixer: "Mixer", step: Step, module: Any, arguments: Arguments) -> Any:
-        if step.layout.index is None:
+    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any:
+        if context.layout.index is None:
             return _own_code(module, arguments)
-        segments, given = step.layout.segments, dict.fromkeys(mask_names(arguments))
+        segments, given = context.layout.segments, dict.fromkeys(mask_names(arguments))
         for name in self.boundaries:
             given[name] = segments.longest if name.startswith("max") else segments.cu_seqlens
         if "seq_idx" in given:
             lengths = segments.cu_seqlens.diff()
-            given["seq_idx"] = lengths.repeat_interleave(output_size=len(step.layout.index)).int()[None]  # type: ignore[call-overload]
-        return _own_code(module, compacted(arguments, mixer.passed, step).changed(given))
+            given["seq_idx"] = lengths.repeat_interleave(output_size=len(context.layout.index)).int()[None]  # type: ignore[call-overload]
+        return _own_code(module, compacted(arguments, mixer.passed, context).changed(given))
 
 
 @dataclass(frozen=True)
@@ -145,18 +149,18 @@ class PaddedView:
     linears: tuple[str, ...] = ()
     window = None
 
-    def run(self, mixer: "Mixer", step: Step, module: Any, arguments: Arguments) -> Any:
-        layout, children = step.layout, children_of(module)
+    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any:
+        layout, children = context.layout, children_of(module)
 
         def on_real_tokens(linear: nn.Module, x: Tensor) -> Tensor:
             return layout.restore(linear(layout.compact(x)))
 
         thin = {name: Proxy(children[name], partial(on_real_tokens, children[name])) for name in self.linears}
-        arguments = mixer.padded(step, arguments)
-        if step.masks is not None and step.masks.batch.packed:
-            masks = {name: step.masks.isolating(arguments[name]) for name in mask_names(arguments)}
+        arguments = mixer.padded(context, arguments)
+        if context.masks is not None and context.masks.batch.packed:
+            masks = {name: context.masks.isolating(arguments[name]) for name in mask_names(arguments)}
             if not masks or any(mask is None for mask in masks.values()):
-                step.ledger.slow(
+                context.stats.slow(
                     f"packed examples may see each other in {type(module).__name__}. Do not pack."
                 )
             arguments = arguments.changed({name: mask for name, mask in masks.items() if mask is not None})
@@ -167,7 +171,7 @@ class PaddedView:
 
 @dataclass(frozen=True)
 class Mixer:
-    way: Way
+    strategy: MixerStrategy
     own: tuple[str, ...]  # The arguments that its layer makes, which have real tokens alone.
     passed: TokenAxes  # Those that come from the backbone, for the padded batch.
     masks: tuple[str, ...]
@@ -176,15 +180,15 @@ class Mixer:
 
     @property
     def is_attention(self) -> bool:
-        return isinstance(self.way, OurAttention | BehindInterface)
+        return isinstance(self.strategy, FusedAttention | AttentionInterface)
 
     @property
     def takes_boundaries(self) -> bool:
         """In place of a mask."""
-        return self.is_attention or isinstance(self.way, OurDeltaRule | OurConvolution)
+        return self.is_attention or isinstance(self.strategy, DeltaRuleMixer | FusedConvolution)
 
-    def padded(self, step: Step, arguments: Arguments) -> Arguments:
-        layout, tokens = step.layout, sum(step.layout.segments.lengths)
+    def padded(self, context: LayerContext, arguments: Arguments) -> Arguments:
+        layout, tokens = context.layout, sum(context.layout.segments.lengths)
 
         def from_a_layer(x: Tensor) -> Tensor:
             """What the backbone passes may be an earlier layer's result."""
@@ -196,24 +200,24 @@ class Mixer:
             {name: map_tensors(change, arguments[name]) for name, change in changes.items()}
         )
 
-    def __call__(self, step: Step, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        arguments, way = Arguments.of(module, args, kwargs), self.way
-        step = step.on(arguments.x.device)
-        if self.is_attention and not step.has_usual_masks(arguments, way.window):
-            way = PaddedView()
-            step.ledger.slow(
+    def __call__(self, context: LayerContext, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arguments, strategy = Arguments.of(module, args, kwargs), self.strategy
+        context = context.on(arguments.x.device)
+        if self.is_attention and not context.has_usual_masks(arguments, strategy.window):
+            strategy = PaddedView()
+            context.stats.slow(
                 "attention keeps its padding where its mask is not the causal one, as for images.", False
             )
-        if step.ledger.audit is not None and not (self.shares_state or isinstance(way, PaddedView)):
-            step.ledger.audit(
+        if context.stats.audit is not None and not (self.shares_state or isinstance(strategy, PaddedView)):
+            context.stats.audit(
                 [module],
-                lambda x: first_of(way.run(self, step, module, arguments.with_x(x))),
-                lambda x: self.as_original(step, module, arguments.with_x(x)),
+                lambda x: first_of(strategy.run(self, context, module, arguments.with_x(x))),
+                lambda x: self.as_original(context, module, arguments.with_x(x)),
                 arguments.x,
             )
-            with step.ledger.unaudited():
-                return way.run(self, step, module, arguments)
-        return way.run(self, step, module, arguments)
+            with context.stats.unaudited():
+                return strategy.run(self, context, module, arguments)
+        return strategy.run(self, context, module, arguments)
 
-    def as_original(self, step: Step, module: Any, arguments: Arguments) -> Tensor:
-        return step.layout.compact(first_of(self.padded(step, arguments).pass_to(original, module)))
+    def as_original(self, context: LayerContext, module: Any, arguments: Arguments) -> Tensor:
+        return context.layout.compact(first_of(self.padded(context, arguments).pass_to(original, module)))

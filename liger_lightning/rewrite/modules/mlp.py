@@ -48,7 +48,7 @@ class FusedMlp:
         y = activate(gate, up, self.kind, backend) if is_plain(gate) else definition(gate, up, self.kind)
         return children[self.output](y)
 
-    def core(self, module: nn.Module, step: Any) -> Mlp:
+    def core(self, module: nn.Module, context: Any) -> Mlp:
         return Mlp(self.kind, self.gated)
 
 

@@ -8,29 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.layer_context import Step
+from ..core.layer_context import LayerContext
 from . import limits
 from .probe import Declined, agrees, any_failure_declines, is_close, observe, sample
-from .trace import Call
+from .trace import TracedCall
 
 TOLERANCE = 1e-4
 
 
-def runs_alike(step: Step, call: Call, run: Callable[[Tensor], Any], x: Tensor | None = None) -> bool:
+def runs_alike(
+    context: LayerContext, call: TracedCall, run: Callable[[Tensor], Any], x: Tensor | None = None
+) -> bool:
     """The quick test: the traced input, and no gradients."""
-    compact = step.layout.compact
+    compact = context.layout.compact
     with suppress(Declined), any_failure_declines(), torch.no_grad():
         return is_close(compact(run(compact(call.x if x is None else x))), compact(call.y), TOLERANCE)
     return False
 
 
-def first_alike(step: Step, call: Call, candidates: Iterable[Any], run: Callable[[Any, Tensor], Any]) -> Any:
+def first_alike(
+    context: LayerContext, call: TracedCall, candidates: Iterable[Any], run: Callable[[Any, Tensor], Any]
+) -> Any:
     """The first candidate for which `run(candidate, x)` is what the module returns, for any x."""
-    compact = step.layout.compact
+    compact = context.layout.compact
     # The large input shows clamps and caps. Its softmax is too sharp for gradients to be compared.
     x, large = sample(*call.x.shape), sample(*call.x.shape, scale=50)
     for candidate in candidates:
-        if not runs_alike(step, call, partial(run, candidate)):
+        if not runs_alike(context, call, partial(run, candidate)):
             continue
         with suppress(Declined):
             seen, seen_large = (

@@ -51,7 +51,7 @@ def _is_no_router(module: nn.Module) -> bool:
     kind = class_of(module)
     if kind not in _returns_a_tensor:
         _returns_a_tensor[kind] = True
-        if isinstance(module, nn.Linear) and kind not in (nn.Linear, Thin):
+        if isinstance(module, nn.Linear) and kind not in (nn.Linear, LowRankLinear):
             with sandbox():
                 twin = shell(module)
                 parameters_of(twin).update(weight=random_weight(module.out_features, WIDTH), bias=None)
@@ -118,7 +118,7 @@ def linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
     return layer
 
 
-class Thin(nn.Linear):
+class LowRankLinear(nn.Linear):
     """A linear layer of low rank. Its `weight` is another matrix, so that code which reads it stands out."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
@@ -138,7 +138,7 @@ class Thin(nn.Linear):
         return F.linear(F.linear(x, own["first"]) * own["scale"], own["second"], own["bias"])
 
 
-class Copier:
+class StandInMaker:
     """Makes stand-ins. `special` may supply the one for any module."""
 
     def __init__(self, special: Callable[[nn.Module], nn.Module | None] | None = None) -> None:
@@ -152,7 +152,7 @@ class Copier:
         return self._module(module)
 
     def opened(self, linear: nn.Module) -> Any:
-        """A linear layer with its own code, where `whole` would put a `Thin` for it."""
+        """A linear layer with its own code, where `whole` would put a `LowRankLinear` for it."""
         return self._module(linear, True)
 
     def _module(self, module: nn.Module | None, opens: bool = False) -> Any:
@@ -162,7 +162,7 @@ class Copier:
         if id(module) in self.made:
             return self.made[id(module)]
         if not opens and (found := widths(module)):
-            return Thin(*found, has_bias(module))
+            return LowRankLinear(*found, has_bias(module))
         if self.special is not None and (twin := self.special(module)) is not None:
             return twin
         module = base_of(module) if isinstance(base_of(module), nn.Embedding) else module
@@ -237,11 +237,11 @@ def _size_on_first_call(twin: nn.Module, names: list[str]) -> None:
 
 
 def of(module: nn.Module) -> Any:
-    return Copier().whole(module)
+    return StandInMaker().whole(module)
 
 
 def shell(module: nn.Module) -> Any:
-    return Copier().shell(unwrapped(module))
+    return StandInMaker().shell(unwrapped(module))
 
 
 def with_vectors(module: nn.Module, width: int) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..core.calls import Arguments, first_of, tensors_in
-from .stand_in import Thin
+from .stand_in import LowRankLinear
 from .thresholds import PROBE_LENGTH
 
 SHAPE = (2, PROBE_LENGTH)
@@ -25,7 +25,7 @@ def probe_mask(right_only: bool) -> Tensor:
     return mask
 
 
-class Steadied(TorchFunctionMode):
+class DeterministicDropout(TorchFunctionMode):
     """Dropout halves its input, so that runs can be compared and it still shows."""
 
     on_count: Callable[[], None] | None = None
@@ -43,14 +43,14 @@ class Steadied(TorchFunctionMode):
 
 
 @dataclass
-class Call:
+class TracedCall:
     module: nn.Module
     arguments: Arguments
     x: Any  # Copies, since a layer may go on to change the first argument and result in place.
     y: Any = None
     result: Any = None
     counts_positions: bool = False  # From its input's length, which on one row of tokens would be wrong.
-    children: dict[str, list["Call"]] = field(default_factory=dict)
+    children: dict[str, list["TracedCall"]] = field(default_factory=dict)
 
     @property
     def results(self) -> int | None:
@@ -77,15 +77,17 @@ class Call:
 
 
 @contextmanager
-def tracing(layers: nn.ModuleList, deep: Container[nn.Module]) -> Iterator[list[Call]]:
+def tracing(layers: nn.ModuleList, deep: Container[nn.Module]) -> Iterator[list[TracedCall]]:
     """Yields the layers' calls, in order. Below those of the `deep` ones lie their children's."""
-    calls: list[Call] = []
-    running: list[Call] = []
+    calls: list[TracedCall] = []
+    running: list[TracedCall] = []
 
     def watch(module: nn.Module, name: str | None) -> list[Any]:
         def before(_: nn.Module, args: Any, kwargs: Any) -> None:
             arguments = Arguments.of(module, args, kwargs)
-            call = Call(module, arguments, arguments.x.clone() if isinstance(arguments.x, Tensor) else None)
+            call = TracedCall(
+                module, arguments, arguments.x.clone() if isinstance(arguments.x, Tensor) else None
+            )
             (calls if name is None or not running else running[-1].children.setdefault(name, [])).append(call)
             running.append(call)
 
@@ -106,12 +108,14 @@ def tracing(layers: nn.ModuleList, deep: Container[nn.Module]) -> Iterator[list[
     with ExitStack() as stack:
         for layer in dict.fromkeys(layers):
             watched = [(None, layer), *layer.named_children()]
-            watched += [x for child in layer.children() for x in child.named_children() if type(x[1]) is Thin]
+            watched += [
+                x for child in layer.children() for x in child.named_children() if type(x[1]) is LowRankLinear
+            ]
             watched = watched if layer in deep else watched[:1]
             for name, module in {module: (name, module) for name, module in watched}.values():
                 for handle in watch(module, name):
                     stack.enter_context(handle)
-        stack.enter_context(mode := Steadied())
+        stack.enter_context(mode := DeterministicDropout())
         mode.on_count = on_count
         yield calls
 

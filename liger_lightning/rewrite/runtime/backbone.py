@@ -15,14 +15,21 @@ from ..._compat.modules import children_of, hooks_of, is_fsdp_unit
 from ..._compat.tensors import BUILT_IN_SDPA, not_compiled
 from ..._compat.wrappers import unwrapped
 from ..core import layout
-from ..core.batch_info import Survey
+from ..core.batch_info import BatchInfo
 from ..core.calls import Arguments, parameter_names
-from ..core.forward_context import Intent, asks_for, current_intent, inputs_of, is_cached, survey_if_plain
+from ..core.forward_context import (
+    ForwardContext,
+    asks_for,
+    current_forward,
+    inputs_of,
+    is_cached,
+    read_batch_if_plain,
+)
 from ..core.hooks import any_must_run, any_watches, is_hooked
-from ..core.layer_context import Step
+from ..core.layer_context import LayerContext
 from ..core.masks import GivenMasks
 from ..core.patch import foreign_patch, install, original, patch_of
-from ..core.stats import Ledger
+from ..core.stats import Stats
 from ..discovery.backbone import examine, path_to_layers
 from ..modules.leaf import MOST_CHANGES_IN_A_ROW, rewrite_leaves
 from ..modules.linear.readers import crosses_tokens
@@ -30,7 +37,7 @@ from ..probing.fingerprint import Watch, down_to_linears, forget_changed_classes
 from ..probing.probe import Declined
 from . import offload, recompute
 from .backbone_call import BackboneCall, BackbonePlan, layers_at, run_unpacked
-from .graphs.runner import Director
+from .graphs.runner import GraphRunner
 from .layer import LEAVES_THE_BLOCK, LayerPlan, PaddedLayer
 
 # Arguments whose meaning we know. Any other one, unless it is None or False, may change what attention does.
@@ -58,22 +65,22 @@ _NEVER = ("output_attentions", "is_causal", "use_cache", "cache", "past_key_valu
 
 
 class FusedBackbone:
-    def __init__(self, backbone: nn.Module, ledger: Ledger) -> None:
-        self.ledger, self.steady = ledger, layout.SteadyShapes()
+    def __init__(self, backbone: nn.Module, stats: Stats) -> None:
+        self.stats, self.steady = stats, layout.SteadyShapes()
         self.plan: BackbonePlan | None = None
         self.watch: Watch | None = None
-        self.chooser: recompute.Chooser | None = None
-        self.graphs = Director(ledger)
+        self.planner: recompute.RecomputePlanner | None = None
+        self.graphs = GraphRunner(stats)
         self.declined = ""
         self.changes = 0
         self.padding_is_read = self.linears_cross = False
         # From a trainer that calls the backbone itself, for the next call.
-        self.announced: Intent | None = None
+        self.announced: ForwardContext | None = None
         self._probe(backbone)
 
     def _probe(self, backbone: nn.Module) -> None:
-        options, path = self.ledger.options, path_to_layers(backbone)
-        self.plan = self.watch = self.chooser = None
+        options, path = self.stats.options, path_to_layers(backbone)
+        self.plan = self.watch = self.planner = None
         try:
             if path is None or self.changes > MOST_CHANGES_IN_A_ROW:
                 raise Declined("it has no list of layers" if path is None else "it changes at every call")
@@ -121,11 +128,11 @@ class FusedBackbone:
         self._probe(backbone)
         self.changes = 0 if self.plan is before else self.changes + 1
         if not is_first or self.plan != before:
-            with self.ledger.forward(counted=False):
-                list(rewrite_leaves(backbone, self.ledger))
+            with self.stats.forward(counted=False):
+                list(rewrite_leaves(backbone, self.stats))
         if self.plan != before:
             outcome = "were probed again" if self.plan else f"keep their padding: {self.declined}"
-            self.ledger.warn_once(
+            self.stats.warn_once(
                 f"the model's layers or their settings have changed since the rewrite, and {outcome}."
             )
         if self.plan is not None:
@@ -147,56 +154,56 @@ class FusedBackbone:
     @not_compiled
     def __call__(self, backbone: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments.of(backbone, args, kwargs)
-        intent, self.announced = self.announced or current_intent.get() or Intent(), None
-        if is_cached(arguments) and not intent.labelled:
+        caller, self.announced = self.announced or current_forward.get() or ForwardContext(), None
+        if is_cached(arguments) and not caller.labelled:
             return original(backbone, *args, **kwargs)
-        intent.reached = True
-        with self.ledger.forward():
+        caller.reached = True
+        with self.stats.forward():
             forget_changed_classes()
             self._refresh(backbone)
-            batch = self._survey(backbone, arguments, intent)
+            batch = self._survey(backbone, arguments, caller)
             if batch is None:
-                if intent.labelled:
-                    self.ledger.slow(
+                if caller.labelled:
+                    self.stats.slow(
                         "layers run unfused, because the mask or the positions are not 2-D.", False
                     )
                 return original(backbone, *args, **kwargs)
-            wants_no_cache = intent.labelled or batch.packed or self.ledger.options.unpad == "always"
+            wants_no_cache = caller.labelled or batch.packed or self.stats.options.unpad == "always"
             if (
                 wants_no_cache
                 and not (batch.jumps or is_cached(arguments))
                 and "use_cache" in parameter_names(backbone)
             ):
                 arguments = arguments.changed({"use_cache": False})
-            return self._run(backbone, arguments, intent, batch)
+            return self._run(backbone, arguments, caller, batch)
 
-    def _survey(self, backbone: nn.Module, arguments: Arguments, intent: Intent) -> Survey | None:
+    def _survey(self, backbone: nn.Module, arguments: Arguments, caller: ForwardContext) -> BatchInfo | None:
         inputs, mask, positions = (
             inputs_of(arguments),
             arguments.get("attention_mask"),
             arguments.get("position_ids"),
         )
-        if inputs is None or (self.plan is None and intent.model is None):
+        if inputs is None or (self.plan is None and caller.model is None):
             return None
-        if positions is None or (positions.ndim == 3 and intent.model is not None):
-            positions = intent.positions
-        is_wanted = intent.labelled or self.ledger.options.unpad == "always" or positions is not None
+        if positions is None or (positions.ndim == 3 and caller.model is not None):
+            positions = caller.positions
+        is_wanted = caller.labelled or self.stats.options.unpad == "always" or positions is not None
         if not is_wanted and (self.plan is None or asks_for(backbone, arguments, "use_cache")):
             return None
-        if _is_built(mask) and intent.model is not None:
-            mask = intent.mask
-        known, shape = intent.batch, (inputs.shape[0], inputs.shape[1])
+        if _is_built(mask) and caller.model is not None:
+            mask = caller.mask
+        known, shape = caller.batch, (inputs.shape[0], inputs.shape[1])
         if (
             known is not None
             and known.real.shape == shape
-            and mask is intent.mask
-            and positions is intent.positions
+            and mask is caller.mask
+            and positions is caller.positions
         ):
             return known
-        pending = survey_if_plain(shape, mask, positions, intent.targets, 2**62)
+        pending = read_batch_if_plain(shape, mask, positions, caller.targets, 2**62)
         return None if pending is None else pending.result
 
-    def _obstacle(self, backbone: nn.Module, arguments: Arguments, batch: Survey) -> str | None:
+    def _obstacle(self, backbone: nn.Module, arguments: Arguments, batch: BatchInfo) -> str | None:
         """Why the call must stay as it is."""
         if batch.jumps:
             return "position_ids break off to something other than 0"
@@ -212,7 +219,7 @@ class FusedBackbone:
         return None
 
     def _why_padding_shows(
-        self, backbone: nn.Module, arguments: Arguments, intent: Intent, batch: Survey
+        self, backbone: nn.Module, arguments: Arguments, caller: ForwardContext, batch: BatchInfo
     ) -> str | None:
         if batch.pad_predicts:
             return (
@@ -223,59 +230,61 @@ class FusedBackbone:
             return "this model's tokens see the padding before them. Pad on the right"
         if self.linears_cross:
             return "an adapter or a linear layer mixes tokens, those of the padding too"
-        if self.ledger.options.unpad == "always":
+        if self.stats.options.unpad == "always":
             return None
         if self.padding_is_read:
             return "the loss reads pad positions"
-        model: Any = intent.model
-        head = model.get_output_embeddings() if intent.labelled else None
+        model: Any = caller.model
+        head = model.get_output_embeddings() if caller.labelled else None
         if is_hooked(backbone) or (head is not None and is_hooked(head)):
             return "a hook reads their output. Use unpad='always' if it reads no pad position"
         if asks_for(backbone, arguments, "output_hidden_states"):
             return "hidden states are asked for. Use unpad='always' if their pad positions are not read"
-        return intent.padding_shows or (
+        return caller.padding_shows or (
             None if batch.targets is not None else "the labels do not fit the batch"
         )
 
-    def _run(self, backbone: nn.Module, arguments: Arguments, intent: Intent, batch: Survey) -> Any:
-        ledger, plan, options = self.ledger, self.plan, self.ledger.options
+    def _run(
+        self, backbone: nn.Module, arguments: Arguments, caller: ForwardContext, batch: BatchInfo
+    ) -> Any:
+        stats, plan, options = self.stats, self.plan, self.stats.options
         if obstacle := self._obstacle(backbone, arguments, batch):
             if batch.packed:
-                ledger.slow(f"packed examples may attend to each other, because {obstacle}.")
+                stats.slow(f"packed examples may attend to each other, because {obstacle}.")
             elif plan is not None:
-                ledger.slow(f"layers run unfused and on their padding, because {obstacle}.", intent.labelled)
+                stats.slow(f"layers run unfused and on their padding, because {obstacle}.", caller.labelled)
             return arguments.pass_to(original, backbone)
         is_built = _is_built(arguments.get("attention_mask"))
-        careful = plan is not None and (is_built or plan.checks_masks or bool(_unusual(arguments)))
-        blind = plan is not None and plan.blind and not careful and ledger.audit is None
+        validates_mask = plan is not None and (is_built or plan.checks_masks or bool(_unusual(arguments)))
+        skips_mask = plan is not None and plan.skips_mask and not validates_mask and stats.audit is None
         if batch.packed and batch.pad_predicts:
-            ledger.warn_once(
+            stats.warn_once(
                 "a packed row has a target that is predicted from padding. Set its label to -100."
             )
-        if batch.packed and not ((blind and plan and not plan.counts_columns) or is_built):
-            return self._unpack(backbone, arguments, intent, batch)
+        if batch.packed and not ((skips_mask and plan and not plan.counts_columns) or is_built):
+            return self._unpack(backbone, arguments, caller, batch)
         if plan is None:
             what = (
                 "packed examples may attend to each other"
                 if batch.packed
                 else "layers run unfused and on their padding"
             )
-            ledger.slow(f"{what}, because they were not recognised: {self.declined}.", batch.packed)
+            stats.slow(f"{what}, because they were not recognised: {self.declined}.", batch.packed)
             return arguments.pass_to(original, backbone)
         hooks = list(filter(None, self.hooks))
         watched = any_watches(hooks)
         shows = (
             "a hook watches them. Remove it"
             if watched
-            else self._why_padding_shows(backbone, arguments, intent, batch)
+            else self._why_padding_shows(backbone, arguments, caller, batch)
         )
         drop = bool(options.unpad) and not shows
         if not batch.packed and (watched or (batch.padded and shows)):
-            ledger.slow(f"layers run unfused and on their padding, because {shows}.", intent.labelled)
+            stats.slow(f"layers run unfused and on their padding, because {shows}.", caller.labelled)
             return arguments.pass_to(original, backbone)
         has_holes = batch.padded and batch.has_holes
         if has_holes and not drop and not batch.packed:
-            ledger.slow(
+            stats.slow(
                 "layers run unfused, because unpad=False and a row has padding between its tokens.", False
             )
             return arguments.pass_to(original, backbone)
@@ -283,55 +292,61 @@ class FusedBackbone:
         on_host = layout.plan(batch, drop or has_holes, self.steady)
         laid = on_host.to(device)
         tokens = sum(laid.segments.lengths)
-        if ledger.counting:
-            ledger.tokens, ledger.slots = ledger.tokens + tokens, ledger.slots + batch.real.size
-        ledger.note("unpad", self, int(drop or (bool(options.unpad) and not batch.padded)))
-        step = Step(laid, ledger, options.recompute, GivenMasks(batch, device) if careful else None)
-        plan = replace(plan, blind=blind, restores=plan.restores or bool(_unusual(arguments)))
+        if stats.counting:
+            stats.tokens, stats.slots = stats.tokens + tokens, stats.slots + batch.real.size
+        stats.note("unpad", self, int(drop or (bool(options.unpad) and not batch.padded)))
+        context = LayerContext(
+            laid, stats, options.recompute, GivenMasks(batch, device) if validates_mask else None
+        )
+        plan = replace(plan, skips_mask=skips_mask, restores=plan.restores or bool(_unusual(arguments)))
         plans_memory = options.recompute in ("auto", "offload")
-        levels = self._levels(backbone, intent, laid.segments.lengths, device) if plans_memory else ()
-        call = BackboneCall(backbone, plan, step, arguments, levels, partial(_on_gradient, weakref.ref(self)))
-        if not (options.graphs and ledger.counting and torch.is_grad_enabled()) or ledger.audit is not None:
+        levels = self._levels(backbone, caller, laid.segments.lengths, device) if plans_memory else ()
+        call = BackboneCall(
+            backbone, plan, context, arguments, levels, partial(_on_gradient, weakref.ref(self))
+        )
+        if not (options.graphs and stats.counting and torch.is_grad_enabled()) or stats.audit is not None:
             return call.run()
-        model = intent.model if intent.model and hasattr(intent.model, "get_output_embeddings") else backbone
+        model = caller.model if caller.model and hasattr(caller.model, "get_output_embeddings") else backbone
         return self.graphs.run(call, on_host, model, _reader(backbone, arguments, hooks))
 
-    def _unpack(self, backbone: nn.Module, arguments: Arguments, intent: Intent, batch: Survey) -> Any:
+    def _unpack(
+        self, backbone: nn.Module, arguments: Arguments, caller: ForwardContext, batch: BatchInfo
+    ) -> Any:
         def run(given: Arguments, real: Tensor) -> Any:
-            apart = Survey(real.numpy(), np.zeros(real.shape, bool), 0, False, False)
-            return self._run(backbone, given, replace(intent, padding_shows=None), apart)
+            apart = BatchInfo(real.numpy(), np.zeros(real.shape, bool), 0, False, False)
+            return self._run(backbone, given, replace(caller, padding_shows=None), apart)
 
         plain = arguments.changed(dict.fromkeys(_PACKING_HINTS & arguments.keys()))
         try:
             return run_unpacked(layout.plan(batch, True), plain, run)
         except Declined as reason:
-            self.ledger.slow(f"packed examples may attend to each other, because {reason}.")
+            self.stats.slow(f"packed examples may attend to each other, because {reason}.")
             return arguments.pass_to(original, backbone)
 
     def _levels(
-        self, backbone: nn.Module, intent: Intent, lengths: tuple[int, ...], device: torch.device
+        self, backbone: nn.Module, caller: ForwardContext, lengths: tuple[int, ...], device: torch.device
     ) -> tuple[str, ...]:
         assert self.plan is not None
         layers = layers_at(backbone, self.plan.path)
-        self.chooser = self.chooser or recompute.Chooser(backbone, layers)
+        self.planner = self.planner or recompute.RecomputePlanner(backbone, layers)
         levels = ("offload",) * len(layers)
-        if self.ledger.options.recompute == "auto":
-            levels = self._chosen(intent.model or backbone, layers, lengths, device)
+        if self.stats.options.recompute == "auto":
+            levels = self._chosen(caller.model or backbone, layers, lengths, device)
         if device.type == "cuda" and torch.is_grad_enabled():
-            offload.require_room(self.chooser.host_bytes(backbone, levels, lengths))
+            offload.require_room(self.planner.host_bytes(backbone, levels, lengths))
         return levels
 
     def _chosen(
         self, model: nn.Module, layers: Any, lengths: tuple[int, ...], device: torch.device
     ) -> tuple[str, ...]:
-        assert self.plan is not None and self.chooser is not None
+        assert self.plan is not None and self.planner is not None
         fused = [
             x.whole is not None and (is_fsdp_unit(unwrapped(y)) or x.whole.can_run(unwrapped(y)))
             for x, y in zip(self.plan.layers, layers, strict=True)
         ]
-        levels = self.chooser.levels(model, layers, fused, lengths, device)
-        notes, choice = self.ledger.report.notes, recompute.describe(levels)
-        if self.ledger.counting and choice not in notes:
+        levels = self.planner.levels(model, layers, fused, lengths, device)
+        notes, choice = self.stats.report.notes, recompute.describe(levels)
+        if self.stats.counting and choice not in notes:
             notes[:] = [*(note for note in notes if not note.startswith("recompute='auto' chose")), choice]
         return levels
 
@@ -348,13 +363,13 @@ def _reader(backbone: nn.Module, arguments: Arguments, hooks: list[Any]) -> str 
 
 def _on_gradient(reference: "weakref.ref[FusedBackbone]") -> None:
     fused = reference()
-    if fused is None or fused.ledger.options.unpad == "always":
+    if fused is None or fused.stats.options.unpad == "always":
         raise RuntimeError(
             "A gradient reached a pad position, which unpad='always' never computed. Mask the padding out of "
             "the loss, or use unpad=True."
         )
     fused.padding_is_read = True
-    fused.ledger.warn_once(
+    fused.stats.warn_once(
         "the loss reads pad positions, which this step had not computed. Later steps keep their padding. "
         "Mask it out of the loss, or use unpad=False."
     )

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from ..._compat.modules import children_of
 from ..._compat.wrappers import unwrapped
 from ..core.calls import Arguments, Proxy, map_tensors, viewed, with_first
-from ..core.layer_context import Step, blank_mask
+from ..core.layer_context import LayerContext, blank_mask
 from ..core.layout import Layout
 from ..core.patch import original
 from ..probing.probe import Declined
 from .layer import LayerPlan
-from .offload import Parking
+from .offload import Offloader
 from .padding_guard import guard
 
 
@@ -25,7 +25,7 @@ from .padding_guard import guard
 class BackbonePlan:
     path: tuple[str, ...]  # To the list of layers.
     layers: tuple[LayerPlan, ...]
-    blind: bool = False  # It runs without its mask, which then is never built.
+    skips_mask: bool = False  # It runs without its mask, which then is never built.
     restores: bool = False  # Its own code works on the hidden states between layers.
     right_only: bool = False  # Its mixers see padding that comes before a token.
     checks_masks: bool = False  # Its masks depend on a setting that no probe can show.
@@ -44,21 +44,21 @@ class BackboneCall:
 
     backbone: nn.Module
     plan: BackbonePlan
-    step: Step
+    context: LayerContext
     arguments: Arguments
     levels: tuple[str, ...] = ()
     on_gradient: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
-        self.layout, self.layers = self.step.layout, layers_at(self.backbone, self.plan.path)
+        self.layout, self.layers = self.context.layout, layers_at(self.backbone, self.plan.path)
         self.device, self.tokens = self.layout.segments.cu_seqlens.device, sum(self.layout.segments.lengths)
-        self.levels = self.levels or (self.step.recompute,) * len(self.layers)
-        self._each, self._parking = list(self.layers), Parking()
+        self.levels = self.levels or (self.context.recompute,) * len(self.layers)
+        self._each, self._offloader = list(self.layers), Offloader()
 
     def run(self, call_layer: Callable[..., Any] | None = None) -> Any:
         """The backbone's own code, whose layers' calls go to `call_layer` with their number first."""
         arguments, call_layer = self.arguments, call_layer or self.call_layer
-        if self.plan.blind:
+        if self.plan.skips_mask:
             arguments = arguments.changed({"attention_mask": blank_mask(self.layout.segments.cu_seqlens)})
         proxies = [Proxy(layer, partial(call_layer, number)) for number, layer in enumerate(self.layers)]
         output = _run_with(self.backbone, self.plan.path, proxies, *arguments.split())
@@ -67,13 +67,13 @@ class BackboneCall:
     def call_layer(self, number: int, /, *args: Any, **kwargs: Any) -> Any:
         layout, layer, level = self.layout, self._each[number], self.levels[number]
         given = Arguments.of(unwrapped(layer), args, kwargs)
-        step = self.step if level == self.step.recompute else replace(self.step, recompute=level)
+        context = self.context if level == self.context.recompute else replace(self.context, recompute=level)
         if layout.index is not None and given.x.shape[:2] == layout.shape:
             given = given.with_x(layout.to(given.x.device).compact(given.x))
-        with self._parking.layer(given.x.device) if level == "offload" else nullcontext():
-            result = given.pass_to(layer, liger_run=partial(self.plan.layers[number], step))
+        with self._offloader.layer(given.x.device) if level == "offload" else nullcontext():
+            result = given.pass_to(layer, liger_run=partial(self.plan.layers[number], context))
         if level != "offload":
-            self._parking.let_go()
+            self._offloader.let_go()
         is_last = number == len(self._each) - 1
         return with_first(result, self._restore) if self.plan.restores or is_last else result
 
@@ -95,8 +95,8 @@ class BackboneCall:
         return self._restore(x[None]).flatten(0, 1) if len(x) == self.tokens else x
 
 
-def run_laid_out(backbone: nn.Module, plan: BackbonePlan, step: Step, arguments: Arguments) -> Any:
-    return BackboneCall(backbone, plan, step, arguments).run()
+def run_laid_out(backbone: nn.Module, plan: BackbonePlan, context: LayerContext, arguments: Arguments) -> Any:
+    return BackboneCall(backbone, plan, context, arguments).run()
 
 
 def _run_with(module: nn.Module, path: tuple[str, ...], layers: list[Proxy], args: Any, kwargs: Any) -> Any:

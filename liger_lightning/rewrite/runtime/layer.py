@@ -13,7 +13,7 @@ from ..._compat.tensors import not_compiled
 from ..._compat.transformers import checkpoint_function
 from ..._compat.wrappers import unwrapped
 from ..core.calls import Arguments, Proxy, as_result, first_of, viewed, with_first
-from ..core.layer_context import Step
+from ..core.layer_context import LayerContext
 from ..core.patch import original
 from ..modules.block import BlockPattern
 from ..modules.mixer import Mixer, OnOneRow, PaddedView, TokenAxes, compacted
@@ -39,7 +39,7 @@ class LayerPlan:
     @property
     def needs_masks(self) -> bool:
         return any(
-            not mixer.takes_boundaries and (mixer.masks or mixer.way != OnOneRow())
+            not mixer.takes_boundaries and (mixer.masks or mixer.strategy != OnOneRow())
             for _, mixer in self.mixers
         )
 
@@ -47,50 +47,50 @@ class LayerPlan:
         """What the report calls a layer of which so many halves are ours."""
         return None if not halves else "block" if halves + self.has_experts >= 2 else "half_block"
 
-    def __call__(self, step: Step, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, context: LayerContext, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments.of(layer, args, kwargs)
-        step = step.on(arguments.x.device)
-        if step.masks is not None and (name := self.surprise(arguments)):
-            step.ledger.slow(f"layers keep their padding where they are given {name}.", False)
-            padded = arguments.with_x(step.layout.restore(arguments.x))
-            return with_first(checkpointed(layer, step.recompute, padded, {}), step.layout.compact)
-        if self.whole is not None and step.has_usual_masks(arguments, self.whole.window):
-            y = self._as_block(step, layer, arguments)
+        context = context.on(arguments.x.device)
+        if context.masks is not None and (name := self.surprise(arguments)):
+            context.stats.slow(f"layers keep their padding where they are given {name}.", False)
+            padded = arguments.with_x(context.layout.restore(arguments.x))
+            return with_first(checkpointed(layer, context.recompute, padded, {}), context.layout.compact)
+        if self.whole is not None and context.has_usual_masks(arguments, self.whole.window):
+            y = self._as_block(context, layer, arguments)
             if y is not None:
                 return as_result(y, self.results)
-        return self._by_own_code(step, layer, arguments)
+        return self._by_own_code(context, layer, arguments)
 
     def surprise(self, arguments: Arguments) -> str | None:
         unseen = (name for name in arguments.keys() - self.seen - IDLE if "mask" not in name)
         return next((name for name in unseen if isinstance(arguments[name], Tensor | tuple | list)), None)
 
-    def _as_block(self, step: Step, layer: Any, arguments: Arguments) -> Tensor | None:
+    def _as_block(self, context: LayerContext, layer: Any, arguments: Arguments) -> Tensor | None:
         assert self.whole is not None
-        whole, layout = self.whole, step.layout
+        whole, layout = self.whole, context.layout
 
         def run(x: Tensor) -> Any:
-            return whole.run(layer, x, arguments, step)
+            return whole.run(layer, x, arguments, context)
 
         def as_original(x: Tensor) -> Tensor:
             return layout.compact(first_of(arguments.with_x(layout.restore(x)).pass_to(original, layer)))
 
         # Some versions of transformers checkpoint in `__call__`, some in the forward that the block replaces.
-        if user_checkpoints(layer) and type(layer).__call__ is nn.Module.__call__ and not step.is_captured:
+        if user_checkpoints(layer) and type(layer).__call__ is nn.Module.__call__ and not context.is_captured:
             usable = whole.branches(layer, arguments.x, arguments) is not None
             y = checkpoint_function(layer)(run, arguments.x) if usable else None
         else:
             y = run(arguments.x)
         if y is None:
-            step.ledger.slow(f"layers leave the block where {LEAVES_THE_BLOCK}.", False)
+            context.stats.slow(f"layers leave the block where {LEAVES_THE_BLOCK}.", False)
         else:
-            step.ledger.note("block", layer)
-            if step.ledger.audit is not None:
-                step.ledger.audit([layer], run, as_original, arguments.x)
+            context.stats.note("block", layer)
+            if context.stats.audit is not None:
+                context.stats.audit([layer], run, as_original, arguments.x)
         return y
 
-    def _by_own_code(self, step: Step, layer: Any, arguments: Arguments) -> Any:
+    def _by_own_code(self, context: LayerContext, layer: Any, arguments: Arguments) -> Any:
         # The levels that are asked for to save memory checkpoint the whole layer.
-        inner = step if step.recompute in ("none", "cheap") else replace(step, recompute="cheap")
+        inner = context if context.recompute in ("none", "cheap") else replace(context, recompute="cheap")
         children, ran = children_of(layer), set[str]()
         calls: dict[str, Any] = {
             name: partial(children[name], liger_run=partial(mixer, inner)) for name, mixer in self.mixers
@@ -102,25 +102,32 @@ class LayerPlan:
             calls[branch.child] = partial(self._half, half, inner, layer, otherwise, ran)
             calls[branch.norm[0]] = _unchanged
         proxies = {name: Proxy(children[name], call) for name, call in calls.items()}
-        arguments = compacted(arguments, self.reads, step)
-        result = checkpointed(layer, step.recompute, arguments, proxies, step.is_captured)
+        arguments = compacted(arguments, self.reads, context)
+        result = checkpointed(layer, context.recompute, arguments, proxies, context.is_captured)
         if kind := self.kind(len(ran)):
-            step.ledger.note(kind, layer)
+            context.stats.note(kind, layer)
         if (
             self.whole is None
             and self.kind(len(self.halves)) != "block"
-            and step.ledger.options._fuses_blocks
+            and context.stats.options._fuses_blocks
         ):
-            step.ledger.slow("parts that the report lists as skipped run their own code.", False)
+            context.stats.slow("parts that the report lists as skipped run their own code.", False)
         for name, mixer in self.mixers:
-            if isinstance(mixer.way, PaddedView) and step.layout.index is not None:
-                step.ledger.slow(
+            if isinstance(mixer.strategy, PaddedView) and context.layout.index is not None:
+                context.stats.slow(
                     f"{type(unwrapped(children[name])).__name__} runs its own code, with padding.", False
                 )
         return result
 
     def _half(
-        self, half: BlockPattern, step: Step, layer: Any, otherwise: Any, ran: Any, *args: Any, **kwargs: Any
+        self,
+        half: BlockPattern,
+        context: LayerContext,
+        layer: Any,
+        otherwise: Any,
+        ran: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         """A norm and the child that follows it. The layer has handed on the norm's input."""
         (branch,), children = half.patterns, children_of(layer)
@@ -133,21 +140,23 @@ class LayerPlan:
         arguments = Arguments.of(unwrapped(child), args, kwargs)
 
         def run(x: Tensor) -> Any:
-            return half.run(layer, x, arguments, step)
+            return half.run(layer, x, arguments, context)
 
         def as_original(x: Tensor) -> Tensor:
             given = arguments.with_x(norm(x))
-            return given.pass_to(original, child) if mixer is None else mixer.as_original(step, child, given)
+            return (
+                given.pass_to(original, child) if mixer is None else mixer.as_original(context, child, given)
+            )
 
-        is_usual = step.has_usual_masks(arguments, half.window)
+        is_usual = context.has_usual_masks(arguments, half.window)
         y = run(arguments.x) if is_usual else None
         if y is None:
             if is_usual:
-                step.ledger.slow(f"layers leave the block where {LEAVES_THE_BLOCK}.", False)
+                context.stats.slow(f"layers leave the block where {LEAVES_THE_BLOCK}.", False)
             return arguments.with_x(norm(arguments.x)).pass_to(otherwise)
         ran.add(branch.child)
-        if step.ledger.audit is not None:
-            step.ledger.audit([norm, child], run, as_original, arguments.x)
+        if context.stats.audit is not None:
+            context.stats.audit([norm, child], run, as_original, arguments.x)
         return as_result(y, None if mixer is None else mixer.results)
 
 

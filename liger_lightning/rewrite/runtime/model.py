@@ -13,15 +13,15 @@ from ..._compat.tensors import not_compiled
 from ..core.calls import Arguments, parameter_names
 from ..core.forward_context import (
     NO_LABELS,
-    Intent,
+    ForwardContext,
     asks_for,
-    current_intent,
+    current_forward,
     inputs_of,
     is_cached,
-    survey_if_plain,
+    read_batch_if_plain,
 )
 from ..core.patch import original
-from ..core.stats import Ledger
+from ..core.stats import Stats
 from ..discovery.backbone import label_shift
 from ..modules.head import deferral
 from ..modules.linear.readers import crosses_tokens
@@ -48,32 +48,32 @@ def _without_a_cache(model: nn.Module, arguments: Arguments) -> Arguments:
 class FusedWrapper:
     """For a vision wrapper or another head. It tells the backbone of the mask that the caller gave."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, stats: Stats) -> None:
+        self.stats = stats
 
     @not_compiled
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if current_intent.get() is not None:
+        if current_forward.get() is not None:
             return original(model, *args, **kwargs)
         arguments = Arguments.of(model, args, kwargs)
-        intent = Intent(model, arguments.get("attention_mask"), arguments.get("position_ids"))
+        caller = ForwardContext(model, arguments.get("attention_mask"), arguments.get("position_ids"))
         if arguments.get("labels") is not None:
-            intent.padding_shows = (
+            caller.padding_shows = (
                 "its head is not a language model's. Use unpad='always' if it reads no pad position"
             )
-        if self.ledger.options.unpad == "always" or arguments.get("labels") is not None:
+        if self.stats.options.unpad == "always" or arguments.get("labels") is not None:
             arguments = _without_a_cache(model, arguments)
-        token = current_intent.set(intent)
+        token = current_forward.set(caller)
         try:
-            with self.ledger.forward():
+            with self.stats.forward():
                 return arguments.pass_to(original, model)
         finally:
-            current_intent.reset(token)
+            current_forward.reset(token)
 
 
 class FusedModel:
-    def __init__(self, model: Any, ledger: Ledger, backbone_path: str | None, fuses_loss: bool) -> None:
-        self.ledger, self.backbone_path, self.fuses_loss = ledger, backbone_path, fuses_loss
+    def __init__(self, model: Any, stats: Stats, backbone_path: str | None, fuses_loss: bool) -> None:
+        self.stats, self.backbone_path, self.fuses_loss = stats, backbone_path, fuses_loss
         self.before_next_batch: Callable[[FusedModel, Any, Arguments], None] | None = None
         self.loss_is_verified = False
         # Set by a wrapper that keeps the labels from the model. Their mean loss becomes the output's.
@@ -95,52 +95,50 @@ class FusedModel:
     @not_compiled
     def __call__(self, model: Any, /, *args: Any, liger_targets: Tensor | None = None, **kwargs: Any) -> Any:
         """`liger_targets` stands for labels, shifted, that the caller is going to score itself."""
-        arguments, ledger = Arguments.of(model, args, kwargs), self.ledger
+        arguments, stats = Arguments.of(model, args, kwargs), self.stats
         to_score, self.targets_to_score = self.targets_to_score, None
         targets = liger_targets if to_score is None else to_score
         if arguments.get("labels") is None and targets is None and is_cached(arguments):
             return original(model, *args, **kwargs)
-        intent = self.intent(model, arguments, targets)
-        if self._needs_no_cache(intent):
+        caller = self.caller(model, arguments, targets)
+        if self._needs_no_cache(caller):
             arguments = _without_a_cache(model, arguments)
-        token = current_intent.set(intent)
+        token = current_forward.set(caller)
         try:
-            with ledger.forward():
-                with self._deferring(model, intent, targets is not None) as calls:
+            with stats.forward():
+                with self._deferring(model, caller, targets is not None) as calls:
                     output = arguments.pass_to(original, model)
                     if to_score is not None:
                         total = F.cross_entropy(
                             output.logits.flatten(0, 1), to_score.flatten(), reduction="sum"
                         )
                         output["loss"] = total / (to_score != -100).sum().clamp_min(1)
-                self._account(intent, calls)
+                self._account(caller, calls)
         finally:
-            current_intent.reset(token)
+            current_forward.reset(token)
         return output
 
-    def _needs_no_cache(self, intent: Intent) -> bool:
-        is_training = intent.labelled or self.ledger.options.unpad == "always"
+    def _needs_no_cache(self, caller: ForwardContext) -> bool:
+        is_training = caller.labelled or self.stats.options.unpad == "always"
         # Only positions pack a batch, and they jump only without a mask. So most calls need not wait here.
-        if intent.positions is None or (is_training and intent.mask is not None) or intent.batch is None:
+        if caller.positions is None or (is_training and caller.mask is not None) or caller.batch is None:
             return is_training
-        return (is_training or intent.batch.packed) and not intent.batch.jumps
+        return (is_training or caller.batch.packed) and not caller.batch.jumps
 
-    def _account(self, intent: Intent, calls: list[Any]) -> None:
-        ledger = self.ledger
-        if not intent.reached and (ledger.options.unpad or ledger.options._fuses_blocks):
-            packed = intent.batch is not None and intent.batch.packed
+    def _account(self, caller: ForwardContext, calls: list[Any]) -> None:
+        stats = self.stats
+        if not caller.reached and (stats.options.unpad or stats.options._fuses_blocks):
+            packed = caller.batch is not None and caller.batch.packed
             what = "packed examples may attend to each other" if packed else "layers run on their padding"
-            ledger.slow(f"{what}, because this model's list of layers was not found.", packed)
+            stats.slow(f"{what}, because this model's list of layers was not found.", packed)
         for call in calls:
             if call.built_for is not None:
-                ledger.slow(
-                    f"the model's forward needs full logits for {call.built_for}, so they were built."
-                )
+                stats.slow(f"the model's forward needs full logits for {call.built_for}, so they were built.")
             else:
-                ledger.note("loss", self)
-                call.causes = ledger.causes if ledger.counting else None
+                stats.note("loss", self)
+                call.causes = stats.causes if stats.counting else None
 
-    def intent(self, model: Any, arguments: Arguments, targets: Tensor | None) -> Intent:
+    def caller(self, model: Any, arguments: Arguments, targets: Tensor | None) -> ForwardContext:
         """Read the batch. `targets` are labels that the caller has shifted and scores itself."""
         if self.before_next_batch is not None:
             check, self.before_next_batch = self.before_next_batch, None
@@ -153,55 +151,55 @@ class FusedModel:
             arguments.get("attention_mask"),
             arguments.get("position_ids"),
         )
-        intent = Intent(
+        caller = ForwardContext(
             model, mask, positions, labelled=targets is not None or arguments.get("labels") is not None
         )
-        intent.padding_shows = None if targets is not None else _OWN_LOSS if intent.labelled else NO_LABELS
+        caller.padding_shows = None if targets is not None else _OWN_LOSS if caller.labelled else NO_LABELS
         every_row = type(kept := arguments.get("logits_to_keep", 0)) is int and kept == 0
         # Where the layout needs nothing from the device, the loss counts its targets itself. Waiting there
         # instead lets the host run ahead through the layers.
         waits = targets is None and (mask is not None or positions is not None)
         if (
             waits
-            and intent.labelled
+            and caller.labelled
             and every_row
             and "ignore_index" not in arguments
             and self.shift is not None
         ):
-            targets, intent.padding_shows = (
+            targets, caller.padding_shows = (
                 arguments.get("shift_labels") if self.has_usual_loss else None,
                 None,
             )
             if targets is None:
                 mask, positions, labels = on_host(mask, positions, arguments["labels"])
                 targets = F.pad(labels[..., self.shift :], (0, self.shift), value=-100)
-        intent.targets = targets
+        caller.targets = targets
         is_idle = positions is None and (
             self.backbone_path is None or asks_for(model, arguments, "use_cache")
         )
-        if inputs is not None and (intent.labelled or not is_idle):
+        if inputs is not None and (caller.labelled or not is_idle):
             widths = stand_in.widths(model.get_output_embeddings())
-            intent.survey = survey_if_plain(
+            caller.survey = read_batch_if_plain(
                 tuple(inputs.shape[:2]), mask, positions, targets, widths[1] if widths else 2**62
             )
-        return intent
+        return caller
 
-    def _deferring(self, model: Any, intent: Intent, has_own_targets: bool) -> Any:
-        if self.fuses_loss and not intent.labelled:
-            self.ledger.slow(
+    def _deferring(self, model: Any, caller: ForwardContext, has_own_targets: bool) -> Any:
+        if self.fuses_loss and not caller.labelled:
+            self.stats.slow(
                 "full logits are built, because the call has no labels. Pass them, and use the model's loss.",
                 False,
             )
-        if not (self.fuses_loss and intent.labelled):
+        if not (self.fuses_loss and caller.labelled):
             return nullcontext([])
         module = model.get_output_embeddings()
         try:
             forget_changed_classes()
-            deferral.prepare(module, self.ledger.options)
+            deferral.prepare(module, self.stats.options)
         except Declined as reason:
-            self.ledger.slow(f"the loss is not fused, because {reason}.")
+            self.stats.slow(f"the loss is not fused, because {reason}.")
             if code_of(class_of(module)).users_functions and crosses_tokens(module):
-                intent.padding_shows = "the head mixes tokens, those of the padding too"
+                caller.padding_shows = "the head mixes tokens, those of the padding too"
             return nullcontext([])
-        survey = intent.survey if self.has_usual_loss or has_own_targets else None
-        return deferral.deferring(module, self.ledger, survey)
+        survey = caller.survey if self.has_usual_loss or has_own_targets else None
+        return deferral.deferring(module, self.stats, survey)

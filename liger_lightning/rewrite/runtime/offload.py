@@ -41,16 +41,16 @@ def require_room(size: int) -> None:
 
 
 @dataclass
-class _Parked:
+class _OffloadedLayer:
     """One layer's tensors. Those on the card are let go once their copy has had a layer's time to finish."""
 
     device: torch.device
-    earlier: "_Parked | None"
+    earlier: "_OffloadedLayer | None"
     on_card: list[Any] = field(default_factory=list)
     on_host: list[Tensor] = field(default_factory=list)
     copied: Any = None
 
-    def add(self, x: Tensor) -> tuple["_Parked", int]:
+    def add(self, x: Tensor) -> tuple["_OffloadedLayer", int]:
         host, copies = torch.empty_like(x, device="cpu", pin_memory=True), _copies(self.device)
         copies.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(copies):
@@ -95,18 +95,20 @@ class _Parked:
         self.wait()  # Their memory is about to be used again.
 
 
-class Parking:
+class Offloader:
     """For one forward of a backbone."""
 
     def __init__(self) -> None:
-        self.latest: _Parked | None = None
+        self.latest: _OffloadedLayer | None = None
 
     @contextmanager
     def layer(self, device: torch.device) -> Iterator[None]:
         if device.type != "cuda" or not torch.is_grad_enabled():
             yield
             return
-        filling = [_Parked(device, self.latest)]  # Saved tensors hold `pack`, so it must not hold them.
+        filling = [
+            _OffloadedLayer(device, self.latest)
+        ]  # Saved tensors hold `pack`, so it must not hold them.
 
         def pack(x: Tensor) -> Any:
             is_weight = isinstance(viewed(x), nn.Parameter) or x.dtype == torch.uint8

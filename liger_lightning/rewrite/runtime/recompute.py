@@ -29,7 +29,7 @@ def cast_bytes(layer: nn.Module, work: int) -> int:
     return sum(x.numel() * work for x in layer.parameters() if x.is_floating_point() and x.itemsize != work)
 
 
-class Chooser:
+class RecomputePlanner:
     """For one backbone."""
 
     def __init__(self, backbone: Any, layers: nn.ModuleList) -> None:

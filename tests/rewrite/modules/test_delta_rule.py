@@ -231,7 +231,7 @@ def test_verify_accepts_decays_so_near_0_that_the_original_loses_their_gradient(
     model = hybrid()
     mixer = model.model.layers[0].linear_attn
     mixer.A_log.data.fill_(2.5), mixer.dt_bias.data.fill_(1.0), mixer.in_proj_a.weight.data.mul_(0.05)
-    report = verifying(model).ledger.report
+    report = verifying(model).stats.report
     model(**batch())
     assert report.ran["delta_rule"] == 1
 
@@ -250,7 +250,7 @@ def test_an_installed_package_of_kernels_is_left_to_generation(monkeypatch):
     choose = hub_kernels.use_kernel_func_from_hub_with_fallback("rule", "kernels_of_a_peer")
     chooser = choose(inspect.unwrap(code.torch_chunk_gated_delta_rule))
     monkeypatch.setattr(code, "torch_chunk_gated_delta_rule", chooser)
-    report = verifying(reference).ledger.report
+    report = verifying(reference).stats.report
     assert_same(loss_and_gradients(reference, inputs), expected)
     assert (report.ran["block"], report.ran["delta_rule"]) == (2, 1)
     with pytest.raises(RuntimeError, match="the package ran"):

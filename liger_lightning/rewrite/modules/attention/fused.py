@@ -14,7 +14,7 @@ from ....ops._gated_norm import gated_norm
 from ....ops._rope import PAIRINGS, RopeTables, in_halves, is_interleaved, rotate
 from ....ops._self_attention import Heads, attend
 from ...core.calls import Arguments
-from ...core.layer_context import Step
+from ...core.layer_context import LayerContext
 from ...core.patch import is_plain, parameter
 from ...probing import stand_in
 from ...probing.fingerprint import verdict
@@ -45,31 +45,31 @@ class AttentionPattern:
     pairing: str | None  # Of RoPE, if there is any.
     sinks: str | None
 
-    def angles(self, step: Step, arguments: Arguments) -> RopeTables | None:
+    def angles(self, context: LayerContext, arguments: Arguments) -> RopeTables | None:
         if self.pairing is None:
             return None
         cos, sin = (in_halves(table, self.pairing) for table in arguments["position_embeddings"])
-        return RopeTables(cos, sin, step.layout.index, is_interleaved(self.pairing))
+        return RopeTables(cos, sin, context.layout.index, is_interleaved(self.pairing))
 
-    def core(self, module: nn.Module, step: Step | None) -> Attention | None:
+    def core(self, module: nn.Module, context: LayerContext | None) -> Attention | None:
         children, sinks = children_of(module), None if self.sinks is None else parameter(module, self.sinks)
         if self.norm_forms is None or not (sinks is None or is_plain(sinks)):
             return None
         norms: Any = [
             form.in_block(children[name]) for name, form in zip(_HEAD_NORMS, self.norm_forms, strict=False)
         ]
-        heads = self.heads if step is None else step.heads(self.heads)
+        heads = self.heads if context is None else context.heads(self.heads)
         return None if None in norms else Attention(heads, norms, self.qk_norms == "wide", sinks)
 
-    def run(self, module: Any, arguments: Arguments, step: Step) -> Tensor:
-        x, options = arguments.x, step.ledger.options
+    def run(self, module: Any, arguments: Arguments, context: LayerContext) -> Tensor:
+        x, options = arguments.x, context.stats.options
         q, k, v, *gates = self.heads.split([getattr(module, name)(x) for name in self.inputs])
         if self.qk_norms == "head":
             q, k = module.q_norm(q), module.k_norm(k)
         elif self.qk_norms:
             q, k = module.q_norm(q.flatten(2)).view(q.shape), module.k_norm(k.flatten(2)).view(k.shape)
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        if angles := self.angles(step, arguments):
+        if angles := self.angles(context, arguments):
             cos, sin = angles.per_token(len(q))
             q, k = q[None].transpose(1, 2), k[None].transpose(1, 2)
             turned = rotate(
@@ -77,7 +77,7 @@ class AttentionPattern:
             )
             q, k = (t.transpose(1, 2).squeeze(0) for t in turned)
         sinks = None if self.sinks is None else getattr(module, self.sinks)
-        mixed = attend(q, k, v, step.heads(self.heads), step.layout.segments, options.backend, sinks)
+        mixed = attend(q, k, v, context.heads(self.heads), context.layout.segments, options.backend, sinks)
         for gate in gates:
             mixed = gated_norm(mixed, gate.flatten(0, 1), None, GATE.eps, GATE.kind, options.backend)
         return getattr(module, self.output)(mixed.view(*x.shape[:2], -1))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...._compat.transformers import ATTENTION_REGISTRY, EAGER_ATTENTION
 from ....ops._self_attention import Heads, attend
-from ...core.layer_context import Step
+from ...core.layer_context import LayerContext
 from ...probing.probe import Declined
 
 _IDLE = ("position_ids", "cache_position", "s_aux")
@@ -20,7 +20,7 @@ _IDLE = ("position_ids", "cache_position", "s_aux")
 class Service:
     """For one call of an attention module."""
 
-    step: Step
+    context: LayerContext
     window: int | None
     caps: bool  # Some of transformers' attention functions leave the soft cap out.
     blank: Tensor  # The mask that the module was given, and must pass on as it is.
@@ -36,20 +36,28 @@ class Service:
             len(args) > 1
             or mask is not self.blank
             or options.get("dropout")
-            or (unknown and self.step.windows is not None)
+            or (unknown and self.context.windows is not None)
         ):
             raise Declined("its attention has dropout, a bias or a mask of its own")
         self.calls.append(None)
-        step, layout, size = self.step, self.step.layout, q.shape[3]
+        context, layout, size = self.context, self.context.layout, q.shape[3]
         softcap = options.get("softcap") if self.caps else None
         scale = options.get("scaling") or size**-0.5
-        heads = Heads(size, 0, float(scale), None, step.window(self.window), None, softcap and float(softcap))
+        heads = Heads(
+            size, 0, float(scale), None, context.window(self.window), None, softcap and float(softcap)
+        )
 
         def ours(*qkv: Tensor) -> Tensor:
             q, k, v = (layout.compact(x.transpose(1, 2)) for x in qkv)
             sinks = options.get("s_aux")
             y = attend(
-                q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), heads, layout.segments, step.backend, sinks
+                q.flatten(0, 1),
+                k.flatten(0, 1),
+                v.flatten(0, 1),
+                heads,
+                layout.segments,
+                context.backend,
+                sinks,
             )
             return y.unflatten(0, q.shape[:2])
 
@@ -58,8 +66,8 @@ class Service:
             plain = {name: x for name, x in options.items() if name != "position_ids"}
             return layout.compact(theirs(module, q, k, v, self.real_mask, **plain)[0])
 
-        if step.ledger.audit is not None:
-            step.ledger.audit([], ours, padded, q, k, v)
+        if context.stats.audit is not None:
+            context.stats.audit([], ours, padded, q, k, v)
         y = ours(q, k, v)
         return layout.restore(y) if (q.shape[0], q.shape[2]) == layout.shape else y, None
 

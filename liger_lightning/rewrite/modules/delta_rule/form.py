@@ -21,7 +21,7 @@ from ....ops._delta_rule import DeltaHeads
 from ....ops._gated_norm import GATES, gated_norm
 from ...core.calls import Arguments
 from ...core.hooks import can_bypass
-from ...core.layer_context import Step
+from ...core.layer_context import LayerContext
 from ...core.patch import is_plain, original, parameter
 from ...probing import limits, stand_in
 from ...probing.code import class_of, code_of
@@ -79,12 +79,12 @@ class FusedDeltaRule:
     def can_run(self, module: nn.Module) -> bool:
         return _are_at_hand(_weights(module))
 
-    def run(self, module: nn.Module, x: Tensor, step: Step) -> Tensor:
-        rows, is_ours = rows_of(step), self.can_run(module)
-        step.ledger.note("delta_rule", module, int(is_ours))
+    def run(self, module: nn.Module, x: Tensor, context: LayerContext) -> Tensor:
+        rows, is_ours = rows_of(context), self.can_run(module)
+        context.stats.note("delta_rule", module, int(is_ours))
         if is_ours:
-            return self._run(module, x, rows, step.backend)
-        step.ledger.slow(
+            return self._run(module, x, rows, context.backend)
+        context.stats.slow(
             "delta rule mixers whose weights are offloaded or sharded apart run their own code.", False
         )
         spread, bounds = rows.spread(x.flatten(0, 1)), pairwise(rows.cu_seqlens.tolist())
@@ -101,13 +101,13 @@ class FusedDeltaRule:
             y = norm(mixed.flatten(0, 1), gate.flatten(0, 1))
         return children[self.output](y.reshape(*x.shape[:2], -1))
 
-    def core(self, module: nn.Module, step: Step | None) -> DeltaRule | None:
+    def core(self, module: nn.Module, context: LayerContext | None) -> DeltaRule | None:
         children, weights = children_of(module), _weights(module)
         scales = parameter(children[_NORM], "weight")
         is_wrapped = any(unwrapped(children[name]) is not children[name] for name in (_CONVOLUTION, _NORM))
         if is_wrapped or not all(x is None or is_plain(x) for x in (*weights, scales)):
             return None
-        rows = None if step is None else rows_of(step)
+        rows = None if context is None else rows_of(context)
         return DeltaRule(self.mixer, weights, OutputGate(self.gate, scales, self.eps), rows)
 
 
@@ -154,7 +154,9 @@ def _stand_in(module: nn.Module, heads: DeltaHeads) -> Any:
     """Its weights' shapes come from the settings, since FSDP1 may hide the real ones."""
     twin = stand_in.shell(module)
     for name, widths in stand_in.linear_children(module).items():
-        children_of(twin)[name] = stand_in.Thin(*widths, stand_in.has_bias(children_of(module)[name]))
+        children_of(twin)[name] = stand_in.LowRankLinear(
+            *widths, stand_in.has_bias(children_of(module)[name])
+        )
     real, norm = (unwrapped(children_of(module)[name]) for name in (_CONVOLUTION, _NORM))
     stand_in.require_only(real, ("weight", "bias"))
     stand_in.require_only(norm, ("weight",))

@@ -60,7 +60,7 @@ class HeadCall:
         return torch.allclose(self.weight.detach()[:, 0], self.first_column, rtol=0, atol=0, equal_nan=True)
 
     def run(self, task: Task) -> Tensor:
-        """Call `task(hidden, weight, bias)` in the precision of the first call."""
+        """TracedCall `task(hidden, weight, bias)` in the precision of the first call."""
 
         def cast_task(hidden: Tensor) -> Tensor:
             mixed = self.dtype != self.weight.dtype or self.dtype != self.hidden.dtype

@@ -16,11 +16,11 @@ from ...._compat.wrappers import unwrapped
 from ....block.linear import Dense
 from ....block.lora import Lora
 from ....ops._precision import matmul_dtype
-from ...core.batch_info import PendingSurvey
+from ...core.batch_info import PendingBatchInfo
 from ...core.hooks import is_hooked
 from ...core.options import Options
 from ...core.patch import foreign_patch, install, is_plain, original, rewrite_of
-from ...core.stats import Ledger
+from ...core.stats import Stats
 from ...probing import stand_in
 from ...probing.fingerprint import class_verdict
 from ...probing.probe import Declined, agrees, observe, sample
@@ -33,8 +33,8 @@ from .lazy_logits import defer
 @dataclass
 class _Deferral:
     head: nn.Module  # With its wrappers.
-    ledger: Ledger
-    survey: PendingSurvey | None  # Of the targets that are going to be scored.
+    stats: Stats
+    survey: PendingBatchInfo | None  # Of the targets that are going to be scored.
     calls: list[HeadCall] = field(default_factory=list)
     tie: Tie = field(default_factory=Tie)
 
@@ -85,8 +85,8 @@ def lazy_forward(
     if operands is None:
         return original(module, *args)
     count = None if deferral.survey is None else deferral.survey.result.targets
-    call = HeadCall(deferral.head, *operands, deferral.ledger.options.backend, count, deferral.tie)
-    call.audit = deferral.ledger.audit
+    call = HeadCall(deferral.head, *operands, deferral.stats.options.backend, count, deferral.tie)
+    call.audit = deferral.stats.audit
     deferral.calls.append(call)
     return defer(call)
 
@@ -123,8 +123,8 @@ def prepare(head: nn.Module, options: Options) -> bool:
 
 
 @contextmanager
-def deferring(head: nn.Module, ledger: Ledger, survey: PendingSurvey | None) -> Iterator[list[HeadCall]]:
-    deferral = _Deferral(head, ledger, survey)
+def deferring(head: nn.Module, stats: Stats, survey: PendingBatchInfo | None) -> Iterator[list[HeadCall]]:
+    deferral = _Deferral(head, stats, survey)
     token, tie_token = _deferral.set(deferral), current_tie.set(deferral.tie)
     try:
         yield deferral.calls

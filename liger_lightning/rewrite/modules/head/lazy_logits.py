@@ -52,7 +52,7 @@ _KEEPS = {"detach", "clone", "cpu", "__getitem__"}
 _scored_rows_suffice: ContextVar[bool] = ContextVar("scored_rows_suffice", default=False)
 
 
-class _Recipe(NamedTuple):
+class _Derivation(NamedTuple):
     """`outer * z`, or `outer * tanh(inner * z)`, where z is the head's output for some rows."""
 
     picks: tuple[Callable[[Tensor], Tensor], ...] = ()
@@ -85,18 +85,23 @@ class _Values:
 
 class LazyLogits(Tensor):
     call: HeadCall
-    recipe: _Recipe
+    derivation: _Derivation
     family: "list[weakref.ref[_Values]]"  # Of everything derived from one call, oldest first.
     own: _Values
 
     @classmethod
     def shaped_like(
-        cls, meta: Tensor, call: HeadCall, recipe: _Recipe, family: list[Any], make: Callable[[], Tensor]
+        cls,
+        meta: Tensor,
+        call: HeadCall,
+        derivation: _Derivation,
+        family: list[Any],
+        make: Callable[[], Tensor],
     ) -> "LazyLogits":
         lazy = private.wrapper_tensor(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=call.hidden.device
         )
-        lazy.call, lazy.recipe, lazy.family, lazy.own = call, recipe, family, _Values(make)
+        lazy.call, lazy.derivation, lazy.family, lazy.own = call, derivation, family, _Values(make)
         family.append(weakref.ref(lazy.own))
         return lazy
 
@@ -170,13 +175,13 @@ class LazyLogits(Tensor):
         return func(*args, **kwargs)
 
     def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LazyLogits | None":
-        recipe, shape, source = self.recipe, self.shape, self.own
+        derivation, shape, source = self.derivation, self.shape, self.own
         if func in _SCALES_IN_PLACE:
             # Only while nothing is derived from it, which would have to keep or follow the old values.
             if len(self.family) > 1 or type(args[0]) not in (int, float) or args[0] == 0:
                 return None
             unscaled: Any = source.make
-            self.recipe = recipe._replace(outer=recipe.outer * args[0] ** _SCALES_IN_PLACE[func])
+            self.derivation = derivation._replace(outer=derivation.outer * args[0] ** _SCALES_IN_PLACE[func])
             source.make = lambda: func(unscaled(), *args)
             return self
         is_view = func in (*_RESHAPES, *_ALIASES, aten.slice.Tensor, aten.select.int)
@@ -187,17 +192,19 @@ class LazyLogits(Tensor):
             if meta.shape[-1:] != shape[-1:] or (func is aten.select.int and args[0] in (-1, len(shape) - 1)):
                 return None
             if func in _RESHAPES:
-                recipe = recipe._replace(picks=(*recipe.picks, lambda x: x.reshape(*rows, x.shape[-1])))
+                derivation = derivation._replace(
+                    picks=(*derivation.picks, lambda x: x.reshape(*rows, x.shape[-1]))
+                )
             elif meta.shape != shape:
-                recipe = recipe._replace(
-                    picks=(*recipe.picks, lambda x: func(x, *args, **kwargs)), all_rows=False
+                derivation = derivation._replace(
+                    picks=(*derivation.picks, lambda x: func(x, *args, **kwargs)), all_rows=False
                 )
         else:
             meta = torch.empty(shape, dtype=kwargs.get("dtype") or self.dtype, device="meta")
             if func in _SCALES and type(args[0]) in (int, float) and args[0] != 0:
-                recipe = recipe._replace(outer=recipe.outer * args[0] ** _SCALES[func])
-            elif func is aten.tanh.default and recipe.inner is None:
-                recipe = recipe._replace(inner=recipe.outer, outer=1.0)
+                derivation = derivation._replace(outer=derivation.outer * args[0] ** _SCALES[func])
+            elif func is aten.tanh.default and derivation.inner is None:
+                derivation = derivation._replace(inner=derivation.outer, outer=1.0)
             elif (
                 func not in (aten.clone.default, private.TO_COPY)
                 or not meta.is_floating_point()
@@ -211,7 +218,7 @@ class LazyLogits(Tensor):
 
         # A view shares its base's version counter, so it is an inference tensor only if its base is.
         with torch.inference_mode(self.is_inference() if is_view else torch.is_inference_mode_enabled()):
-            return LazyLogits.shaped_like(meta, self.call, recipe, self.family, make)
+            return LazyLogits.shaped_like(meta, self.call, derivation, self.family, make)
 
     def _gradient_is_as_recorded(self) -> bool:
         """False where a custom autograd function lies between the head and here."""
@@ -235,7 +242,7 @@ class LazyLogits(Tensor):
             return None
         if differentiate and not self._gradient_is_as_recorded():
             return None
-        criterion = self.recipe.criterion(
+        criterion = self.derivation.criterion(
             class_weight=weight,
             ignore_index=ignore_index,
             reduction=reduction,
@@ -248,11 +255,11 @@ class LazyLogits(Tensor):
             loss = row_loss.sum() * criterion.share(target, row_loss.dtype)
         else:
             with torch.set_grad_enabled(differentiate):
-                scores = self.call.score(self.recipe.pick, target, criterion)
-            if plain and self.recipe.all_rows:
+                scores = self.call.score(self.derivation.pick, target, criterion)
+            if plain and self.derivation.all_rows:
                 self.call.scored = (
                     target.clone(),
-                    self.recipe.criterion(),
+                    self.derivation.criterion(),
                     scores._replace(loss=scores.loss.detach()),
                 )
             loss = scores.loss
@@ -260,8 +267,12 @@ class LazyLogits(Tensor):
 
     def as_head(self) -> tuple[Tensor, Head] | None:
         """The rows and the head that make these logits, if the model has done no more than shape them."""
-        call, shaping = self.call, self.recipe.criterion()
-        if self.built is not None or not self.recipe.all_rows or self.shape[:-1] != call.hidden.shape[:-1]:
+        call, shaping = self.call, self.derivation.criterion()
+        if (
+            self.built is not None
+            or not self.derivation.all_rows
+            or self.shape[:-1] != call.hidden.shape[:-1]
+        ):
             return None
         if self.requires_grad and not self._gradient_is_as_recorded():
             return None
@@ -269,20 +280,22 @@ class LazyLogits(Tensor):
 
     def was_scored_on(self, target: Tensor) -> bool:
         """Whether the fused loss has seen these very rows and targets."""
-        if self.call.scored is None or not self.recipe.all_rows:
+        if self.call.scored is None or not self.derivation.all_rows:
             return False
         seen, criterion, _ = self.call.scored
-        return criterion == self.recipe.criterion() and torch.equal(seen, target.flatten().to(seen.device))
+        return criterion == self.derivation.criterion() and torch.equal(
+            seen, target.flatten().to(seen.device)
+        )
 
     def _argmax(self, dim: int | None = None, keepdim: bool = False) -> Tensor | None:
         if (
             not _scored_rows_suffice.get()
             or keepdim
             or dim not in (-1, self.ndim - 1)
-            or not self.recipe.all_rows
+            or not self.derivation.all_rows
         ):
             return None
-        if self.call.scored is None or self.call.scored[1] != self.recipe.criterion():
+        if self.call.scored is None or self.call.scored[1] != self.derivation.criterion():
             return None
         prediction = self.call.scored[2].prediction
         assert prediction is not None
@@ -308,7 +321,7 @@ class _Linear(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.family = []
         meta = torch.empty((*hidden.shape[:-1], len(weight)), dtype=call.dtype, device="meta")
-        return LazyLogits.shaped_like(meta, call, _Recipe(), ctx.family, call.logits)
+        return LazyLogits.shaped_like(meta, call, _Derivation(), ctx.family, call.logits)
 
     @staticmethod
     @once_differentiable

@@ -28,7 +28,7 @@ from ...probing.probe import (
     sample,
     set_mode,
 )
-from ...probing.stand_in import WIDTH, Thin
+from ...probing.stand_in import WIDTH, LowRankLinear
 from .four_bit import four_bit
 
 _OUTPUTS = 11
@@ -159,7 +159,7 @@ def lora(module: nn.Module) -> Linear | None:
 
 
 def _mixes_rows(module: nn.Module, settings: str) -> bool:
-    twin, (inputs, _) = stand_in.Copier().opened(module), stand_in.widths(module) or (0, 0)
+    twin, (inputs, _) = stand_in.StandInMaker().opened(module), stand_in.widths(module) or (0, 0)
     set_mode(twin, False)
     x = torch.randn(2, 3, inputs)
     others = torch.randn_like(x) * 50
@@ -188,8 +188,8 @@ def crosses_tokens(module: nn.Module) -> bool:
     return is_dense and bool(stand_in.widths(module) and class_verdict(_mixes_rows, module, settings))
 
 
-class _ThinLinear(Linear):
-    def __init__(self, module: Thin) -> None:
+class _LowRank(Linear):
+    def __init__(self, module: LowRankLinear) -> None:
         self.own, self.call = vars(module), module.forward
 
     def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -205,8 +205,8 @@ READERS: tuple[Callable[[Any], Linear | None], ...] = (dense, lora, four_bit)
 
 def linear_of(module: nn.Module) -> Linear | None:
     """None for a layer that is hooked, sharded or otherwise its own business."""
-    if type(module) is Thin:
-        return _ThinLinear(module)
+    if type(module) is LowRankLinear:
+        return _LowRank(module)
     for read in READERS:
         if (found := read(module)) is not None:
             return found

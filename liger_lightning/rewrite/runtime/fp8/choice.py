@@ -15,9 +15,9 @@ from ....block.fp8.linear import base_of
 from ....block.fp8.weights import Weights
 from ....block.linear import Dense, Linear
 from ....ops._fp8 import ALIGNMENT, require_card
-from ...core.layer_context import Step
+from ...core.layer_context import LayerContext
 from ...core.patch import rewrite_of
-from ...core.stats import Ledger
+from ...core.stats import Stats
 from .keeping import kept_for
 
 # Below these, a GPU spends more on the casts than it saves on the product. A CPU only emulates, and takes
@@ -44,47 +44,47 @@ def obstacle_for(linears: list[Linear], device: torch.device) -> str | None:
     return None
 
 
-_forced: "weakref.WeakKeyDictionary[Ledger, bool]" = weakref.WeakKeyDictionary()
+_forced: "weakref.WeakKeyDictionary[Stats, bool]" = weakref.WeakKeyDictionary()
 
 
 @contextmanager
-def forced(ledger: Ledger, on: bool) -> Iterator[None]:
+def forced(stats: Stats, on: bool) -> Iterator[None]:
     """FP8 is off, or on however few the tokens are."""
-    _forced[ledger] = on
+    _forced[stats] = on
     try:
         yield
     finally:
-        del _forced[ledger]
+        del _forced[stats]
 
 
 @contextmanager
 def without_fp8(model: nn.Module) -> Iterator[None]:
-    ledgers: set[Any] = {getattr(rewrite_of(module), "ledger", None) for module in model.modules()}
+    ledgers: set[Any] = {getattr(rewrite_of(module), "stats", None) for module in model.modules()}
     with ExitStack() as stack:
-        for ledger in ledgers - {None}:
-            stack.enter_context(forced(ledger, False))
+        for stats in ledgers - {None}:
+            stack.enter_context(forced(stats, False))
         yield
 
 
-def converted(layer: nn.Module, pattern: Any, branch: Branch, x: Tensor, step: Step) -> Branch:
+def converted(layer: nn.Module, pattern: Any, branch: Branch, x: Tensor, context: LayerContext) -> Branch:
     """`branch`, which `pattern` has read from `layer`, in FP8 as far as that suits it."""
     require_card(x.device)
-    ledger, inside = step.ledger, children_of(children_of(layer)[pattern.child])
-    if _forced.get(ledger) is False:
+    stats, inside = context.stats, children_of(children_of(layer)[pattern.child])
+    if _forced.get(stats) is False:
         return branch
-    is_short = x.is_cuda and x.shape[:-1].numel() < LEAST_TOKENS and ledger not in _forced
+    is_short = x.is_cuda and x.shape[:-1].numel() < LEAST_TOKENS and stats not in _forced
 
     def weights_of(linears: list[Linear], name: str) -> Weights | None:
         obstacle = obstacle_for(linears, x.device)
         if obstacle is not None:
-            ledger.slow(f"some projections stay out of FP8, because {obstacle}.")
-        elif is_short and ledger.counting:
-            ledger.warn_once(f"batches of under {LEAST_TOKENS} tokens stay out of FP8, which would not gain.")
-        ledger.note("fp8", inside[name], 0 if obstacle or is_short else len(linears))
+            stats.slow(f"some projections stay out of FP8, because {obstacle}.")
+        elif is_short and stats.counting:
+            stats.warn_once(f"batches of under {LEAST_TOKENS} tokens stay out of FP8, which would not gain.")
+        stats.note("fp8", inside[name], 0 if obstacle or is_short else len(linears))
         if obstacle or is_short:
             return None
         weights = [base_of(linear).weight for linear in linears]  # type: ignore[attr-defined]
-        return Weights(weights, None if ledger in _forced else kept_for(step, layer, inside[name], weights))
+        return Weights(weights, None if stats in _forced else kept_for(context, layer, inside[name], weights))
 
     inputs, output = pattern.form.inputs[0], pattern.form.output
     return in_fp8(branch, weights_of(branch.inputs, inputs), weights_of([branch.output], output))

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from ...._compat.modules import is_fsdp_unit
 from ....block.fp8.weights import Kept
-from ...core.layer_context import Step
+from ...core.layer_context import LayerContext
 from ...core.optimizer_steps import optimizer_steps
-from ...core.stats import Ledger
+from ...core.stats import Stats
 
 
 class _Use:
@@ -62,20 +62,20 @@ def _room_on(device: torch.device) -> float:
     return (min(free, allowed) - total / 10) / 2
 
 
-_keepers: "weakref.WeakKeyDictionary[Ledger, _Keeper]" = weakref.WeakKeyDictionary()
+_keepers: "weakref.WeakKeyDictionary[Stats, _Keeper]" = weakref.WeakKeyDictionary()
 
 
-def kept_for(step: Step, layer: nn.Module, owner: nn.Module, weights: list[Tensor]) -> Kept | None:
+def kept_for(context: LayerContext, layer: nn.Module, owner: nn.Module, weights: list[Tensor]) -> Kept | None:
     """None wherever the user has asked to save memory, and in a graph, which casts for itself."""
-    ledger = step.ledger
+    stats = context.stats
     if (
-        ledger.options.recompute not in ("none", "cheap")
+        stats.options.recompute not in ("none", "cheap")
         or is_fsdp_unit(layer)
         or getattr(layer, "gradient_checkpointing", False)
-        or step.key_of is not None
+        or context.key_of is not None
         or (weights[0].is_cuda and torch.cuda.is_current_stream_capturing())
     ):
         return None
-    if ledger not in _keepers:
-        _keepers[ledger] = _Keeper()
-    return _keepers[ledger].kept_for(owner, weights, ledger.options.recompute == "none")
+    if stats not in _keepers:
+        _keepers[stats] = _Keeper()
+    return _keepers[stats].kept_for(owner, weights, stats.options.recompute == "none")

@@ -10,7 +10,7 @@ from ...._compat.modules import is_fsdp_unit
 from ...._compat.wrappers import unwrapped
 from ....ops._fp8 import require_card
 from ...core.patch import rewrite_of
-from ...core.stats import Ledger
+from ...core.stats import Stats
 from ..backbone import FusedBackbone
 from ..backbone_call import layers_at
 from ..layer import LayerPlan
@@ -37,7 +37,7 @@ def _groups(layer: nn.Module, plan: LayerPlan) -> Iterator[tuple[str, list[Any]]
                 yield f"{pattern.child}.{pattern.form.output}", [branch.output]
 
 
-def report_fp8(ledger: Ledger, paths: dict[nn.Module, str]) -> None:
+def report_fp8(stats: Stats, paths: dict[nn.Module, str]) -> None:
     """Say what will run in FP8 among these modules, which have just been rewritten."""
     devices = {parameter.device for module in paths for parameter in module.parameters(recurse=False)}
     cards = [device for device in devices if device.type == "cuda"]
@@ -50,13 +50,13 @@ def report_fp8(ledger: Ledger, paths: dict[nn.Module, str]) -> None:
             continue
         for name, linears in _groups(layer, plan):
             if obstacle := obstacle_for(linears, cards[0] if cards else torch.device("cpu")):
-                ledger.report.skipped.append((f"{paths[layer]}.{name}", f"fp8: {obstacle}"))
+                stats.report.skipped.append((f"{paths[layer]}.{name}", f"fp8: {obstacle}"))
             else:
                 count += len(linears)
     if count:
-        ledger.report.fused["fp8"] = count
+        stats.report.fused["fp8"] = count
     if count or is_unknown:
-        ledger.report.notes.append(_NOTE)
+        stats.report.notes.append(_NOTE)
     else:
-        ledger.report.skipped.append(("", "fp8: no projection of a fused block suits it"))
-        ledger.warn_once("fp8=True has no effect, because no projection of a fused block suits it.")
+        stats.report.skipped.append(("", "fp8: no projection of a fused block suits it"))
+        stats.warn_once("fp8=True has no effect, because no projection of a fused block suits it.")

@@ -9,22 +9,22 @@ from ....ops._precision import matmul_dtype
 from .. import recompute
 from ..backbone_call import BackboneCall
 from ..layer import user_checkpoints
-from .capture import Piece
+from .capture import LayerGroup
 from .inputs import Layer
 
 
-class Room:
-    def __init__(self, call: BackboneCall, layers: list[Layer], pieces: list[Piece], x: Tensor) -> None:
-        self.chooser, self.device = recompute.Chooser(call.backbone, call.layers), x.device
+class MemoryBudget:
+    def __init__(self, call: BackboneCall, layers: list[Layer], groups: list[LayerGroup], x: Tensor) -> None:
+        self.planner, self.device = recompute.RecomputePlanner(call.backbone, call.layers), x.device
         self.layers, self.itemsizes = layers, (x.element_size(), matmul_dtype(x).itemsize)
         self.casts = [recompute.cast_bytes(layer.module, self.itemsizes[1]) for layer in layers]
-        self.grads = max(sum(x.nbytes for x in piece.weights) for piece in pieces)
+        self.grads = max(sum(x.nbytes for x in group.weights) for group in groups)
         self.free = float("inf")  # For activations, in the pool or not, as of the latest capture.
 
     def _bytes(self, tokens: int, levels: tuple[str, ...]) -> float:
         kept = working = 0.0
         for layer, widths, casts, level in zip(
-            self.layers, self.chooser.widths, self.casts, levels, strict=True
+            self.layers, self.planner.widths, self.casts, levels, strict=True
         ):
             is_fused = layer.is_block or layer.plan.kind(len(layer.plan.halves)) == "block"
             size = memory.layer_bytes(widths, tokens, *self.itemsizes, is_fused, casts)
@@ -40,7 +40,7 @@ class Room:
         if self.device.type != "cuda":
             return size
         grads = sum(x.nbytes for x in model.parameters() if x.requires_grad and x.grad is None)
-        self.free = self.chooser.room(model, self.device) - recompute.head_bytes(model) - grads
+        self.free = self.planner.room(model, self.device) - recompute.head_bytes(model) - grads
         if insists:
             return size if size <= self.free else None
         # An eager pass must still fit, and so must all else that torch has cached memory for.

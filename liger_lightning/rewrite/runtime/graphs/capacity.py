@@ -15,8 +15,8 @@ _ALIGNED = 4
 def rounded_up(tokens: int) -> int:
     """Eight capacities for each doubling, but none closer than a matrix product's tiles."""
     size = 1 << (tokens - 1).bit_length()
-    step = max(size // 16, min(size // 8, 128), 16)
-    return -(-tokens // step) * step
+    context = max(size // 16, min(size // 8, 128), 16)
+    return -(-tokens // context) * context
 
 
 class Capacity(NamedTuple):

@@ -13,7 +13,7 @@ from ...._compat.modules import parameters_of
 from ...._compat.tensors import tree_leaves
 from ....ops._attention import Segments
 from ...core.calls import first_of
-from ...core.layer_context import Step, blank_mask
+from ...core.layer_context import LayerContext, blank_mask
 from ...core.layout import Layout
 from ...probing.probe import Declined
 from ..layer import user_checkpoints
@@ -23,12 +23,12 @@ from .pool import Pool
 
 # A piece's gradients are copied out of the pool before the next piece runs, so the pool holds few of them,
 # and DDP can start on the first ones early.
-PIECE_BYTES = 2**28
+GROUP_BYTES = 2**28
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 @dataclass
-class Piece:
+class LayerGroup:
     """Some layers in a row."""
 
     layers: range
@@ -37,18 +37,18 @@ class Piece:
     grads: tuple[Tensor | None, ...] = ()
 
 
-def pieces_of(layers: list[Layer]) -> list[Piece]:
-    pieces: list[Piece] = []
+def groups_of(layers: list[Layer]) -> list[LayerGroup]:
+    groups: list[LayerGroup] = []
     for number, layer in enumerate(layers):
         trained: list[Tensor] = [x for x in layer.module.parameters() if x.requires_grad]
-        if pieces and sum(x.nbytes for x in (*pieces[-1].weights, *trained)) <= PIECE_BYTES:
-            last = pieces.pop()
-            pieces.append(
-                Piece(range(last.layers.start, number + 1), list(dict.fromkeys(last.weights + trained)))
+        if groups and sum(x.nbytes for x in (*groups[-1].weights, *trained)) <= GROUP_BYTES:
+            last = groups.pop()
+            groups.append(
+                LayerGroup(range(last.layers.start, number + 1), list(dict.fromkeys(last.weights + trained)))
             )
         else:
-            pieces.append(Piece(range(number, number + 1), trained))
-    return pieces
+            groups.append(LayerGroup(range(number, number + 1), trained))
+    return groups
 
 
 class _OnlyReplayable(TorchDispatchMode):
@@ -91,8 +91,8 @@ def _apart_from_training(modules: list[nn.Module]) -> Iterator[dict[Tensor, Tens
 class Capture:
     """Its tensors are lent by the pool. They hold until another capture of that pool is replayed."""
 
-    def __init__(self, capacity: Capacity, pieces: list[Piece]) -> None:
-        self.capacity, self.pieces = capacity, [replace(piece) for piece in pieces]
+    def __init__(self, capacity: Capacity, groups: list[LayerGroup]) -> None:
+        self.capacity, self.groups = capacity, [replace(group) for group in groups]
         self.drawers: dict[int, int] = {}  # Each block that has dropout, and the row of its key.
         self.dx: Tensor | None = None
 
@@ -103,14 +103,14 @@ class Capture:
         layers: list[Layer],
         modules: list[nn.Module],
         inputs: Inputs,
-        steps: list[Step],
+        steps: list[LayerContext],
     ) -> None:
         """`size` is about what the pool will need. `steps` has each layer's."""
         device, tokens = inputs.x.device, self.capacity.tokens
         self.table = table = Table.empty(self.capacity, 2 * len(layers), device)
         layout = Layout((1, tokens), None, Segments(table.cu_seqlens, (tokens,), tokens, None, False, True))
         ends: list[tuple[Tensor, Tensor]] = []
-        with _apart_from_training(modules) as aliases, steps[0].ledger.apart() as self.account:
+        with _apart_from_training(modules) as aliases, steps[0].stats.apart() as self.account:
             with pool.capture() as self.forward:
                 pool.grow_to(size)
                 # These stay to the end, so that the forward pass can be replayed once more on them.
@@ -119,13 +119,13 @@ class Capture:
                     for (x, _), shape in zip(inputs.sources, inputs.shapes(tokens), strict=True)
                 ]
                 y = sources[0].requires_grad_(inputs.x.requires_grad)
-                for piece in self.pieces:
+                for group in self.groups:
                     y = x = y.detach().requires_grad_(y.requires_grad)
-                    if not layers[piece.layers.start].is_block:  # Its code may work in place.
+                    if not layers[group.layers.start].is_block:  # Its code may work in place.
                         y = x.clone()
-                    for number in piece.layers:
-                        step = replace(steps[number], layout=layout, masks=None, key_of=self._key_of)
-                        y = _run(layers[number], step, inputs, number, [y, *sources[1:]])
+                    for number in group.layers:
+                        context = replace(steps[number], layout=layout, masks=None, key_of=self._key_of)
+                        y = _run(layers[number], context, inputs, number, [y, *sources[1:]])
                     ends.append((x, y))
                 dy: Tensor | None
                 dy = top = torch.empty_like(y)
@@ -133,39 +133,45 @@ class Capture:
             self.dy = pool.lent(top)
             del x, y
             with torch.autocast(device.type, enabled=False):
-                for piece in reversed(self.pieces):
-                    dy = self._record_backward(pool, piece, *ends.pop(), dy, aliases)
+                for group in reversed(self.groups):
+                    dy = self._record_backward(pool, group, *ends.pop(), dy, aliases)
             self.dx = None if dy is None else pool.lent(dy)
 
     def _record_backward(
-        self, pool: Pool, piece: Piece, x: Tensor, y: Tensor, dy: Tensor | None, aliases: dict[Tensor, Tensor]
+        self,
+        pool: Pool,
+        group: LayerGroup,
+        x: Tensor,
+        y: Tensor,
+        dy: Tensor | None,
+        aliases: dict[Tensor, Tensor],
     ) -> Tensor | None:
         if not y.requires_grad:
             return None
-        leaves = [aliases[weight] for weight in piece.weights] + [x] * x.requires_grad
-        with pool.capture() as piece.backward:
+        leaves = [aliases[weight] for weight in group.weights] + [x] * x.requires_grad
+        with pool.capture() as group.backward:
             grads = torch.autograd.grad(y, leaves, dy, allow_unused=True)
-        piece.grads = tuple(None if x is None else pool.lent(x) for x in grads[: len(piece.weights)])
+        group.grads = tuple(None if x is None else pool.lent(x) for x in grads[: len(group.weights)])
         return grads[-1] if x.requires_grad else None
 
     def _key_of(self, owner: nn.Module) -> Tensor:
         return self.table.keys[self.drawers.setdefault(id(owner), len(self.drawers))]
 
 
-def _run(layer: Layer, step: Step, inputs: Inputs, number: int, sources: list[Tensor]) -> Tensor:
+def _run(layer: Layer, context: LayerContext, inputs: Inputs, number: int, sources: list[Tensor]) -> Tensor:
     given = {
         name: x.of(sources) if type(x) is Slots else blank_mask(sources[0]) if x is MASK else x
         for name, x in inputs.arguments[number].items()
     }
     arguments, plan = inputs.calls[number].changed(given).with_x(sources[0]), layer.plan
     if user_checkpoints(layer.module):
-        step = replace(step, recompute="full")
+        context = replace(context, recompute="full")
     if not layer.is_block:
         with _OnlyReplayable():
-            return first_of(arguments.pass_to(plan, step, layer.module))
+            return first_of(arguments.pass_to(plan, context, layer.module))
     assert plan.whole is not None
-    y = plan.whole.run(layer.module, arguments.x, arguments, step)
+    y = plan.whole.run(layer.module, arguments.x, arguments, context)
     if y is None:
         raise Declined("the layers' dtypes do not suit their input")
-    step.ledger.note("block", layer.module)
+    context.stats.note("block", layer.module)
     return y

@@ -13,7 +13,7 @@ from ..backbone_call import BackboneCall
 _IN_A_ROW = 3
 
 
-class Pace:
+class HostBoundDetector:
     """The host is the limit if, in both passes, the device has reached the final layer when the host ends it.
 
     The forward pass alone would mislead. It may start on an idle device, and gives it half as much to do.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...._compat.graphs import is_observed
 from ...core.calls import Arguments, as_result, tensors_in
-from ...core.layer_context import Step
+from ...core.layer_context import LayerContext
 from ...probing.probe import Declined
 from ..layer import IDLE, LayerPlan
 
@@ -42,10 +42,10 @@ class Layer:
         axes = dict(plan.reads + tuple(axis for _, mixer in plan.mixers for axis in mixer.passed))
         if is_block:
             axes = {name: axis for name, axis in axes.items() if name == "position_embeddings"}
-        return cls(module, plan, is_block, axes, frozenset(mixer.way.window for _, mixer in plan.mixers))
+        return cls(module, plan, is_block, axes, frozenset(mixer.strategy.window for _, mixer in plan.mixers))
 
 
-class HeldBack:
+class DeferredLayers:
     """Stands for the hidden states between layers, so that code which uses them fails."""
 
     def __init__(self, layers: list[Layer], run: Callable[[list[Arguments]], Tensor]) -> None:
@@ -69,16 +69,16 @@ class HeldBack:
 class Inputs:
     """The tensors to copy into a graph, each with its tokens' axis; and each layer's other arguments."""
 
-    def __init__(self, layers: list[Layer], calls: list[Arguments], step: Step) -> None:
-        self.calls, self.x, self.shape = calls, calls[0].x, step.layout.shape
+    def __init__(self, layers: list[Layer], calls: list[Arguments], context: LayerContext) -> None:
+        self.calls, self.x, self.shape = calls, calls[0].x, context.layout.shape
         if type(self.x) is not Tensor or self.x.ndim != 3 or self.x.shape[:2] != self.shape:
             raise Declined("the layers' input is not a plain (batch, length, width) tensor")
         self.sources, self._places = [(self.x, 1)], dict[int, Slots]()
-        self.arguments = [self._read(layer, call, step) for layer, call in zip(layers, calls, strict=True)]
+        self.arguments = [self._read(layer, call, context) for layer, call in zip(layers, calls, strict=True)]
 
-    def _read(self, layer: Layer, call: Arguments, step: Step) -> dict[str, Any]:
-        if step.masks is not None and (
-            layer.plan.surprise(call) or not all(step.has_usual_masks(call, x) for x in layer.windows)
+    def _read(self, layer: Layer, call: Arguments, context: LayerContext) -> dict[str, Any]:
+        if context.masks is not None and (
+            layer.plan.surprise(call) or not all(context.has_usual_masks(call, x) for x in layer.windows)
         ):
             raise Declined("the call has a mask or an input of its own, as for images")
         found: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from ....block.dropout import draw_key
 from ....ops._rows import place_rows
 from ...core.layout import Layout
 from ...probing.probe import Declined
-from .capture import Capture, Piece
+from .capture import Capture, LayerGroup
 from .inputs import Inputs
 from .snapshot import Snapshot
 
@@ -41,8 +41,8 @@ class Replay:
         if not self.snapshot.holds():  # The replay has written to nothing but the pool.
             generator.set_state(random_state)
             raise Declined("the layers have changed")
-        for piece in capture.pieces:
-            x = _Node.apply(self, piece, x, *piece.weights)
+        for group in capture.groups:
+            x = _Node.apply(self, group, x, *group.weights)
         return x
 
     def padded(self, rows: Tensor) -> Tensor:
@@ -65,32 +65,32 @@ class Replay:
         capture.table.gather(dy, 1, self.layout.shape, capture.dy)
         capture.dy[0, self.tokens :].zero_()
 
-    def backward(self, piece: Piece, dy: Tensor, wants_input: bool) -> tuple[Tensor | None, ...]:
+    def backward(self, group: LayerGroup, dy: Tensor, wants_input: bool) -> tuple[Tensor | None, ...]:
         capture = self.capture
-        if piece is capture.pieces[-1]:
+        if group is capture.groups[-1]:
             self._begin_backward(dy)
-        assert piece.backward is not None
-        piece.backward()
+        assert group.backward is not None
+        group.backward()
         copies, is_first = (
-            iter(copies_of([x for x in piece.grads if x is not None])),
-            piece is capture.pieces[0],
+            iter(copies_of([x for x in group.grads if x is not None])),
+            group is capture.groups[0],
         )
         dx = None if not wants_input else self.padded(capture.dx) if is_first else dy.new_empty(0)
         if (is_first or not wants_input) and not backward_keeps_its_graph():
             self.capture = self.snapshot = None
-        return dx, *(None if x is None else next(copies) for x in piece.grads)
+        return dx, *(None if x is None else next(copies) for x in group.grads)
 
 
 class _Node(torch.autograd.Function):
     """Between two pieces, an empty tensor stands for the hidden states, which stay in the pool."""
 
     @staticmethod
-    def forward(ctx: Any, replay: Replay, piece: Piece, x: Tensor, *weights: Tensor) -> Tensor:
-        pieces = replay.capture.pieces
-        ctx.replay, ctx.number = replay, next(n for n, other in enumerate(pieces) if other is piece)
+    def forward(ctx: Any, replay: Replay, group: LayerGroup, x: Tensor, *weights: Tensor) -> Tensor:
+        groups = replay.capture.groups
+        ctx.replay, ctx.number = replay, next(n for n, other in enumerate(groups) if other is group)
         # So that a change in place, and a second pass without retain_graph, are the usual errors.
         ctx.save_for_backward(x.new_empty(0), *weights)
-        return replay.padded(replay.capture.y) if piece is pieces[-1] else x.new_empty(0)
+        return replay.padded(replay.capture.y) if group is groups[-1] else x.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -99,5 +99,5 @@ class _Node(torch.autograd.Function):
                 "A fused block has no second derivative. Use block=False, unpad=False for create_graph."
             )
         ctx.saved_tensors  # noqa: B018
-        piece = ctx.replay.capture.pieces[ctx.number]
-        return None, None, *ctx.replay.backward(piece, dy, ctx.needs_input_grad[2])
+        group = ctx.replay.capture.groups[ctx.number]
+        return None, None, *ctx.replay.backward(group, dy, ctx.needs_input_grad[2])

@@ -18,16 +18,16 @@ from ....ops._precision import matmul_dtype
 from ...core.calls import Arguments, first_of
 from ...core.hooks import can_bypass
 from ...core.layout import Layout
-from ...core.stats import Ledger
+from ...core.stats import Stats
 from ...modules.leaf import MOST_CHANGES_IN_A_ROW
 from ...modules.mixer import OnOneRow
 from ...probing.probe import Declined
 from ..backbone_call import BackboneCall
-from .budget import Room
+from .budget import MemoryBudget
 from .capacity import Capacity
-from .capture import Capture, pieces_of
-from .host_bound import Pace
-from .inputs import HeldBack, Inputs, Layer
+from .capture import Capture, groups_of
+from .host_bound import HostBoundDetector
+from .inputs import DeferredLayers, Inputs, Layer
 from .pool import Pool
 from .replay import Replay
 from .snapshot import Snapshot
@@ -45,8 +45,8 @@ class _Stack:
         self.plans, self.snapshot = call.plan.layers, Snapshot(call.layers)
         self.layers = list(map(Layer.of, map(unwrapped, call.layers), self.plans))
         self.obstacle = self._obstacle(call.device)
-        self.pieces = [] if self.obstacle else pieces_of(self.layers)
-        self.room: Room | None = None
+        self.groups = [] if self.obstacle else groups_of(self.layers)
+        self.room: MemoryBudget | None = None
         self.pool: Pool | None = None
         self.captures: dict[Hashable, dict[int, Capture]] = {}
         self.latest: Capacity | None = None
@@ -61,7 +61,7 @@ class _Stack:
             return "the layers are not all on one device"
         for layer in self.layers:
             for name, mixer in () if layer.is_block else layer.plan.mixers:
-                if mixer.shares_state or not (mixer.takes_boundaries or mixer.way == OnOneRow()):
+                if mixer.shares_state or not (mixer.takes_boundaries or mixer.strategy == OnOneRow()):
                     return f"{type(layer.module.get_submodule(name)).__name__} runs its own code"
         return None
 
@@ -74,11 +74,11 @@ class _Stack:
         self.pool, self.captures = None, {}
 
 
-class Director:
+class GraphRunner:
     """For one backbone."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger, self.pace = ledger, Pace()
+    def __init__(self, stats: Stats) -> None:
+        self.stats, self.pace = stats, HostBoundDetector()
         self.stack: _Stack | None = None
         self.changes = 0
         self.seconds: list[float] = []  # Of each capture.
@@ -87,7 +87,7 @@ class Director:
 
     @property
     def insists(self) -> bool:
-        return self.ledger.options.graphs is True
+        return self.stats.options.graphs is True
 
     @property
     def pool_bytes(self) -> int:
@@ -105,7 +105,7 @@ class Director:
             stack = None
         if stack is None:
             return self._eagerly(call)
-        held = HeldBack(stack.layers, partial(self._run_layers, stack, call, on_host, model))
+        held = DeferredLayers(stack.layers, partial(self._run_layers, stack, call, on_host, model))
         try:
             return call.run(held.call)
         except Exception as error:
@@ -124,7 +124,7 @@ class Director:
             if not self.pace.limit and not self.pace.slow:
                 self.stack = None  # It would keep weights alive that have been replaced.
                 if self.pace.is_settled:
-                    self.ledger.tell_of_graphs("No CUDA graphs, because the host keeps ahead of the device.")
+                    self.stats.tell_of_graphs("No CUDA graphs, because the host keeps ahead of the device.")
             return None
         stack = self.stack
         if stack is None or not stack.may_hold(call):
@@ -148,16 +148,16 @@ class Director:
             self._decline(reason)
         else:
             when = "from the next step on" if is_wanted else "if the host proves to be the limit"
-            self.ledger.tell_of_graphs(f"CUDA graphs will replay the layers {when}.", passing=True)
+            self.stats.tell_of_graphs(f"CUDA graphs will replay the layers {when}.", passing=True)
 
     def _obstacle(self, call: BackboneCall) -> str | None:
-        if not (Pool.serves(call.device) and resolve(call.step.backend, call.device) == "triton"):
+        if not (Pool.serves(call.device) and resolve(call.context.backend, call.device) == "triton"):
             return "they need a CUDA device and the Triton back end"
         if call.plan.restores:
             return "the backbone's own code works on the hidden states between layers"
         if "offload" in call.levels:
             return "the layers' inputs are offloaded"
-        if call.step.layout.segments.columns is not None:
+        if call.context.layout.segments.columns is not None:
             return "a row has padding between its tokens"
         if is_observed() or _is_capturing(call.device):
             return "a checkpoint, an offloader or a tracer is round the layers"
@@ -169,8 +169,8 @@ class Director:
 
     def _decline(self, reason: str) -> None:
         if self.insists:
-            self.ledger.slow(f"graphs=True, but the layers run eagerly, because {reason}.")
-        self.ledger.tell_of_graphs(f"No CUDA graphs, because {reason}.")
+            self.stats.slow(f"graphs=True, but the layers run eagerly, because {reason}.")
+        self.stats.tell_of_graphs(f"No CUDA graphs, because {reason}.")
 
     def _make_room(self, call: BackboneCall) -> None:
         stack = self.stack
@@ -194,9 +194,9 @@ class Director:
         try:
             if earlier is not None and not earlier.is_over:
                 raise Declined("an earlier forward pass is still waiting for its backward pass")
-            inputs = Inputs(stack.layers, calls, call.step)
+            inputs = Inputs(stack.layers, calls, call.context)
             capture = self._capture_for(stack, call, model, inputs, Capacity.of(on_host))
-            replay = Replay(capture, stack.snapshot, call.step.layout)
+            replay = Replay(capture, stack.snapshot, call.context.layout)
             y = replay.forward(inputs, on_host)
         except Declined as reason:
             if stack.snapshot.holds():
@@ -214,9 +214,9 @@ class Director:
 
     def _entered(self, call: BackboneCall, replay: Replay, y: Tensor) -> Tensor:
         self.latest, self.changes = weakref.ref(replay), 0
-        self.ledger.enter(replay.capture.account, self)
-        self.ledger.note("graphs", self, len(call.levels))
-        self.ledger.tell_of_graphs(
+        self.stats.enter(replay.capture.account, self)
+        self.stats.note("graphs", self, len(call.levels))
+        self.stats.tell_of_graphs(
             f"CUDA graphs replay the layers{'' if self.insists else ', because the host was the limit'}."
         )
         return call.guarded(y)
@@ -235,11 +235,11 @@ class Director:
             raise Declined("the time for captures is spent, and none suits this batch")
         if not stack.snapshot.holds():
             raise Declined("the layers have changed")
-        began, capture = time.perf_counter(), Capture(needed.widened(stack.latest), stack.pieces)
-        steps = [replace(call.step, recompute=level) for level in call.levels]
+        began, capture = time.perf_counter(), Capture(needed.widened(stack.latest), stack.groups)
+        steps = [replace(call.context, recompute=level) for level in call.levels]
         size = None
         try:
-            stack.room = stack.room or Room(call, stack.layers, stack.pieces, inputs.x)
+            stack.room = stack.room or MemoryBudget(call, stack.layers, stack.groups, inputs.x)
             size = stack.room.claim(model, needed.tokens, call.levels, self.pool_bytes, self.insists)
             if size is not None:
                 stack.pool = stack.pool or Pool(call.device)

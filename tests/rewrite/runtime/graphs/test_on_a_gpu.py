@@ -74,7 +74,7 @@ def test_results_are_the_eager_ones(name, level, monkeypatch):
     workload = WORKLOADS[name]
     if workload.four_bit:
         pytest.importorskip("bitsandbytes")
-    monkeypatch.setattr(capture, "PIECE_BYTES", 2**21)
+    monkeypatch.setattr(capture, "GROUP_BYTES", 2**21)
     replayed, eager = (rewritten(workload, graphs=x, recompute=level) for x in (True, False))
     exact = None if workload.lora_rank else workload.build(CUDA).float()
     for inputs in batches_of(workload) * 2:
@@ -122,7 +122,7 @@ def test_a_grad_scaler_skips_the_same_steps():
 @pytest.mark.parametrize("settings", [{}, {"gradient_as_bucket_view": True, "find_unused_parameters": True}])
 def test_ddp(settings, tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(capture, "PIECE_BYTES", 2**21)
+    monkeypatch.setattr(capture, "GROUP_BYTES", 2**21)
     distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         results = []

@@ -17,7 +17,7 @@ from liger_lightning.rewrite.runtime.graphs import capture
 from liger_lightning.rewrite.runtime.graphs import host_bound as pace
 from liger_lightning.rewrite.runtime.graphs import runner as director
 from liger_lightning.rewrite.runtime.graphs.capacity import rounded_up
-from liger_lightning.rewrite.trainers import Session
+from liger_lightning.rewrite.trainers import TrainerRewrite
 from tests.accuracy import DEVICE
 from tests.models import (
     BEFORE_4_53,
@@ -40,7 +40,7 @@ OPTIONS = {"backend": "triton", "loss": False}
 
 @pytest.fixture(autouse=True)
 def graphs_anywhere(monkeypatch):
-    monkeypatch.setattr(capture, "PIECE_BYTES", 1)  # A piece for each layer.
+    monkeypatch.setattr(capture, "GROUP_BYTES", 1)  # A piece for each layer.
     if DEVICE == "cpu":
         monkeypatch.setattr(director, "Pool", TapedPool)
         for name in ("norm", "norm_backward", "activate", "activate_backward", "rotate"):  # For speed.
@@ -91,7 +91,7 @@ def test_capacities_are_few_and_waste_little():
 
 
 def test_auto_waits_for_three_slow_steps_in_a_row():
-    seen = pace.Pace()
+    seen = pace.HostBoundDetector()
     for tokens, waits in [(900, True), (900, True), (5000, False), (700, True), (800, True)]:
         seen.observe(tokens, waits)
     assert seen.limit == 0
@@ -357,7 +357,7 @@ def test_deleting_the_model_frees_it():
 
 def test_a_trainer_says_once_what_graphs_do(capsys):
     model = narrow(num_hidden_layers=1)
-    session = Session(model, Options(graphs=True, verify=False, **OPTIONS), torch.device(DEVICE))
+    session = TrainerRewrite(model, Options(graphs=True, verify=False, **OPTIONS), torch.device(DEVICE))
     session.announce()
     for _ in range(3):
         model(**batch((3,)))
