@@ -35,6 +35,7 @@ class OlderLlamaConfig(PretrainedConfig):
         layer_norm: bool = False,
         rms_norm_eps: float = 1e-5,
         pretraining_tp: int = 1,
+        four_axis_tables: bool = False,
         use_cache: bool = True,
         **others: Any,
     ) -> None:
@@ -43,6 +44,7 @@ class OlderLlamaConfig(PretrainedConfig):
         self.num_hidden_layers, self.max_position_embeddings = num_hidden_layers, max_position_embeddings
         self.hidden_act, self.layer_norm, self.rms_norm_eps = hidden_act, layer_norm, rms_norm_eps
         self.pretraining_tp, self.use_cache = pretraining_tp, use_cache
+        self.four_axis_tables = four_axis_tables  # The oldest code gives cos and sin two leading axes.
         super().__init__(**{"tie_word_embeddings": False, "pad_token_id": 0} | others)
 
 
@@ -70,14 +72,14 @@ class OlderRotaryEmbedding(nn.Module):
     def _fill_cache(self, positions: int, dtype: torch.dtype) -> None:
         self.max_seq_len_cached = positions
         steps = torch.arange(positions, device=self.inv_freq.device, dtype=self.inv_freq.dtype)
-        angles = torch.outer(steps, self.inv_freq).repeat(1, 2)[None, None]
+        angles = torch.outer(steps, self.inv_freq).repeat(1, 2)
         self.register_buffer("cos_cached", angles.cos().to(dtype), persistent=False)
         self.register_buffer("sin_cached", angles.sin().to(dtype), persistent=False)
 
     def forward(self, x: Tensor, seq_len: int) -> tuple[Tensor, Tensor]:
         if seq_len > self.max_seq_len_cached:
             self._fill_cache(seq_len, x.dtype)
-        return self.cos_cached[:, :, :seq_len].to(x.dtype), self.sin_cached[:, :, :seq_len].to(x.dtype)
+        return self.cos_cached[:seq_len].to(x.dtype), self.sin_cached[:seq_len].to(x.dtype)
 
 
 def rotate_half(x: Tensor) -> Tensor:
@@ -163,6 +165,8 @@ class OlderAttention(nn.Module):
         if past_key_value is not None:
             keys += past_key_value[0].shape[-2]
         cos, sin = self.rotary_emb(v, seq_len=keys)
+        if self.config.four_axis_tables:
+            cos, sin = cos[None, None], sin[None, None]
         q, k = apply_rotary_pos_emb(q, k, cos, sin, position_ids)
         if past_key_value is not None:
             k, v = torch.cat([past_key_value[0], k], dim=2), torch.cat([past_key_value[1], v], dim=2)

@@ -37,9 +37,10 @@ def test_it_matches_and_these_parts_are_fused(family):
         assert re.search(rf"^\| (.*, )?{re.escape(name)}(, .*)? \| {answer(result)} \|$", PAGE, re.MULTILINE)
 
 
-def test_remote_code_that_slices_its_products_stays_right(monkeypatch):
-    monkeypatch.setitem(REMOTE, "sliced", {"pretraining_tp": 2})
-    result = compare("sliced")
+@pytest.mark.parametrize("settings", [{"pretraining_tp": 2}, {"four_axis_tables": True}], ids=str)
+def test_remote_code_with_other_habits_stays_right(monkeypatch, settings):
+    monkeypatch.setitem(REMOTE, "other", settings)
+    result = compare("other")
     assert result.get("wrong") is False and "norm" in result["parts"], result
 
 
