@@ -18,7 +18,7 @@ from .model.trainee import build_trainee
 from .plan import Plan, check_setting, liger_options, make_plan
 from .ranks import Ranks
 from .run.resume import read_progress
-from .run.session import TrainerRewrite
+from .run.session import Session
 from .storage.run_folder import RunFolder, fresh_name
 
 
@@ -69,7 +69,7 @@ def _run(plan: Plan, folder: RunFolder, start: Path | None) -> None:
         ranks.on_main(lambda: folder.refuse_foreign(progress))
     plan.objective.prepare(plan.stage(progress["step"] if progress else 0))
     trainee = build_trainee(plan.model, plan.objective.hold, plan.placement, progress)
-    session = TrainerRewrite(plan, trainee, folder, progress)
+    session = Session(plan, trainee, folder, progress)
     ranks.on_main(lambda: folder.open(start, session.step))
     if progress:
         session.journal.say(f"Resuming after step {session.step}, from {progress['path']}")
