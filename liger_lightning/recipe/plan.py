@@ -24,6 +24,8 @@ from .export.companions import shown_name
 from .export.form import Form, settle_form
 from .model import models
 from .model.adapter_rules import check_adapters, check_four_bit
+from .model.adapter_targets import complete_targets, keep_adapters
+from .model.adapters import add_adapters
 from .model.blueprint import Blueprint
 from .model.placement import Placement
 from .model.quantisation import layers_to_pack
@@ -32,6 +34,7 @@ from .objectives.base import Objective, Stage
 from .objectives.table import read_objective
 from .prompts import encode_prompts
 from .ranks import Ranks
+from .storage.run_folder import RunFolder
 
 
 @dataclasses.dataclass
@@ -129,8 +132,10 @@ def make_plan(recipe: Recipe, folder: Path, ranks: Ranks, notices: Notices) -> P
     tokenizer = models.load_tokenizer(recipe.tokenizer, recipe.model)
     grown = plan_new_tokens(base, recipe.model, recipe.tokenizer, tokenizer, notices)
     embeddings = base.get_input_embeddings().num_embeddings
+    keep_adapters(recipe, ranks.on_main(lambda: _starting_checkpoint(recipe)), ranks)
+    complete_targets(base, recipe.model, notices)
     with torch.device("meta"):
-        skeleton = models.add_adapters(base, recipe.model.peft_config)
+        skeleton = add_adapters(base, recipe.model.peft_config)
     placement = Placement(ranks, recipe.fsdp_config, recipe.base_precision)
     if recipe.model.peft_config is not None:
         check_adapters(skeleton, recipe.model.peft_config, liger is not None, placement, notices)
@@ -177,6 +182,10 @@ def make_plan(recipe: Recipe, folder: Path, ranks: Ranks, notices: Notices) -> P
         encode_prompts(generate, tokenizer, _positions(config)[1])
     form = settle_form(export, model, notices) if export else None
     return Plan(recipe, model, tokenizer, objective, placement, batching, schedule, liger, form)
+
+
+def _starting_checkpoint(recipe: Recipe) -> Path | str | None:
+    return (RunFolder(recipe).checkpoints.latest() if recipe.autoresume else None) or recipe.load_path
 
 
 def _settled_objective(recipe: Recipe, folder: Path, notices: Notices) -> Objective:

@@ -13,12 +13,14 @@ from .config.redaction import scrub
 from .config.schema import Recipe
 from .errors import RecipeError
 from .memory import fitted
+from .model.end_tokens import train_end_tokens
 from .model.forward import add_neftune
 from .model.trainee import build_trainee
 from .plan import Plan, check_setting, liger_options, make_plan
 from .ranks import Ranks
-from .run.resume import read_progress
+from .run.resume import read_progress, resumed_checkpoint
 from .run.session import Session
+from .run.starting_weights import refuse_other_base
 from .storage.run_folder import RunFolder, fresh_name
 
 
@@ -41,7 +43,10 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
         folder = RunFolder(recipe)
         try:
             start = ranks.on_main(folder.find_start)
-            plan = fitted(make_plan(recipe, path.resolve().parent, ranks, notices))
+            plan = make_plan(recipe, path.resolve().parent, ranks, notices)
+            resumed = resumed_checkpoint(recipe, start)
+            train_end_tokens(plan.model, plan.train.reply_ends, resumed, plan.tokenizer, ranks, notices)
+            plan = fitted(plan)
             if ranks.is_main:
                 print(scrub("\n".join([*summary(plan, notices), f"Run folder: {folder.path}"])), flush=True)
             _run(plan, folder, start)
@@ -69,6 +74,8 @@ def _run(plan: Plan, folder: RunFolder, start: Path | None) -> None:
         ranks.on_main(lambda: folder.refuse_foreign(progress))
     plan.objective.prepare(plan.stage(progress["step"] if progress else 0))
     trainee = build_trainee(plan.model, plan.objective.hold, plan.placement, progress)
+    if not progress:
+        refuse_other_base(plan.model, trainee)
     session = Session(plan, trainee, folder, progress)
     ranks.on_main(lambda: folder.open(start, session.step))
     if progress:

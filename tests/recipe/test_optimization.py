@@ -3,7 +3,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from liger_lightning.recipe.config.schema import Optimizer
 from liger_lightning.recipe.run.optimizers import Lion, build_optimizer
+from tests.recipe.support import weights
 
 
 def test_lion_takes_the_steps_worked_out_on_paper():
@@ -55,3 +57,24 @@ def test_rates_equal_composers(work, name, theirs, settings):
         duration, now = composer.Time.from_timestring("24ba"), composer.Timestamp(batch=done)
         state = SimpleNamespace(max_duration=duration, timestamp=now, dataloader_len=8)
         assert schedule.learning_rate(done + 1) == pytest.approx(scheduler(state), abs=1e-12)
+
+
+@pytest.mark.parametrize("name", ["decoupled_adamw", "adamw", "decoupled_lionw", "adafactor"])
+def test_updates_far_under_a_bf16_weights_spacing_add_up(name):
+    """With a constant gradient each optimizer steps by its rate, here 1/40 of the gap below 1."""
+    model, steps = torch.nn.LayerNorm(4096, bias=False, dtype=torch.bfloat16), []
+    optimizer = build_optimizer(Optimizer(name=name, lr=1e-4), False, model, steps.__len__)
+    optimizer.register_step_post_hook(lambda *_: steps.append(None))
+    for _ in range(50):
+        model.weight.grad = torch.ones_like(model.weight)
+        optimizer.step()
+    assert len(steps) == 50 and model.weight.dtype == torch.bfloat16
+    assert 1 - model.weight.double().mean().item() == pytest.approx(50e-4, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["decoupled_lionw", "adafactor"])
+def test_bf16_weights_resume_bit_for_bit(work, trainer, name):
+    settings = [f"optimizer.name={name}", "model.master_weights_dtype=bf16", f"trainer={trainer}"]
+    straight = work.train(*settings, "save_interval=1ba")
+    resumed = work.train(*settings, f"load_path={straight}/checkpoints/ba1.pt")
+    torch.testing.assert_close(weights(resumed), weights(straight), rtol=0, atol=0)

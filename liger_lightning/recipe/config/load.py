@@ -140,12 +140,6 @@ def _check_optimization(recipe: Recipe) -> None:
         raise RecipeError("`optimizer.betas` must hold two numbers, such as [0.9, 0.95].")
     if optimizer.name.startswith("decoupled") and optimizer.weight_decay >= 1:
         raise RecipeError("`optimizer.weight_decay` is the share lost in each step here. Set it below 1.")
-    half_weights = recipe.model.in_bf16 and recipe.model.peft_config is None
-    if half_weights and "adamw" not in optimizer.name:
-        raise RecipeError(
-            f"`{optimizer.name}` would lose small updates to bfloat16 weights. Use `decoupled_adamw`, "
-            "which rounds them at random, or `model.master_weights_dtype: float32`."
-        )
     for name in ("t_warmup", "t_max"):
         if getattr(scheduler, name) is not None:
             parse_duration(getattr(scheduler, name), f"scheduler.{name}")

@@ -20,6 +20,7 @@ class Model(Section):
     pretrained: bool | None = None
     config_overrides: dict[str, Any] = field(default_factory=dict)
     peft_config: dict[str, Any] | None = None
+    complete_peft_config: bool = True
     master_weights_dtype: Literal["float32", "fp32", "bfloat16", "bf16"] = "float32"
     load_in_4bit: bool = False
     allow_embedding_resizing: bool = False

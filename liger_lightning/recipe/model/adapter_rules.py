@@ -6,6 +6,7 @@ from typing import Any
 from ..config.parse import Notices
 from ..errors import RecipeError
 from . import quantisation
+from .adapters import adapts_experts
 from .blueprint import Blueprint
 from .placement import Placement
 
@@ -18,7 +19,7 @@ def check_adapters(
     if not any(weight.requires_grad for weight in skeleton.parameters()):
         raise RecipeError("`model.peft_config` leaves no weight to train. Remove its `inference_mode`.")
     is_flattened = placement.is_sharded and placement.fsdp and placement.fsdp.version == 1
-    if is_flattened and any(hasattr(module, "parameter_name") for module in skeleton.modules()):
+    if is_flattened and adapts_experts(skeleton):
         raise RecipeError(
             "peft cannot adapt experts (`target_parameters`) under FSDP1. Set `fsdp_config.version: 2`."
         )

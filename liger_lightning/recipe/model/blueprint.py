@@ -1,7 +1,7 @@
 """How to build a model as it is before a run's first step."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ from ..config.schema import Model
 from ..errors import RecipeError
 from ..storage.reading import load_weights, read_checkpoint, stored_weights
 from . import four_bit, models, quantisation
+from .adapters import add_adapters
 from .vocabulary import grow
 
+_TOKEN_ROWS = "trainable_tokens_delta"
 _STARTS_AT_ZERO = (True, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def _holds_adapters(weights: dict[str, Any]) -> bool:
+def holds_adapters(weights: dict[str, Any]) -> bool:
     return any("lora_" in name for name in weights)
 
 
@@ -30,6 +32,7 @@ class Blueprint:
     trusted: bool = False
     grown_to: int = 0  # The number of embeddings, if new tokens add to the model's own.
     packed: tuple[str, ...] = ()  # The layers that are held in 4 bits. The skeleton has them dense.
+    end_tokens: list[int] = field(default_factory=list)  # Those whose rows are trained beside the adapters.
 
     @property
     def classes(self) -> int:
@@ -60,15 +63,14 @@ class Blueprint:
     def starts_as_its_base(self) -> bool:
         """Whether turning the adapters off gives the model as it was before the first step."""
         starts_at_zero = (self.settings.peft_config or {}).get("init_lora_weights", True) in _STARTS_AT_ZERO
-        return starts_at_zero and not (self.adapters_change_base or _holds_adapters(self.starting_weights()))
+        return starts_at_zero and not (self.adapters_change_base or holds_adapters(self.starting_weights()))
 
     @property
     def why_base_differs(self) -> str | None:
         """Why what is under the adapters is not what the model's name loads."""
-        loaded = self.starting_weights()
         reasons = {
             "its weights are random": not self.settings.pretrained,
-            "its weights come from `load_path`": loaded and not _holds_adapters(loaded),
+            "its weights come from `load_path`": self.base_weights_from,
             "`config_overrides` change it": self.settings.config_overrides,
             "its embeddings have grown": self.grown_to,
             "they start by changing its weights": self.adapters_change_base,
@@ -76,6 +78,17 @@ class Blueprint:
             "its layers are repeated": (self.settings.peft_config or {}).get("layer_replication"),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
+
+    @property
+    def base_weights_from(self) -> Path | None:
+        """The checkpoint with the base's weights, if any. A checkpoint of adapters names their base's."""
+        if self.weights_from is None:
+            return None
+        state = read_checkpoint(self.weights_from, self.trusted)
+        if not holds_adapters(stored_weights(state)):
+            return self.weights_from
+        earlier = state.get("base_weights_from")
+        return Path(earlier) if earlier and Path(earlier).exists() else None
 
     def starting_weights(self) -> dict[str, Any]:
         return stored_weights(read_checkpoint(self.weights_from, self.trusted)) if self.weights_from else {}
@@ -85,13 +98,23 @@ class Blueprint:
 
     def build(self, device: torch.device, loaded: dict[str, Any] | None = None) -> Any:
         loaded = self.starting_weights() if loaded is None else loaded
+        has_adapters, base_weights = holds_adapters(loaded), loaded
+        if has_adapters:
+            path = self.base_weights_from
+            base_weights = stored_weights(read_checkpoint(path, self.trusted)) if path else {}
         torch.manual_seed(self.seed)
-        holds_adapters = _holds_adapters(loaded)
         build_base = self._packed_base if self.packed else self._dense_base
-        model = self.adapt(build_base(device, {} if holds_adapters else loaded))
-        if holds_adapters:
-            load_weights(model, loaded, self.weights_from)
+        model = self.adapt(build_base(device, base_weights))
+        if has_adapters:
+            load_weights(model, self._with_end_rows(loaded, model), self.weights_from)
         return model
+
+    def _with_end_rows(self, loaded: dict[str, Any], model: torch.nn.Module) -> dict[str, Any]:
+        """Adapters that were trained with no rows for the end tokens go on with the base's rows."""
+        if not self.end_tokens or any(_TOKEN_ROWS in name for name in loaded):
+            return loaded
+        wrapper = next(name for name in loaded if "lora_" in name).partition("base_model.")[0]
+        return loaded | {wrapper + name: x for name, x in model.state_dict().items() if _TOKEN_ROWS in name}
 
     def _dense_base(self, device: torch.device, loaded: dict[str, Any]) -> Any:
         base = models.build_model(self.settings, copy.deepcopy(self.config), device)
@@ -122,4 +145,4 @@ class Blueprint:
         if self.settings.pretrained:  # So that adapters start the same however the weights were read.
             torch.manual_seed(self.seed)
         grow(base, self.grown_to)
-        return models.add_adapters(base, self.settings.peft_config)
+        return add_adapters(base, self.settings.peft_config)

@@ -10,9 +10,9 @@ _PERIOD = 65521  # A prime, so that no two rows of a matrix meet the same part o
 _CHUNK = 64 * _PERIOD
 
 
-def fingerprint(placed: Placed) -> Fingerprint:
-    """The numbers are sums, so they do not depend on how the weights are cut."""
-    names = [name for name in placed.weights if name not in placed.trained]
+def fingerprint(placed: Placed, names: list[str] | None = None) -> Fingerprint:
+    """The fingerprint of the named weights, or of the frozen ones. It does not depend on how they are cut."""
+    names = [name for name in placed.weights if name not in placed.trained] if names is None else names
     if not names:
         return {}
     placement = placed.placement

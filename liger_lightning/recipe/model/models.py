@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -18,7 +17,7 @@ from ..config.data import Tokenizer
 from ..config.parse import Notices
 from ..config.redaction import is_secret, redact
 from ..config.schema import Model
-from ..errors import RecipeError, require, unknown_key
+from ..errors import RecipeError, unknown_key
 from . import quantisation
 
 _OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling")
@@ -27,7 +26,7 @@ _MPT_ONLY_KEYS = ("max_seq_len", "attn_config")
 
 
 @contextlib.contextmanager
-def _blame(key: str, mend: str) -> Iterator[None]:
+def blame(key: str, mend: str) -> Iterator[None]:
     """transformers, the Hub client and peft report a bad name or value with errors of many types."""
     try:
         yield
@@ -52,7 +51,7 @@ def load_config(model: Model, notices: Notices) -> Any:
     foundry_mpt = model.name == "mpt_causal_lm"
     stored: dict[str, Any] = {}
     if source:
-        with _blame("model.pretrained_model_name_or_path", _CHECK_NAME):
+        with blame("model.pretrained_model_name_or_path", _CHECK_NAME):
             stored, _ = transformers.PretrainedConfig.get_config_dict(source, **hub_options(model))
             if not stored:
                 raise OSError(f"{source} has no config.json")
@@ -64,7 +63,7 @@ def load_config(model: Model, notices: Notices) -> Any:
         )
 
     if model.trust_remote_code and "AutoConfig" in stored.get("auto_map", {}):
-        with _blame("model.pretrained_model_name_or_path", _CHECK_NAME):
+        with blame("model.pretrained_model_name_or_path", _CHECK_NAME):
             remote = transformers.AutoConfig.from_pretrained(
                 source, trust_remote_code=True, **hub_options(model)
             )
@@ -77,7 +76,7 @@ def load_config(model: Model, notices: Notices) -> Any:
             values = mpt.settle(stored, overrides, foundry_mpt, notices)
         else:
             values = _override(config_class, stored, overrides, notices)
-    with _blame("model.config_overrides", "Mend the values."):
+    with blame("model.config_overrides", "Mend the values."):
         config = config_class.from_dict(values)
     config.name_or_path = source or ""
     is_encoder = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -137,7 +136,7 @@ def load_tokenizer(settings: Tokenizer, model: Model) -> Any:
         # A tokenizer would take any other keyword that ends in `_token` into its vocabulary.
         is_login = key == "use_auth_token" or (key.endswith("_token") and is_secret((*_KWARGS, key), value))
         options["token" if is_login else key] = value
-    with _blame("tokenizer.name", _CHECK_NAME):
+    with blame("tokenizer.name", _CHECK_NAME):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     # From a folder with a config but no tokenizer files, transformers builds an empty tokenizer.
     if not tokenizer("a", add_special_tokens=False)["input_ids"] or len(tokenizer) <= len(
@@ -212,7 +211,7 @@ def load_as_stored(
 
 def from_config(model: Model, config: Any, context: AbstractContextManager) -> Any:
     """With random weights. `context` says where they go."""
-    with _blame("model", _CHECK_MODEL):
+    with blame("model", _CHECK_MODEL):
         # This imports the model's module, which may compute with tensors and fail on the meta device.
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
@@ -234,7 +233,7 @@ def build_model(model: Model, config: Any, device: torch.device, packing: Any = 
     if packing or quantisation.stored_settings(config):
         options["device_map"] = {"": device}  # A weight at a time, so that the host never holds them all.
     widens = quantisation.is_dequantised(config) and not model.in_bf16
-    with _blame("model.pretrained_model_name_or_path", "The weights must exist and fit the config."):
+    with blame("model.pretrained_model_name_or_path", "The weights must exist and fit the config."):
         built, loading = _from_pretrained(auto_class(config), source, config=config, **options)
     if missing := sorted(loading["missing_keys"]):
         raise RecipeError(
@@ -244,31 +243,3 @@ def build_model(model: Model, config: Any, device: torch.device, packing: Any = 
     if widens:
         built.float()  # Some releases of transformers dequantise to bf16, whatever they are asked for.
     return built.to(device)
-
-
-def add_adapters(base: Any, peft_config: dict[str, Any] | None) -> torch.nn.Module:
-    if peft_config is None:
-        return base
-    require("peft", "`model.peft_config`", "pip install peft")
-    import peft
-
-    settings = dict(peft_config)
-    for key, only in (("peft_type", "LORA"), ("task_type", "CAUSAL_LM")):
-        if str(given := settings.pop(key, only)).upper() != only:
-            raise RecipeError(f"`model.peft_config.{key}: {given}` is not supported. Use {only}.")
-    known = {field.name for field in dataclasses.fields(peft.LoraConfig)}
-    for key in settings.keys() - known:
-        raise unknown_key(f"model.peft_config.{key}", known)
-    with _blame("model.peft_config", "`target_modules: all-linear` fits every model."):
-        if ranges := settings.get("layer_replication"):
-            _repeat_layer_settings(
-                base.config, [layer for start, end in ranges for layer in range(start, end)]
-            )
-        return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
-
-
-def _repeat_layer_settings(config: Any, layers: list[int]) -> None:
-    """peft repeats the layers, but not what the config lists for each, such as which have a window."""
-    for name, value in list(vars(config).items()):
-        if "layer" in name and isinstance(value, list) and len(value) == config.num_hidden_layers:
-            setattr(config, name, [value[layer] for layer in layers])

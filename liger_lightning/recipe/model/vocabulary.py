@@ -32,7 +32,7 @@ def plan_new_tokens(base: Any, model: Model, settings: Tokenizer, tokenizer: Any
         return 0
     grow(base, needed)
     if model.peft_config is not None:
-        model.peft_config = model.peft_config | _trainable_tokens(base, model.peft_config, new)
+        model.peft_config = model.peft_config | trainable_tokens(base, model.peft_config, new)
     how = (
         f"the embeddings grow from {rows:,} to {needed:,}" if needed > rows else "they take spare embeddings"
     )
@@ -64,7 +64,7 @@ def _added_ids(model: Model, settings: Tokenizer, tokenizer: Any) -> set[int]:
     return set()
 
 
-def _layers(base: Any) -> list[str]:
+def table_names(base: Any) -> list[str]:
     """The names of the embedding and of the head."""
     names = {module: name for name, module in base.named_modules()}
     return [names[base.get_input_embeddings()], names[base.get_output_embeddings()]]
@@ -81,13 +81,13 @@ def _is_adapted(name: str, peft_config: dict[str, Any]) -> bool:
 
 
 def _trained_already(base: Any, peft_config: dict[str, Any]) -> bool:
-    is_adapted = any(_is_adapted(name, peft_config) for name in _layers(base))
+    is_adapted = any(_is_adapted(name, peft_config) for name in table_names(base))
     return is_adapted or bool(peft_config.get("trainable_token_indices"))
 
 
-def _trainable_tokens(base: Any, peft_config: dict[str, Any], new: list[int]) -> dict[str, Any]:
+def trainable_tokens(base: Any, peft_config: dict[str, Any], new: list[int]) -> dict[str, Any]:
     """peft's setting that trains these rows of the embedding and the head, beside those that it names."""
-    layers, given = _layers(base), peft_config.get("trainable_token_indices") or []
+    layers, given = table_names(base), peft_config.get("trainable_token_indices") or []
     frozen = [name for name in layers if not _is_adapted(name, peft_config)]
     if base.get_input_embeddings().weight is base.get_output_embeddings().weight and frozen == layers:
         frozen = layers[:1]  # peft ties the head to it.

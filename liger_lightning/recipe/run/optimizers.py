@@ -1,5 +1,6 @@
 """A recipe's optimizer. Each clips inside `step`, so both trainers clip alike, and calls `_after_norm`."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,12 +10,16 @@ from transformers.optimization import Adafactor
 
 from ..._compat.wrappers import local_part
 from ...optim import AdamW
+from ...optim._plain import _noise, _round_randomly
 from ...optim._shards import gradient_norm
 from ..config.schema import Clipping, Optimizer
 from ..config.values import Off
 
 
-def build_optimizer(settings: Optimizer, clipping: Clipping | Off, model: torch.nn.Module) -> Any:
+def build_optimizer(
+    settings: Optimizer, clipping: Clipping | Off, model: torch.nn.Module, step: Callable[[], int] = int
+) -> Any:
+    """`step` gives the number of the step that is being taken, which seeds the rounding of bf16 weights."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     options: dict[str, Any] = {
         "lr": settings.lr,
@@ -22,9 +27,9 @@ def build_optimizer(settings: Optimizer, clipping: Clipping | Off, model: torch.
         "max_grad_norm": clipping.clipping_threshold if clipping else math.inf,
     }
     if settings.name == "adafactor":
-        return ClippedAdafactor(parameters, **options)
+        return ClippedAdafactor(parameters, run_step=step, **options)
     if settings.name == "decoupled_lionw":
-        return Lion(parameters, betas=settings.betas or (0.9, 0.99), **options)
+        return Lion(parameters, betas=settings.betas or (0.9, 0.99), run_step=step, **options)
     decoupled = settings.name == "decoupled_adamw"
     beta1, beta2 = settings.betas or (0.9, 0.95 if decoupled else 0.999)
     decay: Any = "composer" if decoupled else "torch"
@@ -48,37 +53,86 @@ def _backward_and_clip(optimizer: Any, closure: Callable[[], Any] | None) -> Any
     return loss
 
 
+def _store(narrow: torch.Tensor, wide: torch.Tensor, step: int, seed: int) -> None:
+    """Rounds `wide` into a bf16 tensor at random, which keeps small updates. Replicas round alike."""
+    narrow, wide = local_part(narrow), local_part(wide)
+    noise = _noise(wide, torch.full((), step, device=wide.device), seed)
+    narrow.copy_(_round_randomly(wide, noise >> 16))
+
+
 class Lion(torch.optim.Optimizer):
     """Steps by the sign of a momentum. Decay follows the schedule but not the rate, as in Composer."""
 
-    def __init__(self, parameters: Iterable[torch.Tensor], *, max_grad_norm: float, **settings: Any) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[torch.Tensor],
+        *,
+        max_grad_norm: float,
+        run_step: Callable[[], int] = int,
+        **settings: Any,
+    ) -> None:
         super().__init__(parameters, settings | {"initial_lr": settings["lr"]})
-        self.max_grad_norm, self._after_norm = max_grad_norm, ()
+        self.max_grad_norm, self._after_norm, self._run_step = max_grad_norm, (), run_step
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = _backward_and_clip(self, closure)
         for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is None:
+            for number, stored in enumerate(group["params"]):
+                if stored.grad is None:
                     continue
-                if not self.state[weight]:
-                    self.state[weight]["exp_avg"] = torch.zeros_like(weight)
-                momentum, (beta1, beta2) = self.state[weight]["exp_avg"], group["betas"]
+                if not self.state[stored]:
+                    self.state[stored]["exp_avg"] = torch.zeros_like(stored)
+                tensors, (beta1, beta2) = (stored, self.state[stored]["exp_avg"], stored.grad), group["betas"]
+                is_narrow = stored.dtype == torch.bfloat16
+                weight, momentum, grad = (x.float() if is_narrow else x for x in tensors)
                 weight.mul_(1 - group["weight_decay"] * group["lr"] / group["initial_lr"])
-                weight.sub_(momentum.lerp(weight.grad, 1 - beta1).sign_(), alpha=group["lr"])
-                momentum.lerp_(weight.grad, 1 - beta2)
+                weight.sub_(momentum.lerp(grad, 1 - beta1).sign_(), alpha=group["lr"])
+                momentum.lerp_(grad, 1 - beta2)
+                if is_narrow:
+                    _store(stored, weight, self._run_step(), 2 * number)
+                    _store(tensors[1], momentum, self._run_step(), 2 * number + 1)
         return loss
 
 
 class ClippedAdafactor(Adafactor):
     """transformers' Adafactor at the rate that the schedule gives."""
 
-    def __init__(self, parameters: Iterable[torch.Tensor], *, max_grad_norm: float, **settings: Any) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[torch.Tensor],
+        *,
+        max_grad_norm: float,
+        run_step: Callable[[], int] = int,
+        **settings: Any,
+    ) -> None:
         super().__init__(parameters, scale_parameter=False, relative_step=False, **settings)
-        self.max_grad_norm, self._after_norm = max_grad_norm, ()
+        self.max_grad_norm, self._after_norm, self._run_step = max_grad_norm, (), run_step
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = _backward_and_clip(self, closure)
-        super().step()
+        (group,) = self.param_groups
+        weights = group["params"]
+        # torch wraps each optimizer's `step` in its hooks, which must run once and not for each weight.
+        update = inspect.unwrap(Adafactor.step)
+        try:
+            for number, weight in enumerate(weights):
+                group["params"], stored = [weight], weight.data
+                is_narrow = stored.dtype == torch.bfloat16
+                weight.data = stored.float() if is_narrow else stored
+                with torch.no_grad():
+                    update(self)
+                if is_narrow:
+                    _store(stored, weight.data, self._run_step(), number)
+                weight.data = stored
+        finally:
+            group["params"] = weights
         return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch would round the fp32 statistics to their weight's dtype."""
+        super().load_state_dict(state_dict)
+        for number, weight in enumerate(self.param_groups[0]["params"]):
+            for key, value in state_dict["state"].get(number, {}).items():
+                if isinstance(value, torch.Tensor):
+                    self.state[weight][key] = value.to(weight.device, copy=True)

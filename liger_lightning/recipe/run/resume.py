@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..config.schema import Recipe
 from ..config.stored import resolved
 from ..data import resuming
 from ..errors import RecipeError
@@ -13,6 +14,7 @@ from ..plan import Plan
 from ..ranks import Ranks
 from ..storage.checkpoints import refuse_damaged
 from ..storage.reading import read_checkpoint
+from .starting_weights import exact_tolerance
 
 # A run continued under `load_path` may change its rates, but not what it has seen.
 _MAY_CHANGE_ON_LOAD = ("optimizer", "scheduler", "model")
@@ -42,13 +44,18 @@ def signature(plan: Plan) -> dict[str, Any]:
     }
 
 
+def resumed_checkpoint(recipe: Recipe, own_checkpoint: Path | None) -> Path | None:
+    """The checkpoint that the run goes on from: its own, or a `load_path` that is loaded whole."""
+    return own_checkpoint or (
+        Path(recipe.load_path) if recipe.load_path and not recipe.load_weights_only else None
+    )
+
+
 def read_progress(plan: Plan, own_checkpoint: Path | None) -> dict[str, Any] | None:
     """The checkpoint whose step and optimizer this run takes over, checked against the recipe."""
-    recipe, path = plan.recipe, own_checkpoint
+    recipe, path = plan.recipe, resumed_checkpoint(plan.recipe, own_checkpoint)
     if plan.model.weights_from:
         refuse_damaged(plan.model.weights_from, plan.ranks)
-    if path is None and recipe.load_path and not recipe.load_weights_only:
-        path = Path(recipe.load_path)
     if path is None:
         return None
     state = read_own(path, plan.ranks, trusted=recipe.load_trusted and own_checkpoint is None)
@@ -110,13 +117,11 @@ def refuse_other_model(progress: dict[str, Any], plan: Plan) -> None:
 def refuse_other_frozen_weights(
     progress: dict[str, Any], found: dict[str, Fingerprint], model: Blueprint
 ) -> None:
-    # What a decomposition or a quantiser leaves of a weight depends a little on the device and the threads.
-    tolerance = 1e-3 if model.adapters_change_base or model.is_quantised_here else 1e-9
     for role in progress["frozen"].keys() & found.keys():
-        if name := first_difference(progress["frozen"][role], found[role], tolerance):
+        if name := first_difference(progress["frozen"][role], found[role], exact_tolerance(model)):
             raise RecipeError(
                 f"{progress['path']} was trained beside other frozen weights: the {role}'s {name} differs. "
                 "Put back the files, `revision`, `master_weights_dtype` and `load_in_4bit` that the run "
-                "started with, or start a new run from these weights: "
+                "started with. To change only the last two, start a new run from these weights: "
                 "set `load_path` and `load_weights_only: true`."
             )

@@ -28,6 +28,7 @@ from .optimizers import build_optimizer
 from .resume import refuse_other_frozen_weights, signature
 from .samples import Sampler
 from .saving import Policy, Saving
+from .starting_weights import describe_start
 from .stopping import Patience, Signals
 from .tally import Tally, Totals
 
@@ -36,7 +37,9 @@ class Session:
     def __init__(self, plan: Plan, trainee: Placed, folder: RunFolder, progress: dict | None) -> None:
         recipe, schedule, callbacks = plan.recipe, plan.schedule, plan.recipe.callbacks
         self.plan, self.model, self.folder = plan, trainee.module, folder
-        self.optimizer = build_optimizer(recipe.optimizer, recipe.algorithms.gradient_clipping, self.model)
+        self.optimizer = build_optimizer(
+            recipe.optimizer, recipe.algorithms.gradient_clipping, self.model, lambda: self.step
+        )
         # While the GPU is busy with the update. Lightning would hold them through the next forward pass.
         self.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
         self.optimizer._after_norm = (self._send_step,)
@@ -270,6 +273,7 @@ class Session:
         return {
             "signature": signature(self.plan),
             "frozen": self._frozen,
+            **describe_start(self.plan.model),
             "monitors": self._monitor_states | monitors,
             "scaler": self._scaler.state_dict() if self._scaler is not None else self._scaler_state,
         }

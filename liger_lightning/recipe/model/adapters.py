@@ -1,0 +1,71 @@
+"""Puts a recipe's LoRA adapters on a model, through peft."""
+
+import dataclasses
+from typing import Any
+
+from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
+
+from ..errors import RecipeError, require, unknown_key
+from .models import blame
+
+_MEND = "`target_modules: all-linear` fits every model."
+_MEND_FOR_EXPERTS = (
+    "The targets reach this model's experts. Remove that setting, or name only attention's projections."
+)
+
+
+def stacked_experts(model: nn.Module) -> list[str]:
+    """The names of the parameters that hold one matrix for each expert."""
+    return [name for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name]
+
+
+def adapts_experts(model: nn.Module) -> bool:
+    """Whether peft has put an adapter on a bare parameter, as `target_parameters` asks."""
+    return any(hasattr(module, "parameter_name") for module in model.modules())
+
+
+def lora_config(peft_config: dict[str, Any]) -> Any:
+    """peft's `LoraConfig` for a recipe's `model.peft_config`."""
+    require("peft", "`model.peft_config`", "pip install peft")
+    import peft
+
+    settings = dict(peft_config)
+    for key, only in (("peft_type", "LORA"), ("task_type", "CAUSAL_LM")):
+        if str(given := settings.pop(key, only)).upper() != only:
+            raise RecipeError(f"`model.peft_config.{key}: {given}` is not supported. Use {only}.")
+    known = {field.name for field in dataclasses.fields(peft.LoraConfig)}
+    for key in settings.keys() - known:
+        raise unknown_key(f"model.peft_config.{key}", known)
+    with blame("model.peft_config", _MEND):
+        return peft.LoraConfig(task_type="CAUSAL_LM", **settings)
+
+
+def add_adapters(base: PreTrainedModel, peft_config: dict[str, Any] | None) -> nn.Module:
+    """`base` inside peft's wrapper, or `base` itself if there is no `peft_config`."""
+    if peft_config is None:
+        return base
+    config = lora_config(peft_config)
+    import peft
+
+    targets_experts = bool(peft_config.get("target_parameters"))
+    dropout = config.lora_dropout
+    if targets_experts:  # peft has no dropout for them, and would refuse it for the whole model.
+        config.lora_dropout = 0.0
+    with blame("model.peft_config", _MEND_FOR_EXPERTS if targets_experts else _MEND):
+        if ranges := peft_config.get("layer_replication"):
+            _repeat_layer_settings(
+                base.config, [layer for start, end in ranges for layer in range(start, end)]
+            )
+        model = peft.get_peft_model(base, config)
+        for layer in model.modules() if targets_experts and dropout else ():
+            if isinstance(layer, peft.tuners.lora.LoraLayer) and not hasattr(layer, "parameter_name"):
+                layer.lora_dropout[model.active_adapter] = nn.Dropout(dropout).train(layer.training)
+    return model
+
+
+def _repeat_layer_settings(config: PretrainedConfig, layers: list[int]) -> None:
+    """peft repeats the layers, but not what the config lists for each, such as which have a window."""
+    for name, value in list(vars(config).items()):
+        if "layer" in name and isinstance(value, list) and len(value) == config.num_hidden_layers:
+            setattr(config, name, [value[layer] for layer in layers])

@@ -1,0 +1,111 @@
+"""Lets LoRA train the tokens that end a reply, where the base model never did.
+
+Many base models keep their chat tokens as spare rows that are all alike. Under a frozen head those tie,
+whatever the adapters learn, and the model never ends its turn.
+"""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from ..config.parse import Notices
+from ..ranks import Ranks
+from ..storage.checkpoints import read_header
+from ..storage.pieces import OnDisk, run_of
+from ..storage.reading import read_checkpoint, stored_weights
+from . import models
+from .adapters import add_adapters
+from .blueprint import Blueprint
+from .pretrained import PretrainedFiles
+from .towers import find_wrapper
+from .vocabulary import grow, table_names, trainable_tokens
+
+# As a share of a typical row's distance from the mean row. In SmolLM2-135M, the row nearest to <|im_end|> is
+# at 0.02, and at 0.2 after instruction tuning. Those nearest to ordinary tokens are beyond 0.4.
+_ALIKE = 0.1
+_CHUNK_ROWS = 4096
+
+
+def train_end_tokens(
+    blueprint: Blueprint,
+    ends: Sequence[int],
+    resumed: Path | None,
+    tokenizer: PreTrainedTokenizerBase,
+    ranks: Ranks,
+    notices: Notices,
+) -> None:
+    """Adds the untrained ones among `ends` to `blueprint`. A resumed run keeps those that it had."""
+    settings = blueprint.settings
+    if settings.peft_config is None or not settings.complete_peft_config:
+        return
+    base = models.build_model(settings, copy.deepcopy(blueprint.config), torch.device("meta"))
+
+    def choose() -> list[int]:
+        path = resumed or blueprint.weights_from
+        earlier = ((path and read_header(path)) or {}).get("end_tokens", [])
+        return earlier if earlier or resumed else _untrained(blueprint, base, ends)
+
+    if not (tokens := ranks.on_main(choose)):
+        return
+    grow(base, blueprint.grown_to)
+    if not (rows := trainable_tokens(base, settings.peft_config, tokens)):
+        return  # The embedding and the head are trained already.
+    blueprint.end_tokens, settings.peft_config = tokens, settings.peft_config | rows
+    with torch.device("meta"):
+        blueprint.skeleton = add_adapters(base, settings.peft_config)
+    names = ", ".join(tokenizer.convert_ids_to_tokens(tokens))
+    notices.add(
+        "model.peft_config", f"the base never learned to end a reply with {names}, so LoRA trains its rows"
+    )
+
+
+def _untrained(blueprint: Blueprint, base: nn.Module, ends: Sequence[int]) -> list[int]:
+    tokens = [token for token in ends if token < base.get_input_embeddings().num_embeddings]
+    if not (tokens and (blueprint.settings.pretrained or blueprint.base_weights_from)):
+        return []
+    if not (tables := _stored_tables(blueprint, base)):
+        # Without weights to look at, a token counts as trained if the base's config ends text with it.
+        known = getattr(blueprint.config.get_text_config(), "eos_token_id", None)
+        return [token for token in tokens if token not in (known if isinstance(known, list) else [known])]
+    alike = torch.stack([_has_twin(table, tokens) for table in tables]).any(0)
+    return [token for token, is_alike in zip(tokens, alike, strict=True) if is_alike]
+
+
+def _stored_tables(blueprint: Blueprint, base: nn.Module) -> list[OnDisk | Tensor]:
+    """The embedding and the head, as far as they can be read without loading the model."""
+    names = [f"{name}.weight" for name in table_names(base)]
+    if path := blueprint.base_weights_from:
+        stored = stored_weights(read_checkpoint(path, blueprint.trusted))
+        return [value for name, value in stored.items() if name.endswith(tuple(names))]
+    files, wrapper = PretrainedFiles(blueprint.settings), find_wrapper(blueprint.config, base)
+    tables = []
+    for name in names:
+        shape = base.get_parameter(name).shape
+        found = files.find(base, name, shape)
+        tables.append(found or (wrapper and files.find(wrapper.skeleton, wrapper.names[name], shape)))
+    return [table for table in tables if table]
+
+
+def _has_twin(table: OnDisk | Tensor, tokens: list[int]) -> Tensor:
+    """For each token, whether its row is all but equal to another row, to the mean row or to zero."""
+    count, width = table.shape
+
+    def rows(first: int, length: int) -> Tensor:
+        return run_of(table, first * width, min(length, count - first) * width).view(-1, width).float()
+
+    own = torch.cat([rows(token, 1) for token in tokens])
+    distances, total, squares = [], torch.zeros(width, dtype=torch.float64), 0.0
+    for first in range(0, count, _CHUNK_ROWS):
+        chunk = rows(first, _CHUNK_ROWS)
+        distances.append(torch.cdist(own, chunk))
+        total += chunk.sum(0)
+        squares += float(chunk.square().sum())
+    mean = (total / count).float()
+    typical = (squares / count - mean.square().sum()).clamp(min=0).sqrt()
+    others = torch.cat([*distances, torch.cdist(own, torch.stack([mean, torch.zeros(width)]))], dim=1)
+    others[range(len(tokens)), tokens] = torch.inf
+    return others.amin(1) <= _ALIKE * typical

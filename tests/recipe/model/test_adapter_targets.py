@@ -1,0 +1,137 @@
+"""LoRA trains the weights that a recipe means."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.models import BEFORE_5
+from tests.recipe.support import TINY, column, data, pretrained, save_tiny_model, weights
+
+MLP = ["gate_proj", "up_proj", "down_proj"]
+TALKS = [{"messages": [{"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "High."}]}] * 2
+END = 1
+needs_stacked_experts = pytest.mark.skipif(BEFORE_5, reason="needs transformers 5")
+
+
+def lora(targets=("q_proj",), **settings):
+    return f"model.peft_config={json.dumps({'r': 2, 'target_modules': targets} | settings)}"
+
+
+@pytest.mark.parametrize(
+    ("settings", "named", "nearest"),
+    [
+        ({"targets": ["q_proj", "v_porj"]}, "v_porj", "v_proj"),
+        ({"targets": ["q_proj", "attn.o_proj"]}, "attn.o_proj", "self_attn.o_proj"),
+        ({"modules_to_save": ["lm_haed"]}, "lm_haed", "lm_head"),
+        ({"target_parameters": ["up_proj.wieght"]}, "up_proj.wieght", "up_proj.weight"),
+        ({"rank_pattern": {"qproj": 4}}, "qproj", "q_proj"),
+    ],
+)
+def test_a_name_that_matches_nothing_is_refused_with_the_nearest(work, settings, named, nearest):
+    message = work.refusal(lora(**settings), command="check")
+    assert f"`{named}` matches nothing" in message and f"nearest names are {nearest}," in message
+
+
+@needs_stacked_experts
+@pytest.mark.parametrize(
+    ("kind", "settings", "adapted"),
+    [
+        ("gpt_oss", {"targets": MLP}, "0.down 0.gate_up 1.down 1.gate_up"),
+        ("gpt_oss", {"targets": "all-linear"}, "0.down 0.gate_up 1.down 1.gate_up"),
+        ("gpt_oss", {"targets": r".*(q_proj|mlp\.down_proj)"}, "0.down 1.down"),
+        ("gpt_oss", {"targets": ["q_proj", "up_proj"], "layers_to_transform": [1]}, "1.gate_up"),
+        ("gpt_oss", {"targets": "all-linear", "exclude_modules": ".*experts.*"}, ""),
+        ("gpt_oss", {"targets": "all-linear", "target_parameters": []}, ""),
+        ("gpt_oss", {}, ""),
+        ("mixtral", {"targets": ["q_proj", *MLP]}, "0.down 0.gate_up 1.down 1.gate_up"),
+        (
+            "qwen3_moe",
+            {"targets": ["q_proj", *MLP], "lora_dropout": 0.1},
+            "0.down 0.gate_up 1.down 1.gate_up",
+        ),
+    ],
+)
+def test_the_usual_names_reach_the_experts(work, monkeypatch, kind, settings, adapted):
+    monkeypatch.setitem(TINY, "mixtral", TINY["qwen2"] | {"num_local_experts": 4})
+    skeleton = work.plan(*pretrained(save_tiny_model(work.path / "base", kind)), lora(**settings)).skeleton
+    found = [
+        f"{name.split('.')[4]}.{module.parameter_name.removesuffix('_proj')}"
+        for name, module in skeleton.named_modules()
+        if hasattr(module, "parameter_name")
+    ]
+    assert " ".join(sorted(found)) == adapted
+
+
+@needs_stacked_experts
+def test_experts_are_trained_and_exported_while_the_linear_layers_keep_their_dropout(work):
+    base = save_tiny_model(work.path / "base", "gpt_oss")
+    settings = [*pretrained(base), lora(["q_proj", *MLP], lora_dropout=0.25)]
+    assert {x.p for x in work.plan(*settings).skeleton.modules() if isinstance(x, torch.nn.Dropout)} == {0.25}
+    before, after = load_file(base / "model.safetensors"), weights(work.train(*settings))
+    changed = {name.split(".", 4)[-1] for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {"q_proj.weight", "experts.gate_up_proj", "experts.down_proj"}
+    assert "experts' adapters run without it" in work.out
+
+
+def base_with(work, row, tied=False):
+    """A base whose end token has `row(table)` in its head."""
+    base = save_tiny_model(work.path / "base", "llama", tie_word_embeddings=tied)
+    tensors = load_file(base / "model.safetensors")
+    table = tensors["model.embed_tokens.weight" if tied else "lm_head.weight"]
+    table[END] = row(table)
+    save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    return [*pretrained(base), data(work.write("talks.jsonl", TALKS)), lora()], table
+
+
+ROWS = {
+    "zero": lambda table: 0,
+    "a near copy": lambda table: table[500] + 1e-4 * torch.randn(32),
+    "the mean": lambda table: table.mean(0),
+    "its own": lambda table: table[END],
+}
+
+
+@pytest.mark.parametrize(("row", "tied"), [*((row, False) for row in ROWS), ("zero", True)])
+def test_an_end_token_is_trained_if_the_base_never_did(work, row, tied):
+    settings, before = base_with(work, ROWS[row], tied)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        work.train(*settings, "max_duration=1ba") / "hf"
+    )
+    changed = (model.lm_head.weight != before).any(1).nonzero().flatten().tolist()
+    assert changed == ([] if row == "its own" else [END])
+    assert ("never learned to end a reply with </s>" in work.out) == bool(changed)
+
+
+def test_a_run_with_a_trained_end_token_resumes_exports_and_lends_its_weights(work):
+    settings = [*base_with(work, ROWS["zero"])[0], "scheduler=null", "save_interval=1ba"]
+    settings += [f"eval_loader.dataset.hf_name={work.path / 'talks.jsonl'}"]
+    straight = work.train(*settings, "max_duration=2ba")
+    work.train(*settings, "max_duration=1ba", run="run")
+    run = work.train(*settings, "max_duration=2ba", "autoresume=true", run="run")
+    assert work.command("export", run, "--step", "2") == 0
+    torch.testing.assert_close(weights(run, "hf-ba2"), weights(straight), rtol=0, atol=0)
+    # Adapters that were trained without the token's rows can start a run too.
+    without = work.train(*settings, "max_duration=2ba", "model.complete_peft_config=false")
+    stored = torch.load(without / "checkpoints/ba2.pt")
+    torch.save(stored | {"complete_peft_config": True}, without / "checkpoints/ba2.pt")
+    for first in (run, without):
+        load = [f"load_path={first}/checkpoints/ba2.pt", "load_weights_only=true", "max_duration=1ba"]
+        second = work.train(*settings, *load)
+        assert column(second, "initial_eval_loss") == pytest.approx(column(first, "eval_loss")[-1:])
+        assert "never learned" in work.out
+
+
+def test_a_reference_with_the_adapters_off_has_the_bases_end_token(work):
+    pairs = [{"prompt": f"Pier {n}?", "chosen": " Open.", "rejected": " Ask me later."} for n in range(2)]
+    settings = [
+        *base_with(work, ROWS["zero"])[0],
+        data(work.write("pairs.jsonl", pairs)),
+        "objective.name=dpo",
+    ]
+    settings += ["callbacks.hf_checkpointer=false"]
+    off, copy = (work.train(*settings, f"objective.reference={kind}") for kind in ("adapters_off", "copy"))
+    assert "never learned" in work.out
+    assert column(off, "loss") == pytest.approx(column(copy, "loss"), rel=1e-5)
