@@ -92,7 +92,7 @@ def test_no_rank_of_four_ever_holds_the_whole_model(work):
     small, large = ((model / "model.safetensors").stat().st_size / 1024 for model in models)
     # glibc keeps freed blocks of under 32 MiB, as a test's weights are and a real model's are not.
     variables = cpu_environment(work.path) | {"MALLOC_MMAP_THRESHOLD_": "65536"}
-    code = "import sys, tests.recipe.test_clusters as tests; tests.measure_four_ranks(*sys.argv[1:])"
+    code = "import sys, tests.recipe.run.test_clusters as tests; tests.measure_four_ranks(*sys.argv[1:])"
     output = subprocess.check_output(
         [sys.executable, "-c", code, work.path, *models], env=variables, text=True
     )
