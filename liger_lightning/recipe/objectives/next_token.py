@@ -9,10 +9,13 @@ from ..config.data import Dataset
 from ..data.feed import Batch
 from ..model.forward import mean_loss
 from .base import Cohort, Objective
+from .regularisers import Setting, auxiliary_loss_weights, zeroed
 
 
 class NextToken(Objective):
     """The loss is the model's own, so it needs no holder, and its rows may be packed."""
+
+    _auxiliary: list[Setting] | None = None
 
     def check_dataset(self, dataset: Dataset, key: str) -> None:
         """Every key of a dataset goes with it."""
@@ -23,4 +26,8 @@ class NextToken(Objective):
     def loss(self, trainee: nn.Module, batch: Batch, cohort: Cohort) -> Outcome:
         placement = self.stage.placement
         in_step_with = placement.ranks if placement.is_sharded else None
-        return Outcome(mean_loss(trainee, batch, self.stage.isolates(), in_step_with), {}, {})
+        if self._auxiliary is None:
+            self._auxiliary = auxiliary_loss_weights(trainee)
+        # The held-out loss is reported as a cross-entropy and a perplexity, so nothing is added to it.
+        with zeroed(self._auxiliary if cohort.feed is self.stage.batching.eval else []):
+            return Outcome(mean_loss(trainee, batch, self.stage.isolates(), in_step_with), {}, {})

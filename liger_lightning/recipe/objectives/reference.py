@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import tqdm
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import losses
 from ..config.parse import Notices
@@ -16,8 +16,9 @@ from ..config.schema import Model
 from ..data.feed import Batch
 from ..data.objective_feeds import AnswerFeed
 from ..model.blueprint import Blueprint
-from .base import Objective, Stage, refuse
+from .base import Cohort, Objective, Stage, refuse
 from .holder import Holder
+from .regularisers import dropout_rates, jittering_modules, turn_off_dropout
 
 Source = Literal["copy", "adapters_off", "precomputed"]
 
@@ -28,7 +29,12 @@ def logprobs(holder: Holder, sequences: Batch, backend: Any) -> Tensor:
 
 
 class WithReference(Objective):
-    """The part of an objective that has the key `reference`."""
+    """The part of an objective that has the key `reference`.
+
+    The policy has no dropout, as the reference has none: noise in one score would pass for a reward.
+    """
+
+    _jittering: list[nn.Module] | None = None
 
     def settle(self, model: Model, locate: Callable[[Any], Any]) -> None:
         # Trained biases would stay as they are with the adapters off.
@@ -41,6 +47,8 @@ class WithReference(Objective):
 
     def plan_models(self, policy: Blueprint, tokenizer: Any, precision: str, notices: Notices) -> None:
         self._policy = policy
+        if dropout_rates(policy.skeleton):
+            notices.add("objective.reference", "the model is compared with it, so dropout is off, LoRA's too")
         if self.keys.reference == "adapters_off" and not policy.starts_as_its_base:
             notices.add(
                 "objective.reference", "the adapters do not start at zero, so the reference is a `copy`"
@@ -57,6 +65,17 @@ class WithReference(Objective):
             self._precompute()
             self._copy = None
             gc.collect()  # A sharded model refers to itself.
+
+    def hold(self, model: Any) -> nn.Module:
+        turn_off_dropout(model)
+        return super().hold(model)
+
+    def loss(self, trainee: nn.Module, batch: Batch, cohort: Cohort) -> losses.Outcome:
+        if self._jittering is None:
+            self._jittering = jittering_modules(trainee)
+        for module in self._jittering:  # Each time, since a trainer sets the mode of every module.
+            module.training = False
+        return super().loss(trainee, batch, cohort)
 
     def reference_logprobs(self, holder: Any, sequences: Batch) -> Tensor:
         score = partial(logprobs, sequences=sequences, backend=self.stage.backend)
