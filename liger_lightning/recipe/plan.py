@@ -19,6 +19,7 @@ from .config.schedule import Schedule
 from .config.schema import Recipe
 from .data.feed import Feed
 from .data.prepare import Preparer
+from .data.resuming import READING_VERSION
 from .errors import RecipeError, require, unknown_key
 from .export.companions import shown_name
 from .export.form import Form, settle_form
@@ -123,7 +124,10 @@ def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
             raise RecipeError(str(error)) from None
 
 
-def make_plan(recipe: Recipe, folder: Path, ranks: Ranks, notices: Notices) -> Plan:
+def make_plan(
+    recipe: Recipe, folder: Path, ranks: Ranks, notices: Notices, reading: int = READING_VERSION
+) -> Plan:
+    """`reading` is the version of the rules that rows are read by. A run that resumes keeps its own."""
     liger = liger_options(recipe, notices)
     objective = _settled_objective(recipe, folder, notices)
     config = models.load_config(recipe.model, notices)
@@ -148,10 +152,11 @@ def make_plan(recipe: Recipe, folder: Path, ranks: Ranks, notices: Notices) -> P
     check_four_bit(model, objective.frozen_model, placement.is_sharded, notices)
     recipe.objective = recipe.objective and objective.given()  # With its defaults, as it is stored.
     read, feed_class = objective.rows(tokenizer, model.classes)
-    preparer = Preparer(read, feed_class, tokenizer, recipe.seed, folder, notices)
+    preparer = Preparer(read, feed_class, tokenizer, recipe.seed, folder, notices, ranks, reading)
     train, evaluation = preparer.feeds(recipe.train_loader, recipe.eval_loader)
     for feed in filter(None, (train, evaluation)):
         _check_fit(feed, config, embeddings)
+        objective.check_tokens(feed)
         if (other := objective.frozen_model) and 0 < (limit := _positions(other.config)[1]) < feed.longest:
             raise RecipeError(f"`objective.teacher` has {limit:,} positions. Lower `max_seq_len` to that.")
     size = recipe.global_train_batch_size

@@ -1,5 +1,6 @@
 """`liger-lightning teach`: store teachers' top-k outputs for a recipe's data, in FuseLLM's columns."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -40,9 +41,13 @@ def teach(recipe: Recipe, path: Path, notices: Notices, output: Path, top_k: int
     if not 1 <= top_k <= plan.model.classes:
         raise RecipeError(f"--top-k is {top_k}. Give 1 to {plan.model.classes:,}.")
     assert plan.objective.frozen_model
-    others = [plan_teacher(name, plan.model, plan.tokenizer, recipe.base_precision) for name in further]
+    others = [
+        plan_teacher(name, plan.model, plan.tokenizer, recipe.base_precision, notices) for name in further
+    ]
     planned = [plan.objective.frozen_model, *others]
     feeds = {"train": plan.train} | ({"validation": plan.eval} if plan.eval else {})
+    for teacher, feed in itertools.product(others, feeds.values()):
+        teacher.check_tokens(feed)
     try:
         teachers = [plan.stage().frozen(teacher) for teacher in planned]
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ from .model.forward import add_neftune
 from .model.trainee import build_trainee
 from .plan import Plan, check_setting, liger_options, make_plan
 from .ranks import Ranks
-from .run.resume import read_progress, resumed_checkpoint
+from .run.resume import read_progress, reading_version, resumed_checkpoint
 from .run.session import Session
 from .run.starting_weights import refuse_other_base
 from .storage.run_folder import RunFolder, fresh_name
@@ -43,8 +43,9 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
         folder = RunFolder(recipe)
         try:
             start = ranks.on_main(folder.find_start)
-            plan = make_plan(recipe, path.resolve().parent, ranks, notices)
             resumed = resumed_checkpoint(recipe, start)
+            reading = reading_version(resumed, recipe.load_trusted and start is None)
+            plan = make_plan(recipe, path.resolve().parent, ranks, notices, reading)
             train_end_tokens(plan.model, plan.train.reply_ends, resumed, plan.tokenizer, ranks, notices)
             plan = fitted(plan)
             if ranks.is_main:

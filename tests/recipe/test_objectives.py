@@ -18,7 +18,17 @@ from tests.models import MPT_IN_FLOAT64
 from tests.peaks import full_logits
 from tests.recipe import objectives
 from tests.recipe.objectives import JUDGED, PAIRS, SETTINGS, TEXT
-from tests.recipe.support import column, data, pretrained, read_jsonl, save_tiny_model, weights
+from tests.recipe.support import (
+    SHORT,
+    SMOKE,
+    column,
+    data,
+    pretrained,
+    read_jsonl,
+    save_tiny_model,
+    tokenizer,
+    weights,
+)
 
 LORA = "model.peft_config={r: 4, target_modules: all-linear}"
 OFF = "algorithms.liger=false"
@@ -267,6 +277,39 @@ def test_a_teacher_with_another_vocabulary_is_refused(work):
     assert "another vocabulary" in work.refusal("objective.name=distill", f"objective.teacher={folder}")
     smaller = objectives.save_teacher(work.path / "smaller", vocab_size=500)
     assert "another vocabulary" in work.refusal("objective.name=distill", f"objective.teacher={smaller}")
+
+
+def test_a_teacher_may_differ_only_in_spare_tokens_that_no_row_holds(work):
+    def with_tokens(name, *tokens):
+        words = tokenizer()
+        words.add_tokens(list(tokens), special_tokens=True)
+        words.save_pretrained(save_tiny_model(work.path / name, "llama", vocab_size=520))
+        return work.path / name
+
+    def arguments(teacher, text):
+        rows = data(work.write("rows.jsonl", [{"text": text}]))
+        return [
+            *pretrained(student),
+            "tokenizer=null",
+            rows,
+            "objective.name=distill",
+            f"objective.teacher={teacher}",
+        ]
+
+    student = with_tokens("student", "<ask>", "<say>", "<spare_0>", "<spare_1>")
+    later = with_tokens("later", "<ask>", "<say>", "<tool>", "<spare_0>")
+    swapped, plain = with_tokens("swapped", "<say>", "<ask>"), with_tokens("plain")
+    for teacher, text in ((later, "<ask>Hi<say>"), (plain, "Hi")):
+        assert work.plan(*arguments(teacher, text)).objective.frozen_model
+    for teacher, text, named in (
+        (later, "<spare_0>Hi", "'<spare_0>' (514)"),
+        (plain, "Hi<say>", "'<say>' (513)"),
+        (swapped, "Hi", "'<ask>' (512), '<say>' (513)"),
+    ):
+        assert named in work.refusal(*arguments(teacher, text), command="check")
+    further = ["--also", plain, "--output", "stored"]
+    assert work.command("teach", SMOKE, *SHORT, *arguments(later, "Hi<say>"), *further) == 1
+    assert "'<say>' (513)" in work.err and not (work.path / "stored").exists()
 
 
 @pytest.mark.gpu

@@ -80,6 +80,8 @@ def test_ragged_lists_and_a_further_teacher_with_nothing_to_say(work):
         ({"labels": [6, 7, -100, -100]}, None, "each label its own token"),
         ({"input_ids": "text"}, None, "`input_ids` does not hold"),
         ({"vocabulary": "other"}, None, "another vocabulary"),
+        ({"attention_mask": [1, 1, 2, 0]}, None, "the row is packed"),
+        ({"position_ids": [0, 1, 0, 0]}, None, "the row is packed"),
         ({"format_version": 2}, None, "Upgrade"),
         ({}, "combine=lowest_ce", "metric_ce, metric_ce_aligned_0"),
         ({}, "teacher_weights=[1]", "Give one for each"),
@@ -89,6 +91,17 @@ def test_a_broken_row_is_named(work, change, setting, words):
     rows = work.write("rows.jsonl", [ROW, ROW | change])
     message = work.refusal(data(rows), "objective.name=distill", *[f"objective.{setting}"] * bool(setting))
     assert words in message and f"rows.jsonl, line {1 if setting else 2}" in message
+
+
+def test_a_loss_mask_is_honoured_and_a_vocabulary_that_cannot_be_checked_is_named(work):
+    rows = data(work.write("rows.jsonl", [ROW | {"loss_mask": [0, 0, 1, 0]}]))
+    feed = work.plan(rows, "objective.name=distill").train
+    batch = feed.collate([0])
+    assert batch["labels"].tolist() == [[-100, -100, 7]] and batch["teacher_indices"][0, 1, :2].tolist() == [
+        7,
+        9,
+    ]
+    assert any("names no `vocabulary`" in note for note in feed.sets[0].notes)
 
 
 def test_stored_outputs_are_never_left_unused(work, llama):

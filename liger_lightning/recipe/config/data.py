@@ -50,8 +50,8 @@ class Dataset(Source):
     shuffle_seed: Seed | None = None
     packing_ratio: Ratio | Literal["auto"] | None = None
     target_prompts: Literal["none", "all"] = "none"
-    target_responses: Literal["last", "all"] = "last"
-    overflow: Literal["truncate", "split", "drop"] = "truncate"
+    target_responses: Literal["last", "all"] | None = None  # None is all, apart from those in a prompt.
+    overflow: Literal["truncate", "split", "drop"] | None = None  # None splits plain text, and cuts the rest.
     eval_fraction: Annotated[float, Within("a number above 0 and below 1", 1e-300, 1 - 1e-12)] | None = None
 
     IDLE: ClassVar[Reasons] = {

@@ -38,11 +38,16 @@ def _feed_lines(title: str, feed: Feed, with_sets: bool) -> Iterator[str]:
     for tokenised, picks in zip(feed.sets, feed.picks, strict=True):
         counts = tokenised.counts
         repeats = f", {len(picks):,} an epoch with repeats" if len(picks) != len(tokenised) else ""
-        cut = f"{counts.split:,} split" if counts.split else f"{counts.truncated:,} truncated"
+        cut = f"{counts.truncated:,} truncated"
+        if counts.split:
+            cut = f"{counts.split:,} split" + (f", {cut}" if counts.truncated else "")
         overlong = "longer than" if feed.dataset.overflow == "drop" else "with no target within"
-        dropped = f"{counts.empty + counts.overlong:,} dropped"
-        if counts.empty or counts.overlong:
-            dropped += f" ({counts.empty:,} with no response, {counts.overlong:,} {overlong} max_seq_len)"
+        dropped = f"{counts.dropped:,} dropped"
+        if counts.dropped:
+            equal = f", {counts.equal:,} with equal answers" if counts.equal else ""
+            dropped += (
+                f" ({counts.empty:,} with no response, {counts.overlong:,} {overlong} max_seq_len{equal})"
+            )
         yield f"  {tokenised.name}: {counts.rows:,} rows, {cut}, {dropped}{repeats}"
         if len(tokenised.read) > 1:
             yield f"    Read: {_listed(tokenised.read)}"
@@ -83,14 +88,16 @@ def warnings(train: Feed, evaluation: Feed | None, dropped_last: int) -> list[st
 def _losses(purpose: str, feed: Feed) -> Iterator[str]:
     for tokenised in feed.sets:
         counts = tokenised.counts
-        rows = (counts.empty + counts.overlong) / counts.rows
+        rows = counts.dropped / counts.rows
         targets = counts.lost_targets / (counts.targets + counts.lost_targets)
         if max(rows, targets) > _TOLERATED_LOSS:
             shares = [f"{x:.0%} of the {name}" for name, x in (("rows", rows), ("targets", targets)) if x]
-            mends = ["Raise `max_seq_len`, or see `overflow`."] * bool(targets)
-            mends += [f"{counts.empty:,} of {counts.rows:,} rows have no response to learn."] * bool(
-                counts.empty
-            )
+            causes = {
+                "Raise `max_seq_len`, or see `overflow`.": targets,
+                f"{counts.empty:,} of {counts.rows:,} rows have no response to learn.": counts.empty,
+                f"{counts.equal:,} of {counts.rows:,} pairs have equal answers.": counts.equal,
+            }
+            mends = [cause for cause, applies in causes.items() if applies]
             yield f"{purpose} loses {' and '.join(shares)} of {tokenised.name}. {' '.join(mends)}"
 
 

@@ -10,8 +10,8 @@ import torch
 
 from ..config.data import Loader
 from ..errors import RecipeError
-from .formats import IGNORED
 from .packing import pack
+from .token_rows import IGNORED
 from .tokens.cache import Tokenised
 
 PADDED_WITH = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED}
@@ -54,6 +54,11 @@ class Feed:
     def reply_ends(self) -> list[int]:
         """The ids of the tokens that end a reply here. Generation has to stop on each."""
         return sorted({token for tokenised in self.sets for token in tokenised.reply_ends})
+
+    @property
+    def is_legacy(self) -> bool:
+        """Whether its rows were read by an earlier release's rules, for a run that resumes."""
+        return self.sets[0].is_legacy
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return len(self) // batch_size if self._loader.drop_last else math.ceil(len(self) / batch_size)

@@ -8,12 +8,12 @@ import numpy as np
 
 from ..config.data import Source
 from ..errors import RecipeError
-from .cells import as_list, as_text, is_blank, verdict
+from .cells import as_text, is_blank, verdict
 from .chat.conversation import Conversation, context_of, conversation_of, is_turns, system_of, turns_of
 from .columns import FOR_OBJECTIVES, Row, has_other_layout, layout_of, take
 from .notes import Notes
+from .token_rows import Tokens, read_tokens
 
-IGNORED = -100
 ALPACA_NOTE = (
     "`instruction` rows get the ### sections alone, where llm-foundry's Alpaca and Dolly prompts put "
     "a sentence before them; a `preprocessing_fn` can write any other prompt"
@@ -24,12 +24,7 @@ _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 class Pair(NamedTuple):
     prompt: str
     response: str
-
-
-@dataclass
-class Tokens:
-    ids: list[int]
-    targets: np.ndarray
+    question: str  # The prompt without the sections that the Alpaca layout adds.
 
 
 Example = Pair | Conversation | Tokens | str
@@ -41,6 +36,14 @@ class Record(NamedTuple):
     sequences: tuple[Example, ...]
     desirable: bool | None = None
     teacher: np.ndarray | None = None  # For each token: k logits, then their k ids.
+
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether it is a document, as text or as tokens, of which all is learned."""
+        first = self.sequences[0]
+        if isinstance(first, Tokens) and self.teacher is None:
+            return all(targets[1:].all() for _, targets in first.examples())
+        return isinstance(first, str)
 
 
 # Removes from the row what it reads, and gives None where there is nothing to learn from. Its messages leave
@@ -81,7 +84,7 @@ def _unused(names: str, setting: str) -> RecipeError:
 
 def _example(row: Row, layout: tuple[str, ...], source: Source, notes: Notes) -> Example | None:
     if layout == ("input_ids",):
-        return _tokens(row)
+        return read_tokens(row, notes)
     if layout == ("text",):
         text = as_text(row.pop("text"), "text")
         return text if text.strip() else None
@@ -89,7 +92,10 @@ def _example(row: Row, layout: tuple[str, ...], source: Source, notes: Notes) ->
         refuse_media(row)
         return conversation_of(turns_of(row.pop(layout[0]), layout[0]), row, notes)
     prompt, answer = row.pop(layout[0]), row.pop(layout[1])
-    return answered(prompt, answer, layout, row, source.chat_template, notes)
+    example = answered(prompt, answer, layout, row, source.chat_template, notes)
+    if isinstance(example, Conversation) and not is_turns(prompt):
+        example.answer_start = 0  # A prompt that is text holds no replies, so `history` is learned.
+    return example
 
 
 def refuse_media(row: Row) -> None:
@@ -109,7 +115,8 @@ def answered(
         refuse_media(row)
     if isinstance(prompt, list) or isinstance(answer, list) or (is_turns(prompt) and is_turns(answer)):
         notes.corrected |= not (isinstance(prompt, list) and isinstance(answer, list) and len(answer) == 1)
-        conversation = conversation_of(joined_turns(prompt, answer, names), row, notes)
+        turns, prompt_turns = _joined_turns(prompt, answer, names)
+        conversation = conversation_of(turns, row, notes, prompt_turns)
         asked = prompt.strip() if isinstance(prompt, str) and not is_turns(prompt) else ""
         if conversation and not any(asked in message["content"] for message in conversation.messages):
             notes.add(f"`{names[0]}` is not used where the answer is a conversation with another question")
@@ -127,61 +134,34 @@ def answered(
     elif row and (context := context_of(row)) and context not in prompt:
         prompt, notes.corrected = f"{context}\n\n{prompt}", True
         notes.add(f"`context` is put before `{names[0]}`, with an empty line between")
+    request = f"{prompt}\n\n{given}" if given else prompt
     if chat_template:
-        request = f"{prompt}\n\n{given}" if given else prompt
-        return conversation_of([_turn("user", request), _turn("assistant", answer)], row, notes)
+        return conversation_of([_turn("user", request), _turn("assistant", answer)], row, notes, 1)
     if names[0] == "instruction":
         notes.add(ALPACA_NOTE)
         given = f"### Input:\n{given}\n\n" if given else ""
         prompt = f"### Instruction:\n{prompt}\n\n{given}### Response:\n"
     if row and (system := system_of(row)):
-        prompt, notes.corrected = f"{system}\n\n{prompt}", True
+        prompt, request, notes.corrected = f"{system}\n\n{prompt}", f"{system}\n\n{request}", True
         notes.add("`system` is put before the prompt, with an empty line between; see `chat_template`")
-    return Pair(prompt, answer)
+    return Pair(prompt, answer, request)
 
 
 def _turn(role: str, content: Any) -> dict[str, Any]:
     return {"role": role, "content": content}
 
 
-def joined_turns(prompt: Any, answer: Any, names: tuple[str, ...]) -> list[Any]:
+def _joined_turns(prompt: Any, answer: Any, names: tuple[str, ...]) -> tuple[list[Any], int]:
+    """Returns the turns of both, and how many of them are the prompt."""
     reply = turns_of(answer, names[1]) if is_turns(answer) else [_turn("assistant", answer)]
     asked = turns_of(prompt, names[0]) if is_turns(prompt) else [_turn("user", prompt)]
     # Many sets repeat the prompt at the start of each answer's conversation.
     repeats = reply[: len(asked)] == asked if is_turns(prompt) else len(reply) > 1 and _is_asked(reply[0])
-    return reply if repeats and len(reply) > 1 else asked + reply
+    if repeats and len(reply) > 1:
+        return reply, len(asked) if is_turns(prompt) and len(asked) < len(reply) else len(reply) - 1
+    return asked + reply, len(asked)
 
 
 def _is_asked(turn: Any) -> bool:
     speaker = turn.get("role") or turn.get("from") if isinstance(turn, dict) else None
     return speaker not in ("assistant", "gpt", "function_call")
-
-
-def _whole_numbers(value: Any, name: str, length: int | None = None) -> np.ndarray:
-    values = as_list(value, name, "[5, 6, 7]")
-    if not all(isinstance(x, int | float) and abs(x) < 2**31 and x == int(x) for x in values):
-        raise RecipeError(f"`{name}` holds something that is no token id or flag. Mend or remove the row.")
-    if length not in (None, len(values)):
-        raise RecipeError(f"`{name}` has {len(values)} entries for {length} `input_ids`. Give one for each.")
-    return np.array(values, dtype=np.int64)
-
-
-def _tokens(row: Row) -> Tokens | None:
-    ids = _whole_numbers(take(row, "input_ids") or [], "input_ids")
-    given = {
-        name: _whole_numbers(value, name, len(ids))
-        for name in ("labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids")
-        if (value := take(row, name)) is not None
-    }
-    real = given.pop("attention_mask", np.ones_like(ids)) != 0
-    labels = given.pop("labels", ids)
-    if (ids[real] < 0).any():
-        raise RecipeError("`input_ids` holds a negative id. Only `labels` may hold -100.")
-    if ((labels != ids) & (labels != IGNORED))[real].any():
-        raise RecipeError("each of `labels` must be its own token or -100. Do not shift them: the loss does.")
-    if "position_ids" in given and (np.diff(given.pop("position_ids")[real]) != 1).any():
-        raise RecipeError(
-            "`position_ids` restart, so the row is packed. Give one example a row, and set `packing_ratio`."
-        )
-    targets = np.all([labels != IGNORED, *(mask != 0 for mask in given.values())], axis=0)[real]
-    return Tokens(ids[real].tolist(), targets) if targets[1:].any() else None

@@ -8,7 +8,9 @@ _MAX_NOTES = 40
 class Notes:
     """`seen` has each note with the number of rows that it is about, and the place of the first."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_legacy: bool = False) -> None:
+        # Whether rows are read by the rules of reading version 2, for a run that it started. See `resuming`.
+        self.is_legacy = is_legacy
         self.where = ""
         self.seen: dict[str, tuple[int, str]] = {}
         # Whether reading version 1 may have made other tokens of these rows. See `resuming`.

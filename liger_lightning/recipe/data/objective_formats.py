@@ -6,11 +6,11 @@ from typing import Any
 from ..config.data import Source
 from ..errors import RecipeError
 from .cells import verdict
-from .chat.conversation import Conversation, is_turns, turns_of
+from .chat.conversation import REASONING_FIELDS, Conversation, Message, is_turns, turns_of
 from .columns import Row
 from .formats import Example, Record, answered
 from .notes import Notes
-from .stored_teachers import COLUMNS, StoredTeachers
+from .stored_teachers import StoredTeachers
 
 _PROMPTS = ("prompt", "question", "instruction")
 
@@ -32,20 +32,40 @@ def _first_given(row: Row, *names: str) -> str:
     return next((name for name in names if row.get(name) is not None), names[0])
 
 
-def _scored(
+def _answered(
     prompt: Any, answer: Any, names: tuple[str, str], row: Row, source: Source, notes: Notes
 ) -> Example | None:
-    """The prompt with one answer, of which the last reply is scored."""
     prompt, answer = (
         turns_of(x, name) if is_turns(x) else x for x, name in zip((prompt, answer), names, strict=True)
     )
-    example = answered(prompt, answer, names, row, source.chat_template, notes)
-    if isinstance(example, Conversation):
-        if any(example.learned[:-1]):
-            notes.add("the `weight` of earlier turns is not used: an objective scores the last reply")
-        example.learned[:-1] = [False] * (len(example.learned) - 1)
-        return None if example.learned[-1] is False else example
-    return example
+    return answered(prompt, answer, names, row, source.chat_template, notes)
+
+
+def _score_from(conversation: Conversation, start: int, notes: Notes) -> bool:
+    """Marks the replies from turn `start` on. Returns False if the row switches off the first of them."""
+    last, marks = len(conversation.messages) - 1, conversation.learned
+    start = last if notes.is_legacy else min(start, last)
+    if any(marks[:start]):
+        notes.add("the `weight` of turns before the answer is not used: an objective scores the answer")
+    conversation.learned = [n >= start and mark is not False for n, mark in enumerate(marks)]
+    conversation.learned[0], conversation.is_scored = False, True
+    return bool(conversation.learned[next(n for n in conversation.replies if n >= start)])
+
+
+def _first_difference(chosen: Conversation, rejected: Conversation, notes: Notes) -> int:
+    """Returns the first turn in which they differ, or else the last turn of the shorter."""
+    for number, (one, other) in enumerate(zip(chosen.messages, rejected.messages, strict=False)):
+        if _substance(one) != _substance(other):
+            if "assistant" not in (one["role"], other["role"]):
+                notes.add("a pair's sides first differ in a turn that is no reply, so their prompts differ")
+            return number
+    return min(len(chosen.messages), len(rejected.messages)) - 1
+
+
+def _substance(message: Message) -> tuple[object, ...]:
+    """Returns what a turn says, without the ids, times and spaces in which two copies of it may differ."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return message["role"], message["content"].strip(), message.get(REASONING_FIELDS[0]), calls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +87,15 @@ class PairReader:
             better, worse = (
                 x if is_turns(x) else [{"role": "assistant", "content": x}] for x in (better, worse)
             )
-        chosen = _scored(prompt, better, (asked, "chosen"), dict(row), source, notes)
-        rejected = _scored(prompt, worse, (asked, "rejected"), row, source, notes)
-        return Record((chosen, rejected)) if chosen and rejected else None
+        chosen = _answered(prompt, better, (asked, "chosen"), dict(row), source, notes)
+        rejected = _answered(prompt, worse, (asked, "rejected"), row, source, notes)
+        if chosen is None or rejected is None:
+            return None
+        if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
+            start = _first_difference(chosen, rejected, notes)
+            if not (_score_from(chosen, start, notes) and _score_from(rejected, start, notes)):
+                return None
+        return Record((chosen, rejected))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +111,9 @@ class JudgedReader:
         require_columns(row, "kto", (asked, answer, "label"), mend)
         if (desirable := verdict(label := row.pop("label"))) is None:
             raise RecipeError(f"`label` is {str(label)[:40]!r}. Write true or false.")
-        example = _scored(row.pop(asked), row.pop(answer), (asked, answer), row, source, notes)
+        example = _answered(row.pop(asked), row.pop(answer), (asked, answer), row, source, notes)
+        if isinstance(example, Conversation) and not _score_from(example, example.answer_start, notes):
+            return None
         return Record((example,), desirable=desirable) if example else None
 
 
@@ -96,4 +124,4 @@ class TaughtReader:
     def __call__(self, row: Row, source: Source, notes: Notes) -> Record | None:
         mend = "Name an `objective.teacher`, or store its outputs with `liger-lightning teach`."
         require_columns(row, "distill", ("input_ids", "per_step_logits", "per_step_indices"), mend)
-        return self.teachers.record({name: row.pop(name) for name in list(row) if COLUMNS.fullmatch(name)})
+        return self.teachers.record(row, notes)

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from ..errors import RecipeError
-from .formats import Record, Tokens
+from .columns import Row
+from .formats import Record
+from .notes import Notes
+from .token_rows import IGNORED, Tokens, take_token_marks
 
 FORMAT_VERSION = 1
 # The logit of a slot that holds no token. Finite, since the guard looks for infinities in a batch.
 ABSENT = -1e30
-COLUMNS = re.compile(r"format_version|vocabulary|input_ids|labels|attention_mask|per_step_\w+|metric_ce\w*")
+_COLUMNS = re.compile(r"format_version|vocabulary|input_ids|labels|attention_mask|per_step_\w+|metric_ce\w*")
 _MEND = "Mend or remove the row."
 
 
@@ -65,25 +68,35 @@ class StoredTeachers:
     by_lowest_ce: bool
     weights: tuple[float, ...] | None
 
-    def record(self, row: dict[str, Any]) -> Record | None:
+    def record(self, whole: Row, notes: Notes) -> Record | None:
+        """Removes the teachers' columns from a row. Returns None if no token is a target."""
+        row = {name: whole.pop(name) for name in list(whole) if _COLUMNS.fullmatch(name)}
         if str(row.get("format_version") or FORMAT_VERSION) != str(FORMAT_VERSION):
             raise RecipeError(f"the row has format version {row['format_version']}. Upgrade liger-lightning.")
         if row.get("vocabulary") not in (None, self.vocabulary):
             raise RecipeError(
                 "the teacher's outputs were stored for another vocabulary. Use the tokenizer that wrote them."
             )
+        if row.get("vocabulary") is None:
+            notes.add("the row names no `vocabulary`, so the teacher's token ids are taken to be the model's")
         ids = _numbers(row["input_ids"], "input_ids")
         labels, mask = (
             default if row.get(name) is None else _numbers(row[name], name)
             for name, default in (("labels", ids), ("attention_mask", np.ones_like(ids)))
         )
-        if not len(ids) == len(labels) == len(mask) or ((labels != ids) & (labels != -100)).any():
+        if not len(ids) == len(labels) == len(mask) or ((labels != ids) & (labels != IGNORED)).any():
             raise RecipeError(
                 "`labels` and `attention_mask` must be as long as `input_ids`, and each label its own token "
                 f"or -100. {_MEND}"
             )
-        real = mask != 0
-        targets = (labels != -100)[real]
+        real, learned, starts = mask != 0, labels != IGNORED, tuple[int, ...]()
+        if not notes.is_legacy:
+            real, learned, starts = take_token_marks(whole, mask, learned, notes)
+        if starts:
+            raise RecipeError(
+                "the row is packed, so its teacher may have read across examples. Store one example a row."
+            )
+        targets = learned[real]
         if not targets[1:].any():
             return None
         tokens = Tokens(self._ids(ids[real], "input_ids").tolist(), targets)

@@ -70,7 +70,10 @@ class Stage:
 
 
 class Objective:
-    """A run calls `settle`, `check_dataset`, `plan_models`, `rows`, `prepare` and `hold`, then `loss`."""
+    """A run calls `settle`, `check_dataset`, `plan_models`, `rows` and `check_tokens`.
+
+    It then calls `prepare` and `hold`, and `loss` for each microbatch.
+    """
 
     @dataclass(kw_only=True)
     class Keys(Section):
@@ -109,6 +112,9 @@ class Objective:
         """How its rows are read and batched."""
         return TextReader(), Feed
 
+    def check_tokens(self, feed: Feed) -> None:
+        """Refuses rows whose tokens its other models would read as other tokens."""
+
     def prepare(self, stage: Stage) -> None:
         """Build its other models. The trained one is built later, so they need not share the card with it."""
         self.stage = stage
@@ -140,7 +146,7 @@ def refuse(condition: object, message: str) -> None:
 
 def refuse_other_targets(name: str, scored: str, dataset: Dataset, key: str) -> None:
     refuse(
-        (dataset.target_prompts, dataset.target_responses) != ("none", "last"),
+        "all" in (dataset.target_prompts, dataset.target_responses),
         f"`{name}` scores {scored}. Remove `{key}.target_prompts` and `target_responses`.",
     )
     refuse(dataset.overflow == "split", f"`{name}` scores {scored} whole. Set `{key}.overflow` to drop.")

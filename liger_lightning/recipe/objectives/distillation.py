@@ -20,7 +20,7 @@ from ..data.stored_teachers import StoredTeachers, vocabulary_digest
 from ..model.blueprint import Blueprint
 from .base import Cohort, Objective, Stage, refuse, refuse_other_targets
 from .holder import Holder
-from .teachers import first_classes, plan_teacher
+from .teachers import Teacher, first_classes, plan_teacher
 
 
 class Distillation(Objective):
@@ -72,7 +72,11 @@ class Distillation(Objective):
     def plan_models(self, policy: Blueprint, tokenizer: Any, precision: str, notices: Notices) -> None:
         self._classes = policy.classes
         if self.keys.teacher:
-            self.frozen_model = plan_teacher(self.keys.teacher, policy, tokenizer, precision)
+            self.frozen_model = plan_teacher(self.keys.teacher, policy, tokenizer, precision, notices)
+
+    def check_tokens(self, feed: Feed) -> None:
+        if isinstance(self.frozen_model, Teacher):
+            self.frozen_model.check_tokens(feed)
 
     def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
         keys = self.keys

@@ -45,7 +45,7 @@ class _Preference(Objective):
 
     def check_dataset(self, dataset: Dataset, key: str) -> None:
         super().check_dataset(dataset, key)
-        refuse_other_targets(self.keys.name, "each row's last answer", dataset, key)
+        refuse_other_targets(self.keys.name, "each row's answer", dataset, key)
 
     def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
         return PairReader(self.keys.name), PairFeed

@@ -1,8 +1,10 @@
 """A teacher: checked against the student before any weights load, and built beside it."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,13 +14,37 @@ from ...rewrite.runtime.head_inputs import HeadInputs
 from ..config.data import Tokenizer
 from ..config.parse import Notices
 from ..config.schema import Model
+from ..data.feed import Feed
 from ..errors import RecipeError
 from ..model import models
 from ..model.blueprint import Blueprint
 from ..model.quantisation import layers_to_pack
 
 
+@dataclass
 class Teacher(Blueprint):
+    """`renamed` has the student's added tokens whose ids mean something else to the teacher."""
+
+    renamed: dict[int, str] = field(default_factory=dict)
+    moved: set[int] = field(default_factory=set)  # Those of them that the teacher has under another id.
+
+    def check_tokens(self, feed: Feed) -> None:
+        """Refuses the teacher unless the tokens on which it differs are spare ones that no row holds.
+
+        Within a family, numbered spare tokens shift and get other names, which does no harm.
+        """
+        if feed.is_legacy or not self.renamed:
+            return
+        used = {index for tokenised in feed.sets for index in tokenised.ids_among(list(self.renamed))}
+        named = {index for index in self.moved if not re.search(r"\d", self.renamed[index])}
+        if wrong := sorted(used | named):
+            listed = ", ".join(f"{self.renamed[index]!r} ({index})" for index in wrong[:5])
+            raise RecipeError(
+                f"`objective.teacher`: {self.settings.pretrained_model_name_or_path} has another vocabulary: "
+                f"it has no such token, or another id, for the student's {listed}. "
+                "Use a teacher with the student's tokenizer."
+            )
+
     def build(self, device: torch.device, loaded: dict[str, Any] | None = None) -> Any:
         with _as_teacher():
             return super().build(device, loaded)
@@ -33,7 +59,7 @@ def _as_teacher() -> Iterator[None]:
         raise RecipeError(f"`objective.teacher`: {problem}") from None
 
 
-def plan_teacher(name: str, student: Blueprint, tokenizer: Any, precision: str) -> Teacher:
+def plan_teacher(name: str, student: Blueprint, tokenizer: Any, precision: str, notices: Notices) -> Teacher:
     classes = student.classes
     model = Model(
         pretrained_model_name_or_path=name,
@@ -50,7 +76,7 @@ def plan_teacher(name: str, student: Blueprint, tokenizer: Any, precision: str) 
     with suppress(RecipeError):  # A folder of weights may come with no tokenizer.
         theirs = models.load_tokenizer(Tokenizer(name=name), model)
     width = len(skeleton.get_output_embeddings().weight)
-    # Within a family, reserved tokens get other names, and larger models pad their heads further.
+    # Within a family, larger models pad their heads further.
     ordinary = own.items() - tokenizer.get_added_vocab().items()
     fits = width >= classes and ordinary <= theirs.get_vocab().items() if theirs else width == classes
     if not fits:
@@ -59,7 +85,14 @@ def plan_teacher(name: str, student: Blueprint, tokenizer: Any, precision: str) 
             f"`objective.teacher`: {name} has another vocabulary ({width:,} outputs{tokens}; the student has "
             f"{classes:,} for {len(own):,}). Use a teacher with the student's tokenizer."
         )
-    return Teacher(model, config, skeleton, packed=packed)
+    teacher = Teacher(model, config, skeleton, packed=packed)
+    if theirs is None:
+        notices.add("objective.teacher", f"{name} has no tokenizer, so its ids are taken to be the student's")
+        return teacher
+    ids = theirs.get_vocab()
+    teacher.renamed = {index: token for token, index in own.items() if ids.get(token) != index}
+    teacher.moved = {index for index, token in teacher.renamed.items() if token in ids}
+    return teacher
 
 
 def first_classes(inputs: HeadInputs, classes: int) -> tuple[torch.Tensor, Head]:

@@ -1,6 +1,7 @@
 """Where a run starts: fresh, from `load_path`, or from its own last checkpoint."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def signature(plan: Plan) -> dict[str, Any]:
         "model": start,
         "objective": objective,
         "train_loader": [sets, len(plan.train), order, loader["drop_last"]],
-        "reading": resuming.READING_VERSION,
+        "reading": resuming.LEGACY_VERSION if plan.train.is_legacy else resuming.READING_VERSION,
         "optimizer.name": recipe["optimizer"]["name"],
         **{key: recipe[key] for key in ("seed", "global_train_batch_size", "optimizer", "scheduler")},
     }
@@ -49,6 +50,14 @@ def resumed_checkpoint(recipe: Recipe, own_checkpoint: Path | None) -> Path | No
     return own_checkpoint or (
         Path(recipe.load_path) if recipe.load_path and not recipe.load_weights_only else None
     )
+
+
+def reading_version(checkpoint: Path | None, trusted: bool = False) -> int:
+    """Returns the version of the rules that a run's rows are read by: its checkpoint's, or else today's."""
+    if checkpoint:
+        with suppress(RecipeError, KeyError):  # `read_own` says what is wrong with it.
+            return read_checkpoint(checkpoint, trusted)["signature"].get("reading", 1)
+    return resuming.READING_VERSION
 
 
 def read_progress(plan: Plan, own_checkpoint: Path | None) -> dict[str, Any] | None:

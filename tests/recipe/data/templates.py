@@ -91,3 +91,11 @@ def talk(*texts):
 def calling(arguments, name="tide"):
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": None, "tool_calls": [call]}
+
+
+def said(role, text):
+    return f"<|go|>{role}:{text}<|end|>"
+
+
+def taught(text):
+    return f"<|go|>assistant:«{text}<|end|>»"

@@ -5,20 +5,12 @@ import json
 
 import pytest
 
-from tests.recipe.data.templates import FAMILIES, PLAIN, WITHOUT_TOOLS, calling, talk
+from tests.recipe.data.templates import FAMILIES, PLAIN, WITHOUT_TOOLS, calling, said, talk, taught
 
 TOOL = {"name": "tide", "parameters": {"type": "object", "properties": {"port": {"type": "string"}}}}
 LISTED = f"[{json.dumps(TOOL)}]"
 ARGUMENTS = {"port": "Oban", "hours": 1.5}
 CALLED = f"tide{json.dumps(ARGUMENTS)}"
-
-
-def said(role, text):
-    return f"<|go|>{role}:{text}<|end|>"
-
-
-def taught(text):
-    return f"<|go|>assistant:«{text}<|end|>»"
 
 
 ASKED = said("user", "Q")
@@ -207,7 +199,7 @@ def test_the_parts_of_tools_calls_and_content_that_a_template_skips_are_named(ch
     rows = [
         {"messages": [*talk("Q"), calling(ARGUMENTS)], "tools": [{"name": "tide"}]},
         {"messages": [*talk("Q"), call], "tools": [TOOL | {"description": "The tide"}]},
-        {"messages": talk("Q", [{"type": "text", "text": "A", "train": False}])},
+        {"messages": talk("Q", [{"type": "text", "text": "A", "tone": "dry"}])},
     ]
     by_name = PLAIN.replace("t.function | tojson", "t.function.name")
     assert chat(rows, template=by_name)[1] == "[tide]" + ASKED + taught(CALLED)
@@ -215,7 +207,7 @@ def test_the_parts_of_tools_calls_and_content_that_a_template_skips_are_named(ch
         "tool's `description`",
         "tool's `parameters`",
         "tool call's `remarks`",
-        "turn's `content.train`",
+        "turn's `content.tone`",
     ]
     assert chat.notes.splitlines() == [f"the chat template leaves out a {part}" for part in skipped]
     chat(rows[:2], template=PLAIN.replace("c.function.arguments", "c"))
@@ -262,7 +254,7 @@ def test_a_template_named_by_its_path(chat, work):
         (weighted(1, 0.5, 1), "`weight` is '0.5'"),
         ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "Do not shift"),
         ({"input_ids": [5, 6, 7], "labels": [5, 6]}, "2 entries for 3"),
-        ({"input_ids": [5, 6, 7], "position_ids": [0, 1, 0]}, "packed"),
+        ({"input_ids": [5, 6, 7], "position_ids": [0, 1, 5]}, "skip positions"),
         ({"input_ids": [5, "a"]}, "no token id"),
         ({"input_ids": [5, 9999]}, "token id 9,999"),
     ],

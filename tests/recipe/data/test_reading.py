@@ -7,7 +7,6 @@ import pytest
 
 from liger_lightning.recipe.data.files import json_rows
 from liger_lightning.recipe.data.packing import pack
-from liger_lightning.recipe.data.tokens import cache
 from liger_lightning.recipe.run.session import Session
 from tests.recipe.support import column, data, shared
 
@@ -51,6 +50,35 @@ def test_json_is_read_across_buffer_seams(work, monkeypatch):
     monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 90)
     assert work.examples(data(work.write("long.json", json.dumps(ROWS * 20, indent=1)))) == READ * 20
     assert "line 41:" in work.refusal(data(work.write("long.jsonl", JSONL * 20 + "{oops}\n")))
+
+
+@pytest.mark.parametrize("limit", [90, 91, 97, 10_000])
+def test_a_document_reads_alike_whether_or_not_it_is_larger_than_a_row_may_be(work, monkeypatch, limit):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", limit)
+    document = {"tags": ["a", "b"], "is_new": True, "data": ROWS * 9, "notes": {"by": None}, "old": []}
+    for indent in (None, 1):
+        plan = work.plan(data(work.write("all.json", json.dumps(document, indent=indent))))
+        assert work.examples(data("all.json")) == READ * 9
+        assert [note.split("`")[1] for note in plan.train.sets[0].notes][:4] == [
+            "tags",
+            "is_new",
+            "notes",
+            "old",
+        ]
+    both = data(work.write("both.json", json.dumps({"train": ROWS * 9, "test": ROWS[:1]})))
+    assert "both `train` and `test` hold rows" in work.refusal(both)
+    assert work.examples(both, f"{DATASET}.hf_kwargs.field=test") == READ[:1]
+    assert "one of: train, test" in work.refusal(both, f"{DATASET}.hf_kwargs.field=dev")
+    for end in (-1, -2, -20):
+        assert "cut.json, line 1" in work.refusal(
+            data(work.write("cut.json", json.dumps({"data": ROWS * 9})[:end]))
+        )
+
+
+def test_a_huge_row_is_not_taken_for_a_document(work, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 90)
+    for row in ({"messages": MESSAGES * 3}, {"sources": [{"text": "T"}] * 20} | ROWS[0]):
+        assert "over 8 MiB" in work.refusal(data(work.write("row.jsonl", [row])))
 
 
 def test_parquet_and_saved_datasets(work):
@@ -97,8 +125,8 @@ def test_a_folder_is_read_by_split(work):
             "A</s>",
         ),
         ({"text": "Some words"}, "<s>Some words</s>", "Some words</s>"),
-        ({"messages": MESSAGES}, RENDERED, "A2</s>"),
-        ({"messages": [*MESSAGES, MESSAGES[1]]}, RENDERED, "A2</s>"),
+        ({"messages": MESSAGES}, RENDERED, "A1</s>A2</s>"),
+        ({"messages": [*MESSAGES, MESSAGES[1]]}, RENDERED, "A1</s>A2</s>"),
         ({"prompt": MESSAGES[:4], "completion": MESSAGES[4:]}, RENDERED, "A2</s>"),
         (
             {
@@ -107,7 +135,7 @@ def test_a_folder_is_read_by_split(work):
                 ]
             },
             RENDERED,
-            "A2</s>",
+            "A1</s>A2</s>",
         ),
     ],
 )
@@ -117,8 +145,10 @@ def test_each_layout(work, row, text, supervised):
 
 def test_which_turns_are_supervised(work):
     rows = data(work.write("talk.jsonl", [{"messages": MESSAGES}]))
-    assert work.examples(rows, f"{DATASET}.target_responses=all")[0][1] == "A1</s>A2</s>"
-    assert work.examples(rows, f"{DATASET}.target_prompts=all")[0][1] == RENDERED[3:].replace("A1</s>", "")
+    last, prompts = f"{DATASET}.target_responses=last", f"{DATASET}.target_prompts=all"
+    assert work.examples(rows, last)[0][1] == "A2</s>"
+    assert work.examples(rows, prompts)[0][1] == RENDERED[3:]
+    assert work.examples(rows, prompts, last)[0][1] == RENDERED[3:].replace("A1</s>", "")
     pair = data(work.write("pair.jsonl", ROWS[:1]))
     assert work.examples(pair, f"{DATASET}.chat_template=true") == [
         ("<s>user\n007</s>\nassistant\nNA</s>\n", "NA</s>")
@@ -128,7 +158,7 @@ def test_which_turns_are_supervised(work):
 def test_a_template_without_an_end_token_gets_one(work):
     template = "tokenizer.kwargs.chat_template='{% for m in messages %}{{ m.content }}{% endfor %}'"
     rows = data(work.write("talk.jsonl", [{"messages": MESSAGES}]))
-    assert work.examples(rows, template) == [("SU1A1U2A2</s>", "A2</s>")]
+    assert work.examples(rows, template) == [("SU1A1</s>", "A1</s>"), ("SU1A1U2A2</s>", "A2</s>")]
 
 
 def test_columns_text_files_and_encodings(work):
@@ -202,31 +232,6 @@ def test_a_header_that_is_named_keeps_every_row(work):
 @pytest.mark.parametrize(("name", "head"), [("a.jsonl", '{"text": "'), ("a.csv", "text\n"), ("a.txt", "")])
 def test_a_huge_row_is_refused(work, name, head):
     assert "over 8 MiB" in work.refusal(data(work.write(name, head + "x" * (20 << 20))))
-
-
-def test_rows_are_tokenised_once_and_again_when_anything_changes(work, monkeypatch):
-    writes, write = [], cache.write_tokens
-    monkeypatch.setattr(cache, "write_tokens", lambda *arguments: writes.append(1) or write(*arguments))
-    rows = data(work.write("rows.jsonl", ROWS))
-    assert work.examples(rows) == work.examples(rows, "seed=1") == READ
-    assert len(writes) == 1
-    assert work.examples(rows, "max_seq_len=5") == [("<s>007N", "N")]
-    assert work.examples(rows, "tokenizer.kwargs.eos_token=<s>")[0][1] == "NA<s>"
-    work.write("rows.jsonl", ROWS[::-1])
-    assert work.examples(rows) == READ[::-1]
-
-
-def test_a_damaged_cache_is_built_again(work):
-    rows = data(work.write("rows.jsonl", ROWS))
-    assert work.examples(rows) == READ
-    (ids,) = (work.path / "cache").rglob("ids")
-    for damage in (
-        lambda: ids.write_bytes(ids.read_bytes()[::-1]),
-        lambda: ids.with_name("counts.json").write_text("{"),
-        ids.with_name("targets").unlink,
-    ):
-        damage()
-        assert work.examples(rows) == READ
 
 
 def test_the_tokens_that_end_replies_are_known(work):

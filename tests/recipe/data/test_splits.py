@@ -1,5 +1,8 @@
 """What is held out stays out, and what a run loses is said."""
 
+import json
+import re
+
 import numpy as np
 import pytest
 
@@ -51,6 +54,38 @@ def test_an_ambiguous_name_is_refused_unless_the_file_is_named(work, name):
     assert read(work, data(f"set/{name}")) == [name]
 
 
+@pytest.mark.parametrize(
+    "found_by", ["set", "set/**", "set/**/", "set/**/*", "set/*", "set/**/*.jsonl", "set/**/**/*"]
+)
+def test_each_file_is_read_once_through_links_and_loops(work, found_by):
+    files(work, "a.jsonl", "2024/may/b.jsonl", "2024/.cache/c.jsonl")
+    work.write("set/README.md", "Words")
+    work.write("disk/d.jsonl", [{"text": "d.jsonl"}])
+    work.write("beside.jsonl", [{"text": "outside"}])
+    links = {"linked": "../disk", "again": "2024", "copy.jsonl": "a.jsonl", "here": ".", "up": ".."}
+    for name, target in (links | {"2024/may/back": "../..", "2024/may/same": "."}).items():
+        (work.path / "set" / name).symlink_to(target)
+    assert sorted(read(work, data(work.path / found_by))) == ["2024/may/b.jsonl", "a.jsonl", "d.jsonl"]
+
+
+def test_a_link_does_not_bring_a_held_out_folder_into_training(work):
+    files(work, "a.jsonl", "test/b.jsonl")
+    (work.path / "set/latest").symlink_to("test")
+    assert read(work, data("set/**/*.jsonl")) == read(work, data("set/*/../*.jsonl")) == ["a.jsonl"]
+
+
+def test_overlapping_patterns_and_broken_links(work):
+    files(work, "a.jsonl", "b.jsonl")
+    assert read(work, data("json"), f"{DATASET}.hf_kwargs.data_files=[set/b.jsonl, set/*]") == [
+        "b.jsonl",
+        "a.jsonl",
+    ]
+    (work.path / "set/mount").symlink_to("nowhere")
+    assert "a link to nothing" in checked(work, data("set"))
+    (work.path / "set/c.jsonl").symlink_to("nowhere")
+    assert "c.jsonl: cannot be read" in work.refusal(data("set"))
+
+
 def test_splits_with_names_of_their_own(work):
     files(work, "train_sft.jsonl", "test_sft.jsonl", "train_gen.jsonl")
     for split, name in (("train_sft", "train_sft"), ("sft", "train_sft"), ("test_sft", "test_sft")):
@@ -88,6 +123,31 @@ def test_a_share_is_held_out_with_its_copies_and_its_pieces(chat, work):
     assert "two different rows" in chat.refusal(rows[:1] * 2, eval_fraction=0.5)
 
 
+def numbers_in(feed, tokenizer):
+    texts = [tokenizer.decode(feed.examples(row)[0][0].tolist()) for row in range(len(feed))]
+    return {int(re.search(r"Q(\d+)", text)[1]) for text in texts}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rows_copies_stay_on_one_side_whichever_sets_and_layouts_hold_them(work, seed):
+    random, mix = np.random.RandomState(seed), []
+    layouts = [
+        lambda n: {"prompt": f"Q{n}", "response": f" A{n}"},
+        lambda n: {"messages": talk(f"Q{n}", f"A{n}")},
+        lambda n: {"instruction": f"Q{n}", "output": f"A{n}"},
+    ]
+    for number, size in enumerate((40, 9, 17, 25, 12)):
+        rows = [layouts[number % 3](n) for n in random.choice(40, size, replace=False)]
+        mix.append({"hf_name": str(work.write(f"{number}.jsonl", rows)), "weight": 1 + number})
+    found = []
+    for sets in (mix, mix[::-1]):
+        plan = work.plan(data("null"), f"{DATASET}.mix={json.dumps(sets)}", f"{DATASET}.eval_fraction=0.25")
+        found.append([numbers_in(feed, plan.tokenizer) for feed in (plan.train, plan.eval)])
+    trained, held_out = found[0]
+    assert not trained & held_out and len(trained | held_out) == 40 and 10 <= len(held_out) <= 13
+    assert found[1] == found[0]
+
+
 def test_the_held_out_share_is_what_a_run_scores(work, trainer):
     rows, settings = data(work.write("rows.jsonl", NUMBERED)), [f"trainer={trainer}", "max_duration=2ba"]
     held = {text for text, _ in work.examples(rows, f"{DATASET}.eval_fraction=0.2")}
@@ -109,7 +169,7 @@ def test_the_held_out_share_is_what_a_run_scores(work, trainer):
 
 def test_each_way_to_overflow(chat):
     rows = [{"text": "0123456789"}, {"text": "01"}]
-    assert chat(rows, "max_seq_len=6") == ["<s>«01234»", "<s>«01</s>»"]
+    assert chat(rows, "max_seq_len=6", overflow="truncate") == ["<s>«01234»", "<s>«01</s>»"]
     assert chat(rows, "max_seq_len=6", overflow="drop") == ["<s>«01</s>»"]
     assert chat(rows, "max_seq_len=6", overflow="split") == [
         "<s>«01234»",
@@ -123,6 +183,20 @@ def test_each_way_to_overflow(chat):
     assert "overflow" in chat.refusal(
         [{"prompt": "Q", "chosen": "A", "rejected": "B"}], "objective.name=dpo", overflow="split"
     )
+
+
+def test_by_default_documents_are_split_and_answers_are_cut(chat):
+    ids = chat([{"text": "T"}]) and chat.plan.tokenizer.encode("0123456")
+    rows = [{"text": "012345"}, {"input_ids": ids}, {"prompt": "Q", "response": "0123456"}]
+    assert chat(rows, "max_seq_len=6") == [
+        "<s>«01234»",
+        "<s>4«5</s>»",
+        "<s>«01234»",
+        "<s>4«56»",
+        "<s>Q«0123»",
+    ]
+    counts = chat.plan.train.sets[0].counts
+    assert (counts.split, counts.truncated, counts.lost_targets) == (2, 1, 4)
 
 
 def test_split_pieces_hold_each_target_once_after_its_own_tokens():
@@ -145,8 +219,10 @@ def test_losing_over_a_tenth_is_a_warning(work):
     empty, long = {"prompt": "Q", "response": ""}, {"text": "x" * 19}
     assert "WARNING" not in said([*NUMBERED[:9], empty])
     assert "WARNING: training loses 11% of the rows" in said([*NUMBERED[:8], empty])
-    assert "WARNING: training loses 25% of the targets" in said([long], "max_seq_len=16")
-    assert "WARNING" not in said([long], "max_seq_len=16", f"{DATASET}.overflow=split")
+    assert "WARNING: training loses 25% of the targets" in said(
+        [long], "max_seq_len=16", f"{DATASET}.overflow=truncate"
+    )
+    assert "WARNING" not in said([long], "max_seq_len=16")
     assert "WARNING: `drop_last` leaves 20%" in said(NUMBERED, "train_loader.drop_last=true")
 
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import RecipeError
-from ..cells import as_list, as_object, as_text, column_name, is_blank, parsed, verdict
+from ..cells import as_list, as_object, as_text, column_name, is_blank, parsed
 from ..columns import COMPANIONS, Row, take
+from ..marks import lift_part_marks, take_listed_marks, take_turn_marks
 from ..notes import Notes
 from .tools import calls_of, tools_of
 
 MAX_TURNS = 2000
 # Templates differ in which of these they read. A conversation holds reasoning under the first.
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_WEIGHT_FIELDS = ("weight", "train", "training", "loss")
 _TURN = '{"role": "user", "content": "..."}'
 _TURNS_AS_TEXT = re.compile(r"""\s*\[\s*'?\{\s*["'](role|from|content|value|tool_calls)["']\s*:""")
 _ROLES = {
@@ -38,12 +38,23 @@ Message = dict[str, Any]
 
 @dataclass
 class Conversation:
-    """It ends with a reply. `learned` has each turn's weight, or None where the row gives none."""
+    """It ends with a reply. `learned` has each turn's mark, or None where the row gives none."""
 
     messages: list[Message]
     learned: list[bool | None]
     tools: list[dict[str, Any]]
     options: dict[str, Any]
+    answer_start: int = 0  # The turns before this one came as a prompt, in a column of their own.
+    is_scored: bool = False  # An objective gives it one score, so it has to stay one sequence.
+
+    @property
+    def replies(self) -> list[int]:
+        """The assistant's turns, apart from one that opens the conversation."""
+        return [n for n, message in enumerate(self.messages) if n and message["role"] == "assistant"]
+
+
+def is_empty(reply: Message) -> bool:
+    return not (reply["content"].strip() or "tool_calls" in reply)
 
 
 def is_turns(value: Any) -> bool:
@@ -73,30 +84,35 @@ def context_of(row: Row) -> str | None:
     return None if is_blank(context) else as_text(context, "context")
 
 
-def conversation_of(turns: list[Any], row: Row, notes: Notes) -> Conversation | None:
+def conversation_of(turns: list[Any], row: Row, notes: Notes, prompt_turns: int = 0) -> Conversation | None:
+    """Returns None if it has no reply. The first `prompt_turns` came in a column for the prompt."""
     if len(turns) > MAX_TURNS:
         raise _too_many()
     # Only a table gives a turn that is no reply a place for tool calls.
     with_fields = [turn for turn in turns if isinstance(turn, dict) and len(turn) > 2]
     padded = any(turn.get("role") == "user" and turn.get("tool_calls", 0) is None for turn in with_fields)
-    messages = [_message(turn, f"turn {number}", padded) for number, turn in enumerate(turns, 1)]
+    messages = [_message(turn, f"turn {number}", padded, notes) for number, turn in enumerate(turns, 1)]
     notes.corrected |= bool(with_fields) or any("tool_calls" in message for message in messages)
     if row:
         notes.corrected |= any(not is_blank(row.get(name)) for name in (*COMPANIONS, "context"))
+        if not notes.is_legacy:
+            take_listed_marks(row, messages)
         messages = _with_columns(messages, row, notes)
+    answer_start = prompt_turns and prompt_turns + len(messages) - len(turns)
     tools = parsed(take(row, "tools")) or parsed(take(row, "functions"))
     options = parsed(take(row, "chat_template_kwargs"))
     while messages and messages[-1]["role"] != "assistant":
         messages.pop()
         notes.add("turns after the last reply are not used")
-    if len(messages) < 2 or not (messages[-1]["content"].strip() or "tool_calls" in messages[-1]):
+    if len(messages) < 2 or (notes.is_legacy and is_empty(messages[-1])):
         return None
     options = as_object(options or {}, "chat_template_kwargs", '{"enable_thinking": false}')
     return Conversation(
         messages,
-        [_weight(message, notes) for message in messages],
+        [take_turn_marks(message, notes) for message in messages],
         tools_of(tools, padded) if tools else [],
         {name: value for name, value in options.items() if value is not None},
+        answer_start,
     )
 
 
@@ -126,10 +142,11 @@ def _with_columns(messages: list[Message], row: Row, notes: Notes) -> list[Messa
             raise RecipeError('`history` holds no turns. Write it like [["question", "answer"]].')
     if len(earlier) + len(messages) > MAX_TURNS:
         raise _too_many()
-    return opening + [_message(turn, f"history turn {n}", False) for n, turn in enumerate(earlier, 1)] + rest
+    history = [_message(turn, f"history turn {n}", False, notes) for n, turn in enumerate(earlier, 1)]
+    return opening + history + rest
 
 
-def _message(turn: Any, name: str, padded: bool) -> Message:
+def _message(turn: Any, name: str, padded: bool, notes: Notes) -> Message:
     if not isinstance(turn := parsed(turn), Mapping):
         raise RecipeError(f"{name} is not an object. Give it a `role` and a `content`.")
     fields = {column_name(key): value for key, value in turn.items() if value is not None}
@@ -147,6 +164,8 @@ def _message(turn: Any, name: str, padded: bool) -> Message:
     calls = [call for value in given if value for call in calls_of(value, f"{name}'s tool calls", padded)]
     thoughts = [value for key in REASONING_FIELDS if (value := take(fields, key)) is not None]
     if isinstance(content, list) and (role != "tool" or any(map(_is_part, content))):
+        if role == "assistant" and not notes.is_legacy:
+            content = lift_part_marks(content, fields)
         content = _joined_parts(content, name, thoughts, fields)
     elif role == "tool" and isinstance(content, list | dict | bool):
         content = json.dumps(content, ensure_ascii=False)
@@ -187,19 +206,3 @@ def _joined_parts(parts: list[Any], name: str, thoughts: list[Any], fields: dict
                 "the row. A tool call goes in `tool_calls`, and its result in a `tool` turn."
             )
     return "".join(texts)
-
-
-def _weight(message: Message, notes: Notes) -> bool | None:
-    """Takes the weight out of a message, so that no template sees it."""
-    learned = None
-    for name in _WEIGHT_FIELDS:
-        if name not in message:
-            continue
-        if (learned := verdict(weight := message.pop(name))) is None:
-            raise RecipeError(f"a turn's `{name}` is {str(weight)[:40]!r}. Write 1 to learn it, or 0 not to.")
-        if message["role"] != "assistant":
-            notes.add(f"`{name}` is not used on turns that are no reply; `target_prompts` decides there")
-            learned = None
-    if message["role"] == "assistant" and verdict(message.get("label")) is not None:
-        return learned if verdict(message.pop("label")) else False
-    return learned

@@ -1,5 +1,6 @@
 """Turns a conversation into one example, or into several where one would not be exact."""
 
+import dataclasses
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,14 +13,18 @@ from ..cells import as_text
 from ..notes import Notes
 from ..words import Encoded, Words
 from . import coverage
-from .conversation import Conversation
+from .conversation import Conversation, is_empty
 from .replies import Locator, Passage, Reply
-from .template import Span, Template
+from .template import Span, Template, without_end
 from .tools import tools_of
 
 _MAX_REMEMBERED = 4096
 # Enough of a prompt's end to tell its last token.
 _SEAM_CHARACTERS = 64
+_SCORED_IN_PART = (
+    "the later replies of an answer are not scored, since the chat template rewrites the earlier ones "
+    "once those follow"
+)
 
 
 class ConversationEncoder:
@@ -41,19 +46,13 @@ class ConversationEncoder:
 
     def encode(self, conversation: Conversation) -> list[Encoded]:
         dataset, notes = self._dataset, self._notes
-        replies = [
-            n for n, message in enumerate(conversation.messages) if n and message["role"] == "assistant"
-        ]
-        by_default = set(replies if dataset.target_responses == "all" else replies[-1:])
-        weights = conversation.learned
-        learned = {n for n in replies if weights[n] or (weights[n] is None and n in by_default)}
-        is_wanted = weights[0] or (weights[0] is None and dataset.target_responses == "all")
-        if is_wanted and conversation.messages[0]["role"] == "assistant" and dataset.target_prompts != "all":
-            notes.add("a reply that opens a conversation answers no prompt, so it is not learned")
-        if not learned:
+        locator = self._locator(conversation)
+        if not notes.is_legacy:
+            conversation = self._without_own_ends(conversation, locator.template)
+        replies = conversation.replies
+        if not (learned := self._learned(conversation)):
             return []
         messages = conversation.messages[: max(learned) + 1]
-        locator = self._locator(conversation)
         shape = (locator.template, coverage.shape_of(messages, learned, locator.tools))
         if shape not in self._unwritten:
             _make_room(self._unwritten)
@@ -78,6 +77,10 @@ class ConversationEncoder:
                 parts = self._replies(passage)
             for example, last in parts:
                 examples.append(example)
+                if conversation.is_scored and not notes.is_legacy:
+                    if last.turn < max(learned):
+                        notes.add(_SCORED_IN_PART)
+                    return examples
                 if dataset.overflow != "split" and _starts_beyond(example[1], dataset.max_seq_len or 0):
                     later = [messages[n]["content"] for n in sorted(learned) if n > last.turn]
                     self.unreached += sum(len(ids) + 1 for ids in self._words.ids(later))
@@ -90,6 +93,35 @@ class ConversationEncoder:
                 "differ from what the model is given or writes at the time"
             )
         return examples
+
+    def _without_own_ends(self, conversation: Conversation, template: Template) -> Conversation:
+        """Returns it with no end token at the end of a reply's text, since the template writes one."""
+        messages = list(conversation.messages)
+        for number in conversation.replies:
+            content = messages[number]["content"]
+            if (bare := without_end(content, template.end_tokens)) != content:
+                messages[number] = messages[number] | {"content": bare}
+                self._notes.add("an end token at the end of a reply is left to the chat template to write")
+        return dataclasses.replace(conversation, messages=messages)
+
+    def _learned(self, conversation: Conversation) -> set[int]:
+        """Returns the turns that are targets. A turn's own mark comes before `target_responses`."""
+        notes, choice, marks = self._notes, self._dataset.target_responses, conversation.learned
+        replies, messages = conversation.replies, conversation.messages
+        start = {"all": 0, "last": replies[-1], None: conversation.answer_start}[choice]
+        learned = {n for n in replies if marks[n] or (marks[n] is None and n >= start)}
+        if conversation.is_scored and choice == "last" and len(learned) > 1:
+            notes.add("`target_responses: last` is not used: an objective scores all of an answer's replies")
+        if any(marks[n] is None and n < start for n in replies):
+            which = "earlier replies" if choice else "replies that are part of the prompt"
+            notes.add(f"{which} are not learned; `target_responses: all` would learn them")
+        is_wanted = marks[0] or (marks[0] is None and not start)
+        if is_wanted and messages[0]["role"] == "assistant" and self._dataset.target_prompts != "all":
+            notes.add("a reply that opens a conversation answers no prompt, so it is not learned")
+        if notes.is_legacy or not (empty := {n for n in learned if is_empty(messages[n])}):
+            return learned
+        notes.add("an empty reply is not learned")
+        return set() if conversation.is_scored and min(learned) in empty else learned - empty
 
     def _locator(self, conversation: Conversation) -> Locator:
         options = self._options | conversation.options
@@ -106,7 +138,7 @@ class ConversationEncoder:
                     "Give one in `tokenizer.kwargs.chat_template`."
                 ) from None
             _make_room(self._templates)
-            self._templates[key] = Template(tokenizer, source, options, self._words.controls)
+            self._templates[key] = Template(self._words, source, options)
             self._notes.corrected |= bool(options)
             self._notes.dated |= self._templates[key].reads("strftime_now")
         template = self._templates[key]

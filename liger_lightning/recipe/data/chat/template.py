@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from ...errors import RecipeError, first_line
+from ..words import Words
 from .conversation import REASONING_FIELDS, Message
 
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(generation|endgeneration)\s*([-+]?)%\}")
@@ -53,10 +54,9 @@ class Ending(NamedTuple):
 
 
 class Template:
-    def __init__(
-        self, tokenizer: Any, source: str, options: dict[str, Any], controls: tuple[str, ...]
-    ) -> None:
-        """`controls` are the tokens that are matched whole: any of them may open or end a turn."""
+    def __init__(self, words: Words, source: str, options: dict[str, Any]) -> None:
+        # `controls` are the tokens that are matched whole: any of them may open or end a turn.
+        tokenizer, controls, self._specials = words.tokenizer, words.controls, words.specials
         taken = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
         for name in options.keys() & taken - {"documents"}:
             raise RecipeError(f"`chat_template_kwargs` cannot set `{name}`. Remove it.")
@@ -144,6 +144,19 @@ class Template:
         return Ending(False, "", self._first_token(after_reply), self._first_token(after_call))
 
     @cached_property
+    def end_tokens(self) -> tuple[str, ...]:
+        """The special tokens that close a last reply, an earlier one or a tool call, and the EOS token."""
+        found = []
+        for messages, word in (([QUESTION, _REPLY], tag(2)), ([QUESTION, _CALL], tag(3))):
+            _, is_written, tail = self._tried(messages).removesuffix(self.ending.trailer).rpartition(word)
+            if is_written and self.ending.has_token:
+                found += self.control.findall(tail)[-1:]
+        _, is_written, seam = self._tried([QUESTION, _REPLY, QUESTION]).rpartition(tag(2))
+        if is_written:
+            found.append(self._first_token(seam).lstrip())
+        return (self.eos, *(token for token in found if token in self._specials))
+
+    @cached_property
     def after_history(self) -> str:
         """What follows an earlier reply's end token when `QUESTION` is the last turn."""
         seam = self.render([QUESTION, _REPLY, QUESTION], [], prompting=True).rpartition(tag(2))[2]
@@ -175,6 +188,26 @@ class Template:
         if self._arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = [_quoted(call) for call in message["tool_calls"]]
         return message
+
+
+def end_tokens(words: Words) -> tuple[str, ...]:
+    """Returns the tokens that close a text: the EOS token, and those of the chat template if there is one."""
+    try:
+        return Template(words, words.tokenizer.get_chat_template(), {}).end_tokens
+    except (ValueError, RecipeError):  # Plain text needs no template, so it may be absent or broken.
+        return (words.tokenizer.eos_token,)
+
+
+def without_end(text: str, tokens: tuple[str, ...]) -> str:
+    """Returns the text without any of `tokens` that close it."""
+    end = len(text.rstrip())
+    if not text.endswith(tokens, 0, end):
+        return text
+    while token := next((token for token in tokens if text.endswith(token, 0, end)), None):
+        kept = end = end - len(token)
+        while end and text[end - 1].isspace():
+            end -= 1
+    return text[:kept]
 
 
 def _quoted(call: dict[str, Any]) -> dict[str, Any]:

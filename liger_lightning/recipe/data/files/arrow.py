@@ -1,6 +1,7 @@
 """The rows of Parquet files and `datasets` sets, without what Arrow's one type a column adds to them."""
 
 import datetime
+import hashlib
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -37,6 +38,19 @@ def arrow_rows(batches: Iterable[Any], name: str, as_stored: bool = False) -> Ro
                 row[column] = _apply(restore, row[column])
             number += 1
             yield f"{name}, row {number}", row
+
+
+def arrow_digest(tables: Iterable[Any]) -> str:
+    """Returns a hash of the tables' types and values."""
+    import pyarrow
+
+    digest = hashlib.sha256()
+    for table in tables:
+        stream = pyarrow.BufferOutputStream()
+        with pyarrow.ipc.new_stream(stream, table.schema) as writer:
+            writer.write_table(table)
+        digest.update(stream.getvalue())
+    return digest.hexdigest()
 
 
 def _apply(restore: Restore | None, value: Any) -> Any:

@@ -5,21 +5,25 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import zlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import filelock
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ...config.data import Dataset
 from ...errors import RecipeError
 from ..formats import Reader
+from ..notes import Notes
 from ..sources import OpenSource
-from .writer import FILES, Counts, write_tokens
+from .keys import hashed_records, tokenizer_behaviour
+from .writer import FILES, FORMAT_VERSION, Counts, write_tokens
 
-# Raise it whenever the same rows would be stored or tokenised differently.
-FORMAT_VERSION = 3
+_SCANNED_TOKENS = 1 << 22
 
 
 class Tokenised:
@@ -33,6 +37,7 @@ class Tokenised:
         self.name, self.read, self.unread = opened.name, opened.read, opened.unread
         self.counts, self.digest, self.notes = Counts(**stored["counts"]), stored["digest"], stored["notes"]
         self.sequences, self.reply_ends = stored["sequences"], stored["reply_ends"]
+        self.is_legacy: bool = stored["is_legacy"]  # As in `Notes`.
         self.corrected = stored["corrected"] or opened.corrected
         sizes = np.fromfile(folder / "sizes", dtype=np.int64).reshape(-1, self.sequences, 2)
         self.lengths, self.supervised = (sizes[:, 0] if self.sequences == 1 else sizes.sum(1)).T
@@ -67,6 +72,11 @@ class Tokenised:
         part.digest = hashlib.sha256(self.digest.encode() + kept.tobytes()).hexdigest()
         return part
 
+    def ids_among(self, wanted: list[int]) -> set[int]:
+        """Returns those of the token ids `wanted` that occur in the source."""
+        blocks = (self._ids[n : n + _SCANNED_TOKENS] for n in range(0, len(self._ids), _SCANNED_TOKENS))
+        return {int(x) for block in blocks for x in np.unique(block[np.isin(block, wanted)])}
+
     def sequence(self, index: int, second: bool = False) -> tuple[np.ndarray, np.ndarray]:
         end = self._ends[index, int(second)]
         span = slice(end - self._lengths[index, int(second)], end)
@@ -84,31 +94,44 @@ def _cache_root() -> Path:
     return Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")) / "liger_lightning"
 
 
-def tokenise(opened: OpenSource, read: Reader, dataset: Dataset, tokenizer: Any) -> Tokenised:
-    folder = _cache_root() / _key(opened, read, dataset, tokenizer)
-    partial = folder.with_suffix(".partial")
+def tokenise(
+    opened: OpenSource, read: Reader, dataset: Dataset, tokenizer: PreTrainedTokenizerBase, is_legacy: bool
+) -> Tokenised:
+    """Returns the source's tokens, from the cache if it has them. `is_legacy` is as in `Notes`."""
+    folder = root = _cache_root()
+    notes, behaviour = Notes(is_legacy), tokenizer_behaviour(tokenizer)
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # The first rank to arrive does the work; the others wait here, outside any collective's timeout.
-        with filelock.FileLock(folder.with_suffix(".lock")):
-            if not _is_intact(folder):
-                shutil.rmtree(folder, ignore_errors=True)
-                try:
-                    partial.mkdir(exist_ok=True)
-                    stored = write_tokens(partial, opened, read, dataset, tokenizer)
-                    (partial / "counts.json").write_text(
-                        json.dumps({"format_version": FORMAT_VERSION} | stored)
-                    )
-                    (partial / "checksums").write_bytes(_checksums(partial))
-                    partial.rename(folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+        root.mkdir(parents=True, exist_ok=True)
+        with hashed_records(opened, read, notes, root) as (digest, records):
+            write = partial(write_tokens, opened, records, notes, dataset, tokenizer)
+            if behaviour is None:  # No key could tell when the tokens are stale, so they are not kept.
+                with tempfile.TemporaryDirectory(".partial", dir=root, ignore_cleanup_errors=True) as own:
+                    write(Path(own))
+                    return Tokenised(Path(own), opened)  # What is mapped into memory outlives its name.
+            folder = root / _key([digest, behaviour, read, is_legacy], opened, dataset)
+            _fill(folder, write)
         return Tokenised(folder, opened)
     except OSError as error:
         raise RecipeError(
             f"the token cache {folder} cannot be used ({error.strerror}). "
             "Delete it, free some space, or point HF_DATASETS_CACHE at another folder."
         ) from None
+
+
+def _fill(folder: Path, write: Callable[[Path], None]) -> None:
+    # The first rank to arrive does the work; the others wait here, outside any collective's timeout.
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if _is_intact(folder):
+            return
+        shutil.rmtree(folder, ignore_errors=True)
+        unfinished = folder.with_suffix(".partial")
+        try:
+            unfinished.mkdir(exist_ok=True)
+            write(unfinished)
+            (unfinished / "checksums").write_bytes(_checksums(unfinished))
+            unfinished.rename(folder)
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)
 
 
 def _checksums(folder: Path) -> bytes:
@@ -129,17 +152,12 @@ def _is_intact(folder: Path) -> bool:
         return False
 
 
-def _key(opened: OpenSource, read: Reader, dataset: Dataset, tokenizer: Any) -> str:
+def _key(contents: list[object], opened: OpenSource, dataset: Dataset) -> str:
     source = opened.source
-    vocabulary = (
-        tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-    )
     settings = [
-        FORMAT_VERSION,
-        [opened.digest, opened.read],  # Notes name the files.
-        [source.hf_name if source.hf_name in ("json", "csv", "text") else None, source.hf_kwargs],
-        [source.columns, source.preprocessing_fn, source.chat_template, source.chat_template_kwargs, read],
+        [FORMAT_VERSION, *contents],
+        [opened.name, opened.read],  # Notes name them, and a file's name says how it is read.
+        [source.hf_name, source.hf_kwargs, source.columns, source.chat_template, source.chat_template_kwargs],
         [dataset.max_seq_len, dataset.target_prompts, dataset.target_responses, dataset.overflow],
-        [vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer("a b")["input_ids"]],
     ]
     return hashlib.sha256(repr(settings).encode()).hexdigest()[:32]

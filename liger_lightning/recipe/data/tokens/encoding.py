@@ -1,32 +1,21 @@
 """Turns examples into token ids, and marks the tokens that the loss is taken on."""
 
-import hashlib
 from collections.abc import Iterator
-from typing import Any
+from functools import cached_property
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ...config.data import Dataset, Source
 from ...errors import RecipeError
 from ..cells import MAX_ROW_CHARACTERS, TOO_LONG
 from ..chat.conversation import Conversation
 from ..chat.encoder import ConversationEncoder
-from ..formats import Example, Pair, Tokens
+from ..chat.template import end_tokens, without_end
+from ..formats import Example, Pair
 from ..notes import Notes, harmless
+from ..token_rows import Tokens
 from ..words import Encoded, Words
-
-
-def spelled(example: Example) -> str:
-    """All that an example holds, whatever file, format and tokenizer it comes with."""
-    if isinstance(example, Pair):
-        return f"{example.prompt}\0{example.response}"
-    if isinstance(example, Conversation):
-        return repr(([sorted(message.items()) for message in example.messages], example.tools))
-    return example if isinstance(example, str) else " ".join(map(str, example.ids))
-
-
-def fingerprint(text: str) -> bytes:
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
 
 
 def _size(example: Example) -> int:
@@ -38,7 +27,9 @@ def _size(example: Example) -> int:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, dataset: Dataset, source: Source, notes: Notes) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, dataset: Dataset, source: Source, notes: Notes
+    ) -> None:
         self.words, self._dataset, self._source, self._notes = Words(tokenizer), dataset, source, notes
         self._chat: ConversationEncoder | None = None
         self._reply_ends: set[int] = set()
@@ -51,6 +42,21 @@ class Encoder:
     def unreached(self) -> int:
         return self._chat.unreached if self._chat else 0
 
+    @cached_property
+    def _end_tokens(self) -> dict[str, int]:
+        """The tokens after which a text needs no further end, with their ids."""
+        tokenizer = self.words.tokenizer
+        tokens = (tokenizer.eos_token,) if self._notes.is_legacy else end_tokens(self.words)
+        return {token: tokenizer.convert_tokens_to_ids(token) for token in tokens}
+
+    def _trimmed(self, text: str) -> str:
+        """Returns the text without the line break that a template writes after its last end token."""
+        is_closed = not self._notes.is_legacy and text.rstrip().endswith(tuple(self._end_tokens))
+        return text.rstrip() if is_closed else text
+
+    def _is_empty(self, text: str) -> bool:
+        return not self._notes.is_legacy and not without_end(text, tuple(self._end_tokens)).strip()
+
     def encode(self, batch: list[tuple[str, Example]]) -> Iterator[list[Encoded]]:
         """What each example becomes, in order. Texts go to the tokenizer together, which is faster."""
         texts: list[str] = []
@@ -58,9 +64,9 @@ class Encoder:
             if _size(example) > MAX_ROW_CHARACTERS:
                 raise RecipeError(f"{where}: {TOO_LONG}")
             if isinstance(example, Pair):
-                texts += example
+                texts += [example.prompt, self._trimmed(example.response)]
             elif isinstance(example, str):
-                texts.append(example)
+                texts.append(self._trimmed(example))
         pieces = iter(self.words.ids(texts))
         for self._notes.where, example in batch:
             if isinstance(example, Conversation):
@@ -71,29 +77,34 @@ class Encoder:
             elif isinstance(example, Pair) and self.words.tokenizer.chat_template:
                 self._notes.add("the chat template is not used; for a chat model, set `chat_template: true`")
             if isinstance(example, Tokens):
-                yield [self._tokens(example)]
+                yield self._tokens(example)
             elif isinstance(example, str):
-                yield [self._join([], next(pieces))]
+                text = next(pieces)
+                yield [] if self._is_empty(example) else [self._join([], text)]
             else:
                 prompt, response = next(pieces), next(pieces)
                 if not self.words.joins_plainly:
-                    alone, response = response, self.words.continued(example.prompt, prompt, example.response)
+                    alone = response
+                    response = self.words.continued(example.prompt, prompt, self._trimmed(example.response))
                     self._notes.corrected |= alone != response
-                yield [self._join(prompt, response)]
+                yield [] if self._is_empty(example.response) else [self._join(prompt, response)]
 
-    def _tokens(self, example: Tokens) -> Encoded:
+    def _tokens(self, tokens: Tokens) -> list[Encoded]:
         if self._dataset.target_prompts == "all":
             self._notes.add("`target_prompts` is not used on rows of tokens, whose `labels` decide")
-        run_ends = np.flatnonzero(example.targets & ~np.append(example.targets[1:], False))
-        self._reply_ends |= {example.ids[n] for n in run_ends} & self.words.special_ids
-        return example.ids, example.targets
+        examples = tokens.examples()
+        for ids, targets in examples:
+            run_ends = np.flatnonzero(targets & ~np.append(targets[1:], False))
+            self._reply_ends |= {ids[n] for n in run_ends} & self.words.special_ids
+        return examples
 
     def _join(self, prompt: list[int], response: list[int]) -> Encoded:
         prefix, end = self.words.prefix, self.words.end
         if (prompt or response)[: len(prefix)] != prefix:
             prompt = prefix + prompt
-        ids = prompt + response + ([] if response[-1:] == [end] else [end])
-        self._reply_ends.add(end)
+        is_closed = bool(response) and response[-1] in self._end_tokens.values()
+        ids = prompt + response + ([] if is_closed else [end])
+        self._reply_ends.add(ids[-1])
         targets = np.ones(len(ids), dtype=bool)
         targets[: len(prompt)] = self._dataset.target_prompts == "all"
         return ids, targets

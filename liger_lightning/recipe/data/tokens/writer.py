@@ -4,21 +4,25 @@ import array
 import contextlib
 import dataclasses
 import hashlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from ...config.data import Dataset
 from ...errors import RecipeError
-from ..formats import Reader, Record
+from ..formats import Record
 from ..notes import Notes, harmless
-from ..sources import OpenSource
+from ..sources import OpenSource, Records
 from ..words import Encoded
-from .encoding import Encoder, fingerprint, spelled
+from .encoding import Encoder
+from .fingerprints import fingerprint, spelled
 
+# Raise it whenever the same rows would be stored or tokenised differently.
+FORMAT_VERSION = 4
 FILES = ("sizes", "ids", "targets", "desirable", "teacher", "teacher_sizes", "fingerprints")
 _BATCH_ROWS, _BATCH_CHARACTERS = 1000, 1 << 20
 
@@ -30,6 +34,7 @@ class Counts:
     rows: int = 0
     empty: int = 0
     overlong: int = 0
+    equal: int = 0  # Pairs whose two answers have the same tokens.
     truncated: int = 0
     split: int = 0
     targets: int = 0
@@ -37,21 +42,32 @@ class Counts:
     largest_id: int = 0
     largest_id_at: str = ""
 
+    @property
+    def dropped(self) -> int:
+        return self.empty + self.overlong + self.equal
+
 
 def write_tokens(
-    folder: Path, opened: OpenSource, read: Reader, dataset: Dataset, tokenizer: Any
-) -> dict[str, Any]:
-    """Returns what there is to know about the files."""
-    notes, counts, digest, sequences = Notes(), Counts(), hashlib.sha256(), 0
+    opened: OpenSource,
+    records: Records,
+    notes: Notes,
+    dataset: Dataset,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+) -> None:
+    """Writes `FILES`, and counts.json with what there is to know about them."""
+    counts, digest, sequences = Counts(), hashlib.sha256(), 0
     encoder = Encoder(tokenizer, dataset, opened.source, notes)
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
-        for batch in _batches(opened, read, counts, notes):
+        for batch in _batches(opened.name, records, counts, notes.is_legacy):
             encoded = encoder.encode([(where, x) for where, record, _ in batch for x in record.sequences])
             for where, record, row_print in batch:
                 # An example takes one sequence of each part. Only rows of one part become several.
                 examples = list(zip(*[next(encoded) for _ in record.sequences], strict=False))
-                for example in _fitted(examples, dataset, encoder.words.prefix, counts):
+                overflow = dataset.overflow or ("split" if record.is_plain_text else "truncate")
+                limit, prefix = dataset.max_seq_len or 0, encoder.words.prefix
+                for example in _fitted(examples, overflow, limit, prefix, counts, notes):
                     for name, content in _contents(record, example, where, counts).items():
                         files[name].write(content)
                         digest.update(content)
@@ -60,9 +76,10 @@ def write_tokens(
     counts.lost_targets += encoder.unreached
     if not sequences:
         overlong = "are longer than" if dataset.overflow == "drop" else "have none within"
+        equal = f", {counts.equal} have equal answers" if counts.equal else ""
         raise RecipeError(
-            f"{opened.name}: nothing to train on. Of {counts.rows} rows, {counts.empty} have no response and "
-            f"{counts.overlong} {overlong} {dataset.max_seq_len} tokens. "
+            f"{opened.name}: nothing to train on. Of {counts.rows} rows, {counts.empty} have no response"
+            f"{equal} and {counts.overlong} {overlong} {dataset.max_seq_len} tokens. "
             "Check the file, or raise `max_seq_len`."
             + "".join(f" Note that {harmless(note)}." for note in list(notes.seen)[:3])
         )
@@ -70,27 +87,30 @@ def write_tokens(
         settings = dataset.max_seq_len, dataset.target_prompts, dataset.target_responses, dataset.overflow
         digest = hashlib.sha256(repr([settings, tokenizer.chat_template]).encode())
         digest.update((folder / "fingerprints").read_bytes())
-    return {
+    stored = {
+        "format_version": FORMAT_VERSION,
         "digest": digest.hexdigest(),
         "sequences": sequences,
         "counts": vars(counts),
         "reply_ends": sorted(encoder.reply_ends),
         "notes": notes.seen,
         "corrected": notes.corrected,
+        "is_legacy": notes.is_legacy,
     }
+    (folder / "counts.json").write_text(json.dumps(stored))
 
 
-def _batches(opened: OpenSource, read: Reader, counts: Counts, notes: Notes) -> Iterator[_Batch]:
+def _batches(name: str, records: Records, counts: Counts, is_legacy: bool) -> Iterator[_Batch]:
     batch: _Batch = []
     size = 0
-    title = harmless(f"Tokenising {Path(opened.name).name}")
+    title = harmless(f"Tokenising {Path(name).name}")
     with tqdm.tqdm(desc=title, unit=" rows", delay=1, mininterval=1) as progress:
-        for where, record in opened.records(read, notes):
+        for where, record in records:
             counts.rows += 1
             if record is None:
                 counts.empty += 1
                 continue
-            text = "\0".join(map(spelled, record.sequences))
+            text = "\0".join(spelled(example, is_legacy) for example in record.sequences)
             batch.append((where, record, fingerprint(text)))
             size += len(text) if record.teacher is None else record.teacher.size
             if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
@@ -101,32 +121,56 @@ def _batches(opened: OpenSource, read: Reader, counts: Counts, notes: Notes) -> 
 
 
 def _fitted(
-    examples: list[tuple[Encoded, ...]], dataset: Dataset, prefix: list[int], counts: Counts
+    examples: list[tuple[Encoded, ...]],
+    overflow: str,
+    limit: int,
+    prefix: list[int],
+    counts: Counts,
+    notes: Notes,
 ) -> list[tuple[Encoded, ...]]:
-    """A row's examples within `max_seq_len`. One is dropped if a sequence of it is left with no target."""
-    limit, fits = dataset.max_seq_len or 0, True
+    """Returns a row's examples within `limit`, without those that would give no gradient."""
+    fits = True
     for example in examples:
         for ids, targets in example:
             targets[0] = False  # Nothing comes before it to predict it from.
             fits = fits and len(ids) <= limit and bool(np.count_nonzero(targets))
+    kept = examples if fits else _shortened(examples, overflow, limit, prefix)
+    if kept and not notes.is_legacy and _has_equal_sides(kept[0]):
+        counts.equal += 1
+        cause = "" if _has_equal_sides(examples[0]) else " within `max_seq_len`"
+        notes.add(f"a pair whose answers are equal{cause} teaches nothing, so it is dropped")
+        return []
     if fits:
         counts.empty += not examples
         return examples
-    kept: list[tuple[Encoded, ...]] = []
-    for example in examples:
-        if dataset.overflow == "split":
-            kept += [(piece,) for piece in pieces(*example[0], limit, prefix)]
-        elif dataset.overflow != "drop" or all(len(ids) <= limit for ids, _ in example):
-            kept.append(tuple((ids[:limit], targets[:limit]) for ids, targets in example))
-    kept = [example for example in kept if all(targets.any() for _, targets in example)]
     counts.lost_targets += _targets_in(examples) - _targets_in(kept)
     if not kept:
         counts.overlong += 1
-    elif dataset.overflow == "split":
+    elif overflow == "split":
         counts.split += 1
     else:
         counts.truncated += 1
     return kept
+
+
+def _shortened(
+    examples: list[tuple[Encoded, ...]], overflow: str, limit: int, prefix: list[int]
+) -> list[tuple[Encoded, ...]]:
+    kept: list[tuple[Encoded, ...]] = []
+    for example in examples:
+        if overflow == "split":
+            kept += [(piece,) for piece in pieces(*example[0], limit, prefix)]
+        elif overflow != "drop" or all(len(ids) <= limit for ids, _ in example):
+            kept.append(tuple((ids[:limit], targets[:limit]) for ids, targets in example))
+    return [example for example in kept if all(targets.any() for _, targets in example)]
+
+
+def _has_equal_sides(example: tuple[Encoded, ...]) -> bool:
+    """Whether it is a pair whose sides do not differ in any token that is scored, or that leads to one."""
+    if len(example) != 2:
+        return False
+    chosen, rejected = (ids[: np.flatnonzero(targets).max(initial=0) + 1] for ids, targets in example)
+    return chosen == rejected
 
 
 def _targets_in(examples: list[tuple[Encoded, ...]]) -> int:

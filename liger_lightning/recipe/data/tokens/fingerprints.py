@@ -1,0 +1,31 @@
+"""Fingerprints, by which copies of a row are known in any file, layout and tokenizer."""
+
+import hashlib
+
+from ..chat.conversation import Conversation, Message
+from ..formats import Example, Pair
+from ..token_rows import Tokens
+
+
+def spelled(example: Example, is_legacy: bool) -> str:
+    """Returns what an example says. A prompt and its response read as the same two turns would."""
+    if isinstance(example, Tokens):
+        return " ".join(map(str, example.ids))
+    if is_legacy:
+        if isinstance(example, Conversation):
+            return repr(([sorted(message.items()) for message in example.messages], example.tools))
+        return f"{example.prompt}\0{example.response}" if isinstance(example, Pair) else example
+    if isinstance(example, Conversation):
+        parts = [*map(_spelled_turn, example.messages), *map(repr, example.tools)]
+    else:
+        parts = [example.question, example.response] if isinstance(example, Pair) else [example]
+    return "\n\n".join(part.strip() for part in parts)
+
+
+def _spelled_turn(message: Message) -> str:
+    calls = [repr(call["function"]) for call in message.get("tool_calls", ())]
+    return "".join([message["content"], *calls])
+
+
+def fingerprint(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
