@@ -3,9 +3,11 @@
 liger_lightning is imported on use, so that each worker can choose its checkout.
 """
 
+import ast
 import functools
 import importlib.util
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,11 +36,30 @@ class Contender:
     mode: str | None = None  # torch.compile's.
     fp8: bool = False  # Ours with that option, or torchao's float8.
     checkout: Path | None = None  # The folder of another version of this package.
+    options: tuple[tuple[str, object], ...] = ()  # Further keywords for `apply`.
+
+    @property
+    def base_name(self) -> str:
+        """Its name in `CONTENDERS`, without options or a checkout."""
+        return re.split("[+@]", self.name)[0]
+
+    def with_options(self, texts: Sequence[str]) -> "Contender":
+        """Each of `texts` is an option of `apply`, such as "graphs=True" or "recompute=mlp"."""
+        options = dict(map(_option, texts))
+        return replace(
+            self,
+            name="+".join([self.name, *texts]),
+            label=", ".join([self.label, *texts]),
+            fp8=bool(options.get("fp8", self.fp8)),
+            options=tuple(options.items()),
+        )
 
     def in_checkout(self, label: str, folder: Path | None = None) -> "Contender":
         return replace(self, name=f"{self.name}@{label}", label=f"{self.label}, at {label}", checkout=folder)
 
     def is_standard_in(self, workload: Workload) -> bool:
+        if self.options:
+            return True
         if self.fp8:
             return workload.name in ("8b", "dense", "sft", "lora")
         if not workload.has_peers:
@@ -92,9 +113,8 @@ class Contender:
             import liger_lightning
 
             recompute = self.recompute or workload.recompute or ("auto" if workload.tight else None)
-            return liger_lightning.apply(
-                model, fp8=self.fp8, **({"recompute": recompute} if recompute else {})
-            )
+            options = {"fp8": self.fp8} | ({"recompute": recompute} if recompute else {})
+            return liger_lightning.apply(model, **options | dict(self.options))
         _tune_by_best_lap()
         if self.family in ("compile", "unsloth"):
             _help_the_compiler()
@@ -140,6 +160,11 @@ class Contender:
             return optimizer.grad_norm if norm is None else norm
 
         return update
+
+
+def _option(text: str) -> tuple[str, object]:
+    name, _, value = text.partition("=")
+    return name, ast.literal_eval(value) if value in ("True", "False", "None") else value
 
 
 def _tune_by_best_lap() -> None:
@@ -229,6 +254,8 @@ CONTENDERS = {
 
 
 def contender_named(name: str) -> Contender:
-    """Looks up a stored result's contender. "ours@v1" is ours in the checkout "v1"."""
-    base, _, checkout = name.partition("@")
-    return CONTENDERS[base].in_checkout(checkout) if checkout else CONTENDERS[base]
+    """Looks up a stored result's contender. "ours+graphs=True@v1" has that option, in the checkout "v1"."""
+    variant, _, checkout = name.partition("@")
+    base, *options = variant.split("+")
+    contender = CONTENDERS[base].with_options(options)
+    return contender.in_checkout(checkout) if checkout else contender

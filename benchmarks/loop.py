@@ -114,7 +114,7 @@ def _finish_warm_up(loop: Loop, workload: Workload) -> None:
 
 
 def _timed_round(loop: Loop, captures: list[float]) -> tuple[list[float], float | None]:
-    """Returns each step's milliseconds, and the peak memory in GiB."""
+    """Returns each step's milliseconds, and the peak of allocated memory in GiB."""
     if len(loop.timed) > 1:
         loop.step(loop.timed[-1])  # After a pause, the host has no lead over the card.
     known = None
@@ -129,7 +129,23 @@ def _timed_round(loop: Loop, captures: list[float]) -> tuple[list[float], float 
         times = laps.milliseconds()
     if not last_loss.isfinite():
         raise RuntimeError(f"The loss became {last_loss.item()}.")
-    return times, machine.peak_gib(machine.idle_in_pools())
+    return times, machine.peak_gib()
+
+
+def _peak_with_graphs(loop: Loop, captures: list[float]) -> float:
+    """Returns the largest of the steps' peaks in GiB, each with what the graphs' pools held at that step.
+
+    Reading the pools is too slow for a timed round. A step that captures has its pool in its peak already.
+    """
+    peaks = []
+    for batch in loop.timed:
+        known = None
+        while known != len(captures):
+            known = len(captures)
+            machine.reset_peak()
+            loop.step(batch)
+        peaks.append(machine.peak_gib(machine.idle_in_pools()))
+    return max(peaks)
 
 
 def measure(
@@ -170,6 +186,8 @@ def measure(
         result["times"] = [statistics.median(laps) for laps in zip(*all_times, strict=True)]
         result |= {"ms": average(result["times"]), "rounds_ms": list(map(average, all_times))}
         result["peak_gib"] = peak and max(peaks)
+        if captures and number == rounds - 1:
+            result["peak_gib"] = _peak_with_graphs(loop, captures)
         if loop.report is not None:
             result |= {"report": str(loop.report), "ran": dict(loop.report.ran), "capture_s": sum(captures)}
         if profile and number == rounds - 1:

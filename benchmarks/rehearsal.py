@@ -16,13 +16,10 @@ Entry = tuple[Workload, Contender]
 
 def cache_folder(workers: Workers, workload: Workload, contender: Contender) -> Path:
     """Contenders share a folder only where they compile the same code."""
-    variant = (
-        contender.name
-        if contender.family == "compile" or contender.cold or contender.fp8
-        else contender.family
-    )
-    if contender.checkout:
-        variant += f"-{zlib.crc32(contender.name.partition('@')[2].encode()):x}"
+    is_apart = contender.family == "compile" or contender.cold or contender.fp8 or contender.options
+    variant = contender.base_name if is_apart else contender.family
+    if contender.checkout or contender.options:
+        variant += f"-{zlib.crc32(contender.name.encode()):x}"
     # Our kernels do not depend on the batch's shape, so the long workloads reuse dense's.
     owner = repr(dataclasses.replace(workload, name="", rows=0, length=0, steps=0, warm_up=0, tight=False))
     # Liger-Kernel's experts take minutes to tune, and padding changes none of these two's kernels.

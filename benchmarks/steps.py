@@ -14,6 +14,7 @@ import dataclasses
 import importlib.util
 import math
 import os
+import re
 import time
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -44,6 +45,12 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--against",
         metavar="CHECKOUT",
         help="a folder or a git revision of this package, to time beside ours; peers then run only if named",
+    )
+    add(
+        "--options",
+        nargs="+",
+        metavar="NAME=VALUE",
+        help="also time ours with these options, such as fp8=True graphs=True; peers then run only if named",
     )
     add("--output", type=Path, default=Path("runs/benchmarks"), help="folder for steps.json, .md and .png")
     add(
@@ -79,10 +86,12 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     for name in ("batch", "length", "lora", "steps", "rounds"):
         if getattr(arguments, name) is not None and getattr(arguments, name) < 1:
             parser.error(f"--{name} must be 1 or more.")
-    if arguments.merge and (
-        arguments.model or arguments.workloads or arguments.contenders or arguments.against
-    ):
-        parser.error("--merge runs nothing, so it takes no model, workloads, contenders or checkout.")
+    for text in arguments.options or ():
+        if not re.fullmatch(r"\w+=\w+", text):
+            parser.error(f"--options takes NAME=VALUE, such as graphs=True, not {text!r}.")
+    for name in ("model", "workloads", "contenders", "against", "options"):
+        if arguments.merge and getattr(arguments, name):
+            parser.error(f"--merge runs nothing, so it takes no --{name}.")
     return arguments
 
 
@@ -109,8 +118,11 @@ def _workloads(arguments: argparse.Namespace) -> list[Workload]:
 
 def _entries(arguments: argparse.Namespace) -> list[Entry]:
     """Ours come first in each workload, so that they share the card with each other before any peer."""
-    names = arguments.contenders or (["ours"] if arguments.against else CONTENDERS)
-    contenders = sorted((CONTENDERS[name] for name in dict.fromkeys(names)), key=lambda c: c.family != "ours")
+    names = arguments.contenders or (["ours"] if arguments.against or arguments.options else CONTENDERS)
+    contenders = [CONTENDERS[name] for name in dict.fromkeys(names)]
+    if arguments.options:
+        contenders.append(CONTENDERS["ours"].with_options(arguments.options))
+    contenders.sort(key=lambda contender: contender.family != "ours")
     entries = [(w, c) for w in _workloads(arguments) for c in contenders if c.is_standard_in(w)]
     if not entries:
         raise SystemExit("None of these contenders runs on these workloads. Leave out --contenders.")
@@ -139,9 +151,10 @@ def _imports(entries: list[Entry]) -> list[str]:
 
 def expected_peak_gib(workload: Workload, contender: Contender) -> float:
     """Returns the published peak, or infinity for a contender that must have the card to itself."""
-    if contender.family == "ours" and workload.tight and not (workload.recompute or contender.recompute):
-        return math.inf  # recompute="auto" goes by the free memory.
-    key = workload.name, contender.name.partition("@")[0]
+    is_automatic = workload.tight and not (workload.recompute or contender.recompute)
+    if contender.family == "ours" and (is_automatic or "recompute" in dict(contender.options)):
+        return math.inf  # recompute="auto" goes by the free memory, and other levels have other peaks.
+    key = workload.name, contender.base_name
     peaks = {(row["workload"], row["contender"]): row.get("peak_gib") for row in load_results(_PUBLISHED)}
     return peaks.get(key) or math.inf
 

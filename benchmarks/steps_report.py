@@ -23,7 +23,8 @@ def cell(result: Result) -> str:
 
 def _in_order(field: Field) -> Field:
     order = list(CONTENDERS)
-    return dict(sorted(field.items(), key=lambda item: (order.index(item[0].partition("@")[0]), item[0])))
+    names = sorted(field, key=lambda name: (order.index(contender_named(name).base_name), name))
+    return {name: field[name] for name in names}
 
 
 def _measured(field: Field) -> Field:

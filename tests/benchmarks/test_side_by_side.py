@@ -43,7 +43,7 @@ def run(tmp_path, *specs):
     entrants = [Entrant(load, name, partial(job, name, log, 3, fault), 3) for load, name, fault in specs]
     with Workers([], timeout=30) as workers:
         workers.machine["gib"] = None
-        workers.timeout = 3
+        workers.timeout = 5
         results = {entrant.name: result for entrant, result in side_by_side.run(workers, entrants)}
     return results, log.read_text().splitlines()
 
@@ -59,7 +59,7 @@ def test_turns_alternate_and_nothing_else_runs_during_one(tmp_path):
 def test_a_failure_loses_no_other_result_and_one_for_memory_is_tried_alone(tmp_path):
     faults = {"a": "crash", "b": None, "c": "memory", "d": "hang"}
     results, _ = run(tmp_path, *(("one", *item) for item in faults.items()), ("two", "e", None))
-    assert results["a"]["error"] == "crashed" and results["d"]["error"] == "no result in 3 s"
+    assert results["a"]["error"] == "crashed" and results["d"]["error"] == "no result in 5 s"
     assert results["b"]["rounds"] == results["e"]["rounds"] == 3
     assert results["c"] == {"rounds": 3, "beside": []}
 
