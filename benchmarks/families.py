@@ -52,7 +52,8 @@ KNOWN = [
     {"lfm2": "LFM2"},
     {"mamba": "Mamba", "mamba2": "Mamba 2", "jamba": "Jamba", "falcon_h1": "Falcon-H1"}
     | {"nemotron_h": "Nemotron-H", "kimi_linear": "Kimi Linear"},
-    {"remote_rms_norm": "Remote code like Yi's", "remote_layer_norm": "Remote code like Orion's"},
+    {"remote_rms_norm": "Remote code like Yi's", "remote_layer_norm": "Remote code like Orion's"}
+    | {"remote_modern": "Remote code like today's Llama"},
 ]
 _MOST_BYTES = 16 * 2**30
 

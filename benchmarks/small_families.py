@@ -32,8 +32,13 @@ _ZAMBA = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_he
 _SHARED_KEYS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 # Vision-language models that transformers does not list as causal. They are given text alone.
 WRAPPERS = ("llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe")
-# Remote code that is an ordinary Llama, with its own RMSNorm as in Yi, or with LayerNorm as in Orion.
-REMOTE = {"remote_rms_norm": {}, "remote_layer_norm": {"layer_norm": True, "num_key_value_heads": 4}}
+# Remote code that is an ordinary Llama, each with its folder and settings. The first has its own RMSNorm as
+# Yi does, and the second has LayerNorm as Orion does.
+REMOTE: dict[str, tuple[str, dict[str, Any]]] = {
+    "remote_rms_norm": ("older", {}),
+    "remote_layer_norm": ("older", {"layer_norm": True, "num_key_value_heads": 4}),
+    "remote_modern": ("newer", {}),
+}
 _THREE_AXES = {
     "text_config": {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
@@ -102,8 +107,9 @@ def build(family: str, as_shipped: bool) -> Any:
 
 def _from_remote_code(family: str, as_shipped: bool) -> Any:
     """Unless it is as shipped, its rotary cache is so short that the sweep's rows make it grow."""
-    settings = REMOTE[family] | ({} if as_shipped else {"max_position_embeddings": 8})
-    folder = Path(__file__).with_name("remote_code")
+    style, settings = REMOTE[family]
+    settings = settings | ({} if as_shipped else {"max_position_embeddings": 8})
+    folder = Path(__file__).with_name("remote_code") / style
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True, **settings)
     return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=True)
 

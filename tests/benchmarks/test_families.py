@@ -22,7 +22,7 @@ EXPECTED = dict.fromkeys(WHOLE.split(), ("loss", "norm", "rope", "mlp", "unpad",
 MIXTURES = ["qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_next"]
 EXPECTED |= dict.fromkeys(MIXTURES, ("loss", "norm", "unpad") + ("experts",) * (not BEFORE_5))
 EXPECTED |= {} if BEFORE_5 else {"qwen2_5_vl": EXPECTED["llama"]}
-EXPECTED |= dict.fromkeys(REMOTE, ("loss", "norm", "rope", "mlp"))
+EXPECTED |= dict.fromkeys(REMOTE, ("loss", "norm", "rope", "mlp")) | {"remote_modern": EXPECTED["llama"]}
 PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
 
 
@@ -39,7 +39,7 @@ def test_it_matches_and_these_parts_are_fused(family):
 
 @pytest.mark.parametrize("settings", [{"pretraining_tp": 2}, {"four_axis_tables": True}], ids=str)
 def test_remote_code_with_other_habits_stays_right(monkeypatch, settings):
-    monkeypatch.setitem(REMOTE, "other", settings)
+    monkeypatch.setitem(REMOTE, "other", ("older", settings))
     result = compare("other")
     assert result.get("wrong") is False and "norm" in result["parts"], result
 
