@@ -3,7 +3,7 @@
 Tensors are (tokens, heads, size). Each forward returns the output and then what its backward needs.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ def cudnn_forward(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float) ->
     return [_as_tokens(out).contiguous(), lse, seed, offset]
 
 
-def cudnn_backward(tensors: list[Tensor], saved: Any, length: int, scale: float) -> list[Tensor]:
+def cudnn_backward(tensors: list[Tensor], saved: Sequence[Tensor], length: int, scale: float) -> list[Tensor]:
     """`tensors` are the output's gradient, q, k, v and the output."""
     grads = aten._scaled_dot_product_cudnn_attention_backward.default(
         *_as_batch(length, *tensors), *saved, None, None, None, length, length, 0.0, True, scale=scale
@@ -58,7 +58,12 @@ def flash_forward(
 
 
 def flash_backward(
-    tensors: list[Tensor], saved: Any, cu_seqlens: Tensor, longest: int, scale: float, window: int | None
+    tensors: list[Tensor],
+    saved: Sequence[Tensor],
+    cu_seqlens: Tensor,
+    longest: int,
+    scale: float,
+    window: int | None,
 ) -> list[Tensor]:
     arguments = (*tensors, saved[0], cu_seqlens, cu_seqlens, longest, longest, 0.0, True, *saved[1:])
     return aten._flash_attention_backward.default(*arguments, scale=scale, **_flash_window(window))
@@ -77,7 +82,12 @@ def efficient_forward(
 
 
 def efficient_backward(
-    tensors: list[Tensor], saved: Any, cu_seqlens: Tensor, longest: int, scale: float, window: int | None
+    tensors: list[Tensor],
+    saved: Sequence[Tensor],
+    cu_seqlens: Tensor,
+    longest: int,
+    scale: float,
+    window: int | None,
 ) -> list[Tensor]:
     grad_out, q, k, v, out = (x[None] for x in tensors)
     grads = aten._efficient_attention_backward.default(

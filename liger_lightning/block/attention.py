@@ -1,7 +1,6 @@
 """The core of an attention branch: the heads' norms, RoPE, attention within segments, and its gate."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -11,7 +10,7 @@ from .context import LONG, BlockContext, keeps_attention
 from .gate import OutputGate
 from .norm import BlockNorm, NormSaved
 from .recompute import Recompute
-from .record import Record
+from .record import Operand, Record, plain
 
 GATE = OutputGate("sigmoid")
 
@@ -32,7 +31,7 @@ class AttentionSaved(Record):
         return (mixed if is_long else 0) if level.reruns_layer else qkv + mixed + normed
 
 
-class Attention(Core):
+class Attention(Core[AttentionSaved]):
     def __init__(self, heads: Heads, norms: list[BlockNorm], wide_norms: bool, sinks: Tensor | None) -> None:
         """`norms` are q's and k's, or none. `wide_norms` take all heads together."""
         self.heads, self.norms, self.wide_norms, self.sinks = heads, norms, wide_norms, sinks
@@ -48,7 +47,7 @@ class Attention(Core):
         return x.flatten(1) if self.wide_norms else x
 
     def forward(
-        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: Any
+        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: list[Tensor] | None
     ) -> tuple[Tensor, AttentionSaved]:
         assert context.segments is not None
         heads, norms = self.heads, None
@@ -56,33 +55,38 @@ class Attention(Core):
         if self.norms:
             normed_q, q_saved = self.norms[0].forward(context, self._rows(q))
             normed_k, k_saved = self.norms[1].forward(context, self._rows(k))
-            q, k, norms = normed_q.view_as(q), normed_k.view_as(k), [q_saved, k_saved]
+            q, k, norms = plain(normed_q).view_as(q), plain(normed_k).view_as(k), [q_saved, k_saved]
         if context.rope is not None:
-            q, k = context.steps.rotate(q, k, context.rope, False)
+            q, k = context.ops.rope.forward(q, k, context.rope)
             v = v.contiguous()  # As a view, it would keep the unrotated q and k alive.
-        mixed, lse = kept or heads.forward(q, k, v, self.sinks, context.segments, context.backend)
+        mixed, lse = (
+            (kept[0], kept[1:])
+            if kept
+            else heads.forward(q, k, v, self.sinks, context.segments, context.backend)
+        )
         unclipped = None if heads.clip is None else parts
         gate = gates[0] if gates else None
         y = mixed.flatten(1) if gate is None else GATE.forward(context, mixed, gate)
         return y, AttentionSaved([q, k, v], mixed, list(lse), len(parts), unclipped, norms, gate)
 
-    def costly(self, context: BlockContext, saved: AttentionSaved) -> Any:
+    def costly(self, context: BlockContext, saved: AttentionSaved) -> list[Tensor] | None:
         assert context.segments is not None
         # A window makes attention as cheap as it is on short rows.
         lengths = context.segments.lengths if (self.heads.window or LONG) >= LONG else (1,)
-        return [saved.mixed, saved.lse] if keeps_attention(lengths) else None
+        return [saved.mixed, *saved.lse] if keeps_attention(lengths) else None
 
     def backward(
         self, context: BlockContext, dy: Tensor, saved: AttentionSaved, wants_output: bool
-    ) -> tuple[list[Tensor], Any, list[Tensor]]:
+    ) -> tuple[list[Operand], Tensor | None, list[Tensor]]:
         assert context.segments is not None
         heads, mixed, (q, k, v) = self.heads, saved.mixed, saved.qkv
-        y, dgates = mixed.flatten(1), []
+        y: Tensor | None = mixed.flatten(1)
+        dgates = []
         if saved.gate is not None:
             dy, dgate, y, _ = GATE.backward(context, dy, mixed, saved.gate, wants_output)
             dgates = [dgate]
         dq, dk, dv, dsinks = heads.backward(
-            dy.view_as(mixed), q, k, v, self.sinks, mixed, tuple(saved.lse), context.segments, context.backend
+            dy.view_as(mixed), q, k, v, self.sinks, mixed, saved.lse, context.segments
         )
         grads = [dsinks] if self.trains_sinks and dsinks is not None else []
         saved.qkv = []
@@ -90,7 +94,7 @@ class Attention(Core):
         dparts = self._qkv_grads(context, dq, dk, dv, dgates, saved, grads)
         if saved.unclipped is not None and heads.clip is not None:
             dparts = [grad * (x.abs() <= heads.clip) for grad, x in zip(dparts, saved.unclipped, strict=True)]
-        return dparts, y, grads
+        return [*dparts], y, grads
 
     def _qkv_grads(
         self,
@@ -108,14 +112,14 @@ class Attention(Core):
             counts = [x.shape[1] for x in (dq, dk, dv)]
             joined = dq.new_empty((len(dq), sum(counts), heads.size))
             q_part, k_part, v_part = joined.split_with_sizes(counts, 1)
-            context.steps.rotate(dq, dk, rope, True, (q_part, k_part))
+            context.ops.rope.backward(dq, dk, rope, (q_part, k_part))
             v_part.copy_(dv)
             return [joined.flatten(1)]
         if rope is not None:
-            dq, dk = context.steps.rotate(dq, dk, rope, True)
+            dq, dk = context.ops.rope.backward(dq, dk, rope)
         if saved.norms is not None:
-            q_result, q_grads = self.norms[0].backward(context, self._rows(dq), saved.norms[0])
-            k_result, k_grads = self.norms[1].backward(context, self._rows(dk), saved.norms[1])
-            dq, dk = q_result.dx.view_as(dq), k_result.dx.view_as(dk)
+            q_grad, _, _, q_grads = self.norms[0].backward(context, self._rows(dq), saved.norms[0])
+            k_grad, _, _, k_grads = self.norms[1].backward(context, self._rows(dk), saved.norms[1])
+            dq, dk = q_grad.view_as(dq), k_grad.view_as(dk)
             grads += q_grads + k_grads
         return heads.join((dq, dk, dv, *dgates), saved.projections)

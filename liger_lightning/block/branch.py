@@ -1,7 +1,7 @@
 """One branch of a layer: a norm, projections, what mixes or activates their outputs, a projection, a norm."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,11 +9,13 @@ from torch import Tensor
 from .context import BlockContext
 from .linear import Dense, Linear, Siblings
 from .norm import BlockNorm, NormSaved
-from .record import Record
+from .record import Operand, Record, plain
+
+_Saved = TypeVar("_Saved", bound=Record)
 
 
-class Core(Record):
-    """What lies between a branch's projections. A new mixer or feed-forward is a subclass."""
+class Core(Record, Generic[_Saved]):
+    """This is what lies between a branch's projections. A new mixer or feed-forward is a subclass."""
 
     # Whether the input projections may come as one matrix, with their outputs side by side.
     may_stack = True
@@ -24,37 +26,37 @@ class Core(Record):
         return []
 
     def forward(
-        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: Any
-    ) -> tuple[Any, Any]:
-        """The output projection's input, and a record of what `backward` needs.
+        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: list[Tensor] | None
+    ) -> tuple[Operand | None, _Saved]:
+        """Returns the output projection's input, and a record of what `backward` needs.
 
         `kept` is None, or what `costly` took from an earlier run on the same input.
         """
         raise NotImplementedError
 
-    def costly(self, context: BlockContext, saved: Any) -> Any:
-        """The part of its record that is worth keeping even under "full"."""
+    def costly(self, context: BlockContext, saved: _Saved) -> list[Tensor] | None:
+        """Returns the part of its record that is worth keeping even where the whole layer runs again."""
         return None
 
     def backward(
-        self, context: BlockContext, dy: Tensor, saved: Any, wants_output: bool
-    ) -> tuple[list[Tensor], Any, list[Tensor]]:
-        """The gradients of `parts`, the forward's output if it is wanted, and the gradients of `trained`."""
+        self, context: BlockContext, dy: Tensor, saved: _Saved, wants_output: bool
+    ) -> tuple[list[Operand], Operand | None, list[Tensor]]:
+        """Returns the gradients of `parts`, the output if it is wanted, and the gradients of `trained`."""
         raise NotImplementedError
 
 
 @dataclass
 class BranchSaved(Record):
-    """What is None is not needed, or is worked out again."""
+    """A branch saves this for its backward pass. What is None is not needed, or is worked out again."""
 
-    x: Tensor | None = None  # Where there is no norm to hold it.
+    x: Tensor | None = None  # This is the input, where there is no norm to hold it.
     norm: NormSaved | None = None
-    normed: Tensor | None = None
-    inputs: Any = None
-    core: Any = None
-    output: Any = None
+    normed: Operand | None = None
+    inputs: list[Tensor] | None = None
+    core: Record | None = None
+    output: list[Tensor] | None = None
     post: NormSaved | None = None
-    kept: Any = None
+    kept: list[Tensor] | None = None
 
     @property
     def stream(self) -> Tensor:
@@ -67,6 +69,10 @@ class Projections(Record):
     inputs: Siblings
     output: Siblings
 
+    def release(self) -> None:
+        self.inputs.release()
+        self.output.release()
+
 
 @dataclass
 class Branch:
@@ -74,11 +80,10 @@ class Branch:
 
     norm: BlockNorm | None
     inputs: list[Linear]
-    core: Core
+    core: Core[Any]
     output: Linear
     post: BlockNorm | None = None
     scale: float = 1.0
-    fp8 = False  # Whether its block may have FP8 projections.
 
     def trained(self) -> list[Tensor]:
         """In the order in which the backward pass reaches them."""
@@ -114,18 +119,22 @@ class Branch:
 
     def run_core(
         self, context: BlockContext, cast: Projections, saved: BranchSaved, wants_output: bool = True
-    ) -> Tensor:
+    ) -> Operand | None:
         assert saved.normed is not None
         parts, saved.inputs = cast.inputs.forward(context, saved.normed)
         y, saved.core = self.core.forward(context, parts, wants_output, saved.kept)
         saved.kept = None
         return y
 
-    def finish(self, context: BlockContext, cast: Projections, saved: BranchSaved, y: Tensor) -> Tensor:
-        """What the branch adds to the residual stream, from its core's output."""
-        (y,), saved.output = cast.output.forward(context, y)
+    def finish(
+        self, context: BlockContext, cast: Projections, saved: BranchSaved, inner: Operand | None
+    ) -> Tensor:
+        """Returns what the branch adds to the residual stream, from its core's output."""
+        assert inner is not None
+        (y,), saved.output = cast.output.forward(context, inner)
         if self.post is not None:
-            y, saved.post = self.post.forward(context, y)
+            normed, saved.post = self.post.forward(context, y)
+            y = plain(normed)
         return y if self.scale == 1 else y * self.scale
 
     def finish_onto(
@@ -133,21 +142,21 @@ class Branch:
         context: BlockContext,
         cast: Projections,
         saved: BranchSaved,
-        y: Tensor,
+        inner: Operand | None,
         stream: Tensor,
         out: Tensor,
     ) -> None:
-        """Fill `out` with `stream` plus the branch, inside the last product where that can be."""
+        """Fills `out` with `stream` plus the branch, inside the last product where that can be."""
         last = cast.output.parts[0] if type(cast.output) is Siblings else None
-        if type(last) is Dense and last.bias is None and self.post is None and stream.dtype == y.dtype:
-            torch.addmm(stream, y, last.weight.T, alpha=self.scale, out=out)
+        if type(last) is Dense and last.bias is None and self.post is None and stream.dtype == context.dtype:
+            torch.addmm(stream, plain(inner), last.weight.T, alpha=self.scale, out=out)
         else:
-            torch.add(stream, self.finish(context, cast, saved, y), out=out)
+            torch.add(stream, self.finish(context, cast, saved, inner), out=out)
 
     def to_the_inputs(
-        self, context: BlockContext, cast: Projections, saved: BranchSaved, dy: Tensor
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Back through the output projection and the core: the gradients of its parts, and of weights."""
+        self, context: BlockContext, cast: Projections, saved: BranchSaved, dy: Operand
+    ) -> tuple[list[Operand], list[Tensor]]:
+        """Runs back through the output projection and the core, for its parts' and weights' gradients."""
         dcore, carried = cast.output.input_grad(context, [dy])
         lacks_saved = saved.output is None and self.output.saves
         wants_output = lacks_saved or cast.output.reads_input
@@ -164,39 +173,33 @@ class Branch:
         context: BlockContext,
         cast: Projections,
         saved: BranchSaved,
-        dy: Any,
+        dy: Operand,
         skip: Tensor | None,
         wants_low: bool,
-    ) -> tuple[Tensor, Any, list[Tensor]]:
-        """The input's gradient plus `skip`; that in the work's dtype; and the gradients of `trained`.
+    ) -> tuple[Tensor, Operand | None, list[Tensor]]:
+        """Returns the input's gradient plus `skip`, that in the work's dtype, and `trained`'s gradients.
 
         `saved` is emptied on the way, so that what was worked out again is freed early.
         """
-        dy, grads = dy if self.scale == 1 else dy * self.scale, list[Tensor]()
+        dy, grads = dy if self.scale == 1 else plain(dy) * self.scale, list[Tensor]()
         if self.post is not None and saved.post is not None:
-            result, grads = self.post.backward(context, dy, saved.post)
-            dy, saved.post = result.dx, None
+            dy, _, _, grads = self.post.backward(context, plain(dy), saved.post)
+            saved.post = None
         dparts, more = self.to_the_inputs(context, cast, saved, dy)
         grads += more
         del dy
         dnormed, carried = cast.inputs.input_grad(context, dparts)
         wants_normed = saved.normed is None and cast.inputs.reads_input
-        if self.norm is None or saved.norm is None:
-            dx = dnormed.to(saved.stream.dtype) if skip is None else skip + dnormed
-            low = dx.to(context.dtype) if wants_low else None
-            normed, norm_grads = (
-                saved.stream.to(context.dtype) if wants_normed else saved.normed,
-                list[Tensor](),
-            )
-        else:
-            result, norm_grads = self.norm.backward(
+        if self.norm is not None and saved.norm is not None:
+            dx, low, normed, norm_grads = self.norm.backward(
                 context, dnormed, saved.norm, skip, wants_low, wants_normed
             )
-            dx, low, normed = result.dx, result.dx_low, result.y if wants_normed else saved.normed
+        else:
+            dx = dnormed.to(saved.stream.dtype) if skip is None else skip + dnormed
+            low = dx.to(context.dtype) if wants_low else None
+            normed, norm_grads = saved.stream.to(context.dtype) if wants_normed else None, []
+        normed = normed if wants_normed else saved.normed
         saved.x = saved.norm = saved.normed = None
         del dnormed
-        return (
-            dx,
-            low,
-            grads + cast.inputs.parameter_grads(context, normed, dparts, saved.inputs, carried) + norm_grads,
-        )
+        grads += cast.inputs.parameter_grads(context, normed, dparts, saved.inputs, carried)
+        return dx, low, grads + norm_grads

@@ -1,20 +1,18 @@
 """The core of a gated delta rule branch: the short convolution, the rule and the gated norm."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from .. import kernels
-from ..ops import _convolution, _delta_rule
+from ..ops import _delta_rule
 from ..ops._delta_mixer import DeltaMixer, DeltaSegments
 from .branch import Core
 from .context import BlockContext
 from .gate import OutputGate
 from .recompute import Recompute
-from .record import Record
-from .steps import KernelSteps, pull_back
+from .record import Operand, Record
 
 
 @dataclass
@@ -35,73 +33,61 @@ class DeltaRuleSaved(Record):
         return 2 * convolved + 6 * mixed + 2 * mixed * key_size // _delta_rule.CHUNK
 
 
-class DeltaRule(Core):
+class DeltaRule(Core[DeltaRuleSaved]):
     may_stack = False  # A stacked gradient would have to be copied together.
 
     def __init__(
         self, mixer: DeltaMixer, weights: list[Any], gate: OutputGate, rows: DeltaSegments | None
     ) -> None:
-        """`weights` are the convolution's weight and bias, `a_log` and `dt_bias`."""
+        """`weights` are the convolution's weight and its bias or None, `a_log` and `dt_bias`."""
         self.mixer, self.weights, self.gate, self.rows = mixer, weights, gate, rows
         self.wants = tuple(x is not None and x.requires_grad for x in weights)
 
-    def _wanted(self, values: list[Any]) -> list[Tensor]:
-        return [x for x, wanted in zip(values, self.wants, strict=True) if wanted]
+    def _wanted(self, values: Sequence[Tensor | None]) -> list[Tensor]:
+        return [x for x, wanted in zip(values, self.wants, strict=True) if wanted and x is not None]
 
     def trained(self) -> list[Tensor]:
         return self.gate.trained() + self._wanted(self.weights)
 
     def _convolve(self, context: BlockContext, rows: DeltaSegments, qkv: Tensor) -> Tensor:
-        run = kernels.convolution.forward if context.steps is KernelSteps else _convolution.definition
-        return run(qkv, self.weights[0], self.weights[1], rows.cu_seqlens, self.mixer.activation)
-
-    def _convolve_backward(
-        self, context: BlockContext, rows: DeltaSegments, dy: Tensor, qkv: Tensor
-    ) -> list[Any]:
-        inputs, kind = (dy, qkv, *self.weights[:2]), self.mixer.activation
-        if context.steps is KernelSteps:
-            return kernels.convolution.backward(*inputs, rows.cu_seqlens, kind, any(self.wants[:2]))
-        definition = partial(_convolution.definition, cu_seqlens=rows.cu_seqlens, kind=kind)
-        return pull_back(definition, *inputs)[1:]
-
-    def _rule(self, rows: DeltaSegments, convolved: Tensor, a: Tensor, b: Tensor) -> Any:
-        return _delta_rule.launches(self.mixer.heads, rows.cu_seqlens, convolved, a, b, *self.weights[2:])
+        weight, bias = self.weights[:2]
+        return context.ops.convolution.forward(qkv, weight, bias, rows.cu_seqlens, self.mixer.activation)
 
     def forward(
-        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: Any
-    ) -> tuple[Any, DeltaRuleSaved]:
+        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: list[Tensor] | None
+    ) -> tuple[Tensor | None, DeltaRuleSaved]:
         mixer, rows = self.mixer, self.rows
         assert rows is not None
         inputs, gate = mixer.split(parts)
         qkv, a, b = map(rows.spread, inputs)
         convolved = self._convolve(context, rows, qkv)
-        if _delta_rule.has_kernel(mixer.heads, gate, context.backend):
-            mixed = self._rule(rows, convolved, a, b).forward()
-        elif context.segments is not None and context.segments.replayed:
+        rule = _delta_rule.backend_for(mixer.heads, gate, context.backend)
+        if not rule.is_fused and context.segments is not None and context.segments.replayed:
             raise RuntimeError("this delta rule has no kernel that reads its boundaries on the device")
-        else:
-            mixed = _delta_rule.chunked(mixer.heads, rows.cu_seqlens, convolved, a, b, *self.weights[2:])
-        mixed = rows.gathered(mixed)
+        mixed = rows.gathered(
+            rule.forward(mixer.heads, rows.cu_seqlens, (convolved, a, b, *self.weights[2:]))
+        )
         y = self.gate.forward(context, mixed, gate) if wants_output else None
-        # Under "full", this is the backward pass's own run.
+        # Where the whole layer runs again, only the backward pass's own run keeps this record.
         keeps = context.recompute.keeps_activations or context.recompute.reruns_layer
         return y, DeltaRuleSaved(inputs, gate, convolved if keeps else None, mixed)
 
     def backward(
         self, context: BlockContext, dy: Tensor, saved: DeltaRuleSaved, wants_output: bool
-    ) -> tuple[list[Tensor], Any, list[Tensor]]:
-        mixer, rows = self.mixer, self.rows
+    ) -> tuple[list[Operand], Tensor | None, list[Tensor]]:
+        mixer, rows, (weight, bias, *decays) = self.mixer, self.rows, self.weights
         assert rows is not None
         dmixed, dgate, y, gate_grads = self.gate.backward(context, dy, saved.mixed, saved.gate, wants_output)
         (qkv, a, b), dmixed = map(rows.spread, saved.inputs), rows.spread(dmixed)
         convolved, saved.convolved = saved.convolved, None
         convolved = self._convolve(context, rows, qkv) if convolved is None else convolved
-        if _delta_rule.has_kernel(mixer.heads, dy, context.backend):
-            dconvolved, da, db, *decay_grads = self._rule(rows, convolved, a, b).backward(dmixed)
-        else:
-            rule = partial(_delta_rule.chunked, mixer.heads, rows.cu_seqlens)
-            _, dconvolved, da, db, *decay_grads = pull_back(rule, dmixed, convolved, a, b, *self.weights[2:])
+        rule = _delta_rule.backend_for(mixer.heads, dy, context.backend)
+        dconvolved, da, db, *decay_grads = rule.backward(
+            dmixed, mixer.heads, rows.cu_seqlens, (convolved, a, b, *decays)
+        )
         del convolved, dmixed
-        dqkv, *convolution_grads = self._convolve_backward(context, rows, dconvolved, qkv)
+        dqkv, dweight, dbias = context.ops.convolution.backward(
+            dconvolved, qkv, weight, bias, rows.cu_seqlens, mixer.activation, any(self.wants[:2])
+        )
         dparts = mixer.join([rows.gathered(x) for x in (dqkv, da, db)], dgate)
-        return dparts, y, gate_grads + self._wanted(convolution_grads + decay_grads)
+        return [*dparts], y, gate_grads + self._wanted([dweight, dbias, *decay_grads])

@@ -1,6 +1,6 @@
 """Dropout before LoRA's A matrices: a key from torch's generator, and masks that any pass can draw again."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -9,7 +9,6 @@ from .. import kernels
 from ..ops._backend import triton_multiplies
 from ..ops._precision import product
 from .context import TILE_ROWS, BlockContext
-from .steps import KernelSteps
 
 # A probability is rounded to a whole number of these.
 CHANCES = 2**16
@@ -29,10 +28,20 @@ def halves(key: int) -> tuple[int, int]:
     return key % 2**31, key >> 31
 
 
+class Masked(Protocol):
+    """These are the three products of adapters' A matrices with an input that dropout has masked."""
+
+    def product(self, x: Tensor, scale: float) -> Tensor: ...
+    def input_grad(self, dinner: Tensor) -> Tensor: ...
+    def weight_grad(self, x: Tensor, dinner: Tensor, dtype: torch.dtype) -> Tensor: ...
+
+
 class TorchMasked:
     """The kernels' three products in PyTorch. Each tile of rows has a generator of its own."""
 
-    def __init__(self, a: Tensor, adapters: int, dropped: int, where: tuple[int, int, int, int]) -> None:
+    def __init__(
+        self, a: Tensor, adapters: int, dropped: int, where: tuple[int, int | Tensor, int | None, int]
+    ) -> None:
         self.matrices, self.dropped, self.where = a.chunk(adapters), dropped, where
 
     def _dropped(self, x: Tensor, adapter: int) -> Tensor:
@@ -56,8 +65,8 @@ class TorchMasked:
         return torch.cat([product(grad.T, self._dropped(x, n), dtype) for n, grad in grads])
 
 
-def masked(context: BlockContext, a: Tensor, adapters: int, dropped: int, stream: int) -> Any:
-    on_kernels = context.steps is KernelSteps and triton_multiplies(a.device)
-    keys = (context.key, None) if isinstance(context.key, Tensor) else halves(context.key)
-    kind: Any = kernels.dropout.Masked if on_kernels else TorchMasked
-    return kind(a, adapters, dropped, (context.first_row, *keys, stream))
+def masked(context: BlockContext, a: Tensor, adapters: int, dropped: int, stream: int) -> Masked:
+    on_kernels = context.ops.uses_triton and triton_multiplies(a.device)
+    key, more_key = (context.key, None) if isinstance(context.key, Tensor) else halves(context.key)
+    kind = kernels.dropout.Masked if on_kernels else TorchMasked
+    return kind(a, adapters, dropped, (context.first_row, key, more_key, stream))

@@ -1,17 +1,15 @@
 """A frozen linear layer on bitsandbytes' NF4 or FP4 weights. Each product unpacks them, and keeps nothing."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from .. import kernels
+from .._compat.four_bit import QuantState
 from .context import BlockContext
 from .linear import Dense, Linear, grad_dtype
-from .steps import KernelSteps
 
 
-def definition(packed: Tensor, state: Any, dtype: torch.dtype) -> Tensor:
+def definition(packed: Tensor, state: QuantState, dtype: torch.dtype) -> Tensor:
     scales, count, inner = state.absmax, state.shape[0] * state.shape[1], state.state2
     if inner is not None:
         outer = inner.absmax.repeat_interleave(inner.blocksize)[: len(scales)]
@@ -23,7 +21,7 @@ def definition(packed: Tensor, state: Any, dtype: torch.dtype) -> Tensor:
 
 class FourBit(Linear):
     def __init__(
-        self, packed: Tensor, state: Any, bias: Tensor | None, computes_in: torch.dtype | None
+        self, packed: Tensor, state: QuantState, bias: Tensor | None, computes_in: torch.dtype | None
     ) -> None:
         self.packed, self.state, self.bias, self.computes_in = packed, state, bias, computes_in
         self.wants, self.on_kernels = grad_dtype(bias), False
@@ -37,7 +35,7 @@ class FourBit(Linear):
     def cast(self, context: BlockContext) -> "FourBit":
         bias = None if self.bias is None else self.bias.to(context.dtype)
         cast = FourBit(self.packed, self.state, bias, None)
-        cast.wants, cast.on_kernels = self.wants, context.steps is KernelSteps
+        cast.wants, cast.on_kernels = self.wants, context.ops.uses_triton
         return cast
 
     def _dense(self, dtype: torch.dtype) -> Dense:
@@ -50,5 +48,5 @@ class FourBit(Linear):
     def input_grad(self, dy: Tensor, onto: Tensor | None = None) -> Tensor:
         return self._dense(dy.dtype).input_grad(dy, onto)
 
-    def parameter_grads(self, x: Any, dy: Tensor) -> list[Tensor]:
+    def parameter_grads(self, x: Tensor | None, dy: Tensor) -> list[Tensor]:
         return [] if self.wants is None else [dy.sum(0, dtype=self.wants)]

@@ -8,7 +8,6 @@ own code adds it. The residual stream keeps its dtype.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,17 +15,13 @@ from torch import Tensor
 from .._compat.tensors import reshaped_apart
 from ..ops._attention import Segments
 from ..ops._autograd import Context, FusedFunction, Gradients
-from ..ops._backend import use_triton
-from ..ops._precision import matmul_dtype, without_autocast
+from ..ops._precision import matmul_dtype, product_buffer, without_autocast
 from ..ops._rope import RopeTables
 from . import lora_mlp, tiles
 from .branch import Branch, BranchSaved, Projections
-from .context import BlockContext
-from .fp8.fused import join
-from .fp8.linear import release
+from .context import BlockContext, backends_for
 from .recompute import Recompute
-from .record import flatten, unflatten
-from .steps import KernelSteps, TorchSteps
+from .record import Operand, flatten, unflatten
 
 
 @dataclass
@@ -39,7 +34,7 @@ class _Pass:
         return [branch.cast(self.context, 16 * number) for number, branch in enumerate(self.branches)]
 
     def up_to_the_last_core(
-        self, casts: list[Projections], x: Tensor, kept: Any = None
+        self, casts: list[Projections], x: Tensor, kept: list[Tensor] | None = None
     ) -> tuple[list[BranchSaved], Tensor]:
         """What each branch has saved so far, and the residual stream that the last one adds to."""
         context, first = self.context, self.branches[0]
@@ -62,7 +57,7 @@ class _Pass:
         context, last = self.context, self.branches[-1]
         saved, stream = self.up_to_the_last_core(casts, x.flatten(0, -2))
         if self.is_tiled(stream):
-            y = x.new_empty(x.shape)
+            y = product_buffer(x, x.shape)
             tiles.forward(context, last, casts[1], saved[1], stream, y.flatten(0, -2))
             return y, saved
         inner = last.run_core(context, casts[-1], saved[-1])
@@ -70,7 +65,7 @@ class _Pass:
             y = last.finish(context, casts[0], saved[0], inner)
             # Not a view, so that the layer's own code may change it in place.
             return reshaped_apart(y, (*x.shape[:-1], y.shape[-1])), saved
-        y = x.new_empty(x.shape)
+        y = product_buffer(x, x.shape)
         last.finish_onto(context, casts[1], saved[1], inner, stream, y.flatten(0, -2))
         return y, saved
 
@@ -111,32 +106,21 @@ class _Pass:
         if len(saved) == 1:
             dx, _, grads = self.branches[0].backward(context, casts[0], saved[0], low, None, False)
             return [dx, *grads]
+        first, second = self.branches
+        if second.norm is not None and first.post is None and first.scale == 1:
+            second.norm.passes_gradient_to(first.output)
+        dh_low: Operand | None
         if self.is_tiled(dy):
             saved[0].normed = None  # The norm's backward pass makes it again.
-            dh, grads = tiles.backward(context, self.branches[1], casts[1], saved.pop(), low, dy)
+            dh, grads = tiles.backward(context, second, casts[1], saved.pop(), low, dy)
             dh_low = dh.to(context.dtype)
         else:
-            dh, dh_low, grads = self.branches[1].backward(
-                context, casts[1], saved[1], low, dy, not self.parallel
-            )
-        low = low if self.parallel else dh_low
-        dx, _, more = self.branches[0].backward(context, casts[0], saved[0], low, dh, False)
+            dh, dh_low, grads = second.backward(context, casts[1], saved[1], low, dy, not self.parallel)
+        dh_low = low if self.parallel else dh_low
+        assert dh_low is not None
+        del low
+        dx, _, more = first.backward(context, casts[0], saved[0], dh_low, dh, False)
         return [dx, *grads, *more]
-
-
-class _Fp8Pass(_Pass):
-    """Cast weights serve all the tiles of a pass, and do not wait for the next one."""
-
-    def forward(self, casts: list[Projections], x: Tensor) -> tuple[Tensor, list[BranchSaved]]:
-        result = super().forward(casts, x)
-        release(self.branches)
-        return result
-
-    def backward(self, casts: list[Projections], saved: list[BranchSaved], dy: Tensor) -> list[Tensor]:
-        join(self.branches)
-        grads = super().backward(casts, saved, dy)
-        release(self.branches)
-        return grads
 
 
 class _Block(FusedFunction):
@@ -144,7 +128,10 @@ class _Block(FusedFunction):
     def forward(ctx: Context, run: _Pass, x: Tensor, *trained: Tensor) -> Tensor:
         casts = run.cast()
         y, saved = run.forward(casts, x)
-        copies = any(part.is_a_copy for cast in casts for part in (*cast.inputs.parts, *cast.output.parts))
+        copies = False
+        for cast in casts:
+            cast.release()
+            copies = copies or cast.inputs.holds_copies() or cast.output.holds_copies()
         # The other levels cast the weights again, to save their memory. Adapters' casts are tiny.
         keeps_casts, ctx.casts = (
             copies and not run.context.recompute.saves_memory,
@@ -162,6 +149,8 @@ class _Block(FusedFunction):
         with without_autocast(dy):
             casts, ctx.casts = casts or ctx.casts or ctx.run.cast(), None
             dx, *grads = ctx.run.backward(casts, saved, dy.flatten(0, -2))
+        for cast in casts:
+            cast.release()
         return None, dx.view(*ctx.shape), *grads
 
 
@@ -173,14 +162,13 @@ def block(
     rope: RopeTables | None,
     recompute: Recompute,
     backend: str,
-    draw_key: Callable[[torch.device], Any],
+    draw_key: Callable[[torch.device], int | Tensor],
 ) -> Tensor:
     """The output for x, (..., tokens, width)."""
-    steps = KernelSteps if use_triton(backend, x) else TorchSteps
     key = draw_key(x.device) if any(branch.draws for branch in branches) else 0
-    context = BlockContext(segments, rope, matmul_dtype(x), backend, steps, recompute, key)
+    context = BlockContext(segments, rope, matmul_dtype(x), backend, backends_for(x, backend), recompute, key)
     branches = [lora_mlp.where_it_suits(branch, context) for branch in branches]
     trained = [tensor for branch in reversed(branches) for tensor in branch.trained()]
-    run = (_Fp8Pass if branches[0].fp8 else _Pass)(context, branches, parallel)
+    run = _Pass(context, branches, parallel)
     with without_autocast(x):
         return _Block.apply(run, x, *trained)

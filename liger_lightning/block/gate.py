@@ -1,15 +1,9 @@
 """A gate on a mixer's output inside the block, with its norm if it has one."""
 
-from functools import partial
-from typing import Any
-
 from torch import Tensor
 
-from .. import kernels
-from ..ops._gated_norm import definition
 from .context import BlockContext
 from .record import Record
-from .steps import KernelSteps, pull_back
 
 
 class OutputGate(Record):
@@ -23,18 +17,13 @@ class OutputGate(Record):
         return [self.weight] if self.weight is not None and self.is_trained else []
 
     def forward(self, context: BlockContext, x: Tensor, gate: Tensor) -> Tensor:
-        run = kernels.gated_norm.forward if context.steps is KernelSteps else definition
-        return run(x, gate, self.weight, self.eps, self.kind).flatten(1)
+        return context.ops.gated_norm.forward(x, gate, self.weight, self.eps, self.kind).flatten(1)
 
     def backward(
         self, context: BlockContext, dy: Tensor, x: Tensor, gate: Tensor, wants_y: bool
-    ) -> tuple[Tensor, Tensor, Any, list[Tensor]]:
-        """The gradients of x and of the gate, the output if it is wanted, and the gradients of `trained`."""
-        inputs = (dy.view_as(x), x, gate, self.weight)
-        if context.steps is KernelSteps:
-            dx, dgate, dweight, y = kernels.gated_norm.backward(
-                *inputs, self.eps, self.kind, self.is_trained, wants_y
-            )
-        else:
-            y, dx, dgate, dweight = pull_back(partial(definition, eps=self.eps, kind=self.kind), *inputs)
-        return dx, dgate, y.flatten(1) if wants_y else None, [dweight] * self.is_trained
+    ) -> tuple[Tensor, Tensor, Tensor | None, list[Tensor]]:
+        """Returns the gradients of x and of the gate, the output if it is wanted, and those of `trained`."""
+        dx, dgate, dweight, y = context.ops.gated_norm.backward(
+            dy.view_as(x), x, gate, self.weight, self.eps, self.kind, self.is_trained, wants_y
+        )
+        return dx, dgate, None if y is None else y.flatten(1), [] if dweight is None else [dweight]

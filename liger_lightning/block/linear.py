@@ -1,5 +1,6 @@
 """Linear layers as explicit forward and backward steps. A new kind is a subclass of `Linear`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,10 @@ from torch import Tensor
 
 from ..ops._precision import product
 from .context import BlockContext
-from .record import Record
+from .record import Operand, Record, plain
+
+# These are the dtypes of a weight's and a bias's gradients, or of an adapter's two. None wants no gradient.
+GradDtypes = tuple[torch.dtype | None, torch.dtype | None]
 
 
 def grad_dtype(tensor: Tensor | None) -> torch.dtype | None:
@@ -46,19 +50,21 @@ class Linear(Record):
         """The input's gradient, added into `onto` if that is given."""
         raise NotImplementedError
 
-    def parameter_grads(self, x: Any, dy: Tensor) -> list[Tensor]:
+    def parameter_grads(self, x: Tensor | None, dy: Tensor) -> list[Tensor]:
         return []
 
     @classmethod
-    def together(cls, parts: list[Any], context: BlockContext, may_stack: bool, stream: int) -> "Siblings":
+    def together(
+        cls, parts: Sequence["Linear"], context: BlockContext, may_stack: bool, stream: int
+    ) -> "Siblings":
         """The cast form of layers that share an input. Their masks may use the streams from `stream` on."""
         return Siblings([part.cast(context) for part in parts])
 
 
 class Siblings(Record):
-    """Cast linear layers that share an input.
+    """These are cast linear layers that share an input.
 
-    A subclass may save something from `forward`, and carry more from `input_grad`, for `parameter_grads`.
+    A subclass may save tensors from `forward`, and carry anything from `input_grad`, for `parameter_grads`.
     """
 
     def __init__(self, parts: list[Linear]) -> None:
@@ -68,30 +74,52 @@ class Siblings(Record):
     def reads_input(self) -> bool:
         return any(part.reads_input for part in self.parts)
 
-    def forward(self, context: BlockContext, x: Tensor) -> tuple[list[Tensor], Any]:
+    def holds_copies(self) -> bool:
+        """Returns whether casting has copied weights."""
+        return any(part.is_a_copy for part in self.parts)
+
+    def release(self) -> None:
+        """Frees what was made for one pass, and has served all of that pass's tiles."""
+
+    def forward(self, context: BlockContext, x: Operand) -> tuple[list[Tensor], list[Tensor] | None]:
+        assert isinstance(x, Tensor)
         return [part.forward(x) for part in self.parts], None
 
-    def saved_for(self, context: BlockContext, x: Tensor) -> Any:
-        """What `forward` saves, without the outputs."""
+    def add_output(self, context: BlockContext, x: Tensor, onto: Tensor) -> Tensor:
+        """Adds the output of a lone, frozen layer into `onto`."""
+        return self.parts[0].forward(x, onto)
+
+    def saved_for(self, context: BlockContext, x: Operand | None) -> list[Tensor] | None:
+        """Returns what `forward` saves, without making the outputs."""
         return None
 
-    def input_grad(self, context: BlockContext, dys: list[Tensor]) -> tuple[Tensor, Any]:
-        dx: Any = None
+    def input_grad(
+        self, context: BlockContext, dys: Sequence[Operand], onto: Tensor | None = None
+    ) -> tuple[Tensor, object]:
+        """Returns the input's gradient, added into `onto` if that is given, and what is carried."""
         for part, dy in zip(self.parts, dys, strict=True):
-            dx = part.input_grad(dy, dx)
-        return dx, None
+            assert isinstance(dy, Tensor)
+            onto = part.input_grad(dy, onto)
+        assert onto is not None
+        return onto, None
 
     def parameter_grads(
-        self, context: BlockContext, x: Any, dys: list[Any], saved: Any, carried: Any
+        self,
+        context: BlockContext,
+        x: Operand | None,
+        dys: list[Operand],
+        saved: list[Tensor] | None,
+        carried: Any,
     ) -> list[Tensor]:
         """Empties `dys`, so that each is freed once it has been used."""
-        return [grad for part in self.parts for grad in part.parameter_grads(x, dys.pop(0))]
+        assert x is None or isinstance(x, Tensor)
+        return [grad for part in self.parts for grad in part.parameter_grads(x, plain(dys.pop(0)))]
 
 
 class Dense(Linear):
     """`x @ weight.T + bias`."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, wants: tuple[Any, Any] | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, wants: GradDtypes | None = None) -> None:
         self.weight, self.bias = weight, bias
         self.wants = wants or (weight.dtype if weight.requires_grad else None, grad_dtype(bias))
         self.reads_input, self.is_a_copy = self.wants[0] is not None, wants is not None
@@ -117,24 +145,28 @@ class Dense(Linear):
     def input_grad(self, dy: Tensor, onto: Tensor | None = None) -> Tensor:
         return torch.mm(dy, self.weight) if onto is None else onto.addmm_(dy, self.weight)
 
-    def parameter_grads(self, x: Any, dy: Tensor) -> list[Tensor]:
+    def parameter_grads(self, x: Tensor | None, dy: Tensor) -> list[Tensor]:
         weight, bias = self.wants
-        grads = [] if weight is None else [product(dy.t(), x, weight)]
+        grads = [] if weight is None else [product(dy.t(), plain(x), weight)]
         return grads if bias is None else [*grads, dy.sum(0, dtype=bias)]
 
     @classmethod
-    def together(cls, parts: list[Any], context: BlockContext, may_stack: bool, stream: int) -> Siblings:
+    def together(
+        cls, parts: Sequence[Linear], context: BlockContext, may_stack: bool, stream: int
+    ) -> Siblings:
         # One wide product beats several narrow ones, but only by about the cost of copying the weights.
         # So weights are stacked where they have to be cast anyway.
         first = parts[0]
-        if (
-            may_stack
-            and len(parts) > 1
-            and first.weight.dtype != context.dtype
-            and all(type(part) is Dense and part.wants == first.wants for part in parts)
-            and all((part.bias is None) == (first.bias is None) for part in parts)
-        ):
-            return Siblings([_Stacked(parts, context.dtype)])
+        if may_stack and len(parts) > 1 and isinstance(first, Dense) and first.weight.dtype != context.dtype:
+            alike = [
+                part
+                for part in parts
+                if type(part) is Dense
+                and part.wants == first.wants
+                and (part.bias is None) == (first.bias is None)
+            ]
+            if len(alike) == len(parts):
+                return Siblings([_Stacked(alike, context.dtype)])
         return Siblings([part.cast(context) for part in parts])
 
 
@@ -150,6 +182,6 @@ class _Stacked(Dense):
         biases = [part.bias for part in parts if part.bias is not None]
         super().__init__(weight, torch.cat(biases).to(dtype) if biases else None, first.wants)
 
-    def parameter_grads(self, x: Any, dy: Tensor) -> list[Tensor]:
+    def parameter_grads(self, x: Tensor | None, dy: Tensor) -> list[Tensor]:
         wide = [grad.split_with_sizes(self.sizes) for grad in super().parameter_grads(x, dy)]
         return [grad for own in zip(*wide, strict=True) for grad in own]

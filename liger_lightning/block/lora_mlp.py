@@ -1,9 +1,11 @@
-"""A gated MLP with LoRA on all three projections, whose activation kernels do the adapters' wide products.
+"""This is a gated MLP with LoRA throughout, whose activation kernels also do the adapters' wide products.
 
 Gate and up are saved without their adapters' terms, which both passes add. The activation is never saved.
+The frozen layers beneath the adapters may be of any kind.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,20 +15,24 @@ from ..ops._backend import triton_multiplies
 from ..ops._precision import product
 from .branch import Branch, BranchSaved, Projections
 from .context import BlockContext
-from .linear import Siblings
-from .lora import Adapted, Lora, bundled
+from .linear import Linear, Siblings
+from .lora import Lora, base_of, bundled
 from .mlp import Mlp, MlpSaved
-from .steps import KernelSteps
+from .record import Encoded, Operand, plain
 
 # Beyond this, the adapters' gradients do not fit a program's registers.
 MOST_RANK = 64
 
 
 def suits(branch: Branch, context: BlockContext) -> bool:
-    parts: list[Any] = [*branch.inputs, branch.output]
-    if context.steps is not KernelSteps or branch.fp8 or type(branch.core) is not Mlp or len(parts) != 3:
+    if not (context.ops.uses_triton and isinstance(branch.core, Mlp) and len(branch.inputs) == 2):
         return False
-    if any(type(part) is not Lora or part.dropped or part.base.trained() for part in parts):
+    parts = [
+        part
+        for part in (*branch.inputs, branch.output)
+        if isinstance(part, Lora) and not part.dropped and not part.base.trained()
+    ]
+    if len(parts) != 3:
         return False
     gate, up, _ = parts
     rank, dtype = gate.a.shape[0], gate.a.dtype
@@ -44,63 +50,101 @@ def where_it_suits(branch: Branch, context: BlockContext) -> Branch:
     return LoraMlp(branch.norm, branch.inputs, branch.core, branch.output, branch.post, branch.scale)
 
 
-class _GateAndUp(Adapted):
-    """Its `dys` are followed by what the kernel has made of them: `dinner`, or None, and B's gradients."""
+class _AdaptersApart(Siblings):
+    """These siblings hold their frozen layers and their one bundle of adapters apart."""
 
-    def forward(self, context: BlockContext, x: Tensor) -> tuple[list[Tensor], Any]:
-        return Siblings.forward(self, context, x)[0], self.saved_for(context, x)
+    reads_input = True
 
-    def input_grad(self, context: BlockContext, dys: list[Tensor]) -> tuple[Tensor, Any]:
-        (bundle,), (dgate, dup, dinner, *_) = self.bundles, dys
-        dx, dinner = (
-            bundle.input_grad(context, dys) if dinner is None else (torch.mm(dinner, bundle.a), dinner)
-        )
-        return self.parts[1].input_grad(dup, self.parts[0].input_grad(dgate, dx)), dinner
+    def __init__(self, parts: Sequence[Linear], context: BlockContext, stream: int) -> None:
+        bases = [base_of(part) for part in parts]
+        self.frozen = bases[0].together(bases, context, False, stream)
+        (self.bundle,) = bundled(parts, context, stream)
+
+    def holds_copies(self) -> bool:
+        return self.frozen.holds_copies()
+
+    def release(self) -> None:
+        self.frozen.release()
+
+
+class _GateAndUp(_AdaptersApart):
+    """Its `dys` are followed by what the kernel has made of them: the inner values' gradient, and B's."""
+
+    def forward(self, context: BlockContext, x: Operand) -> tuple[list[Tensor], list[Tensor]]:
+        return self.frozen.forward(context, x)[0], [self.bundle.inner(context, plain(x))]
+
+    def input_grad(
+        self, context: BlockContext, dys: Sequence[Operand], onto: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        dinner = plain(dys[2])
+        return self.frozen.input_grad(context, dys[:2], torch.mm(dinner, self.bundle.a))[0], dinner
 
     def parameter_grads(
-        self, context: BlockContext, x: Any, dys: list[Any], saved: Any, carried: Any
+        self,
+        context: BlockContext,
+        x: Operand | None,
+        dys: list[Operand],
+        saved: list[Tensor] | None,
+        carried: Tensor,
     ) -> list[Tensor]:
-        db_gate, db_up = dys[3:]
+        db_gate, db_up = map(plain, dys[3:])
         dys.clear()
-        da_gate, da_up = product(carried.t(), x, db_gate.dtype).chunk(2)
+        da_gate, da_up = product(carried.t(), plain(x), db_gate.dtype).chunk(2)
         return [da_gate, db_gate, da_up, db_up]
 
 
-class _Down(Adapted):
-    """Its input comes with its inner values."""
+@dataclass
+class _Activated(Encoded):
+    """This is the activation, with the down adapter's inner values, which the same kernel made."""
 
-    def forward(self, context: BlockContext, x: Any) -> tuple[list[Tensor], Any]:
-        y, inner = x
-        return [self.parts[0].forward(y, torch.mm(inner, self.bundles[0].bs[0].t()))], inner
+    y: Tensor
+    inner: Tensor
+
+
+class _Down(_AdaptersApart):
+    def forward(self, context: BlockContext, x: Operand) -> tuple[list[Tensor], list[Tensor]]:
+        assert isinstance(x, _Activated)
+        return [self.frozen.add_output(context, x.y, torch.mm(x.inner, self.bundle.bs[0].t()))], [x.inner]
 
 
 class LoraMlp(Branch):
     def cast(self, context: BlockContext, stream: int) -> Projections:
-        def cast_as(kind: type[Adapted], parts: list[Any]) -> Adapted:
-            return kind([part.base.cast(context) for part in parts], bundled(parts, context, stream))
+        return Projections(_GateAndUp(self.inputs, context, stream), _Down([self.output], context, stream))
 
-        return Projections(cast_as(_GateAndUp, self.inputs), cast_as(_Down, [self.output]))
-
-    def _adapters(self, cast: Any) -> Any:
-        (inputs,), (down,) = cast.inputs.bundles, cast.output.bundles
-        kind = self.core.kind  # type: ignore[attr-defined]
-        return kernels.lora_mlp.Adapters(*inputs.bs, down.a.contiguous(), inputs.scale, down.scale, kind)
+    def _adapters(self, cast: Projections) -> "kernels.lora_mlp.Adapters":
+        assert isinstance(cast.inputs, _GateAndUp) and isinstance(cast.output, _Down)
+        assert isinstance(self.core, Mlp)
+        inputs, down = cast.inputs.bundle, cast.output.bundle
+        b_gate, b_up = inputs.bs
+        return kernels.lora_mlp.Adapters(
+            b_gate, b_up, down.a.contiguous(), inputs.scale, down.scale, self.core.kind
+        )
 
     def run_core(
         self, context: BlockContext, cast: Projections, saved: BranchSaved, wants_output: bool = True
-    ) -> Any:
+    ) -> Operand | None:
         assert saved.normed is not None
-        parts, saved.inputs = cast.inputs.forward(context, saved.normed)
-        saved.core = MlpSaved(parts, None)
-        return self._adapters(cast).forward(*parts, *saved.inputs, True) if wants_output else None
+        (gate, up), saved.inputs = cast.inputs.forward(context, saved.normed)
+        saved.core = MlpSaved([gate, up], None)
+        if not wants_output:
+            return None
+        assert saved.inputs is not None
+        y, inner = self._adapters(cast).forward(gate, up, saved.inputs[0], True)
+        assert y is not None
+        return _Activated(y, inner)
 
     def to_the_inputs(
-        self, context: BlockContext, cast: Any, saved: BranchSaved, dy: Tensor
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        adapters, (down,), given = self._adapters(cast), cast.output.bundles, saved.core.parts + saved.inputs
-        saved.core, dtype = None, down.wants[0]
-        inner = adapters.forward(*given, False)[1] if saved.output is None else saved.output
+        self, context: BlockContext, cast: Projections, saved: BranchSaved, dy: Operand
+    ) -> tuple[list[Operand], list[Tensor]]:
+        assert isinstance(cast.inputs, _GateAndUp) and isinstance(cast.output, _Down)
+        assert isinstance(saved.core, MlpSaved) and saved.inputs is not None
+        adapters, down, dy = self._adapters(cast), cast.output.bundle, plain(dy)
+        (gate, up), (inners,), saved.core = saved.core.parts, saved.inputs, None
+        inner = adapters.forward(gate, up, inners, False)[1] if saved.output is None else saved.output[0]
+        dtype = down.wants[0]
+        assert dtype is not None
         dinner, db = down.inner_grad([dy]), product(dy.t(), inner, dtype)
-        dgate = cast.output.parts[0].input_grad(dy)
-        dup, dinners, (da, *dbs) = adapters.backward(dgate, *given, dinner, dtype)
+        dgate = cast.output.frozen.input_grad(context, [dy])[0]
+        dup, dinners, (da, *dbs) = adapters.backward(dgate, gate, up, inners, dinner, dtype)
+        dinners = cast.inputs.bundle.inner_grad([dgate, dup]) if dinners is None else dinners
         return [dgate, dup, dinners, *dbs], [da, db]

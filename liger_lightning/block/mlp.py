@@ -1,7 +1,6 @@
 """The core of an MLP: its activation."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,13 +8,13 @@ from torch import Tensor
 from .branch import Core
 from .context import BlockContext
 from .recompute import Recompute
-from .record import Record
+from .record import Operand, Record
 
 
 @dataclass
 class MlpSaved(Record):
     parts: list[Tensor]  # Gate and up, apart or side by side.
-    activation: Tensor | None
+    activation: Operand | None
 
     @staticmethod
     def values(inner: int, gated: bool, level: Recompute) -> int:
@@ -24,27 +23,28 @@ class MlpSaved(Record):
 
 
 @dataclass
-class Mlp(Core):
+class Mlp(Core[MlpSaved]):
     """`f(gate) * up`, or `f(gate)`."""
 
     kind: str
     gated: bool
     mixes = False
 
-    def _gate_and_up(self, parts: list[Tensor]) -> Any:
+    def _gate_and_up(self, parts: list[Tensor]) -> tuple[Tensor, Tensor | None]:
         if not self.gated:
             return parts[0], None
-        return parts if len(parts) == 2 else parts[0].chunk(2, -1)
+        gate, up = parts if len(parts) == 2 else parts[0].chunk(2, -1)
+        return gate, up
 
     def forward(
-        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: Any
-    ) -> tuple[Any, MlpSaved]:
-        y = context.steps.activate(self.kind, *self._gate_and_up(parts)) if wants_output else None
+        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: list[Tensor] | None
+    ) -> tuple[Operand | None, MlpSaved]:
+        y = context.ops.activation.forward(*self._gate_and_up(parts), self.kind) if wants_output else None
         return y, MlpSaved(parts, y if context.recompute.keeps_activations else None)
 
     def backward(
         self, context: BlockContext, dy: Tensor, saved: MlpSaved, wants_output: bool
-    ) -> tuple[list[Tensor], Any, list[Tensor]]:
+    ) -> tuple[list[Operand], Operand | None, list[Tensor]]:
         if self.gated and len(saved.parts) == 1:
             grads = [dy.new_empty(saved.parts[0].shape)]
         else:
@@ -52,5 +52,5 @@ class Mlp(Core):
         gate, up = self._gate_and_up(saved.parts)
         dgate, dup = self._gate_and_up(grads)
         wants_y = wants_output and saved.activation is None
-        again = context.steps.activate_backward(self.kind, dy, gate, up, dgate, dup, wants_y)
-        return grads, again if wants_y else saved.activation, []
+        again = context.ops.activation.backward(dy, gate, up, self.kind, dgate, dup, wants_y)
+        return [*grads], again if wants_y else saved.activation, []

@@ -1,4 +1,4 @@
-"""A norm inside the block."""
+"""This module runs a norm inside the block."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,11 @@ from torch import Tensor
 
 from ..ops._norm import Norm, no_weight
 from .context import BlockContext
-from .record import Record
-from .steps import Low, NormGrads
+from .linear import Linear
+from .record import Operand, Record
+
+# These are the input's gradient, that in the dtype of the work, the output again, and `trained`'s gradients.
+NormBackward = tuple[Tensor, Operand | None, Operand | None, list[Tensor]]
 
 
 @dataclass
@@ -27,11 +30,20 @@ class BlockNorm(Record):
     def _weight(self, x: Tensor) -> Tensor:
         return no_weight(x) if self.weight is None else self.weight
 
+    def _wanted(self, dweight: Tensor | None, dbias: Tensor | None) -> list[Tensor]:
+        both = zip(self.wants, (dweight, dbias), strict=True)
+        return [grad for wanted, grad in both if wanted and grad is not None]
+
+    def passes_gradient_to(self, linear: Linear) -> None:
+        """Says which layer alone reads the low form of the input's gradient, so that it may be encoded."""
+
     def forward(
         self, context: BlockContext, x: Tensor, residual: Tensor | None = None
-    ) -> tuple[Tensor, NormSaved]:
-        """The norm of `x + residual`. That sum is what is saved."""
-        y, total, rstd = context.steps.norm(self.form, x, residual, self._weight(x), self.bias, context.dtype)
+    ) -> tuple[Operand, NormSaved]:
+        """Returns the norm of `x + residual`. That sum is what is saved."""
+        y, total, rstd = context.ops.norm.forward(
+            self.form, x, residual, self._weight(x), self.bias, context.dtype
+        )
         return y, NormSaved(total, rstd)
 
     def backward(
@@ -40,15 +52,12 @@ class BlockNorm(Record):
         dy: Tensor,
         saved: NormSaved,
         skip: Tensor | None = None,
-        wants_low: Low = False,
+        wants_low: bool = False,
         wants_y: bool = False,
-    ) -> tuple[NormGrads, list[Tensor]]:
-        """`skip` is added to the input's gradient. The list has the gradients of `trained`."""
-        result = context.steps.norm_backward(
-            *(self.form, dy, saved.x, self._weight(saved.x), self.bias, saved.rstd, skip),
-            trained=True in self.wants,
-            wants_low=wants_low,
-            wants_y=wants_y,
+    ) -> NormBackward:
+        """`skip` is added to the input's gradient."""
+        x, trained = saved.x, True in self.wants
+        dx, dweight, dbias, low, y = context.ops.norm.backward(
+            self.form, dy, x, self._weight(x), self.bias, saved.rstd, skip, trained, wants_low, wants_y
         )
-        both = zip(self.wants, (result.dweight, result.dbias), strict=True)
-        return result, [grad for wanted, grad in both if wanted and grad is not None]
+        return dx, low, y, self._wanted(dweight, dbias) if trained else []

@@ -5,8 +5,6 @@
 The backward pass makes dz = dy * f'(z), and then runs the same convolution over it against the flow of time.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -114,14 +112,14 @@ def backward(
     cu_seqlens: Tensor,
     kind: str | None,
     trained: bool,
-) -> list[Any]:
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The gradients of x and, if `trained`, of the weight and the bias."""
     shape = (_slots(x, cu_seqlens), weight.shape[-1] + 1, x.shape[1])
     partial = x.new_empty(shape, dtype=torch.float32) if trained else None
     dz = _convolve(x, weight, bias, cu_seqlens, kind, 1, dy.contiguous(), partial)
     dx = _convolve(dz, weight, None, cu_seqlens, None, -1)
     if partial is None:
-        return [dx, None, None]
+        return dx, None, None
     sums = partial.sum(0)
     dweight = weight.new_empty(weight.shape).copy_(sums[:-1].t()[:, None])
-    return [dx, dweight, None if bias is None else sums[-1].to(bias.dtype)]
+    return dx, dweight, None if bias is None else sums[-1].to(bias.dtype)

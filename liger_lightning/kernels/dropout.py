@@ -4,8 +4,6 @@
 A mask's value depends on the key, the adapter's stream, the token's row and the column, and on nothing else.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -174,7 +172,9 @@ def dropout_weight_grad_kernel(
 class Masked:
     """Launches for adapters that share an input. `where` is the first row, the two keys and the stream."""
 
-    def __init__(self, a: Tensor, adapters: int, dropped: int, where: tuple[Any, ...]) -> None:
+    def __init__(
+        self, a: Tensor, adapters: int, dropped: int, where: tuple[int, int | Tensor, int | None, int]
+    ) -> None:
         self.a, self.where, rank = a, where, len(a) // adapters
         lanes = min(max(power_of_two(rank), 16), 64 if a.itemsize == 2 else 16)
         self.shape, self.across = (

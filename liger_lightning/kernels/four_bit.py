@@ -1,12 +1,11 @@
 """Unpack bitsandbytes' 4-bit weights. A byte has two indices into a code, and a block of values a scale."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._compat.four_bit import QuantState
 from .launch import ceil_div, launch, program_index
 
 BYTES, WARPS = 2048, 4
@@ -47,7 +46,7 @@ def four_bit_kernel(
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
-def unpack(packed: Tensor, state: Any, dtype: torch.dtype) -> Tensor:
+def unpack(packed: Tensor, state: QuantState, dtype: torch.dtype) -> Tensor:
     """`state` is the weight's `quant_state`. Its values must be a multiple of 8."""
     out, inner = packed.new_empty(state.shape, dtype=dtype), state.state2
     nested = (None,) * 3 if inner is None else (inner.code, inner.absmax, state.offset)

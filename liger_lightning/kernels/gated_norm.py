@@ -139,7 +139,7 @@ def backward(
     kind: str,
     trained: bool,
     wants_y: bool,
-) -> list[Any]:
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The gradients of x, of the gate and, if `trained`, of the weight; and the output if it is wanted."""
     dx, dgate, y = x.new_empty(x.shape), gate.new_empty(x.shape), x.new_empty(x.shape) if wants_y else None
     programs = min(_tiles(x), 4 * multiprocessors(x.device))
@@ -147,4 +147,4 @@ def backward(
     partial = x.new_empty((programs, x.shape[2]), dtype=torch.float32) if trained else None
     tensors = (weight, dy.contiguous(), dx, dgate, y, partial)
     _launch(gated_norm_backward_kernel, programs, eps, kind, x, gate, *tensors)
-    return [dx, dgate, None if partial is None or weight is None else partial.sum(0).to(weight.dtype), y]
+    return dx, dgate, None if partial is None or weight is None else partial.sum(0).to(weight.dtype), y

@@ -1,6 +1,7 @@
 """What every kernel launch shares: the device, the strides and 64-bit offsets."""
 
 from functools import cache
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._compat.triton import CAN_RELAUNCH, Relaunch, current_device
+from .toolchain import missing_tools
 
 
 @triton.jit
@@ -22,11 +24,17 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     if 0 in grid:
         return
     device = args[0].get_device()
-    if device >= 0 and device != current_device():
-        with torch.cuda.device(device):
+    try:
+        if device >= 0 and device != current_device():
+            with torch.cuda.device(device):
+                _run(kernel, grid, args, constants)
+        else:
             _run(kernel, grid, args, constants)
-    else:
-        _run(kernel, grid, args, constants)
+    except (RuntimeError, OSError, CalledProcessError) as error:
+        is_from_a_build = not isinstance(error, RuntimeError) or "C compiler" in str(error)
+        if is_from_a_build and (advice := missing_tools()):
+            raise RuntimeError(f"{advice} Or pass backend='torch', which needs no compiler.") from error
+        raise
 
 
 _relaunches: dict[Any, Relaunch] = {}

@@ -10,7 +10,7 @@ from ..ops._backend import Backend
 from ..ops._criterion import Criterion, count_targets
 from ..ops._divergence import KINDS, Teacher, diverge
 from ..ops._head import Head, TopK, checked_head
-from ..ops._rows import ScoredRows
+from ..ops._rows import ScoredRows, on_the_host
 from ._outcome import Outcome, require_positive
 
 Kind = Literal["forward_kl", "reverse_kl", "jsd", "tv"]
@@ -80,7 +80,7 @@ def divergence(
         raise ValueError(
             f"The mask is {mask.dtype} {tuple(mask.shape)}. Give booleans of {tuple(hidden.shape[:-1])}."
         )
-    count = hidden.shape[:-1].numel() if mask is None else int(mask.sum())
+    count = hidden.shape[:-1].numel() if mask is None else on_the_host(mask.sum()[None])[0]
     rows = ScoredRows(hidden[..., 0] if mask is None else mask, False, count)
     teacher = _teacher_rows((teacher_hidden, teacher_weight), rows, classes, kind)
     shares = {"mean": (1 / max(count, 1), 0.0), "sum": (1.0, 0.0), "none": None}[reduction]

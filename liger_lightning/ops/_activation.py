@@ -7,8 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
-from ._autograd import Context, FusedFunction, Gradients
-from ._backend import Backend, launch_directly
+from ._autograd import Context, FusedFunction, Gradients, pull_back
+from ._backend import (
+    Backend,
+    Implementation,
+    OnTriton,
+    fused_backend,
+)
 
 KINDS = ("silu", "gelu", "gelu_tanh", "relu2")
 
@@ -23,19 +28,64 @@ def definition(gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
     return y if up is None else y * up
 
 
+class TorchActivation(Implementation):
+    def forward(self, gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
+        return definition(gate, up, kind)
+
+    def backward(
+        self,
+        dy: Tensor,
+        gate: Tensor,
+        up: Tensor | None,
+        kind: str,
+        dgate: Tensor,
+        dup: Tensor | None,
+        wants_y: bool,
+    ) -> Tensor | None:
+        """Fills `dgate` and `dup`, and returns the forward pass's output if that is wanted."""
+        y, *grads = pull_back(lambda gate, up: definition(gate, up, kind), dy, gate, up)
+        for out, grad in zip((dgate, dup), grads, strict=True):
+            if out is not None:
+                out.copy_(grad)
+        return y
+
+
+class TritonActivation(OnTriton, TorchActivation):
+    def forward(self, gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
+        return kernels.activation.forward(gate, up, kind)
+
+    def backward(
+        self,
+        dy: Tensor,
+        gate: Tensor,
+        up: Tensor | None,
+        kind: str,
+        dgate: Tensor,
+        dup: Tensor | None,
+        wants_y: bool,
+    ) -> Tensor | None:
+        y = torch.empty_like(dy, memory_format=torch.contiguous_format) if wants_y else None
+        kernels.activation.backward(dy, gate, up, kind, dgate, dup, y)
+        return y
+
+
+BACKENDS = (TritonActivation(), TorchActivation())
+
+
 class _Fused(FusedFunction):
     @staticmethod
-    def forward(ctx: Context, gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
+    def forward(ctx: Context, gate: Tensor, up: Tensor | None, kind: str, fused: TorchActivation) -> Tensor:
         ctx.save_for_backward(gate, up)
-        ctx.kind = kind
-        return kernels.activation.forward(gate, up, kind)
+        ctx.kind, ctx.fused = kind, fused
+        return fused.forward(gate, up, kind)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Gradients:
         gate, up = ctx.saved_tensors
+        fused: TorchActivation = ctx.fused
         dgate, dup = gate.new_empty(gate.shape), None if up is None else up.new_empty(up.shape)
-        kernels.activation.backward(dy, gate, up, ctx.kind, dgate, dup, None)
-        return dgate, dup, None
+        fused.backward(dy, gate, up, ctx.kind, dgate, dup, False)
+        return dgate, dup, None, None
 
 
 def activate(gate: Tensor, up: Tensor | None, kind: str, backend: str) -> Tensor:
@@ -46,8 +96,8 @@ def activate(gate: Tensor, up: Tensor | None, kind: str, backend: str) -> Tensor
     if up is not None and up.dtype != gate.dtype:
         dtype = torch.promote_types(gate.dtype, up.dtype)
         gate, up = gate.to(dtype), up.to(dtype)
-    if launch_directly(backend, gate) and gate.ndim and gate.shape[-1]:
-        return _Fused.apply(gate, up, kind)
+    if (fused := fused_backend(BACKENDS, gate, backend)) and gate.ndim and gate.shape[-1]:
+        return _Fused.apply(gate, up, kind, fused)
     return definition(gate, up, kind)
 
 

@@ -6,8 +6,9 @@ whose column is less than `window` before its own, with a bias of -slope times t
 cap applies to the scaled scores, before the bias.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,11 +21,6 @@ from ._backend import use_triton
 
 # On Hopper, our kernel beats torch's flash attention at these head sizes, and cuDNN up to this length.
 _OURS_BEATS_CUDNN_UP_TO = {64: 2048, 128: 0}
-
-_PLAIN, _OURS, _FLASH, _CUDNN, _EFFICIENT = range(5)
-# Backward must go the way forward went, whatever SDPA's settings are by then. Only tensors can be saved, so
-# the way is the length of an empty one.
-_MARKS = [torch.empty(way, 0, device="cpu") for way in range(5)]
 
 
 @dataclass(frozen=True)
@@ -51,58 +47,184 @@ class Scoring(NamedTuple):
     sinks: Tensor | None = None
 
 
-def attention_forward(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, *, backend: str, **options: Any
-) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """The contiguous output, and the tensors that `attention_backward` needs. `options` are `Scoring`'s."""
-    scoring = Scoring(**options)
-    _check(q, k, v, segments, scoring.window, scoring.slopes)
-    scoring = _binding(scoring, segments)
-    way, lengths = _choose(q, k, v, segments, scoring, backend), (segments.cu_seqlens, segments.longest)
-    if way == _PLAIN and segments.replayed:
-        raise RuntimeError("this attention has no kernel that reads its boundaries on the device")
-    if way == _CUDNN:
-        out, *saved = built_in.cudnn_forward(q, k, v, segments.longest, scoring.scale)
-    elif way == _FLASH:
-        out, *saved = built_in.flash_forward(q, k, v, *lengths, *scoring[:2])
-    elif way == _EFFICIENT:
-        out, *saved = built_in.efficient_forward(
-            q, _ungrouped(k, q), _ungrouped(v, q), *lengths, *scoring[:2]
+class AttentionInputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    segments: Segments
+    scoring: Scoring
+
+
+class Traits(NamedTuple):
+    """These facts about one call are worked out once, for all the back ends that ask."""
+
+    backend: str  # This is the user's choice.
+    capability: tuple[int, int]
+    has_kernel: bool  # Our kernel can run it.
+    is_tuned: bool  # Our kernel can run it, and beats torch's flash attention on this card and head size.
+    is_unusual: bool  # Its scores are shaped in a way that none of torch's kernels offers.
+    suits_flash: bool
+
+
+class TorchAttention:
+    """This runs SDPA on one segment at a time. Each faster back end overrides its three methods."""
+
+    def supports(self, inputs: AttentionInputs, traits: Traits) -> bool:
+        return True
+
+    def forward(self, inputs: AttentionInputs) -> Sequence[Tensor]:
+        """Returns the output, and then what `backward` needs as `saved`."""
+        q, k, v, segments, scoring = inputs
+        if segments.replayed:
+            raise RuntimeError("this attention has no kernel that reads its boundaries on the device")
+        return [PlainAttention(segments.lengths, segments.columns, *scoring).forward(q, k, v)]
+
+    def backward(
+        self, inputs: AttentionInputs, dy: Tensor, y: Tensor, saved: Sequence[Tensor]
+    ) -> list[Tensor]:
+        q, k, v, segments, scoring = inputs
+        return PlainAttention(segments.lengths, segments.columns, *scoring).backward(dy, q, k, v)
+
+
+class CudnnAttention(TorchAttention):
+    """cuDNN plans for each shape, so it takes dense batches whose shape recurs."""
+
+    def supports(self, inputs: AttentionInputs, traits: Traits) -> bool:
+        q, k, v, segments, scoring = inputs
+        return (
+            traits.suits_flash
+            and segments.steady
+            and not (traits.is_tuned and segments.longest <= _OURS_BEATS_CUDNN_UP_TO[q.shape[2]])
+            and scoring.window is None
+            and q.shape[2] <= 128
+            and built_in.torch_picks_cudnn(q, k, v, segments.longest, scoring.scale)
         )
-    elif way == _OURS:
-        out, *saved = _kernels(q, k, v, segments, scoring).forward()
-    else:
-        out, saved = PlainAttention(segments.lengths, segments.columns, *scoring).forward(q, k, v), []
-    return out, (_MARKS[way], *saved)
+
+    def forward(self, inputs: AttentionInputs) -> Sequence[Tensor]:
+        q, k, v, segments, scoring = inputs
+        return built_in.cudnn_forward(q, k, v, segments.longest, scoring.scale)
+
+    def backward(
+        self, inputs: AttentionInputs, dy: Tensor, y: Tensor, saved: Sequence[Tensor]
+    ) -> list[Tensor]:
+        q, k, v, segments, scoring = inputs
+        return built_in.cudnn_backward([dy.contiguous(), q, k, v, y], saved, segments.longest, scoring.scale)
+
+
+class TritonAttention(TorchAttention):
+    """Our kernel takes what it is tuned for, and what flash attention cannot run."""
+
+    def supports(self, inputs: AttentionInputs, traits: Traits) -> bool:
+        if traits.suits_flash:
+            return traits.is_tuned
+        return traits.has_kernel and (
+            (inputs.q.itemsize == 2 and inputs.q.is_cuda)
+            or (traits.is_unusual and traits.backend == "triton")
+            or inputs.segments.replayed
+        )
+
+    def forward(self, inputs: AttentionInputs) -> Sequence[Tensor]:
+        q, k, v, segments, scoring = inputs
+        return kernels.attention.Attention(q, k, v, segments.cu_seqlens, segments.columns, *scoring).forward()
+
+    def backward(
+        self, inputs: AttentionInputs, dy: Tensor, y: Tensor, saved: Sequence[Tensor]
+    ) -> list[Tensor]:
+        q, k, v, segments, scoring = inputs
+        launches = kernels.attention.Attention(q, k, v, segments.cu_seqlens, segments.columns, *scoring)
+        return launches.backward(dy, y, saved[0])
+
+
+class FlashAttention(TorchAttention):
+    def supports(self, inputs: AttentionInputs, traits: Traits) -> bool:
+        return traits.suits_flash
+
+    def forward(self, inputs: AttentionInputs) -> Sequence[Tensor]:
+        q, k, v, segments, (scale, window, *_) = inputs
+        return built_in.flash_forward(q, k, v, segments.cu_seqlens, segments.longest, scale, window)
+
+    def backward(
+        self, inputs: AttentionInputs, dy: Tensor, y: Tensor, saved: Sequence[Tensor]
+    ) -> list[Tensor]:
+        q, k, v, segments, (scale, window, *_) = inputs
+        return built_in.flash_backward(
+            [dy, q, k, v, y], saved, segments.cu_seqlens, segments.longest, scale, window
+        )
+
+
+class EfficientAttention(TorchAttention):
+    """torch's memory-efficient kernel serves the widest heads and the oldest cards. It groups no heads."""
+
+    def supports(self, inputs: AttentionInputs, traits: Traits) -> bool:
+        q, segments, capability = inputs.q, inputs.segments, traits.capability
+        has_dtype = capability >= (8, 0) or (capability > (0, 0) and q.dtype == torch.float16)
+        is_usual = not (traits.is_unusual or segments.replayed)
+        return q.itemsize == 2 and has_dtype and is_usual and _is_aligned(q, segments)
+
+    def forward(self, inputs: AttentionInputs) -> Sequence[Tensor]:
+        q, k, v, segments, (scale, window, *_) = inputs
+        k, v = _ungrouped(k, q), _ungrouped(v, q)
+        return built_in.efficient_forward(q, k, v, segments.cu_seqlens, segments.longest, scale, window)
+
+    def backward(
+        self, inputs: AttentionInputs, dy: Tensor, y: Tensor, saved: Sequence[Tensor]
+    ) -> list[Tensor]:
+        q, k, v, segments, (scale, window, *_) = inputs
+        tensors = [dy.contiguous(), q, _ungrouped(k, q), _ungrouped(v, q), y]
+        dq, *grads = built_in.efficient_backward(
+            tensors, saved, segments.cu_seqlens, segments.longest, scale, window
+        )
+        return [dq, *(grad.unflatten(1, (k.shape[1], -1)).sum(2) for grad in grads)]
+
+
+BACKENDS = (CudnnAttention(), TritonAttention(), FlashAttention(), EfficientAttention(), TorchAttention())
+# Backward must use forward's back end, whatever SDPA's settings are by then. Only tensors can be saved, so
+# its place in the list is the length of an empty one.
+_MARKS = {own: torch.empty(place, 0, device="cpu") for place, own in enumerate(BACKENDS)}
+
+
+def attention_forward(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scoring, backend: str
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Returns the contiguous output, and the tensors that `attention_backward` needs."""
+    _check(q, k, v, segments, scoring.window, scoring.slopes)
+    inputs = AttentionInputs(q, k, v, segments, _without_idle_window(scoring, segments))
+    chosen = backend_for(inputs, backend)
+    y, *saved = chosen.forward(inputs)
+    return y, (_MARKS[chosen], *saved)
 
 
 def attention_backward(
-    grad_out: Tensor,
+    dy: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    out: Tensor,
-    saved: tuple[Tensor, ...],
+    y: Tensor,
+    saved: Sequence[Tensor],
     segments: Segments,
-    *,
-    backend: str,
-    **options: Any,
+    scoring: Scoring,
 ) -> list[Tensor]:
-    """The gradients of q, k, v and any sinks, in new tensors. The arguments must be forward's."""
-    way, scoring = saved[0].shape[0], _binding(Scoring(**options), segments)
-    lengths = segments.cu_seqlens, segments.longest
-    if way == _CUDNN:
-        tensors = [grad_out.contiguous(), q, k, v, out]
-        return built_in.cudnn_backward(tensors, saved[1:], segments.longest, scoring.scale)
-    if way == _FLASH:
-        return built_in.flash_backward([grad_out, q, k, v, out], saved[1:], *lengths, *scoring[:2])
-    if way == _EFFICIENT:
-        tensors = [grad_out.contiguous(), q, _ungrouped(k, q), _ungrouped(v, q), out]
-        grad_q, *grads = built_in.efficient_backward(tensors, saved[1:], *lengths, *scoring[:2])
-        return [grad_q, *(grad.unflatten(1, (k.shape[1], -1)).sum(2) for grad in grads)]
-    if way == _OURS:
-        return _kernels(q, k, v, segments, scoring).backward(grad_out, out, saved[1])
-    return PlainAttention(segments.lengths, segments.columns, *scoring).backward(grad_out, q, k, v)
+    """Returns the gradients of q, k, v and any sinks, in new tensors. The arguments must be forward's."""
+    inputs = AttentionInputs(q, k, v, segments, _without_idle_window(scoring, segments))
+    return BACKENDS[saved[0].shape[0]].backward(inputs, dy, y, saved[1:])
+
+
+def backend_for(inputs: AttentionInputs, backend: str) -> TorchAttention:
+    q, k, v, segments, scoring = inputs
+    has_kernel = use_triton(backend, q)
+    if not (q.numel() and scoring.scale > 0):  # No kernel takes these.
+        return BACKENDS[-1]
+    size, capability = q.shape[2], _backend.capability(q.device)
+    has_kernel = has_kernel and size <= 256 and _backend.triton_multiplies(q.device)
+    is_tuned = has_kernel and capability[0] == 9 and size in _OURS_BEATS_CUDNN_UP_TO
+    shapes_scores = not (scoring.slopes is scoring.softcap is scoring.sinks is None)
+    is_unusual = shapes_scores or (scoring.window is not None and segments.columns is not None)
+    suits_flash = q.itemsize == 2 and not is_unusual and _suits_flash(q, k, v, segments, capability)
+    traits = Traits(backend, capability, has_kernel, is_tuned, is_unusual, suits_flash)
+    for implementation in BACKENDS:
+        if implementation.supports(inputs, traits):
+            break
+    return implementation
 
 
 def _ungrouped(x: Tensor, q: Tensor) -> Tensor:
@@ -125,44 +247,10 @@ def _check(
         raise ValueError(f"slopes must be {heads} float32 values, not {slopes.shape} of {slopes.dtype}.")
 
 
-def _binding(scoring: Scoring, segments: Segments) -> Scoring:
-    """Without a window that hides nothing."""
+def _without_idle_window(scoring: Scoring, segments: Segments) -> Scoring:
+    """Drops a window that hides nothing, since more back ends can then run."""
     idle = scoring.window is not None and segments.columns is None and scoring.window >= segments.longest
     return scoring._replace(window=None) if idle else scoring
-
-
-def _choose(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scoring, backend: str) -> int:
-    size, half, capability, window = (
-        q.shape[2],
-        q.itemsize == 2,
-        _backend.capability(q.device),
-        scoring.window,
-    )
-    has_kernel = use_triton(backend, q)
-    if not (q.numel() and scoring.scale > 0):
-        return _PLAIN
-    has_kernel = has_kernel and size <= 256 and _backend.triton_multiplies(q.device)
-    shapes_scores = not (scoring.slopes is scoring.softcap is scoring.sinks is None)
-    beyond_flash = shapes_scores or (window is not None and segments.columns is not None)
-    if half and not beyond_flash and _suits_flash(q, k, v, segments, capability):
-        tuned = has_kernel and capability[0] == 9 and size in _OURS_BEATS_CUDNN_UP_TO
-        if (
-            segments.steady
-            and not (tuned and segments.longest <= _OURS_BEATS_CUDNN_UP_TO[size])
-            and window is None
-            and size <= 128
-            and built_in.torch_picks_cudnn(q, k, v, segments.longest, scoring.scale)
-        ):
-            return _CUDNN
-        return _OURS if tuned else _FLASH
-    if has_kernel and ((half and q.is_cuda) or (beyond_flash and backend == "triton") or segments.replayed):
-        return _OURS
-    if segments.replayed:
-        return _PLAIN
-    has_dtype = capability >= (8, 0) or (capability > (0, 0) and q.dtype == torch.float16)
-    if half and has_dtype and not beyond_flash and _is_aligned(q, segments):
-        return _EFFICIENT
-    return _PLAIN
 
 
 def _is_aligned(x: Tensor, segments: Segments) -> bool:
@@ -184,7 +272,3 @@ def _suits_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, capability
         and segments.longest > 1  # A lone query takes a decoding path.
         and all(_is_aligned(x, segments) for x in (q, k, v))
     )
-
-
-def _kernels(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scoring: Scoring) -> Any:
-    return kernels.attention.Attention(q, k, v, segments.cu_seqlens, segments.columns, *scoring)

@@ -16,7 +16,7 @@ from .._compat.tensors import is_batched_gradient, is_transformed
 
 _ADVICE = (
     "For a rewritten model, call liger_lightning.revert(model) first. For an op, a module or a loss, pass "
-    "backend='torch', and give a loss the whole logits in place of a head's weight."
+    "backend='torch'."
 )
 
 Gradients = tuple[Tensor | None, ...]
@@ -42,6 +42,15 @@ def refuse_transform() -> NoReturn:
         "liger_lightning's fused code supports neither torch.func, forward-mode AD nor batched gradients, "
         f"and has no second derivative. {_ADVICE}"
     )
+
+
+def pull_back(function: Callable[..., Tensor], dy: Tensor, *inputs: Tensor | None) -> list[Any]:
+    """Returns `function`'s output, and then each input's gradient. That of None is None."""
+    leaves = [None if x is None else x.detach().requires_grad_() for x in inputs]
+    with torch.enable_grad():
+        y = function(*leaves).to(dy.dtype)
+    grads = iter(torch.autograd.grad(y, [x for x in leaves if x is not None], dy))
+    return [y.detach(), *(None if x is None else next(grads) for x in leaves)]
 
 
 class FusedFunction(torch.autograd.Function):

@@ -1,14 +1,27 @@
-"""The choice between our Triton kernels and the plain PyTorch definitions."""
+"""This module chooses between an op's back ends: our Triton kernels, and plain PyTorch.
+
+Each op lists its back ends in `BACKENDS`, in order of preference. The last is its definition in PyTorch,
+which supports every input. A faster one overrides that one's `supports`, `forward` and `backward`.
+"""
 
 import os
 import warnings
+from collections.abc import Sequence
 from functools import cache
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 
+from .._compat.tensors import is_transformed
+from ..kernels.toolchain import build_obstacle
+
 Backend = Literal["auto", "triton", "torch"]
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_BLACKWELL_SETUP = (
+    "Install torch 2.8 or newer, built for CUDA 12.8 or newer, and train with Lightning or transformers. "
+    "Composer pins torch 2.7.0: with it, install that release's cu128 build, and then triton==3.3.1."
+)
 
 
 @cache
@@ -20,10 +33,26 @@ def has_triton() -> bool:
     return True
 
 
+@cache
+def _triton_runs_on(device: torch.device) -> bool:
+    """Returns whether "auto" takes Triton on this GPU. It warns once of what keeps the card from working."""
+    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    if cuda < (12, 8) and torch.cuda.is_available() and capability(device) >= (10, 0):
+        warnings.warn(
+            f"liger_lightning: torch {torch.__version__} has no code for Blackwell cards. {_BLACKWELL_SETUP}",
+            stacklevel=1,
+        )
+    if not has_triton():
+        return False
+    if obstacle := build_obstacle():
+        warnings.warn(f"liger_lightning: PyTorch runs in place of our kernels. {obstacle}", stacklevel=1)
+    return obstacle is None
+
+
 def resolve(backend: str, device: torch.device) -> Literal["triton", "torch"]:
-    """The back end that serves tensors on `device`."""
+    """Returns the back end that serves tensors on `device`."""
     if backend == "auto":
-        return "triton" if device.type == "cuda" and has_triton() else "torch"
+        return "triton" if device.type == "cuda" and _triton_runs_on(device) else "torch"
     if backend == "torch":
         return "torch"
     if backend != "triton":
@@ -53,7 +82,7 @@ def use_triton(backend: str, x: torch.Tensor) -> bool:
 
 @cache
 def capability(device: torch.device) -> tuple[int, int]:
-    """NVIDIA's, or zeros."""
+    """Returns an NVIDIA card's compute capability, and zeros for any other device."""
     is_nvidia = device.type == "cuda" and not torch.version.hip
     return torch.cuda.get_device_capability(device) if is_nvidia else (0, 0)
 
@@ -66,13 +95,50 @@ def triton_multiplies(device: torch.device) -> bool:
     if capability(device) >= (11, 0) and triton.__version__.startswith("3.3.0"):  # It would abort.
         warnings.warn(
             "liger_lightning: Triton 3.3.0 cannot compile matrix products for this card, so PyTorch runs "
-            "attention, experts and adapters. Install triton==3.3.1, or a newer torch.",
+            f"attention, experts and adapters. {_BLACKWELL_SETUP}",
             stacklevel=1,
         )
         return False
     return not (0, 0) < capability(device) < (8, 0)
 
 
-def launch_directly(backend: str, x: torch.Tensor) -> bool:
-    """As `use_triton`, but torch.compile is given the definition, which it fuses with its neighbours."""
-    return not torch.compiler.is_compiling() and use_triton(backend, x)
+class Implementation:
+    """This is the base of an op's back ends. On its own it stands for the definition in PyTorch."""
+
+    is_fused = False
+
+    def supports(self, x: torch.Tensor, backend: str) -> bool:
+        """Returns whether it serves inputs of x's device and dtype, given the user's choice `backend`."""
+        return True
+
+
+class OnTriton(Implementation):
+    """This is the base of the back ends that launch our kernels."""
+
+    is_fused = True
+
+    def supports(self, x: torch.Tensor, backend: str) -> bool:
+        return use_triton(backend, x)
+
+
+_Op = TypeVar("_Op", bound=Implementation)
+
+
+def first_supported(backends: Sequence[_Op], x: torch.Tensor, backend: str) -> _Op:
+    for implementation in backends:
+        if implementation.supports(x, backend):
+            break
+    return implementation
+
+
+def is_traced() -> bool:
+    """Returns whether torch.compile or torch.func is at work. Both are given an op's definition."""
+    return torch.compiler.is_compiling() or is_transformed()
+
+
+def fused_backend(backends: Sequence[_Op], x: torch.Tensor, backend: str) -> _Op | None:
+    """Returns the first back end that supports x, or None if autograd is to differentiate the definition."""
+    if is_traced():
+        return None
+    implementation = first_supported(backends, x, backend)
+    return implementation if implementation.is_fused else None

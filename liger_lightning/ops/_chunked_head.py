@@ -6,6 +6,7 @@ comes, so that its weight need not be copied to widen it.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
+from .._compat.tensors import is_transformed
 from ._autograd import Context, FusedFunction, Gradients
-from ._precision import add_product, matmul_dtype, product, without_autocast
+from ._precision import add_product, matmul_dtype, product, product_buffer, without_autocast
 
 # Each chunk rewrites the whole weight gradient, so chunks are as large as memory allows. The PyTorch
 # definitions make several fp32 copies of a chunk, and so get smaller ones.
@@ -34,8 +36,11 @@ def most_rows(width: int, is_frozen: bool) -> int:
 
 
 def logit_buffer(like: Tensor, rows: int, classes: int) -> Tensor:
-    """Rows start on a multiple of 16, so that loads stay wide with an odd vocabulary."""
-    return like.new_empty((rows, -(-classes // 16) * 16))[:, :classes]
+    """Rows start on a multiple of 16, so that loads stay wide with an odd vocabulary. Gaps hold zeros."""
+    buffer = product_buffer(like, (rows, -(-classes // 16) * 16))
+    if classes % 16:
+        buffer[:, classes:].zero_()
+    return buffer[:, :classes]
 
 
 def linear_into(logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -70,15 +75,24 @@ class Job:
     """`score(logits, part, values, upstream, *constants)` fills the values of the rows in the slice `part`.
 
     Given the values' `upstream` gradient, it also replaces the logits by theirs.
+    `definition(logits, *constants)` returns all rows' values, by operations that autograd can differentiate.
     """
 
     score: Callable[..., None]
+    definition: Callable[..., Tensor]
     triton: bool
     reduced: bool
     row_shape: tuple[int, ...] = ()
     bytes_beside: int = 0  # What `score` itself holds for each logit.
     # Hold one chunk's logits for the backward pass, which then need not make them again.
     keeps_chunk: bool = False
+
+    def weighted(self, values: Tensor, share: Tensor) -> Tensor:
+        """Returns `values * share`, summed if the job is reduced."""
+        if not self.reduced:
+            return values * share
+        total = values.sum(0) * share
+        return total.sum() if self.row_shape else total
 
     def chunk_rows(self, rows: int, weight: Tensor, dtype: torch.dtype, is_frozen: bool) -> int:
         classes, width = weight.shape
@@ -109,7 +123,7 @@ class _Sweep:
         x, w = hidden.to(self.dtype), weight.to(self.dtype)
         values = x.new_empty((rows, *job.row_shape), dtype=wide)
         upstream = None if upstream is None else upstream.expand(values.shape)
-        dx = x.new_empty(x.shape) if wants_hidden else None
+        dx = product_buffer(x, x.shape) if wants_hidden else None
         dw = None
         db = x.new_zeros(bias.shape, dtype=wide) if wants_bias else None
         width = weight.shape[1]
@@ -132,6 +146,12 @@ class _Sweep:
                 db += logits.sum(0, dtype=wide) if db.ndim == 1 else product(logits.T, x[part, width:], wide)
         return values, [dx, dw, db], buffer
 
+    def whole(self, tensors: Sequence[Any]) -> Tensor:
+        """Returns the rows' values from the full logits, for derivatives that chunks cannot give."""
+        hidden, weight, bias = (None if x is None else x.to(self.dtype) for x in tensors[:3])
+        assert hidden is not None and weight is not None
+        return self.job.definition(linear(hidden, weight, bias), *tensors[3:])
+
 
 class _Chunked(FusedFunction):
     @staticmethod
@@ -145,13 +165,10 @@ class _Chunked(FusedFunction):
         ctx.sweep, ctx.grads = sweep, grads if early else None
         ctx.first_chunk = first_chunk if job.keeps_chunk and trains and not early else None
         ctx.mark_non_differentiable(values)
-        if not job.reduced:
-            return values * share, values
-        total = values.sum(0) * share
-        return total.sum() if job.row_shape else total, values
+        return job.weighted(values, share), values
 
     @staticmethod
-    def backward(ctx: Context, upstream: Tensor, *_: Any) -> Gradients:
+    def backward(ctx: Context, upstream: Tensor, _: Tensor) -> Gradients:
         share, *tensors = ctx.saved_tensors
         # What the forward pass left is used up, so a second backward pass works it out again.
         grads, first_chunk, ctx.grads, ctx.first_chunk = ctx.grads, ctx.first_chunk, None, None
@@ -163,7 +180,29 @@ class _Chunked(FusedFunction):
             for grad in grads:
                 if grad is not None:
                     rescale(grad, upstream)
-        return None, None, *grads, *[None] * (len(tensors) - 3)
+        return None, None, *grads, *(None for _ in tensors[3:])
+
+
+class _ChunkedInTorch(_Chunked):
+    """On PyTorch's back end, `create_graph=True` differentiates the definition, which holds full logits."""
+
+    has_second_derivative = True
+
+    @staticmethod
+    def backward(ctx: Context, upstream: Tensor, _: Tensor) -> Gradients:
+        if not torch.is_grad_enabled():
+            return _Chunked.backward(ctx, upstream, _)
+        (share, *tensors), wants = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        sweep: _Sweep = ctx.sweep
+        ctx.grads = ctx.first_chunk = None
+        # Views keep the gradients apart where one input was made from another, as with tied weights.
+        tensors = [x.view_as(x) if wanted else x for x, wanted in zip(tensors, wants, strict=True)]
+        with without_autocast(upstream):
+            loss = sweep.job.weighted(sweep.whole(tensors), share)
+            grads = iter(
+                torch.autograd.grad(loss, list(compress(tensors, wants)), upstream, create_graph=True)
+            )
+        return None, None, *(next(grads) if wanted else None for wanted in wants)
 
 
 def run_in_chunks(
@@ -175,7 +214,11 @@ def run_in_chunks(
     )
     sweep = _Sweep(job, matmul_dtype(hidden), wants)
     with without_autocast(hidden):
-        return _Chunked.apply(sweep, share, hidden, weight, bias, *constants)
+        if is_transformed():
+            values = sweep.whole((hidden, weight, bias, *constants))
+            return job.weighted(values, share), values.detach()
+        function = _Chunked if job.triton else _ChunkedInTorch
+        return function.apply(sweep, share, hidden, weight, bias, *constants)
 
 
 def check_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, whose: str = "") -> None:

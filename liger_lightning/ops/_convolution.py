@@ -1,14 +1,18 @@
 """Private: a short causal convolution of each channel, and its activation, within segments."""
 
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import kernels
 from . import _activation
-from ._autograd import Context, FusedFunction, Gradients
-from ._backend import launch_directly
+from ._autograd import Context, FusedFunction, Gradients, pull_back
+from ._backend import (
+    Implementation,
+    OnTriton,
+    fused_backend,
+)
 from ._precision import widened
 
 
@@ -22,29 +26,83 @@ def definition(
 ) -> Tensor:
     wide, token = widened(x), torch.arange(len(x), device=x.device)
     before = token - cu_seqlens[segment_of_each(cu_seqlens, len(x))]
-    z: Any = 0 if bias is None else bias.to(wide.dtype)
+    z = wide.new_zeros(()) if bias is None else bias.to(wide.dtype)
     for back, weights in enumerate(weight[:, 0].to(wide.dtype).flip(1).unbind(1)):
         z = z + weights * torch.where(before[:, None] >= back, wide.roll(back, 0), 0)
     return (z if kind is None else _activation.definition(z, None, kind)).to(x.dtype)
 
 
+class TorchConvolution(Implementation):
+    def forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor, kind: str | None
+    ) -> Tensor:
+        return definition(x, weight, bias, cu_seqlens, kind)
+
+    def backward(
+        self,
+        dy: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        cu_seqlens: Tensor,
+        kind: str | None,
+        trained: bool,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Returns the gradients of x and, if `trained`, of the weight and the bias."""
+        _, dx, dweight, dbias = pull_back(
+            partial(definition, cu_seqlens=cu_seqlens, kind=kind), dy, x, weight, bias
+        )
+        return dx, dweight, dbias
+
+
+class TritonConvolution(OnTriton, TorchConvolution):
+    def forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor, kind: str | None
+    ) -> Tensor:
+        return kernels.convolution.forward(x, weight, bias, cu_seqlens, kind)
+
+    def backward(
+        self,
+        dy: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        cu_seqlens: Tensor,
+        kind: str | None,
+        trained: bool,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        return kernels.convolution.backward(dy, x, weight, bias, cu_seqlens, kind, trained)
+
+
+BACKENDS = (TritonConvolution(), TorchConvolution())
+
+
 class _Fused(FusedFunction):
     @staticmethod
     def forward(
-        ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor, kind: str | None
+        ctx: Context,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        cu_seqlens: Tensor,
+        kind: str | None,
+        fused: TorchConvolution,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias, cu_seqlens)
-        ctx.kind = kind
-        return kernels.convolution.forward(x, weight, bias, cu_seqlens, kind)
+        ctx.kind, ctx.fused = kind, fused
+        return fused.forward(x, weight, bias, cu_seqlens, kind)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Gradients:
-        trained = any(ctx.needs_input_grad[1:3])
-        return *kernels.convolution.backward(dy, *ctx.saved_tensors, ctx.kind, trained), None, None
+        (x, weight, bias, cu_seqlens), trained = ctx.saved_tensors, any(ctx.needs_input_grad[1:3])
+        fused: TorchConvolution = ctx.fused
+        return *fused.backward(dy, x, weight, bias, cu_seqlens, ctx.kind, trained), None, None, None
 
 
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor, kind: str | None, backend: str
 ) -> Tensor:
     """x is (tokens, channels). `weight` is a depthwise `Conv1d`'s: (channels, 1, taps)."""
-    return (_Fused.apply if launch_directly(backend, x) else definition)(x, weight, bias, cu_seqlens, kind)
+    if fused := fused_backend(BACKENDS, x, backend):
+        return _Fused.apply(x, weight, bias, cu_seqlens, kind, fused)
+    return definition(x, weight, bias, cu_seqlens, kind)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import kernels
 from ._precision import widened
+from ._rows import on_the_host
 
 
 def shaped(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
@@ -65,35 +65,13 @@ class Criterion:
         total = self.row_weights(target).sum(dtype=dtype)
         return torch.where(total != 0, total.reciprocal(), 0)
 
+    def predictions(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Returns each row's argmax, and -1 where the target is ignored."""
+        return self.shaped(logits.detach()).argmax(-1).masked_fill(target == self.ignore_index, -1)
+
     def accuracy(self, prediction: Tensor, target: Tensor) -> Tensor:
         counted = target != self.ignore_index
         return ((prediction == target) & counted).sum() / counted.sum().clamp_min(1)
-
-    def run_kernel(
-        self,
-        logits: Tensor,
-        target: Tensor,
-        stats: Tensor,
-        loss: Tensor | None = None,
-        prediction: Tensor | None = None,
-        upstream: Tensor | None = None,
-        grad: Tensor | None = None,
-    ) -> None:
-        kernels.cross_entropy.run(
-            logits,
-            target,
-            stats,
-            loss=loss,
-            prediction=prediction,
-            upstream=upstream,
-            grad=grad,
-            class_weight=None if self.class_weight is None else self.class_weight.contiguous(),
-            ignore_index=self.ignore_index,
-            label_smoothing=float(self.label_smoothing),
-            z_loss=float(self.z_loss),
-            logit_scale=float(self.logit_scale),
-            softcap=None if self.softcap is None else float(self.softcap),
-        )
 
     def check_shapes(self, rows: torch.Size, classes: int, target: Tensor) -> None:
         if target.dtype != torch.int64:
@@ -113,7 +91,7 @@ def count_targets(target: Tensor, classes: int, ignore_index: int) -> int:
     """How many targets are not ignored; refuses one that is no class. Waits for the device once."""
     counted = target != ignore_index
     bad = counted & ((target < 0) | (target >= classes))
-    count, faults = torch.stack((counted.sum(), bad.sum())).tolist()
+    count, faults = on_the_host(torch.stack((counted.sum(), bad.sum())))
     if faults:
         raise IndexError(
             f"Target {target[bad][0].item()} is out of bounds for {classes} classes. Use {ignore_index} for "

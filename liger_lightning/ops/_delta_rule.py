@@ -4,8 +4,10 @@ A row of `qkv` has all heads of q, then of k, then of v. `a` and `b` are (tokens
 token's decay and beta; `a_log` and `dt_bias` have a value for each head. The result is (tokens, heads, size).
 """
 
+from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +15,11 @@ from torch import Tensor
 
 from .. import kernels
 from . import _backend
-from ._autograd import Context, FusedFunction, Gradients
-from ._backend import launch_directly
+from ._autograd import Context, FusedFunction, Gradients, pull_back
+from ._backend import (
+    is_traced,
+    use_triton,
+)
 from ._convolution import segment_of_each
 from ._precision import widened, without_autocast
 from ._rows import place_rows, take_rows
@@ -39,7 +44,9 @@ class DeltaHeads(NamedTuple):
         return [self.key_heads * self.key_size] * 2 + [self.value_heads * self.value_size]
 
 
-def _unpacked(heads: DeltaHeads, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> Any:
+def _unpacked(
+    heads: DeltaHeads, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor
+) -> tuple[Tensor, ...]:
     """Scaled unit queries, unit keys, values, log decays and betas, each (tokens, value heads, size or 1)."""
     q, k, v = widened(qkv).split_with_sizes(heads.widths, 1)
     q, k = (torch.unflatten(x, 1, (heads.key_heads, heads.key_size)) for x in (q, k))
@@ -103,29 +110,61 @@ def chunked(heads: DeltaHeads, cu_seqlens: Tensor, qkv: Tensor, *gates: Tensor) 
     return take_rows(torch.cat(rows), places).to(qkv.dtype)
 
 
-def has_kernel(heads: DeltaHeads, qkv: Tensor, backend: str) -> bool:
-    return (
-        launch_directly(backend, qkv)
-        and heads.key_size <= LARGEST_KEY
-        and _backend.triton_multiplies(qkv.device)
-    )
+class TorchDeltaRule:
+    """`inputs` are qkv, a, b, `a_log` and `dt_bias`."""
+
+    is_fused = False
+
+    def supports(self, heads: DeltaHeads, x: Tensor, backend: str) -> bool:
+        return True
+
+    def forward(self, heads: DeltaHeads, cu_seqlens: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        return chunked(heads, cu_seqlens, *inputs)
+
+    def backward(
+        self, dy: Tensor, heads: DeltaHeads, cu_seqlens: Tensor, inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        return pull_back(partial(chunked, heads, cu_seqlens), dy, *inputs)[1:]
 
 
-def launches(heads: DeltaHeads, cu_seqlens: Tensor, *inputs: Tensor) -> Any:
-    """The kernels' `forward()` and `backward(dy)` for these inputs, without autograd."""
-    return kernels.delta_rule.DeltaRule(*inputs, cu_seqlens, heads, EPS)
+class TritonDeltaRule(TorchDeltaRule):
+    is_fused = True
+
+    def supports(self, heads: DeltaHeads, x: Tensor, backend: str) -> bool:
+        return (
+            use_triton(backend, x) and heads.key_size <= LARGEST_KEY and _backend.triton_multiplies(x.device)
+        )
+
+    def forward(self, heads: DeltaHeads, cu_seqlens: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        return kernels.delta_rule.DeltaRule(inputs, cu_seqlens, heads, EPS).forward()
+
+    def backward(
+        self, dy: Tensor, heads: DeltaHeads, cu_seqlens: Tensor, inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        return kernels.delta_rule.DeltaRule(inputs, cu_seqlens, heads, EPS).backward(dy)
+
+
+BACKENDS = (TritonDeltaRule(), TorchDeltaRule())
+
+
+def backend_for(heads: DeltaHeads, x: Tensor, backend: str) -> TorchDeltaRule:
+    return next(own for own in BACKENDS if own.supports(heads, x, backend))
 
 
 class _Fused(FusedFunction):
     @staticmethod
-    def forward(ctx: Context, heads: DeltaHeads, *tensors: Tensor) -> Tensor:
-        ctx.save_for_backward(*tensors)
-        ctx.heads = heads
-        return launches(heads, *tensors).forward()
+    def forward(
+        ctx: Context, fused: TorchDeltaRule, heads: DeltaHeads, cu_seqlens: Tensor, *inputs: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(cu_seqlens, *inputs)
+        ctx.heads, ctx.fused = heads, fused
+        return fused.forward(heads, cu_seqlens, inputs)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Gradients:
-        return None, None, *launches(ctx.heads, *ctx.saved_tensors).backward(dy)
+        cu_seqlens, *inputs = ctx.saved_tensors
+        fused: TorchDeltaRule = ctx.fused
+        return None, None, None, *fused.backward(dy, ctx.heads, cu_seqlens, inputs)
 
 
 def delta_rule(
@@ -138,6 +177,7 @@ def delta_rule(
     cu_seqlens: Tensor,
     backend: str,
 ) -> Tensor:
-    run = _Fused.apply if has_kernel(heads, qkv, backend) else chunked
     with without_autocast(qkv):
-        return run(heads, cu_seqlens, qkv, a, b, a_log, dt_bias)
+        if not is_traced() and (chosen := backend_for(heads, qkv, backend)).is_fused:
+            return _Fused.apply(chosen, heads, cu_seqlens, qkv, a, b, a_log, dt_bias)
+        return chunked(heads, cu_seqlens, qkv, a, b, a_log, dt_bias)

@@ -9,7 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
-from ._backend import use_triton
+from ._backend import (
+    Implementation,
+    OnTriton,
+    first_supported,
+)
 from ._chunked_head import Job, run_in_chunks, score_by_definition
 from ._criterion import shaped
 from ._head import Head, TopK, dense_logprobs, unshaped_logits
@@ -68,23 +72,68 @@ class _Scorer:
         second = torch.zeros_like(first) if target is None else F.cross_entropy(z, target, reduction="none")
         return torch.stack([first, second], -1)
 
-    def score(
+    def whole(self, logits: Tensor, target: Tensor | None, *teacher: Tensor | None) -> Tensor:
+        """Returns the values of all rows at once."""
+        return self.values(
+            self.teacher_logits(slice(0, len(logits)), logits.shape[1], teacher), target, logits
+        )
+
+
+class TorchDivergence(Implementation):
+    def score_chunk(
         self,
-        triton: bool,
+        scorer: _Scorer,
         logits: Tensor,
-        part: slice,
+        teacher: Tensor | None,
+        target: Tensor | None,
         values: Tensor,
         upstream: Tensor | None,
-        targets: Tensor | None,
-        *teacher: Tensor | None,
     ) -> None:
-        theirs = self.teacher_logits(part, logits.shape[1], teacher)
-        target = None if targets is None else targets[part]
-        if not triton:
-            score_by_definition(partial(self.values, theirs, target), logits, values, upstream)
-            return
-        settings = {name: getattr(self, name) for name in ("kind", "beta", "shaping", "teacher_shaping")}
-        kernels.divergence.run(logits, theirs, target, values, upstream, **settings)
+        """Fills `values`. Given their gradient, it replaces the logits by theirs."""
+        score_by_definition(partial(scorer.values, teacher, target), logits, values, upstream)
+
+
+class TritonDivergence(OnTriton, TorchDivergence):
+    def score_chunk(
+        self,
+        scorer: _Scorer,
+        logits: Tensor,
+        teacher: Tensor | None,
+        target: Tensor | None,
+        values: Tensor,
+        upstream: Tensor | None,
+    ) -> None:
+        kernels.divergence.run(
+            logits,
+            teacher,
+            target,
+            values,
+            upstream,
+            kind=scorer.kind,
+            beta=scorer.beta,
+            shaping=scorer.shaping,
+            teacher_shaping=scorer.teacher_shaping,
+        )
+
+
+BACKENDS = (TritonDivergence(), TorchDivergence())
+
+
+def _score_chunk(
+    implementation: TorchDivergence,
+    scorer: _Scorer,
+    logits: Tensor,
+    part: slice,
+    values: Tensor,
+    upstream: Tensor | None,
+    targets: Tensor | None,
+    *teacher: Tensor | None,
+) -> None:
+    theirs, target = (
+        scorer.teacher_logits(part, logits.shape[1], teacher),
+        None if targets is None else targets[part],
+    )
+    implementation.score_chunk(scorer, logits, theirs, target, values, upstream)
 
 
 def diverge(
@@ -105,14 +154,15 @@ def diverge(
     (rows, 2); and the values again, with no gradient.
     """
     constants: tuple[Tensor | None, ...] = ()
-    teacher_shaping, beside = (1.0, None, 1.0), 0
+    teacher_shaping: tuple[float, float | None, float] = (1.0, None, 1.0)
+    beside = 0
     if isinstance(teacher, TopK):
         constants, beside = tuple(teacher), 4
     elif teacher is not None:
         rows, (weight, bias, scale, softcap) = teacher
         dtype = matmul_dtype(rows)
         constants = rows, None if weight is None else weight.detach().to(dtype), bias
-        teacher_shaping, beside = (scale, softcap, temperature), dtype.itemsize  # type: ignore[assignment]
+        teacher_shaping, beside = (scale, softcap, temperature), dtype.itemsize
     constants = tuple(None if x is None else x.detach() for x in constants)
     shaping = head.logit_scale, head.softcap, temperature
     scorer = _Scorer(kind, beta, shaping, teacher_shaping, isinstance(teacher, TopK))
@@ -121,11 +171,13 @@ def diverge(
     share = hidden.new_empty(2, dtype=torch.promote_types(hidden.dtype, torch.float32))
     for place, value in zip(share, shares or (1.0, 1.0), strict=True):
         place.fill_(value)
-    triton = use_triton(backend, hidden)
+    implementation = first_supported(BACKENDS, hidden, backend)
     if head.weight is None:
         with without_autocast(hidden):
-            theirs = scorer.teacher_logits(slice(0, len(hidden)), hidden.shape[1], constants)
-            values = scorer.values(theirs, target, hidden)
+            values = scorer.whole(hidden, target, *constants)
         return values if shares is None else (values * share).sum(), values.detach()
-    job = Job(partial(scorer.score, triton), triton, shares is not None, (2,), beside, teacher is None)
+    score_chunk = partial(_score_chunk, implementation, scorer)
+    job = Job(
+        score_chunk, scorer.whole, implementation.is_fused, shares is not None, (2,), beside, teacher is None
+    )
     return run_in_chunks(job, share, hidden, head.weight, head.bias, target, *constants)

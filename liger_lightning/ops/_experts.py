@@ -1,5 +1,6 @@
 """A mixture of experts: each token passes the MLPs that its router chose, and their outputs are weighted."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,13 @@ from torch import Tensor
 from .. import kernels
 from . import _activation
 from ._autograd import Context, FusedFunction, Gradients
-from ._backend import triton_multiplies, use_triton
+from ._backend import (
+    Implementation,
+    OnTriton,
+    first_supported,
+    triton_multiplies,
+    use_triton,
+)
 from ._precision import matmul_dtype, without_autocast
 
 
@@ -23,6 +30,11 @@ class ExpertActivation(NamedTuple):
     limit: float | None = None
     shift: float = 0.0
     caps: tuple[float, float] | None = None  # Soft ones, on gate outside SiLU's sigmoid and on up.
+
+    def constants(self) -> tuple[object, ...]:
+        """Returns the settings in the order in which the kernels take them."""
+        caps = self.caps or (None, None)
+        return self.gated, self.interleaved, self.kind, self.alpha, self.limit, self.shift, *caps
 
     def definition(self, x: Tensor) -> Tensor:
         if not self.gated:
@@ -68,9 +80,9 @@ def definition(
         count = len(matrices.weight)
         return list(zip(*([None] * count if x is None else x.unbind() for x in matrices), strict=True))
 
-    def project(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Any) -> Tensor:
+    def project(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
         y = F.linear(x, weight, bias)
-        return y if a is None else y + F.linear(F.linear(x, a), b)
+        return y if a is None or b is None else y + F.linear(F.linear(x, a), b)
 
     total = x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
     for expert, (first, second) in enumerate(zip(apart(up), apart(down), strict=True)):
@@ -81,73 +93,137 @@ def definition(
     return total.to(x.dtype)
 
 
+# This is a matrix, and whether its rows are tokens. Otherwise they are choices, sorted by expert.
+_Factor = tuple[Tensor | None, bool]
+
+
 def _matrix_grads(
-    routes: Any, matrices: Matrices, wants: Any, dy: Any, x: Any, inner: Any, dinner: Any, ones: Any
+    routes: "kernels.experts.Routes",
+    matrices: Matrices,
+    wants: Sequence[bool],
+    dy: _Factor,
+    x: _Factor,
+    inner: Tensor | None,
+    dinner: Tensor | None,
+    ones: Tensor | None,
 ) -> list[Tensor | None]:
-    """`dy` and `x` are each a tensor and whether its rows are tokens. The others' rows are sorted."""
     pairs = (dy, x), (dy, (ones, False)), ((dinner, False), x), (dy, (inner, False))
     grads: list[Tensor | None] = []
-    for tensor, wanted, (left, right) in zip(matrices, wants, pairs, strict=True):
+    for tensor, wanted, ((left, left_by_token), (right, by_token)) in zip(
+        matrices, wants, pairs, strict=True
+    ):
         if tensor is None or not wanted:
             grads.append(None)
-        elif tensor.ndim == 2:
-            grads.append(routes.outer_products(tensor[..., None], left, right)[..., 0])
-        else:
-            grads.append(routes.outer_products(tensor, left, right))
+            continue
+        assert left is not None and right is not None
+        like = tensor[..., None] if tensor.ndim == 2 else tensor
+        grad = routes.outer_products(like, (left, left_by_token), (right, by_token))
+        grads.append(grad[..., 0] if tensor.ndim == 2 else grad)
     return grads
 
 
-class _Experts(FusedFunction):
-    """Keeps the gate and up projections' outputs. The activation is worked out again."""
+class ExpertsSaved(NamedTuple):
+    """The gate and up projections' outputs are kept. The activation is worked out again."""
 
+    rows: Tensor
+    weights: Tensor
+    before: Tensor
+    up_inner: Tensor | None
+    down_inner: Tensor | None
+
+
+class TritonExperts(OnTriton):
+    def supports(self, x: Tensor, backend: str) -> bool:
+        return use_triton(backend, x) and triton_multiplies(x.device)
+
+    def forward(
+        self,
+        routes: "kernels.experts.Routes",
+        rows: Tensor,
+        weights: Tensor,
+        up: Matrices,
+        down: Matrices,
+        gate: ExpertActivation,
+        stream: torch.dtype,
+    ) -> tuple[Tensor, ExpertsSaved]:
+        """Returns the output in the dtype `stream`. The products run in the dtype of `rows`."""
+        before, up_inner, activation = routes.project(rows, True, up.cast(rows.dtype), gate)
+        assert activation is not None
+        outputs, down_inner, _ = routes.project(activation, False, down.cast(rows.dtype))
+        return routes.combine(outputs, weights, stream), ExpertsSaved(
+            rows, weights, before, up_inner, down_inner
+        )
+
+    def backward(
+        self,
+        routes: "kernels.experts.Routes",
+        dy: Tensor,
+        saved: ExpertsSaved,
+        up: Matrices,
+        down: Matrices,
+        gate: ExpertActivation,
+        wants: Sequence[bool],
+    ) -> Gradients:
+        """Returns the gradients of x, of the routing weights, and of those eight matrices that it `wants`."""
+        rows, weights, before, up_inner, down_inner = saved
+        dtype, stream = rows.dtype, dy.dtype
+        dy = dy.to(dtype).contiguous()
+        # The routing weights wait until the activation's kernel, where the rows are narrowest.
+        dactivation, dinner, _ = routes.project(dy, True, down.transposed().cast(dtype))
+        dbefore, weighted, dweights = routes.gate_backward(dactivation, before, weights, gate)
+        shares = None
+        if down.bias is not None or down_inner is not None:
+            shares = weights.flatten()[routes.order, None].to(dtype)
+            down_inner = None if down_inner is None else down_inner * shares
+        if down.bias is not None:
+            dweights += (dy @ down.bias.to(dtype).T).gather(1, routes.index)
+        down_grads = _matrix_grads(
+            routes, down, wants[4:], (dy, True), (weighted, False), down_inner, dinner, shares
+        )
+        del weighted, dactivation
+        drows, dinner, _ = routes.project(dbefore, False, up.transposed().cast(dtype))
+        dx = routes.combine(drows, None, stream)
+        del drows
+        ones = None if up.bias is None else dbefore.new_ones((len(dbefore), 1))
+        up_grads = _matrix_grads(
+            routes, up, wants[:4], (dbefore, False), (rows, True), up_inner, dinner, ones
+        )
+        return dx, dweights.to(weights.dtype), *up_grads, *down_grads
+
+
+# No block runs experts, so the definition needs no backward pass of its own.
+BACKENDS = (TritonExperts(), Implementation())
+
+
+class _Experts(FusedFunction):
     @staticmethod
     def forward(
         ctx: Context,
+        fused: TritonExperts,
         gate: ExpertActivation,
-        dtype: Any,
+        dtype: torch.dtype,
         index: Tensor,
         x: Tensor,
         weights: Tensor,
-        *tensors: Any,
+        *tensors: Tensor | None,
     ) -> Tensor:
-        up, down = Matrices(*tensors[:4]).cast(dtype), Matrices(*tensors[4:]).cast(dtype)
+        up, down = Matrices._make(tensors[:4]), Matrices._make(tensors[4:])
         routes = kernels.experts.Routes(index, len(up.weight))
         with torch.enable_grad():  # The saved cast stays linked to x, as `create_graph=True` needs.
             rows = x.contiguous() if x.dtype == dtype else x.to(dtype, memory_format=torch.contiguous_format)
-        before, up_inner, activation = routes.project(rows, True, up, gate)
-        outputs, down_inner, _ = routes.project(activation, False, down)
-        ctx.save_for_backward(rows, weights, before, up_inner, down_inner, *tensors)
-        ctx.routes, ctx.gate = routes, gate
-        return routes.combine(outputs, weights, x.dtype)
+        y, saved = fused.forward(routes, rows, weights, up, down, gate, x.dtype)
+        ctx.save_for_backward(*saved, *tensors)
+        ctx.routes, ctx.gate, ctx.fused = routes, gate, fused
+        return y
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Gradients:
-        (rows, weights, before, up_inner, down_inner, *tensors), routes = ctx.saved_tensors, ctx.routes
-        up, down, wants = Matrices(*tensors[:4]), Matrices(*tensors[4:]), ctx.needs_input_grad
-        dtype, stream = rows.dtype, dy.dtype
+        tensors = ctx.saved_tensors
+        saved, up, down = ExpertsSaved(*tensors[:5]), Matrices(*tensors[5:9]), Matrices(*tensors[9:])
+        fused: TritonExperts = ctx.fused
         with without_autocast(dy):
-            dy = dy.to(dtype).contiguous()
-            # The routing weights wait until the activation's kernel, where the rows are narrowest.
-            dactivation, dinner, _ = routes.project(dy, True, down.transposed().cast(dtype))
-            dbefore, weighted, dweights = routes.gate_backward(dactivation, before, weights, ctx.gate)
-            shares = ones = None
-            if down.bias is not None or down_inner is not None:
-                shares = weights.flatten()[routes.order, None].to(dtype)
-                down_inner = None if down_inner is None else down_inner * shares
-            if down.bias is not None:
-                dweights += (dy @ down.bias.to(dtype).T).gather(1, routes.index)
-            down_grads = _matrix_grads(
-                routes, down, wants[9:], (dy, True), (weighted, False), down_inner, dinner, shares
-            )
-            del weighted, dactivation
-            drows, dinner, _ = routes.project(dbefore, False, up.transposed().cast(dtype))
-            dx = routes.combine(drows, None, stream)
-            del drows
-            ones = None if up.bias is None else dbefore.new_ones((len(dbefore), 1))
-            up_grads = _matrix_grads(
-                routes, up, wants[5:9], (dbefore, False), (rows, True), up_inner, dinner, ones
-            )
-        return None, None, None, dx, dweights.to(weights.dtype), *up_grads, *down_grads
+            grads = fused.backward(ctx.routes, dy, saved, up, down, ctx.gate, ctx.needs_input_grad[6:])
+        return None, None, None, None, *grads
 
 
 def experts(
@@ -160,8 +236,9 @@ def experts(
     backend: str,
 ) -> Tensor:
     """x is (tokens, width). `index` and `weights` are (tokens, k): the experts chosen, and their weights."""
-    if not (use_triton(backend, x) and triton_multiplies(x.device) and index.numel()):
+    fused = first_supported(BACKENDS, x, backend)
+    if not (fused.is_fused and index.numel()):
         return definition(x, index, weights, up, down, gate)
     dtype = matmul_dtype(x)
     with without_autocast(x):
-        return _Experts.apply(gate, dtype, index, x, weights.contiguous(), *up, *down)
+        return _Experts.apply(fused, gate, dtype, index, x, weights.contiguous(), *up, *down)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._chunked_head import check_linear, linear_into, logit_buffer
+from .._compat.tensors import is_transformed
+from ._chunked_head import check_linear, linear, linear_into, logit_buffer
 from ._precision import widened
 
 
@@ -46,6 +47,8 @@ def unshaped_logits(room: int, hidden: Tensor, weight: Tensor | None, bias: Tens
     if weight is None:
         return hidden.contiguous()
     x = hidden.to(weight.dtype)
+    if is_transformed():  # Those transforms take no `out=`.
+        return linear(x, weight, None if bias is None else bias.to(x.dtype))
     return linear_into(logit_buffer(x, room, len(weight))[: len(x)], x, weight, bias)
 
 

@@ -7,8 +7,13 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ._autograd import Context, FusedFunction, Gradients
-from ._backend import Backend, launch_directly
+from ._autograd import Context, FusedFunction, Gradients, pull_back
+from ._backend import (
+    Backend,
+    Implementation,
+    OnTriton,
+    fused_backend,
+)
 from ._precision import widened
 
 RmsForm = Literal["llama", "gemma", "olmo"]
@@ -60,26 +65,110 @@ def definition(x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Te
     return (unit * (widened(weight) + norm.offset)).to(x.dtype)
 
 
+class NormGrads(NamedTuple):
+    dx: Tensor
+    dweight: Tensor | None
+    dbias: Tensor | None
+    dx_low: Tensor | None  # This is dx in dy's dtype, if that was wanted.
+    y: Tensor | None  # This is the forward pass's output, if that was wanted.
+
+
+class TorchNorm(Implementation):
+    def forward(
+        self,
+        norm: Norm,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns the output in `dtype`, the sum `x + residual`, and the rows' statistics for `backward`."""
+        total = x if residual is None else x + residual
+        return definition(total, weight, bias, norm).to(dtype), total, None
+
+    def backward(
+        self,
+        norm: Norm,
+        dy: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        rstd: Tensor | None,
+        skip: Tensor | None,
+        trained: bool,
+        wants_low: bool = False,
+        wants_y: bool = False,
+    ) -> NormGrads:
+        """Returns the gradients, with `skip` added to x's. The weight and the bias need `trained`."""
+        y, dx, dweight, dbias = pull_back(lambda x, w, b: definition(x, w, b, norm), dy, x, weight, bias)
+        dx = dx if skip is None else dx + skip
+        return NormGrads(dx, dweight, dbias, dx.to(dy.dtype) if wants_low else None, y)
+
+
+class TritonNorm(OnTriton, TorchNorm):
+    def forward(
+        self,
+        norm: Norm,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        return kernels.norm.forward(x, residual, weight, bias, norm.eps, norm.centered, norm.offset, dtype)
+
+    def backward(
+        self,
+        norm: Norm,
+        dy: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        rstd: Tensor | None,
+        skip: Tensor | None,
+        trained: bool,
+        wants_low: bool = False,
+        wants_y: bool = False,
+    ) -> NormGrads:
+        assert rstd is not None
+        needs_copy = wants_low and dy.dtype != x.dtype
+        low = torch.empty_like(dy, memory_format=torch.contiguous_format) if needs_copy else None
+        y = torch.empty_like(dy, memory_format=torch.contiguous_format) if wants_y else None
+        dx, dweight, dbias = kernels.norm.backward(
+            dy, x, weight, bias, rstd, norm.centered, norm.offset, trained, skip, low, y
+        )
+        return NormGrads(dx, dweight, dbias, dx if low is None else low, y)
+
+
+BACKENDS = (TritonNorm(), TorchNorm())
+
+
 class _Fused(FusedFunction):
     @staticmethod
     def forward(
-        ctx: Context, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, norm: Norm
+        ctx: Context,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: Norm,
+        fused: TorchNorm,
     ) -> Tensor | tuple[Tensor, Tensor]:
         summed = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-        y, total, rstd = kernels.norm.forward(
-            x, residual, weight, bias, norm.eps, norm.centered, norm.offset, norm.result_dtype(summed, weight)
-        )
+        y, total, rstd = fused.forward(norm, x, residual, weight, bias, norm.result_dtype(summed, weight))
         ctx.save_for_backward(total, weight, bias, rstd)
-        ctx.norm = norm
+        ctx.norm, ctx.fused = norm, fused
         return y if residual is None else (y, total)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor, dtotal: Tensor | None = None) -> Gradients:
-        trained = any(ctx.needs_input_grad[2:4])
-        dx, dweight, dbias = kernels.norm.backward(
-            dy, *ctx.saved_tensors, ctx.norm.centered, ctx.norm.offset, trained, dtotal
+        (x, weight, bias, rstd), wants = ctx.saved_tensors, ctx.needs_input_grad
+        fused: TorchNorm = ctx.fused
+        dx, dweight, dbias, _, _ = fused.backward(
+            ctx.norm, dy, x, weight, bias, rstd, dtotal, any(wants[2:4])
         )
-        return dx, dx if ctx.needs_input_grad[1] else None, dweight, dbias, None
+        return dx, dx if wants[1] else None, dweight, dbias, None, None
 
 
 def normalize(
@@ -93,8 +182,8 @@ def normalize(
             )
     if residual is not None and residual.shape != x.shape:
         raise ValueError(f"residual has shape {tuple(residual.shape)}. Give it x's shape, {tuple(x.shape)}.")
-    if launch_directly(backend, x) and x.shape[-1]:
-        return _Fused.apply(x, residual, weight, bias, norm)
+    if (fused := fused_backend(BACKENDS, x, backend)) and x.shape[-1]:
+        return _Fused.apply(x, residual, weight, bias, norm, fused)
     if residual is None:
         return definition(x, weight, bias, norm)
     total = x + residual

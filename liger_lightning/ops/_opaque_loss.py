@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._compat.tensors import with_autograd
+from ._autograd import Context, Gradients, refuse_second_derivative
 from ._criterion import Criterion
 from ._precision import matmul_dtype, without_autocast
 from ._scores import score
@@ -19,14 +20,30 @@ _ARGUMENTS = (
 @torch.library.custom_op(
     "liger_lightning::linear_cross_entropy", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)"
 )
-def _forward(hidden: Any, weight: Any, bias: Any, target: Any, classes: Any, backend: str, *rest: Any) -> Any:
+def _forward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    classes: Tensor | None,
+    backend: str,
+    *rest: Any,
+) -> tuple[Tensor, Tensor | None]:
     with torch.no_grad(), without_autocast(hidden):
         loss, _, prediction = score(hidden, weight, bias, target, Criterion(classes, *rest), backend, True)
     return loss, prediction
 
 
 @_forward.register_fake
-def _(hidden: Any, weight: Any, bias: Any, target: Any, classes: Any, backend: str, *rest: Any) -> Any:
+def _(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    classes: Tensor | None,
+    backend: str,
+    *rest: Any,
+) -> tuple[Tensor, Tensor | None]:
     shape = target.shape if Criterion(None, *rest).reduction == "none" else ()
     dtype = torch.promote_types(hidden.dtype, torch.float32)
     return hidden.new_empty(shape, dtype=dtype), target.new_empty(target.shape)
@@ -37,7 +54,7 @@ def _(hidden: Any, weight: Any, bias: Any, target: Any, classes: Any, backend: s
     mutates_args=(),
     schema=f"(Tensor upstream, bool[] wants, {_ARGUMENTS}) -> Tensor[]",
 )
-def _backward(upstream: Tensor, wants: list[bool], *arguments: Any) -> Any:
+def _backward(upstream: Tensor, wants: list[bool], *arguments: Any) -> list[Tensor]:
     target, classes, backend, *rest = arguments[3:]
     with with_autograd(), without_autocast(upstream):
         leaves = [
@@ -51,22 +68,23 @@ def _backward(upstream: Tensor, wants: list[bool], *arguments: Any) -> Any:
 
 
 @_backward.register_fake
-def _(upstream: Tensor, wants: list[bool], *arguments: Any) -> Any:
+def _(upstream: Tensor, wants: list[bool], *arguments: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x, want in zip(arguments, wants, strict=False) if want]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def _save(ctx: Context, inputs: tuple[Any, ...], output: object) -> None:
     ctx.save_for_backward(*inputs[:5])
     ctx.rest = inputs[5:]
 
 
-def _gradients(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Context, upstream: Tensor, _: Tensor) -> Gradients:
     wants = list(ctx.needs_input_grad[:3])
     grads = iter(_backward(upstream, wants, *ctx.saved_tensors, *ctx.rest))
-    return *(next(grads) if want else None for want in wants), *[None] * (2 + len(ctx.rest))
+    return *(next(grads) if want else None for want in wants), None, None, *(None for _ in ctx.rest)
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
+_backward.register_autograd(lambda *_: refuse_second_derivative())
 
 
 def opaque_score(

@@ -1,7 +1,7 @@
 """Which dtype work is done in, and matrix products whose result is wider than their operands."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,9 +24,18 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     device = "cuda" if x.is_cuda else x.device.type
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+
+
+def product_buffer(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Returns memory for a matrix product to write into, with `out=` or `beta=0`.
+
+    On a CPU it is zeroed. oneDNN's AMX kernels load whole tiles, and multiply what lies outside the matrix
+    by zero, which lets a NaN in unwritten memory through.
+    """
+    return like.new_empty(shape) if like.is_cuda else like.new_zeros(shape)
 
 
 def _widens(a: Tensor, dtype: torch.dtype) -> bool:

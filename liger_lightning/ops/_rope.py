@@ -7,7 +7,12 @@ from torch import Tensor
 
 from .. import kernels
 from ._autograd import Context, FusedFunction, Gradients
-from ._backend import Backend, launch_directly
+from ._backend import (
+    Backend,
+    Implementation,
+    OnTriton,
+    fused_backend,
+)
 
 # Which columns of a head turn together: i and i + half, or 2i and 2i + 1. For the second, a model's cos and
 # sin hold a value for each column, or one for each pair in their first half. A short table is that half.
@@ -54,21 +59,65 @@ def definition(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -
     return turned if rotary == x.shape[-1] else torch.cat((turned, x[..., rotary:]), -1)
 
 
+QAndK = tuple[Tensor, Tensor]
+
+
+class TorchRope(Implementation):
+    """q and k are (tokens, heads, size). The results go into `out` if that is given."""
+
+    def forward(self, q: Tensor, k: Tensor, tables: RopeTables, out: QAndK | None = None) -> QAndK:
+        return self._rotate(q, k, tables, False, out)
+
+    def backward(self, dq: Tensor, dk: Tensor, tables: RopeTables, out: QAndK | None = None) -> QAndK:
+        return self._rotate(dq, dk, tables, True, out)
+
+    def _rotate(self, q: Tensor, k: Tensor, tables: RopeTables, backward: bool, out: QAndK | None) -> QAndK:
+        cos, sin = (x[:, None] for x in tables.per_token(len(q)))
+        if backward:
+            sin = -sin.roll(sin.shape[-1] // 2, -1)
+        q, k = (definition(x, cos, sin, tables.interleaved) for x in (q, k))
+        return (q, k) if out is None else (out[0].copy_(q), out[1].copy_(k))
+
+
+class TritonRope(OnTriton, TorchRope):
+    """The tokens may also be two dimensions, a batch and a length."""
+
+    def forward(self, q: Tensor, k: Tensor, tables: RopeTables, out: QAndK | None = None) -> QAndK:
+        return kernels.rope.rotate(
+            q, k, tables.cos, tables.sin, False, tables.interleaved, tables.places, out
+        )
+
+    def backward(self, dq: Tensor, dk: Tensor, tables: RopeTables, out: QAndK | None = None) -> QAndK:
+        return kernels.rope.rotate(
+            dq, dk, tables.cos, tables.sin, True, tables.interleaved, tables.places, out
+        )
+
+
+BACKENDS = (TritonRope(), TorchRope())
+
+
 class _Fused(FusedFunction):
+    """The rotation is linear, so each direction is the other's gradient, to any order."""
+
     has_second_derivative = True
 
     @staticmethod
     def forward(
-        ctx: Context, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backward: bool, interleaved: bool
-    ) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(cos, sin)
-        ctx.settings = not backward, interleaved
-        return kernels.rope.rotate(q, k, cos, sin, backward, interleaved)
+        ctx: Context, q: Tensor, k: Tensor, tables: RopeTables, backward: bool, fused: TorchRope
+    ) -> QAndK:
+        ctx.save_for_backward(tables.cos, tables.sin)
+        ctx.settings = tables.interleaved, backward, fused
+        return (fused.backward if backward else fused.forward)(q, k, tables)
 
     @staticmethod
     def backward(ctx: Context, dq: Tensor, dk: Tensor) -> Gradients:
-        rotate = _Fused.apply if torch.is_grad_enabled() else kernels.rope.rotate
-        return *rotate(dq, dk, *ctx.saved_tensors, *ctx.settings), None, None, None, None
+        (cos, sin), (interleaved, backward, fused) = ctx.saved_tensors, ctx.settings
+        tables = RopeTables(cos, sin, None, interleaved)
+        if torch.is_grad_enabled():
+            dq, dk = _Fused.apply(dq, dk, tables, not backward, fused)
+        else:
+            dq, dk = (fused.forward if backward else fused.backward)(dq, dk, tables)
+        return dq, dk, None, None, None
 
 
 def fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
@@ -105,8 +154,9 @@ def rotate(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backend: str
 ) -> tuple[Tensor, Tensor]:
     # The kernel has no gradient for learned angles.
-    if launch_directly(backend, q) and not (cos.requires_grad or sin.requires_grad):
-        q, k = _Fused.apply(q.transpose(1, 2), k.transpose(1, 2), cos, sin, False, interleaved)
+    if (fused := fused_backend(BACKENDS, q, backend)) and not (cos.requires_grad or sin.requires_grad):
+        tables = RopeTables(cos, sin, None, interleaved)
+        q, k = _Fused.apply(q.transpose(1, 2), k.transpose(1, 2), tables, False, fused)
         return q.transpose(1, 2), k.transpose(1, 2)
     cos, sin = cos[:, None], sin[:, None]
     return definition(q, cos, sin, interleaved), definition(k, cos, sin, interleaved)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._compat.tensors import is_transformed
 from ._autograd import Context, FusedFunction
 
 
@@ -20,12 +21,25 @@ class _Take(FusedFunction):
 
 
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
-    return _Take.apply(x, index)
+    return x.index_select(0, index) if is_transformed() else _Take.apply(x, index)
 
 
 def place_rows(x: Tensor, index: Tensor, rows: int) -> Tensor:
     """A tensor of `rows` rows that holds x's at `index`, and zeros elsewhere."""
     return x.new_zeros((rows, *x.shape[1:])).index_copy_(0, index, x)
+
+
+def on_the_host(counts: Tensor) -> list[int]:
+    """Returns counts that decide which rows are scored. It waits for the device once."""
+    if not is_transformed():
+        return counts.tolist()
+    try:
+        return [int(count) for count in counts]
+    except RuntimeError as error:
+        raise RuntimeError(
+            "This loss picks the rows that count, so torch.func.vmap cannot map over its targets or its "
+            "mask. Loop over them. For a rewritten model, call liger_lightning.revert(model) first."
+        ) from error
 
 
 class ScoredRows:

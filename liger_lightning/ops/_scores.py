@@ -6,9 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._backend import use_triton
-from ._chunked_head import Job, check_linear, run_in_chunks, score_by_definition
+from .._compat.tensors import is_transformed
+from ._backend import (
+    first_supported,
+)
+from ._chunked_head import Job, check_linear, linear, run_in_chunks
 from ._criterion import Criterion, count_targets
+from ._cross_entropy import BACKENDS, TorchCrossEntropy
 from ._rows import ScoredRows
 
 
@@ -21,8 +25,8 @@ class Scores(NamedTuple):
 
 
 def _score_chunk(
+    implementation: TorchCrossEntropy,
     criterion: Criterion,
-    triton: bool,
     predictions: Tensor | None,
     logits: Tensor,
     part: slice,
@@ -30,15 +34,15 @@ def _score_chunk(
     upstream: Tensor | None,
     targets: Tensor,
 ) -> None:
-    target, prediction = targets[part], None if predictions is None else predictions[part]
-    if triton:
-        stats, grad = loss.new_empty((len(loss), 3)), None if upstream is None else logits
-        criterion.run_kernel(logits, target, stats, loss, prediction, upstream, grad)
-        return
-    if prediction is not None:
-        best = criterion.shaped(logits).argmax(-1)
-        prediction.copy_(best.masked_fill_(target == criterion.ignore_index, -1))
-    score_by_definition(partial(criterion.definition, target=target), logits, loss, upstream)
+    prediction = None if predictions is None else predictions[part]
+    implementation.score_chunk(criterion, logits, targets[part], loss, prediction, upstream)
+
+
+def _score_whole(logits: Tensor, target: Tensor, criterion: Criterion) -> Scores:
+    """Scores every row of full logits. No shape depends on the targets, so torch.func can map over them."""
+    rows = criterion.definition(logits.reshape(-1, logits.shape[-1]), target.flatten()).view(target.shape)
+    loss = rows if criterion.reduction == "none" else rows.sum() * criterion.share(target, rows.dtype)
+    return Scores(loss, rows.detach(), criterion.predictions(logits, target))
 
 
 def score(
@@ -55,13 +59,16 @@ def score(
     """A caller that has checked the targets gives their `count`, which spares a wait for the device."""
     check_linear(hidden, weight, bias)
     criterion.check_shapes(hidden.shape[:-1], len(weight), target)
-    triton, reduced = use_triton(backend, hidden), criterion.reduction != "none"
+    if is_transformed():
+        return _score_whole(linear(hidden, weight, bias), target, criterion)
+    implementation, reduced = first_supported(BACKENDS, hidden, backend), criterion.reduction != "none"
     if count is None:
         count = count_targets(target, len(weight), criterion.ignore_index)
     rows = ScoredRows(target, criterion.ignore_index, count)
     flat = rows.take(target).contiguous()
     prediction = torch.empty_like(flat) if predict else None
-    job = Job(partial(_score_chunk, criterion, triton, prediction), triton, reduced, keeps_chunk=keeps_chunk)
+    score_chunk = partial(_score_chunk, implementation, criterion, prediction)
+    job = Job(score_chunk, criterion.definition, implementation.is_fused, reduced, keeps_chunk=keeps_chunk)
     share = criterion.share(flat, torch.promote_types(hidden.dtype, torch.float32))
     loss, row_loss = run_in_chunks(job, share, rows.take(hidden), weight, bias, flat)
     return Scores(

@@ -1,13 +1,14 @@
 """A layer's attention settings, and attention within segments as an autograd function."""
 
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._attention import Segments, attention_backward, attention_forward
+from ._attention import Scoring, Segments, attention_backward, attention_forward
 from ._autograd import Context, FusedFunction, Gradients
 from ._precision import matmul_dtype, without_autocast
 
@@ -49,20 +50,14 @@ class Heads(NamedTuple):
             return [grad.flatten(1) for grad in grads]
         return [(torch.stack(grads, 2) if self.by_head else torch.cat(grads, 1)).flatten(1)]
 
-    def _options(self, q: Tensor, sinks: Tensor | None) -> dict[str, Any]:
+    def _scoring(self, q: Tensor, sinks: Tensor | None) -> Scoring:
         slopes = None if self.slopes is None else _on_device(self.slopes, q.device)
-        return {
-            "scale": self.scale,
-            "window": self.window,
-            "slopes": slopes,
-            "softcap": self.softcap,
-            "sinks": sinks,
-        }
+        return Scoring(self.scale, self.window, slopes, self.softcap, sinks)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, segments: Segments, backend: str
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        return attention_forward(q, k, v, segments, backend=backend, **self._options(q, sinks))
+        return attention_forward(q, k, v, segments, self._scoring(q, sinks), backend)
 
     def backward(
         self,
@@ -72,31 +67,35 @@ class Heads(NamedTuple):
         v: Tensor,
         sinks: Tensor | None,
         y: Tensor,
-        saved: tuple[Tensor, ...],
+        saved: Sequence[Tensor],
         segments: Segments,
-        backend: str,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        dq, dk, dv, *dsinks = attention_backward(
-            dy, q, k, v, y, saved, segments, backend=backend, **self._options(q, sinks)
-        )
+        dq, dk, dv, *dsinks = attention_backward(dy, q, k, v, y, saved, segments, self._scoring(q, sinks))
         return dq, dk, dv, dsinks[0] if dsinks else None
 
 
 class _Attend(FusedFunction):
     @staticmethod
-    def forward(ctx: Context, heads: Heads, segments: Segments, backend: str, *inputs: Any) -> Tensor:
-        """`inputs` are q, k, v and the sinks."""
-        q, k, v, sinks = inputs
+    def forward(
+        ctx: Context,
+        heads: Heads,
+        segments: Segments,
+        backend: str,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+    ) -> Tensor:
         y, saved = heads.forward(q, k, v, sinks, segments, backend)
-        ctx.save_for_backward(*inputs, y, *saved)
-        ctx.settings = heads, segments, backend
+        ctx.save_for_backward(q, k, v, sinks, y, *saved)
+        ctx.settings = heads, segments
         return y
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Gradients:
-        (q, k, v, sinks, y, *saved), (heads, segments, backend) = ctx.saved_tensors, ctx.settings
+        (q, k, v, sinks, y, *saved), (heads, segments) = ctx.saved_tensors, ctx.settings
         with without_autocast(dy):
-            grads = heads.backward(dy.contiguous(), q, k, v, sinks, y, tuple(saved), segments, backend)
+            grads = heads.backward(dy.contiguous(), q, k, v, sinks, y, saved, segments)
         return None, None, None, *grads
 
 

@@ -10,10 +10,9 @@ import pytest
 import torch
 
 from liger_lightning import kernels
-from liger_lightning.block.context import BlockContext
+from liger_lightning.block.context import BlockContext, backends_for
 from liger_lightning.block.fp8.operands import ScaledRows, transposed
 from liger_lightning.block.recompute import Recompute
-from liger_lightning.block.steps import KernelSteps, TorchSteps
 from liger_lightning.ops import _activation, _fp8, _norm
 from liger_lightning.ops._fp8 import E4M3
 from tests.accuracy import DEVICE, DTYPES, distance
@@ -80,8 +79,8 @@ def test_an_outlier_costs_a_sum_over_tokens_nothing(rows):
     x[-1, 0], dy[1:2] = 1e5, 0
     dy[0] *= 1e-12
     results = []
-    for steps in (KernelSteps, TorchSteps):
-        call = BlockContext(None, None, x.dtype, "auto", steps, Recompute.CHEAP)
+    for backend in ("triton", "torch"):
+        call = BlockContext(None, None, x.dtype, backend, backends_for(x, backend), Recompute.CHEAP)
         first, second = ScaledRows(*_fp8.by_row(dy, False)), ScaledRows(*_fp8.by_row(x, False))
         truth = (first.values.double() * first.scales).T @ (second.values.double() * second.scales)
         results.append(transposed(call, first, second, None))

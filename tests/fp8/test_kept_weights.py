@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from liger_lightning import apply, revert
-from liger_lightning.block.context import BlockContext
+from liger_lightning.block.context import BlockContext, backends_for
 from liger_lightning.block.fp8.weights import Kept, Weights
 from liger_lightning.block.recompute import Recompute
-from liger_lightning.block.steps import KernelSteps
 from liger_lightning.optim import AdamW
 from liger_lightning.rewrite.runtime.fp8 import keeping
 from tests.accuracy import DEVICE
@@ -21,7 +20,8 @@ from tests.models import batch, pair
 from tests.rewrite.test_block import with_lora
 
 pytestmark = needs_fp8
-CALL = BlockContext(None, None, torch.float32, "triton", KernelSteps, Recompute.CHEAP)
+OPS = backends_for(torch.empty(0, device=DEVICE), "triton")
+CALL = BlockContext(None, None, torch.float32, "triton", OPS, Recompute.CHEAP)
 
 
 def read(parts, kept):

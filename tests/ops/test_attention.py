@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from liger_lightning.ops import _attention
-from liger_lightning.ops._attention import Segments, attention_backward, attention_forward
+from liger_lightning.ops._attention import Scoring, Segments, attention_backward, attention_forward
 from tests.accuracy import BACKENDS, DEVICE, DTYPES, HALF_DTYPES, assert_accurate
 
 KERNELS = [
@@ -66,11 +66,11 @@ def dense(q, k, v, grad, segments, scale, window=None, slopes=None, softcap=None
     return out, *torch.autograd.grad(out, (q, k, v) if sinks is None else (q, k, v, sinks), grad)
 
 
-def both_ways(q, k, v, grad, segments, **options):
+def both_ways(q, k, v, grad, segments, backend, **options):
     with torch.no_grad():
-        out, saved = attention_forward(q, k, v, segments, **options)
+        out, saved = attention_forward(q, k, v, segments, Scoring(**options), backend)
         assert out.is_contiguous() and all(isinstance(x, torch.Tensor) for x in saved)
-        return out, *attention_backward(grad, q, k, v, out, saved, segments, **options)
+        return out, *attention_backward(grad, q, k, v, out, saved, segments, Scoring(**options))
 
 
 def check(segments, heads, kv_heads, size, dtype, backend, **options):
@@ -145,17 +145,17 @@ def test_sinks_and_their_gradient(backend, dtype, window, launches):
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 50])
 def test_a_card_without_flash_attention_runs_all_segments_in_half_precision(window, monkeypatch):
-    ways, choose = [], _attention._choose
+    ways, choose = [], _attention.backend_for
     monkeypatch.setattr(_attention._backend, "capability", lambda device: (7, 5))
     monkeypatch.setattr(_attention._backend, "triton_multiplies", lambda device: False)
-    monkeypatch.setattr(_attention, "_choose", lambda *args: ways.append(choose(*args)) or ways[-1])
+    monkeypatch.setattr(_attention, "backend_for", lambda *args: ways.append(choose(*args)) or ways[-1])
     check(segments_of((150, 1, 70)), 4, 2, 64, torch.float16, "auto", window=window)
-    assert ways == [_attention._EFFICIENT]
+    assert list(map(type, ways)) == [_attention.EfficientAttention]
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_our_kernel_on_random_packings(seed, monkeypatch, launches):
-    monkeypatch.setattr(_attention, "_choose", lambda *_: _attention._OURS)
+    monkeypatch.setattr(_attention, "backend_for", lambda *_: _attention.BACKENDS[1])
     pick = random.Random(seed)
     lengths = [pick.choice([0, 1, 63, 64, 65, 128, 129, pick.randrange(260)]) for _ in range(3)]
     options = {"window": pick.choice([None, 2, 64, 65]), "slopes": alibi(2) if seed % 2 else None}
@@ -203,13 +203,12 @@ def test_float64_keeps_its_precision():
 
 def test_inputs_that_disagree_are_refused():
     q, k, v, _ = inputs(5, 2, 1, 16, torch.float32)
-    options = {"scale": 1.0, "backend": "triton"}
     with pytest.raises(ValueError, match="segments of 6"):
-        attention_forward(q, k, v, segments_of([6]), **options)
+        attention_forward(q, k, v, segments_of([6]), Scoring(1.0), "triton")
     with pytest.raises(ValueError, match="slopes must be 2"):
-        attention_forward(q, k, v, segments_of([5]), slopes=alibi(1), **options)
+        attention_forward(q, k, v, segments_of([5]), Scoring(1.0, slopes=alibi(1)), "triton")
     with pytest.raises(TypeError, match="Cast"):
-        attention_forward(q, k, v.half(), segments_of([5]), **options)
+        attention_forward(q, k, v.half(), segments_of([5]), Scoring(1.0), "triton")
 
 
 @pytest.mark.gpu
@@ -218,13 +217,18 @@ def test_each_kind_of_batch_takes_its_fast_way(monkeypatch):
     q, k, v, _ = inputs(256, 4, 2, 64, torch.bfloat16)
 
     def way(segments, **options):
-        return len(attention_forward(q, k, v, segments, scale=0.1, backend="auto", **options)[1][0])
+        mark = attention_forward(q, k, v, segments, Scoring(0.1, **options), "auto")[1][0]
+        return type(_attention.BACKENDS[len(mark)])
 
     steady = segments_of([128, 128], steady=True)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        assert way(steady, window=128) == _attention._CUDNN
-    assert way(steady, window=127) == way(segments_of([128, 128])) == _attention._FLASH
-    assert way(steady, slopes=alibi(4)) == way(segments_of([256], gaps=True), window=9) == _attention._OURS
+        assert way(steady, window=128) == _attention.CudnnAttention
+    assert way(steady, window=127) == way(segments_of([128, 128])) == _attention.FlashAttention
+    assert (
+        way(steady, slopes=alibi(4))
+        == way(segments_of([256], gaps=True), window=9)
+        == _attention.TritonAttention
+    )
 
 
 @pytest.mark.gpu

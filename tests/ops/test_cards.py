@@ -18,7 +18,7 @@ def test_the_triton_that_cannot_multiply_on_sm_120_is_named(monkeypatch):
     multiplies, device = _backend.triton_multiplies.__wrapped__, torch.device("cpu")
     monkeypatch.setattr(_backend, "capability", lambda device: (12, 0))
     monkeypatch.setattr(triton, "__version__", "3.3.0")
-    with pytest.warns(UserWarning, match="Install triton==3.3.1"):
+    with pytest.warns(UserWarning, match="cu128 build, and then triton==3.3.1"):
         assert not multiplies(device)
     monkeypatch.setattr(triton, "__version__", "3.3.1")
     assert multiplies(device)

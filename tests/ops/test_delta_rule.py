@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from liger_lightning import kernels
 from liger_lightning.ops import _delta_rule
 from liger_lightning.ops._delta_mixer import DeltaMixer, DeltaSegments
 from liger_lightning.ops._delta_rule import DeltaHeads, delta_rule
@@ -171,7 +172,7 @@ def test_a_graph_replays_other_boundaries():
     dy = randn(300, QWEN.value_heads, QWEN.value_size, dtype=torch.bfloat16)
 
     def run():
-        rule = _delta_rule.launches(QWEN, cu_seqlens, *tensors)
+        rule = kernels.delta_rule.DeltaRule(tensors, cu_seqlens, QWEN, _delta_rule.EPS)
         return [rule.forward(), *rule.backward(dy)]
 
     run()

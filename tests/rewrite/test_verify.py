@@ -6,7 +6,7 @@ import transformers
 
 from liger_lightning import Options
 from liger_lightning.block.linear import Dense
-from liger_lightning.block.steps import KernelSteps, TorchSteps
+from liger_lightning.ops._rope import TorchRope, TritonRope
 from liger_lightning.ops._self_attention import Heads
 from liger_lightning.rewrite.trainers import TrainerRewrite
 from liger_lightning.rewrite.verify import VerificationError
@@ -29,15 +29,14 @@ def zero_attention(patch, model):
 
 
 def drop_the_window(patch, model):
-    options = Heads._options
-    patch.setattr(Heads, "_options", lambda *args: options(*args) | {"window": None})
+    options = Heads._scoring
+    patch.setattr(Heads, "_scoring", lambda *args: options(*args)._replace(window=None))
 
 
 def reverse_rope(patch, model):
-    for steps in (KernelSteps, TorchSteps):
-        patch.setattr(
-            steps, "rotate", lambda q, k, a, *rest, f=steps.rotate: f(q, k, a._replace(sin=-a.sin), *rest)
-        )
+    for rope in (TritonRope, TorchRope):
+        forward, backward = rope.forward, rope.backward
+        patch.setattr(rope, "forward", backward), patch.setattr(rope, "backward", forward)
 
 
 def scale_one_gradient(patch, model):

@@ -11,6 +11,7 @@ The first line runs for all chunks at once, and the second in order. The forward
 backward pass scans again for them. Nothing is atomic, so each run gives the same bits.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,16 +41,13 @@ class DeltaRule:
 
     def __init__(
         self,
-        qkv: Tensor,
-        a: Tensor,
-        b: Tensor,
-        a_log: Tensor,
-        dt_bias: Tensor,
+        inputs: Sequence[Tensor],
         cu_seqlens: Tensor,
         sizes: tuple[int, int, int, int],
         eps: float,
     ) -> None:
         """`sizes` are the number and size of the keys' heads, and of the values'."""
+        qkv, a, b, a_log, dt_bias = inputs
         key_heads, key_size, self.heads, self.value_size = sizes
         self.qkv, self.cu_seqlens, self.eps = qkv.contiguous(), cu_seqlens, eps
         self.a, self.b, self.a_log, self.dt_bias = (x.contiguous() for x in (a, b, a_log, dt_bias))

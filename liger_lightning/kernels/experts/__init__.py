@@ -1,6 +1,7 @@
 """A mixture of experts' launches. Tokens are sorted by expert on the device, and the host never waits."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,11 +18,19 @@ _WIDE = 2048
 _NO_GATE = dict.fromkeys(("GATED", "INTERLEAVED", "KIND", "ALPHA", "LIMIT", "SHIFT", "GATE_CAP", "UP_CAP"))
 
 
-def _gate_constants(gate: Any) -> dict[str, Any]:
+class Activation(Protocol):
+    """This is what the kernels ask of `ops._experts.ExpertActivation`."""
+
+    @property
+    def gated(self) -> bool: ...
+
+    def constants(self) -> tuple[object, ...]: ...
+
+
+def _gate_constants(gate: Activation | None) -> Mapping[str, object]:
     if gate is None:
         return _NO_GATE
-    values = gate.gated, gate.interleaved, gate.kind, gate.alpha, gate.limit, gate.shift
-    return dict(zip(_NO_GATE, (*values, *(gate.caps or (None, None))), strict=True))
+    return dict(zip(_NO_GATE, gate.constants(), strict=True))
 
 
 def _tile(x: Tensor, on_hopper: tuple[int, ...], height: int, width: int) -> dict[str, int]:
@@ -66,9 +75,9 @@ class Routes:
         x: Tensor,
         by_token: bool,
         weight: Tensor,
-        extras: tuple[Any, ...] = (None,) * 3,
-        gate: Any = None,
-    ) -> tuple[Tensor, Any]:
+        extras: tuple[Tensor | None, ...] = (None,) * 3,
+        gate: Activation | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
         _, outputs, inputs = weight.shape
         out = x.new_empty((self.count, outputs))
         activation = None if gate is None else x.new_empty((self.count, outputs // (1 + gate.gated)))
@@ -89,7 +98,13 @@ class Routes:
         )
         return out, activation
 
-    def project(self, x: Tensor, by_token: bool, matrices: Any, gate: Any = None) -> tuple[Tensor, Any, Any]:
+    def project(
+        self,
+        x: Tensor,
+        by_token: bool,
+        matrices: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None],
+        gate: Activation | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Each sorted row's output, its adapter's inner values, and its activation if `gate` is given."""
         weight, bias, a, b = matrices
         if a is None and _suits_torch(x, weight):
@@ -103,7 +118,7 @@ class Routes:
     def _sorted(self, x: Tensor, by_token: bool) -> Tensor:
         return x.index_select(0, self.tokens) if by_token else x
 
-    def _finish(self, out: Tensor, bias: Tensor | None, gate: Any) -> Tensor | None:
+    def _finish(self, out: Tensor, bias: Tensor | None, gate: Activation | None) -> Tensor | None:
         """Add the bias to a product that torch has made, and return its activation."""
         width = out.shape[1] // (2 if gate is not None and gate.gated else 1)
         activation = None if gate is None else out.new_empty((self.count, width))
@@ -116,7 +131,7 @@ class Routes:
         )
         return activation
 
-    def outer_products(self, like: Tensor, left: Any, right: Any) -> Tensor:
+    def outer_products(self, like: Tensor, left: tuple[Tensor, bool], right: tuple[Tensor, bool]) -> Tensor:
         """For each expert, `left.T @ right` over its rows. Each comes with whether its rows are tokens."""
         if like.stride(1) == 1 and like.stride(2) != 1:
             return self.outer_products(like.mT, right, left).mT
@@ -139,7 +154,7 @@ class Routes:
         )
 
     def gate_backward(
-        self, dy: Tensor, before: Tensor, weights: Tensor, gate: Any
+        self, dy: Tensor, before: Tensor, weights: Tensor, gate: Activation
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradient of `before`, the weighted activation in `dy`'s place, and the weights' gradient."""
         dbefore, dweights = torch.empty_like(before), torch.empty_like(weights, dtype=torch.float32)

@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 from liger_lightning import apply
-from liger_lightning.block.steps import TorchSteps
+from liger_lightning.ops._activation import TorchActivation
 from tests.models import BEFORE_5, assert_trains_alike, batch, pair, tiny
 
 ALL = {"norm", "rope", "mlp", "loss", "unpad", "block"}
@@ -83,9 +83,9 @@ def test_as_the_reference(name):
 @pytest.mark.parametrize(("name", "kind"), [("gelu", "gelu"), ("gelu_pytorch_tanh", "gelu_tanh")])
 @pytest.mark.parametrize("family", ["llama", "starcoder2"])
 def test_the_block_tells_the_two_gelus_apart(family, name, kind, monkeypatch):
-    model, kinds, activate = tiny(family, hidden_act=name, num_hidden_layers=6), [], TorchSteps.activate
+    model, kinds, activate = tiny(family, hidden_act=name, num_hidden_layers=6), [], TorchActivation.forward
     apply(model, strict=True, backend="torch")
-    monkeypatch.setattr(TorchSteps, "activate", lambda own, *rest: kinds.append(own) or activate(own, *rest))
+    monkeypatch.setattr(TorchActivation, "forward", lambda *args: kinds.append(args[-1]) or activate(*args))
     model(**batch())
     assert kinds[-6:] == [kind] * 6
 

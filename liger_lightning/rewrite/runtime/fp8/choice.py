@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from ...._compat.modules import children_of
 from ....block.branch import Branch
 from ....block.fp8.fused import in_fp8
-from ....block.fp8.linear import base_of
 from ....block.fp8.weights import Weights
 from ....block.linear import Dense, Linear
+from ....block.lora import base_of
 from ....ops._fp8 import ALIGNMENT, require_card
 from ...core.layer_context import LayerContext
 from ...core.patch import rewrite_of

@@ -11,7 +11,8 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 from liger_lightning import Options, apply
-from liger_lightning.block.steps import KernelSteps, TorchSteps
+from liger_lightning.block import context
+from liger_lightning.ops import _activation, _norm, _rope
 from liger_lightning.rewrite.core.patch import rewrite_of
 from liger_lightning.rewrite.runtime.graphs import capture
 from liger_lightning.rewrite.runtime.graphs import host_bound as pace
@@ -43,8 +44,10 @@ def graphs_anywhere(monkeypatch):
     monkeypatch.setattr(capture, "GROUP_BYTES", 1)  # A piece for each layer.
     if DEVICE == "cpu":
         monkeypatch.setattr(director, "Pool", TapedPool)
-        for name in ("norm", "norm_backward", "activate", "activate_backward", "rotate"):  # For speed.
-            monkeypatch.setattr(KernelSteps, name, getattr(TorchSteps, name))
+        backends = context.backends_for(torch.empty(0), "triton")._replace(  # For speed.
+            norm=_norm.TorchNorm(), activation=_activation.TorchActivation(), rope=_rope.TorchRope()
+        )
+        monkeypatch.setattr(context, "_chosen", {(True, torch.device("cpu"), torch.float32): backends})
 
 
 def narrow(family="llama", **settings):
