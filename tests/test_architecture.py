@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from liger_lightning.rewrite.modules.linear import readers as linears
+from tests.block.test_block import with_lora
 from tests.models import assert_trains_alike, batch, pair, tiny
-from tests.rewrite.test_block import with_lora
 
 PAGE = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
 

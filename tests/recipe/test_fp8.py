@@ -9,7 +9,7 @@ import torch
 from liger_lightning.ops import _fp8
 from liger_lightning.recipe.ranks import Ranks
 from liger_lightning.rewrite.runtime.fp8 import choice
-from tests.fp8.reference import needs_fp8
+from tests.block.fp8.reference import needs_fp8
 from tests.recipe.support import SHIPPED, column, data, pretrained, weights
 
 ON = "precision=amp_fp8"

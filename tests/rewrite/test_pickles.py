@@ -11,8 +11,8 @@ import torch
 
 from liger_lightning import revert
 from tests.accuracy import DEVICE
+from tests.block.test_block import blocks_run, saved_bytes
 from tests.models import assert_trains_alike, batch, loss_and_gradients, pair, tiny
-from tests.rewrite.test_block import blocks_run, saved_bytes
 
 STORED = Path(__file__).parents[1] / "stored"
 

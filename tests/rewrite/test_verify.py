@@ -11,8 +11,8 @@ from liger_lightning.ops._self_attention import Heads
 from liger_lightning.rewrite.trainers import TrainerRewrite
 from liger_lightning.rewrite.verify import VerificationError
 from tests.accuracy import DEVICE
+from tests.block.test_block import with_lora
 from tests.models import SIZES, assert_same, batch, loss_and_gradients, tiny
-from tests.rewrite.test_block import with_lora
 
 pytestmark = pytest.mark.filterwarnings("error:liger_lightning")
 

@@ -7,8 +7,8 @@ import transformers
 from liger_lightning import Options, apply
 from liger_lightning.rewrite.trainers import TrainerRewrite
 from tests.accuracy import DEVICE
+from tests.block.test_block import blocks_run, with_lora
 from tests.models import SIZES, batch, tiny
-from tests.rewrite.test_block import blocks_run, with_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore:liger_lightning")
 

@@ -12,8 +12,8 @@ from liger_lightning.kernels.dropout import Masked
 from liger_lightning.kernels.four_bit import unpack
 from liger_lightning.rewrite.core import layer_context as step
 from tests.accuracy import BACKENDS, DEVICE, DTYPES, assert_accurate
+from tests.block.test_block import blocks_run, with_lora
 from tests.models import assert_same, assert_trains_alike, batch, loss_and_gradients, pair, tiny
-from tests.rewrite.test_block import blocks_run, with_lora
 
 MASKS = {"triton": Masked, "torch": dropout.TorchMasked}
 # In the order of their streams.

@@ -16,8 +16,8 @@ from liger_lightning.monitor.flops import flop_costs
 from liger_lightning.rewrite.discovery.widths import layer_widths
 from liger_lightning.rewrite.verify import VerificationError
 from tests.accuracy import DEVICE, distance
+from tests.block.test_block import saved_bytes
 from tests.models import SIZES, assert_same, batch, loss_and_gradients, pair, tiny
-from tests.rewrite.test_block import saved_bytes
 from tests.rewrite.test_verify import verifying
 
 pytestmark = pytest.mark.skipif(not hasattr(transformers, "Qwen3_5ForCausalLM"), reason="needs Qwen3.5")

@@ -13,8 +13,8 @@ from transformers.models.llama import modeling_llama as llama
 
 from liger_lightning import apply, revert
 from tests.accuracy import DEVICE
+from tests.block.test_block import with_lora
 from tests.models import assert_same, batch, loss_and_gradients, tiny
-from tests.rewrite.test_block import with_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore:liger_lightning")
 

@@ -9,8 +9,8 @@ from liger_lightning.block.memory import bytes_per_token
 from liger_lightning.ops._self_attention import Heads
 from liger_lightning.rewrite.discovery.widths import layer_widths
 from liger_lightning.rewrite.runtime import offload
+from tests.block.test_block import FAMILIES, saved_bytes, with_lora
 from tests.models import assert_same, assert_trains_alike, batch, loss_and_gradients, pair, tiny
-from tests.rewrite.test_block import FAMILIES, saved_bytes, with_lora
 
 
 @pytest.fixture

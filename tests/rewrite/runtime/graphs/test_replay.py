@@ -20,6 +20,7 @@ from liger_lightning.rewrite.runtime.graphs import runner as director
 from liger_lightning.rewrite.runtime.graphs.capacity import rounded_up
 from liger_lightning.rewrite.trainers import TrainerRewrite
 from tests.accuracy import DEVICE
+from tests.block.test_block import with_lora
 from tests.models import (
     BEFORE_4_53,
     BEFORE_5,
@@ -31,7 +32,6 @@ from tests.models import (
     tiny,
 )
 from tests.rewrite.taped import TapedPool
-from tests.rewrite.test_block import with_lora
 
 # The interpreter is slow, so the loss is left to the model, and widths and rows are few.
 NARROW = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}

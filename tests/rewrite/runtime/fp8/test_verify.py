@@ -10,7 +10,7 @@ from liger_lightning.rewrite.runtime.fp8 import choice
 from liger_lightning.rewrite.trainers import TrainerRewrite
 from liger_lightning.rewrite.verify import VerificationError
 from tests.accuracy import DEVICE
-from tests.fp8.reference import needs_fp8
+from tests.block.fp8.reference import needs_fp8
 from tests.models import SIZES, batch
 from tests.rewrite.test_verify import reverse_rope
 

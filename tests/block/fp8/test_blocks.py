@@ -11,9 +11,9 @@ from liger_lightning.block.fp8.weights import Weights
 from liger_lightning.ops import _fp8
 from liger_lightning.ops._backend import resolve
 from tests.accuracy import DEVICE, distance
-from tests.fp8.reference import emulated, needs_fp8
+from tests.block.fp8.reference import emulated, needs_fp8
+from tests.block.test_block import FAMILIES, LEVELS, saved_bytes, with_lora
 from tests.models import BEFORE_5, assert_same, batch, loss_and_gradients, pair, tiny
-from tests.rewrite.test_block import FAMILIES, LEVELS, saved_bytes, with_lora
 
 pytestmark = needs_fp8
 FUSED = {

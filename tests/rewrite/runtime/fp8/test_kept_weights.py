@@ -14,10 +14,10 @@ from liger_lightning.block.recompute import Recompute
 from liger_lightning.optim import AdamW
 from liger_lightning.rewrite.runtime.fp8 import keeping
 from tests.accuracy import DEVICE
-from tests.fp8.reference import emulated, needs_fp8, rounded
-from tests.fp8.test_blocks import assert_rounds_alike, small
+from tests.block.fp8.reference import emulated, needs_fp8, rounded
+from tests.block.fp8.test_blocks import assert_rounds_alike, small
+from tests.block.test_block import with_lora
 from tests.models import batch, pair
-from tests.rewrite.test_block import with_lora
 
 pytestmark = needs_fp8
 OPS = backends_for(torch.empty(0, device=DEVICE), "triton")

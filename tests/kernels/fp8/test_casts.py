@@ -16,10 +16,10 @@ from liger_lightning.block.recompute import Recompute
 from liger_lightning.ops import _activation, _fp8, _norm
 from liger_lightning.ops._fp8 import E4M3
 from tests.accuracy import DEVICE, DTYPES, distance
-from tests.fp8.reference import needs_fp8
+from tests.block.fp8.reference import needs_fp8
 
 pytestmark = needs_fp8
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SHAPES = [(1, 16), (131, 80)] + [(1000, 14336)] * (DEVICE == "cuda")
 WIDE = (3, 18944)  # It is read twice.
 HALF = DTYPES[-1]
@@ -201,7 +201,7 @@ def test_offsets_pass_31_bits():
 
 def test_every_kernel_builds():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.fp8.compile_ahead", "90"]
+    command = [sys.executable, "-m", "tests.kernels.fp8.compile_ahead", "90"]
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     source = "".join(path.read_text() for path in (ROOT / "liger_lightning/kernels/fp8").glob("*.py"))

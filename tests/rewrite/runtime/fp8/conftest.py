@@ -1,0 +1,1 @@
+from tests.block.fp8.fixtures import any_size, exact_sums  # noqa: F401
