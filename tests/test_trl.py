@@ -10,7 +10,7 @@ from liger_lightning import apply, losses
 from liger_lightning.hf import Liger
 from liger_lightning.rewrite.modules import block as blocks
 from tests.models import assert_same, loss_and_gradients, tiny
-from tests.recipe.objectives import JUDGED, PAIRS, TEXT
+from tests.recipe.objectives.plain_loop import JUDGED, PAIRS, TEXT
 from tests.recipe.support import tokenizer
 
 trl = pytest.importorskip("trl")

@@ -24,7 +24,8 @@ from liger_lightning.recipe.errors import RecipeError
 from liger_lightning.recipe.model.placed import Placed
 from tests.accuracy import DEVICE, distance
 from tests.models import BEFORE_5
-from tests.recipe import objectives, support
+from tests.recipe import support
+from tests.recipe.objectives import plain_loop
 from tests.recipe.support import IN_ORDER, SHORT, SMOKE, UNEVEN, column
 from tests.sharding.case import ALL_FAMILIES
 
@@ -122,9 +123,9 @@ def straight(name, trainer, version, *extra, family="llama", sharded=(), toleran
 def with_objective(name, trainer, version, objective, *extra, **settings):
     folder = Path(name.replace(" ", "-") + "-data").absolute()
     if dist.get_rank() == 0:
-        listed = objectives.rows_for(objective)
+        listed = plain_loop.rows_for(objective)
         support.Workspace(folder, None).write("rows.jsonl", [*listed, *listed[1:3]])
-        objectives.save_teacher(folder / "teacher")
+        plain_loop.save_teacher(folder / "teacher")
     extra = [f"objective.name={objective}", support.data(folder / "rows.jsonl"), *extra]
     extra += [f"objective.teacher={folder}/teacher"] * (objective == "distill")
     straight(name, trainer, version, *extra, eval_rows=folder / "rows.jsonl", **settings)

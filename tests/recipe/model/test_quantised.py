@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from liger_lightning.recipe.ranks import Ranks
 from tests.models import BEFORE_5
-from tests.recipe import objectives
 from tests.recipe.export.support import APART, assert_scores_as_trained, load, lora, peft, train
+from tests.recipe.objectives import plain_loop
 from tests.recipe.support import (
     EXPERTS,
     IN_ORDER,
@@ -108,7 +108,7 @@ def test_a_run_with_dropout_resumes_as_if_unbroken(work, llama, packed, trainer)
 
 
 def test_the_reference_of_a_preference_loss_is_the_rounded_model(work, llama):
-    rows = work.write("pairs.jsonl", objectives.rows_for("dpo"))
+    rows = work.write("pairs.jsonl", plain_loop.rows_for("dpo"))
     settings = [data(rows), *IN_ORDER, "optimizer.lr=1e-2", "objective.name=dpo", "global_train_batch_size=3"]
     settings += ["device_train_microbatch_size=3", "max_duration=2ba", "callbacks.hf_checkpointer=false"]
     plain = work.train(*pretrained(rounded_copy(llama, work.path / "rounded")), *settings, *PLAIN)

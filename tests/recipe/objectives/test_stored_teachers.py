@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.losses import papers
-from tests.recipe import objectives
-from tests.recipe.objectives import SETTINGS, TEXT
+from tests.recipe.objectives import plain_loop
+from tests.recipe.objectives.plain_loop import SETTINGS, TEXT
 from tests.recipe.support import SHORT, SMOKE, column, data, pretrained, save_tiny_model
 
 ROW = {
@@ -25,7 +25,7 @@ ROW = {
 @pytest.mark.parametrize("combine", ["teacher_weights=[3,1]", "combine=lowest_ce"])
 def test_two_teachers_are_stored_and_learnt_from(work, trainer, llama, combine):
     folders = (
-        objectives.save_teacher(work.path / "a"),
+        plain_loop.save_teacher(work.path / "a"),
         save_tiny_model(work.path / "b", "qwen2", initializer_range=0.45),
     )
     arguments = [*SETTINGS, *pretrained(llama), "objective.name=distill", "objective.temperature=2"]
@@ -36,20 +36,20 @@ def test_two_teachers_are_stored_and_learnt_from(work, trainer, llama, combine):
     assert work.command(*teach) == 1 and "exists" in work.err
     run = work.train(*arguments, *advice, *SETTINGS, f"objective.{combine}", f"trainer={trainer}")
 
-    teachers, winners = [objectives.load(folder) for folder in folders], set()
+    teachers, winners = [plain_loop.load(folder) for folder in folders], set()
 
     def probabilities(row):
         each, errors = [], []
         for teacher in teachers:
-            logits, _, target = objectives.run(teacher, *TEXT[row].values())
+            logits, _, target = plain_loop.run(teacher, *TEXT[row].values())
             top = logits.topk(6)
             each.append(torch.zeros_like(logits).scatter(2, top.indices, (top.values / 2).softmax(-1)))
             errors.append(-papers.answers(logits, target)[0].mean().item())
         winners.add(best := errors.index(min(errors)))
         return each[best] if "lowest" in combine else 0.75 * each[0] + 0.25 * each[1]
 
-    losses, norms = objectives.train(
-        objectives.load(llama), objectives.distilled(probabilities, temperature=2)
+    losses, norms = plain_loop.train(
+        plain_loop.load(llama), plain_loop.distilled(probabilities, temperature=2)
     )
     assert winners == {0, 1}
     assert column(run, "loss") == pytest.approx(losses, rel=1e-4)

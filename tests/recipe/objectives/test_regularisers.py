@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from tests.recipe import objectives
-from tests.recipe.objectives import SETTINGS, TEXT
+from tests.recipe.objectives import plain_loop
+from tests.recipe.objectives.plain_loop import SETTINGS, TEXT
 from tests.recipe.support import TINY, column, data, pretrained, tokenizer
 
 SHAPE = TINY["llama"] | {"num_key_value_heads": 2, "vocab_size": 512, "initializer_range": 0.2}
@@ -37,7 +37,7 @@ def save(folder, family, settings):
 
 @pytest.mark.parametrize("family", NOISY)
 def test_the_policy_starts_with_the_references_scores(work, family):
-    folder, rows = save(work.path / "model", family, NOISY[family]), work.write("a.jsonl", objectives.PAIRS)
+    folder, rows = save(work.path / "model", family, NOISY[family]), work.write("a.jsonl", plain_loop.PAIRS)
     run = work.train(*SETTINGS, *pretrained(folder), data(rows), "objective.name=dpo", "max_duration=1ba")
     assert column(run, "chosen_reward") + column(run, "rejected_reward") == pytest.approx([0, 0], abs=1e-5)
     exported = json.loads((run / "hf/config.json").read_text())
@@ -46,7 +46,7 @@ def test_the_policy_starts_with_the_references_scores(work, family):
 
 @pytest.mark.parametrize("name", ["dpo", "kto"])
 def test_adapters_train_as_if_they_had_no_dropout(work, trainer, llama, name):
-    rows = data(work.write("a.jsonl", objectives.rows_for(name)))
+    rows = data(work.write("a.jsonl", plain_loop.rows_for(name)))
     arguments = [*SETTINGS, *pretrained(llama), rows, f"objective.name={name}", f"trainer={trainer}"]
     arguments += ["model.peft_config={r: 4, target_modules: all-linear}", "callbacks.hf_checkpointer=false"]
     plain, noisy = (work.train(*arguments, f"model.peft_config.lora_dropout={p}") for p in (0.0, 0.5))
@@ -58,7 +58,7 @@ def test_adapters_train_as_if_they_had_no_dropout(work, trainer, llama, name):
 def test_the_held_out_loss_is_the_cross_entropy_alone(work, family):
     folder, rows = save(work.path / "model", family, WITH_AUXILIARY_LOSS[family]), work.write("a.jsonl", TEXT)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    expected = -torch.cat([objectives.logprobs(model, *row.values()) for row in TEXT]).mean().item()
+    expected = -torch.cat([plain_loop.logprobs(model, *row.values()) for row in TEXT]).mean().item()
     arguments = [*pretrained(folder), data(rows), f"eval_loader.dataset.hf_name={rows}", "eval_first=true"]
     run = work.train(
         *arguments, "global_train_batch_size=9", "max_duration=1ba", "callbacks.hf_checkpointer=false"

@@ -16,8 +16,8 @@ from liger_lightning.recipe.objectives.table import OBJECTIVES
 from liger_lightning.rewrite.modules import block as blocks
 from tests.models import MPT_IN_FLOAT64
 from tests.peaks import full_logits
-from tests.recipe import objectives
-from tests.recipe.objectives import JUDGED, PAIRS, SETTINGS, TEXT
+from tests.recipe.objectives import plain_loop
+from tests.recipe.objectives.plain_loop import JUDGED, PAIRS, SETTINGS, TEXT
 from tests.recipe.support import (
     SHORT,
     SMOKE,
@@ -35,7 +35,7 @@ OFF = "algorithms.liger=false"
 
 
 def settings(work, model, name, **keys):
-    rows = work.write(f"{name}.jsonl", objectives.rows_for(name))
+    rows = work.write(f"{name}.jsonl", plain_loop.rows_for(name))
     return [*SETTINGS, *pretrained(model), data(rows), f"objective={json.dumps({'name': name} | keys)}"]
 
 
@@ -57,7 +57,7 @@ def assert_follows(run, expected):
 def test_pairs(work, trainer, llama, name, keys):
     run = work.train(*settings(work, llama, name, beta=0.2, **keys), f"trainer={trainer}")
     formula = keys.get("loss_type", "sigmoid") if name == "dpo" else name
-    assert_follows(run, objectives.train(objectives.load(llama), objectives.paired(formula, 0.2)))
+    assert_follows(run, plain_loop.train(plain_loop.load(llama), plain_loop.paired(formula, 0.2)))
     for row in read_jsonl(run / "metrics.jsonl"):
         assert row["margin"] == pytest.approx(row["chosen_reward"] - row["rejected_reward"], abs=1e-5)
     assert column(run, "margin")[-1] > column(run, "margin")[0] and 0 < column(run, "accuracy")[-1] <= 1
@@ -74,23 +74,23 @@ def test_kto(work, trainer, llama, reference):
     partners = [[row["completion"] for row in JUDGED].index(end) for end in ends]
     assert sorted(ends) == sorted(row["completion"] for row in JUDGED)
     run = work.train(*arguments, f"trainer={trainer}")
-    assert_follows(run, objectives.train(objectives.load(llama), objectives.judged(partners)))
+    assert_follows(run, plain_loop.train(plain_loop.load(llama), plain_loop.judged(partners)))
     assert column(run, "kl")[-1] > 0
 
 
 @pytest.mark.parametrize("extra", [[], [OFF]])
 def test_distill_from_a_wider_teacher_with_scaled_logits_and_a_padded_head(work, trainer, llama, extra):
-    folder = objectives.save_teacher(work.path / "teacher", vocab_size=520)
+    folder = plain_loop.save_teacher(work.path / "teacher", vocab_size=520)
     keys = {"teacher": str(folder), "kind": "jsd", "temperature": 2, "lm_loss_weight": 0.25}
     run, teacher = (
         work.train(*settings(work, llama, "distill", **keys), f"trainer={trainer}", *extra),
-        objectives.load(folder),
+        plain_loop.load(folder),
     )
 
     def probabilities(row):
-        return (objectives.run(teacher, *TEXT[row].values())[0][..., :512] / 2).softmax(-1)
+        return (plain_loop.run(teacher, *TEXT[row].values())[0][..., :512] / 2).softmax(-1)
 
-    expected = objectives.train(objectives.load(llama), objectives.distilled(probabilities, "jsd", 2, 0.25))
+    expected = plain_loop.train(plain_loop.load(llama), plain_loop.distilled(probabilities, "jsd", 2, 0.25))
     assert_follows(run, expected)
     for row in read_jsonl(run / "metrics.jsonl"):
         assert row["loss"] == pytest.approx(0.25 * row["lm_loss"] + 3 * row["divergence"], rel=1e-5)
@@ -99,10 +99,10 @@ def test_distill_from_a_wider_teacher_with_scaled_logits_and_a_padded_head(work,
 @pytest.mark.parametrize("trains_backbone", [False, True])
 def test_medusa(work, trainer, llama, trains_backbone):
     arguments = settings(work, llama, "medusa", heads=2, train_backbone=trains_backbone)
-    run, model = work.train(*arguments, f"trainer={trainer}"), objectives.load(llama)
-    heads = objectives.medusa_heads(model, 2)
+    run, model = work.train(*arguments, f"trainer={trainer}"), plain_loop.load(llama)
+    heads = plain_loop.medusa_heads(model, 2)
     trained = [*heads[0], *heads[1], *(model.parameters() if trains_backbone else ())]
-    assert_follows(run, objectives.train(model, objectives.medusa(heads, trains_backbone), trained))
+    assert_follows(run, plain_loop.train(model, plain_loop.medusa(heads, trains_backbone), trained))
     assert len(column(run, "head_2_loss")) == len(column(run, "head_1_accuracy")) == 3
 
     exported = load_file(run / "hf/medusa/medusa_lm_head.safetensors")
@@ -119,7 +119,7 @@ def test_medusa(work, trainer, llama, trains_backbone):
 def test_other_models_with_and_without_liger(work, kind, extra):
     folder = save_tiny_model(work.path / "model", kind)
     run = work.train(*settings(work, folder, "dpo"), *extra)
-    assert_follows(run, objectives.train(objectives.load(folder), objectives.paired("sigmoid", 0.1)))
+    assert_follows(run, plain_loop.train(plain_loop.load(folder), plain_loop.paired("sigmoid", 0.1)))
 
 
 @pytest.mark.parametrize("name", ["dpo", "kto"])
@@ -269,13 +269,13 @@ def test_what_does_not_fit_is_refused_before_training(work, rows, arguments, wor
 
 
 def test_a_teacher_with_another_vocabulary_is_refused(work):
-    folder = objectives.save_teacher(work.path / "teacher")
+    folder = plain_loop.save_teacher(work.path / "teacher")
     stored = json.loads((folder / "tokenizer.json").read_text())
     ids = stored["model"]["vocab"]
     ids["x"], ids["y"] = ids["y"], ids["x"]
     (folder / "tokenizer.json").write_text(json.dumps(stored))
     assert "another vocabulary" in work.refusal("objective.name=distill", f"objective.teacher={folder}")
-    smaller = objectives.save_teacher(work.path / "smaller", vocab_size=500)
+    smaller = plain_loop.save_teacher(work.path / "smaller", vocab_size=500)
     assert "another vocabulary" in work.refusal("objective.name=distill", f"objective.teacher={smaller}")
 
 
