@@ -38,10 +38,11 @@ def settle(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
     # peft keeps adapters in fp32, and FSDP1 joins a unit's weights in one tensor.
     two_dtypes = recipe.model.peft_config is not None and recipe.model.in_bf16
     needs_version_2 = two_dtypes or (recipe.model.peft_config or {}).get("target_parameters")
+    tuned = [key for key in _ONLY_IN_VERSION_1 if getattr(config, key) != getattr(Fsdp, key)]
+    config.may_change_version = not (config.version or tuned)
     config.version = config.version or (
         1 if recipe.trainer == "composer" and on_gpus and not needs_version_2 else 2
     )
-    tuned = [key for key in _ONLY_IN_VERSION_1 if getattr(config, key) != getattr(Fsdp, key)]
     for refused, message in (
         (
             recipe.device_train_microbatch_size == "auto",

@@ -1,7 +1,7 @@
 """Keeps tokens, keys and passwords out of stored files and messages. A secret is known by its key."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -9,18 +9,16 @@ KeyPath = tuple[str, ...]
 
 # These match a key in snake case, so `X-Api-Key` and `apiKey` are read as `x_api_key` and `api_key`.
 _SECRET_KEY = re.compile(
-    r"secret|passw(or)?d|passphrase|credential|authorization|cookie|connection_string"
-    r"|(^|_)(auth|pwd|pass)$"
+    r"(secret|passw(or)?d|passphrase|credential|authorization|cookie)s?(_|$)|connection_string|(^|_)auth$"
     r"|(^|_)(api|access|account|app|auth|client|license|private|shared|subscription|wandb|hf)_?key(_id)?$"
     r"|(^|_)(o?auth|access|api|bearer|hf|hub|hugging_?face|login|private|refresh|sas|security|session"
     r"|read|write|git(hub|lab)|wandb|mlflow|tracking|databricks)_?token$|^token$"
 )
-# Any other `..._token` is a secret too, but in these sections, where it may be a piece of the vocabulary.
-_VOCABULARY_SECTIONS = ("tokenizer", "config_overrides", "chat_template_kwargs", "variables")
+# Any other `..._key` or `..._token` is a secret too, but not in these sections, whose keys are the model's or
+# the user's own. A tokenizer's may be pieces of its vocabulary.
+_OWN_SECTIONS = ("config_overrides", "peft_config", "chat_template_kwargs", "variables")
 _VOCABULARY_KEY = re.compile(r"(bos|eos|pad|unk|sep|cls|mask|image|video|audio)_token")
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
-# In these sections a bare `key` is a login.
-_LOGIN_SECTIONS = ("storage_options", "loggers")
 # These keys name files and repositories. Their text stays, whatever secret it looks like.
 _PLACE_KEY = re.compile(
     r"run_name|hf_name|pretrained_model_name_or_path|teacher|data_files|.*_(dir|folder|path)|tokenizer\.name"
@@ -33,6 +31,7 @@ _ADDRESS_SECRET = re.compile(
     r"(?<=[?&;])[\w-]*(?:token|key|sig|signature|secret|password|pwd|credential)=([^&;\s]+)[&;]?",
     re.IGNORECASE,
 )
+_WORD = re.compile(r"[A-Za-z][a-z_]{,15}")
 _SHORTEST_SECRET = 6
 _MASK = "***"
 _seen: set[str] = set()
@@ -43,14 +42,14 @@ def is_secret(path: KeyPath, value: object) -> bool:
     if not path or value is None or isinstance(value, bool):
         return False
     key = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", path[-1]).lower()
+    is_own = len(path) == 1 or any(section in path for section in _OWN_SECTIONS)
     if not key.endswith("token"):
-        return bool(_SECRET_KEY.search(key)) or (key == "key" and any(x in path for x in _LOGIN_SECTIONS))
+        return bool(_SECRET_KEY.search(key)) or (f"_{key}".endswith("_key") and not is_own)
     if isinstance(value, str) and _LIKE_A_SPECIAL_TOKEN.fullmatch(value):
         return False
     if _SECRET_KEY.search(key) or (isinstance(value, str) and _HUB_TOKEN.fullmatch(value)):
         return True
-    may_be_vocabulary = len(path) == 1 or any(x in path for x in _VOCABULARY_SECTIONS)
-    return isinstance(value, str) and not (may_be_vocabulary or _VOCABULARY_KEY.fullmatch(key))
+    return isinstance(value, str) and not (is_own or "tokenizer" in path or _VOCABULARY_KEY.fullmatch(key))
 
 
 def remember_secrets(tree: object, path: KeyPath = ()) -> None:
@@ -72,15 +71,15 @@ def _secrets(tree: object, path: KeyPath, is_inside_one: bool) -> Iterator[str]:
         yield from (login.partition(":")[2] for login in _ADDRESS_LOGIN.findall(tree))
 
 
-def _masked(text: str) -> str:
-    for secret in sorted(_seen, key=len, reverse=True):
+def _masked(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, _MASK)
     return text
 
 
 def scrub(text: str) -> str:
     """A message with its secrets masked."""
-    text = _ADDRESS_LOGIN.sub(f"{_MASK}@", _masked(text))
+    text = _ADDRESS_LOGIN.sub(f"{_MASK}@", _masked(text, _seen))
     return _HUB_TOKEN.sub(_MASK, _ADDRESS_SECRET.sub(_MASK, text))
 
 
@@ -100,8 +99,10 @@ def redact(tree: T, path: KeyPath = ()) -> T:
 def _redacted_text(text: str, path: KeyPath) -> str:
     if _ADDRESS.fullmatch(text):
         bare = _ADDRESS_SECRET.sub("", _ADDRESS_LOGIN.sub("", text))
-        return _masked(text if bare == text else bare.rstrip("?&;"))
+        return _masked(text if bare == text else bare.rstrip("?&;"), _seen)
     if any(map(_PLACE_KEY.fullmatch, (*path, ".".join(path)))):
         return text
-    # A logger's notes and tags are free text that nothing depends on, so whatever may be a secret goes.
-    return scrub(text) if "loggers" in path else _masked(text)
+    if "loggers" in path:  # Nothing depends on a logger's notes and tags, so whatever may be a secret goes.
+        return scrub(text)
+    # A secret that is an ordinary word may stand in a template or a setting by chance.
+    return _masked(text, (secret for secret in _seen if not _WORD.fullmatch(secret)))

@@ -29,6 +29,8 @@ class Model(Section):
     revision: str | None = None
     attn_implementation: str | None = None
 
+    new_tokens = frozenset[int]()  # No key: the ids that planning found to be new to the model.
+
     IDLE: ClassVar[Reasons] = {
         "init_device": INIT_DEVICE,
         "use_flash_attention_2": _ATTENTION,
@@ -229,6 +231,8 @@ class Fsdp(Section):
     forward_prefetch: bool = False
     backward_prefetch: Literal["NONE", "BACKWARD_PRE", "BACKWARD_POST"] = "BACKWARD_POST"
     use_orig_params: bool = True
+
+    may_change_version = False  # No key: whether the recipe left `version` to us, and suits both.
 
     IDLE: ClassVar[Reasons] = {
         "verbose": "the run prints its own plan",

@@ -12,6 +12,8 @@ from .schema import Recipe
 HEADER = "# Resolved by liger-lightning. Tokens and keys are left out.\n"
 # Text that every YAML reader takes for text. omegaconf's would make a number of 1e3, and PyYAML's would not.
 _PLAIN = re.compile(r"(?![-+.]?[\d._]+(e[-+]?\d+)?$)[ -~]*", re.IGNORECASE)
+# More would take a recipe towards its limit of values. Planning finds them again, from the tokenizer.
+_MOST_NEW_TOKENS = 1000
 
 
 class _Dumper(yaml.SafeDumper):
@@ -30,7 +32,11 @@ def resolved(recipe: Recipe) -> dict[str, Any]:
 
 def stored_text(recipe: Recipe) -> str:
     """The content of a run's recipe.yaml."""
-    return HEADER + yaml.dump(_escaped(resolved(recipe)), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    values, new = resolved(recipe), recipe.model.new_tokens
+    rows = values["model"].get("peft_config", {}).get("trainable_token_indices")
+    if isinstance(rows, dict) and len(new) > _MOST_NEW_TOKENS:
+        rows |= {layer: [token for token in tokens if token not in new] for layer, tokens in rows.items()}
+    return HEADER + yaml.dump(_escaped(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _escaped(tree: object) -> object:

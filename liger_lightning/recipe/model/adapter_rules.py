@@ -18,11 +18,12 @@ def check_adapters(
 ) -> None:
     if not any(weight.requires_grad for weight in skeleton.parameters()):
         raise RecipeError("`model.peft_config` leaves no weight to train. Remove its `inference_mode`.")
-    is_flattened = placement.is_sharded and placement.fsdp and placement.fsdp.version == 1
-    if is_flattened and adapts_experts(skeleton):
-        raise RecipeError(
-            "peft cannot adapt experts (`target_parameters`) under FSDP1. Set `fsdp_config.version: 2`."
-        )
+    if placement.is_sharded and (fsdp := placement.fsdp) and fsdp.version == 1 and adapts_experts(skeleton):
+        if not fsdp.may_change_version:
+            raise RecipeError(
+                "peft cannot adapt experts (`target_parameters`) under FSDP1. Set `fsdp_config.version: 2`."
+            )
+        fsdp.version = 2
     if is_fused and settings.get("alora_invocation_tokens"):
         raise RecipeError(
             "`model.peft_config.alora_invocation_tokens` needs each batch as it was padded. "

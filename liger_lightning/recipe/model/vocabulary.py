@@ -31,6 +31,7 @@ def plan_new_tokens(base: Any, model: Model, settings: Tokenizer, tokenizer: Any
         notices.add(_KEY, "no effect: the tokenizer has no token that the model lacks")
         return 0
     grow(base, needed)
+    model.new_tokens = frozenset(new)
     if model.peft_config is not None:
         model.peft_config = model.peft_config | trainable_tokens(base, model.peft_config, new)
     how = (

@@ -16,7 +16,7 @@ from ..config.stored import HEADER, resolved, stored_text
 from ..errors import RecipeError
 from .atomic import atomically, set_aside, sync
 from .checkpoints import Checkpoints, delete_checkpoint, read_header
-from .ownership import own_files, remove_own, writer_of
+from .ownership import remove_own, writer_of
 
 FORMAT_VERSION = 1
 _LOGS = ("metrics.jsonl", "findings.jsonl")
@@ -103,7 +103,7 @@ class RunFolder:
                 raise RecipeError(f"{self.path / name} was not written by a run. Choose another `run_dir`.")
         latest = self.checkpoints.latest()
         self._refuse_replacing(latest if recipe.autoresume else None)
-        if recipe.autoresume and (latest or not own_files(self.final_export.resolve())):
+        if recipe.autoresume and (latest or not self._holds_a_model()):
             return latest
         if recipe.autoresume:
             raise RecipeError(
@@ -125,6 +125,11 @@ class RunFolder:
     def _holds_a_run(self) -> bool:
         stored = self.path / "recipe.yaml"
         return stored.is_file() and stored.read_bytes().startswith(HEADER.strip().encode())
+
+    def _holds_a_model(self) -> bool:
+        """Whether the run got as far as its final export, or as a checkpoint that was then exported."""
+        exports = [path for path in _matching(self.path, _EXPORT_IN_RUN) if path.name.startswith("hf")]
+        return any(next(path.glob("*config.json"), None) for path in exports)
 
     def _earlier_exports(self) -> list[Path]:
         """The exports of the run that this folder holds. Outside it, they may lie among another run's."""
@@ -152,7 +157,9 @@ class RunFolder:
         if start is None:
             doomed += [*self.checkpoints.by_step().values(), *self._earlier_exports()]
         sources = recipe.load_path, recipe.model.pretrained_model_name_or_path, recipe.tokenizer.name
-        for source in filter(None, (*sources, (recipe.objective or {}).get("teacher"))):
+        loaded = (recipe.load_path and read_header(Path(recipe.load_path))) or {}
+        others = loaded.get("base_weights_from"), (recipe.objective or {}).get("teacher")
+        for source in filter(None, (*sources, *others)):
             if any(Path(str(source)).resolve().is_relative_to(path.resolve()) for path in doomed):
                 raise RecipeError(
                     f"this run starts from {source}, and would delete it. Choose another `run_dir`."

@@ -16,7 +16,7 @@ from liger_lightning.recipe.config.shipped import SHIPPED
 from liger_lightning.recipe.config.stored import stored_text
 from liger_lightning.recipe.errors import RecipeError
 from liger_lightning.recipe.run.loggers import without_recorded_secrets
-from tests.recipe.support import SMOKE, pretrained
+from tests.recipe.support import SMOKE, pretrained, tokenizer
 
 SECRET = "made-up-4f9a1c"
 HUB_SHAPED = "hf_" + string.ascii_letters[:34]
@@ -137,6 +137,7 @@ def test_a_shipped_recipe_reads_back_the_same(tmp_path, path):
             "mine=SECRET",
             "loggers.wandb.init_kwargs.authorization=Bearer ${mine}",
         ],
+        ["tokenizer.kwargs.vendor_key=SECRET", "train_loader.dataset.hf_kwargs.encryption_key=SECRET"],
         ["loggers.wandb.name=${oc.env:WANDB_API_KEY}"],
     ],
 )
@@ -148,17 +149,19 @@ def test_a_secret_is_not_stored(tmp_path, monkeypatch, settings):
     read_back(recipe, tmp_path)
 
 
-def test_what_only_looks_like_a_secret_stays(tmp_path):
+def test_what_only_looks_like_a_secret_stays(tmp_path, monkeypatch):
+    monkeypatch.setenv("PWD", str(tmp_path))
     own = SMOKE.read_text() + "variables: {end_token: END_OF_TURN}\n"
     (tmp_path / "own.yaml").write_text(own)
     recipe = load(
         tmp_path / "own.yaml",
-        f"train_loader.dataset.hf_name=/data/{HUB_SHAPED}/harbour.jsonl",
+        f"train_loader.dataset.hf_name=/data/{HUB_SHAPED}/finetuning.jsonl",
         f"run_name={HUB_SHAPED}",
         "tokenizer.kwargs={eos_token: '${variables.end_token}', add_eos_token: true}",
         "train_loader.dataset.chat_template_kwargs={sort_key: question, home: 'see ssh://git@a.invalid?key=1'}",
         "model.config_overrides.num_experts_per_token=2",
-        "model.use_auth_token=harbour",
+        "model.use_auth_token=finetuning",
+        "tokenizer.kwargs.cache=${oc.env:PWD}",
     )
     assert read_back(recipe, tmp_path) == dataclasses.replace(
         recipe, model=dataclasses.replace(recipe.model, use_auth_token=None)
@@ -191,6 +194,17 @@ def test_a_tokenizers_logins_reach_no_file_and_no_vocabulary(work, llama):
     files = [path for path in work.path.rglob("*") if path.is_file()]  # The token cache is among them.
     assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
     assert SECRET not in work.out + work.err
+
+
+def test_a_run_with_more_new_tokens_than_a_recipe_may_list_reads_back(work, llama):
+    words = tokenizer()
+    words.add_tokens([f"<word{n}>" for n in range(6000)])
+    words.save_pretrained("words")
+    settings = [*pretrained(llama), "tokenizer.name=words", "model.allow_embedding_resizing=true"]
+    recipe = work.plan(*settings, "model.peft_config={r: 2, trainable_token_indices: [7]}").recipe
+    again = work.plan(recipe=work.write("stored.yaml", stored_text(recipe))).recipe
+    assert again.model == recipe.model
+    assert sum(map(len, again.model.peft_config["trainable_token_indices"].values())) == 12_001
 
 
 def doubling(first, later):

@@ -7,8 +7,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from liger_lightning.recipe.config import fsdp
+from liger_lightning.recipe.config.load import load_recipe
+from liger_lightning.recipe.config.parse import Notices
+from liger_lightning.recipe.errors import RecipeError
+from liger_lightning.recipe.plan import make_plan
+from liger_lightning.recipe.ranks import Ranks
 from tests.models import BEFORE_5
-from tests.recipe.support import TINY, column, data, pretrained, save_tiny_model, weights
+from tests.recipe.support import SMOKE, TINY, column, data, pretrained, save_tiny_model, weights
 
 MLP = ["gate_proj", "up_proj", "down_proj"]
 TALKS = [{"messages": [{"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "High."}]}] * 2
@@ -135,3 +141,22 @@ def test_a_reference_with_the_adapters_off_has_the_bases_end_token(work):
     off, copy = (work.train(*settings, f"objective.reference={kind}") for kind in ("adapters_off", "copy"))
     assert "never learned" in work.out
     assert column(off, "loss") == pytest.approx(column(copy, "loss"), rel=1e-5)
+
+
+@needs_stacked_experts
+def test_fsdp1_gives_way_to_the_experts_unless_the_recipe_asks_for_it(work):
+    base = save_tiny_model(work.path / "base", "gpt_oss")
+    settings = [*pretrained(base), lora(MLP), "trainer=composer", "device_train_microbatch_size=1"]
+    on_gpus = Ranks(0, 2, 2, torch.device("cuda"))
+
+    def version(*overrides):
+        recipe = load_recipe(SMOKE, [*settings, "fsdp_config={}", *overrides], notices := Notices())
+        fsdp.settle(recipe, on_gpus, notices)
+        assert recipe.fsdp_config.version == 1
+        return make_plan(
+            recipe, SMOKE.parent, Ranks(0, 2, 2, torch.device("cpu")), notices
+        ).placement.fsdp.version
+
+    assert version() == 2
+    with pytest.raises(RecipeError, match="version: 2"):
+        version("fsdp_config.version=1")

@@ -20,6 +20,8 @@ def test_adapters_bring_the_finetune_under_them_or_are_refused(work, llama):
     fourth = work.train(*settings, LORA, *weights_of(third))
     for earlier, later in ((second, third), (third, fourth)):
         assert column(later, "initial_eval_loss") == pytest.approx(column(earlier, "eval_loss"), abs=1e-6)
+    over_the_base = [f"run_dir={whole}", "save_overwrite=true"]
+    assert "would delete" in work.refusal(*settings, LORA, *weights_of(second), *over_the_base)
     (whole / "checkpoints/ba1.pt").unlink()
     message = work.refusal(*settings, LORA, *weights_of(second))
     assert "other frozen weights" in message and f"{whole}/checkpoints/ba1.pt" in message

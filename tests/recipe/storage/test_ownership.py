@@ -96,3 +96,10 @@ def test_a_run_goes_on_in_a_fresh_folder_from_its_save_folder(work):
     shutil.rmtree(work.train(*settings, NO_EXPORT, "max_duration=1ba", run="run"))
     assert column(work.train(*settings, NO_EXPORT, run="run"), "step") == [2, 3]
     assert names(work.path / "saved") == ["ba3.pt"]
+
+
+def test_autoresume_never_starts_afresh_over_an_export(work):
+    run = work.train("autoresume=true", "max_duration=1ba", NO_EXPORT, run="run")
+    assert work.command("export", run, "--step", "1") == 0
+    shutil.rmtree(run / "checkpoints")
+    assert "no checkpoint" in work.refusal("run_dir=run", "autoresume=true")
