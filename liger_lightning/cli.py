@@ -62,6 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--step", type=_step, metavar="N", help=job)
     job = "a new folder (default: RUN_DIR/hf-ba<N>; without --step, RUN_DIR/hf if the run has none)"
     export.add_argument("--output", type=Path, help=job)
+    job = "run the code that the recipe names, though the run was not trained by you on this machine"
+    export.add_argument("--trust", action="store_true", help=job)
     job = "list the shipped recipes, or copy them"
     shipped = commands.add_parser("recipes", help=job, description=job)
     shipped.add_argument("--copy", type=Path, metavar="FOLDER", help="a new folder for them and their data")
@@ -88,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     rank = ""
     try:
         if arguments.command == "report":
-            _report(arguments.run_dirs, arguments.output or arguments.run_dirs[0] / "report.html")
+            _report(arguments.run_dirs, arguments.output)
         elif arguments.command == "recipes":
             _recipes(arguments.copy)
         else:
@@ -119,9 +121,12 @@ def _rank() -> str:
     return f" (rank {rank})" if rank and os.environ.get("WORLD_SIZE", "1") != "1" else ""
 
 
-def _report(run_dirs: list[Path], output: Path) -> None:
+def _report(run_dirs: list[Path], output: Path | None) -> None:
     from .monitor.report import write_report
 
+    # A stranger's folder could point the page at any of the user's files.
+    if output is None and (output := run_dirs[0] / "report.html").is_symlink():
+        raise _Failure(f"{output} is a link, and is not written through. Name a page with --output.", 1)
     try:
         print(write_report(run_dirs, output))
     except (ValueError, OSError) as error:
@@ -159,9 +164,11 @@ def _run_recipe(arguments: argparse.Namespace) -> None:
 
             print(check(recipe, path, notices, arguments.show))
         elif arguments.command == "export":
-            from .recipe.export_run import export_run
+            from .recipe.export_run import Request, export_run
 
-            export_run(recipe, arguments.run_dir.resolve(), notices, arguments.step, arguments.output)
+            typed = {override.partition("=")[0] for override in arguments.overrides}
+            request = Request(arguments.step, arguments.output, typed, arguments.trust)
+            export_run(recipe, arguments.run_dir.resolve(), notices, request)
         elif arguments.command == "teach":
             from .recipe.teach import teach
 

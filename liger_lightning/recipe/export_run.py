@@ -1,69 +1,123 @@
 """`liger-lightning export`: a checkpoint of a run as a Hugging Face folder."""
 
+import os
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from .config import fsdp
+from .config.data import Tokenizer
 from .config.parse import Notices
 from .config.schema import HfCheckpointer, Recipe
 from .errors import RecipeError
+from .export import consent, snapshot
 from .export.exporter import Exporter
+from .export.failures import explained
+from .model.adapter_targets import keep_adapters
 from .model.fingerprint import fingerprint
 from .model.trainee import build_trainee
-from .plan import make_plan
+from .plan import Plan, make_plan
 from .ranks import Ranks
-from .run.resume import read_own, refuse_other_frozen_weights, refuse_other_model
+from .run.resume import read_own, reading_version, refuse_other_frozen_weights, refuse_other_model
+from .storage.atomic import PARTIAL
+from .storage.ownership import own_files
 from .storage.run_folder import RunFolder, evaluation_losses
 
 
-def export_run(
-    recipe: Recipe, run_dir: Path, notices: Notices, step: str | None, output: Path | None
-) -> None:
+@dataclass(frozen=True)
+class Request:
+    """What the command line says beside the recipe's values."""
+
+    step: str | None
+    output: Path | None
+    overridden: Collection[str]  # These are the keys of the overrides.
+    trusts: bool
+
+
+def export_run(recipe: Recipe, run_dir: Path, notices: Notices, request: Request) -> None:
     ranks = Ranks.from_environment()
     recipe.run_dir = str(run_dir)
     recipe.callbacks.hf_checkpointer = recipe.callbacks.hf_checkpointer or HfCheckpointer()
     recipe.precision = recipe.precision if ranks.device.type == "cuda" else "fp32"
     fsdp.settle(recipe, ranks, notices)
-    with ranks.joined(recipe.dist_timeout):
-        folder = RunFolder(recipe)
-        checkpoint, place = ranks.on_main(lambda: _choose(folder, step, output))
-        plan = make_plan(recipe, run_dir, ranks, notices)
+    allowed = consent.settle(recipe, run_dir, request.overridden, request.trusts)
+    with ranks.joined(recipe.dist_timeout), allowed.explaining(), tempfile.TemporaryDirectory() as scratch:
+        folder, stored = RunFolder(recipe), run_dir / snapshot.FOLDER
+        losses = ranks.on_main(explained()(lambda: evaluation_losses(folder.records("metrics.jsonl"))))
+        step, checkpoint = ranks.on_main(lambda: _choose_checkpoint(folder, request.step, losses))
+        place = ranks.on_main(explained()(lambda: _choose_place(folder, request, step)))
         progress = read_own(checkpoint, ranks)
+        ranks.on_main(lambda: folder.refuse_foreign(progress))
+
+        names_tokenizer = any(
+            key.startswith("tokenizer") and "trust" not in key for key in request.overridden
+        )
+        takes_snapshot = snapshot.exists(stored) and not names_tokenizer
+        if takes_snapshot:  # The other keywords have done their work in the stored tokenizer.
+            kwargs = {key: x for key, x in recipe.tokenizer.kwargs.items() if key == "trust_remote_code"}
+            recipe.tokenizer = Tokenizer(name=str(stored), kwargs=kwargs)
+        keep_adapters(recipe, checkpoint, ranks)
+        plan = make_plan(recipe, allowed.code_folder, ranks, notices, reading_version(checkpoint))
         refuse_other_model(progress, plan)
-        try:
-            trainee = build_trainee(plan.model, plan.objective.hold, plan.placement, progress)
-        except torch.OutOfMemoryError:
-            raise RecipeError(
-                "the model does not fit the GPU. Start as many ranks as trained it, or hide the GPU "
-                "with CUDA_VISIBLE_DEVICES= to export on the CPU."
-            ) from None
-        refuse_other_frozen_weights(progress, {"model": fingerprint(trainee)}, plan.model)
-        assert plan.export
-        exporter = Exporter(plan.export, plan.model, plan.tokenizer, plan.train, trainee)
-        losses = ranks.on_main(lambda: evaluation_losses(folder.records("metrics.jsonl")))
-        line = exporter.export(place, plan.facts(progress["step"], losses.get(progress["step"])))
+        if snapshot.exists(stored):
+            snapshot.restore_config(plan.model, stored)
+        if not takes_snapshot:
+            stored = Path(scratch, snapshot.FOLDER)
+            ranks.on_main(
+                lambda: snapshot.store(stored, snapshot.take(plan.model, plan.tokenizer, plan.train))
+            )
+
+        exporter = _load(plan, progress, stored)
+        lines = exporter.export(place, plan.facts(step, losses.get(step)), folder.run_id)
         if ranks.is_main:
-            print(f"Exported step {progress['step']}, from {checkpoint}\n{line}", flush=True)
+            print(f"Exported step {step}, from {checkpoint}\n{lines}", flush=True)
 
 
-def _choose(folder: RunFolder, asked: str | None, output: Path | None) -> tuple[Path, Path]:
-    """The checkpoint, and where its export goes."""
+def _load(plan: Plan, progress: dict, companions: Path) -> Exporter:
+    """Returns an exporter of the plan's model with the checkpoint's weights."""
+    try:
+        trainee = build_trainee(plan.model, plan.objective.hold, plan.placement)
+    except torch.OutOfMemoryError:
+        raise RecipeError(
+            "the model does not fit the GPU. Start as many ranks as trained it, or hide the GPU "
+            "with CUDA_VISIBLE_DEVICES= to export on the CPU."
+        ) from None
+    refuse_other_frozen_weights(progress, {"model": fingerprint(trainee)}, plan.model)
+    assert plan.export
+    exporter = Exporter(plan.export, plan.model, plan.train, trainee, companions)
+    trainee.load(progress["weights"], progress["path"])
+    return exporter
+
+
+def _choose_checkpoint(folder: RunFolder, asked: str | None, losses: dict[int, float]) -> tuple[int, Path]:
     found = folder.checkpoints.by_step()
     if not found:
         raise RecipeError(
             f"{folder.checkpoints.folder} holds no checkpoint. A run keeps some if it has a `save_interval`; "
             "if they have moved, add save_folder=FOLDER."
         )
-    step: int | None = max(found) if asked is None else None if asked == "best" else int(asked)
-    if asked == "best":
-        step = folder.checkpoints.best(evaluation_losses(folder.records("metrics.jsonl")))
+    step = folder.checkpoints.best(losses) if asked == "best" else int(asked or max(found))
     if step is None or step not in found:
         problem = "no checkpoint was evaluated" if step is None else f"step {step} has no checkpoint"
         raise RecipeError(f"{problem}. Give --step one of: {', '.join(map(str, found))}.")
-    if output and output.exists() and (not output.is_dir() or any(output.iterdir())):
+    return step, found[step]
+
+
+def _choose_place(folder: RunFolder, request: Request, step: int) -> Path:
+    if (output := request.output) is None:
+        is_final = request.step is None and not own_files(folder.final_export.resolve())
+        return folder.final_export if is_final else folder.path / f"hf-ba{step}"
+    output = output.resolve()
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise RecipeError(f"{output} exists. Choose another --output.")
-    is_final = asked is None and not folder.final_export.exists()
-    return found[
-        step
-    ], output.resolve() if output else folder.final_export if is_final else folder.path / f"hf-ba{step}"
+    if os.path.lexists(draft := f"{output}{PARTIAL}"):
+        raise RecipeError(
+            f"{draft} is in the way of the export's draft. Move it, or choose another --output."
+        )
+    parent = next(path for path in output.parents if path.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise RecipeError(f"{parent} is no folder that can be written to. Choose another --output.")
+    return output

@@ -21,7 +21,7 @@ from .data.feed import Feed
 from .data.prepare import Preparer
 from .data.resuming import READING_VERSION
 from .errors import RecipeError, require, unknown_key
-from .export.companions import shown_name
+from .export.card import shown_name
 from .export.form import Form, settle_form
 from .model import models
 from .model.adapter_rules import check_adapters, check_four_bit

@@ -12,6 +12,7 @@ from .config.parse import Notices
 from .config.redaction import scrub
 from .config.schema import Recipe
 from .errors import RecipeError
+from .export import consent, snapshot
 from .memory import fitted
 from .model.end_tokens import train_end_tokens
 from .model.forward import add_neftune
@@ -50,7 +51,7 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
             plan = fitted(plan)
             if ranks.is_main:
                 print(scrub("\n".join([*summary(plan, notices), f"Run folder: {folder.path}"])), flush=True)
-            _run(plan, folder, start)
+            _run(plan, folder, start, path.resolve().parent)
         except torch.OutOfMemoryError:
             raise RecipeError(
                 "the GPU is out of memory. Lower `device_train_microbatch_size` or `max_seq_len`, or set "
@@ -68,17 +69,39 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
     return folder.path
 
 
-def _run(plan: Plan, folder: RunFolder, start: Path | None) -> None:
+def _take_snapshot(plan: Plan, folder: RunFolder, start: Path | None) -> dict[str, bytes]:
+    """Returns the files to store beside the run. A resumed run keeps those that it started with."""
+    if start and snapshot.exists(folder.path / snapshot.FOLDER):
+        return {}
+    try:
+        return snapshot.take(plan.model, plan.tokenizer, plan.train)
+    except RecipeError as error:
+        if plan.export:
+            raise
+        print(scrub(f"Notice: {error}"), flush=True)
+        return {}
+
+
+def _run(plan: Plan, folder: RunFolder, start: Path | None, recipe_folder: Path) -> None:
     recipe, ranks = plan.recipe, plan.ranks
     progress = read_progress(plan, start)
     if start and progress:
         ranks.on_main(lambda: folder.refuse_foreign(progress))
+    companions: dict[str, bytes] = {}  # Only rank 0 has them.
+    ranks.on_main(lambda: companions.update(_take_snapshot(plan, folder, start)))
     plan.objective.prepare(plan.stage(progress["step"] if progress else 0))
-    trainee = build_trainee(plan.model, plan.objective.hold, plan.placement, progress)
+    trainee = build_trainee(plan.model, plan.objective.hold, plan.placement)
     if not progress:
         refuse_other_base(plan.model, trainee)
     session = Session(plan, trainee, folder, progress)
-    ranks.on_main(lambda: folder.open(start, session.step))
+
+    def open_folder() -> None:
+        folder.open(start, session.step)
+        if companions:
+            snapshot.store(folder.path / snapshot.FOLDER, companions, folder.run_id)
+        consent.remember(recipe, folder.path, recipe_folder)
+
+    ranks.on_main(open_folder)
     if progress:
         session.journal.say(f"Resuming after step {session.step}, from {progress['path']}")
     progress = None  # Its tensors keep the checkpoint's file open.

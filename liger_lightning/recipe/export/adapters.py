@@ -11,7 +11,7 @@ Tensors = dict[str, Tensor]
 
 
 def without_adapters(skeleton: nn.Module, tensors: Tensors, merge: bool) -> Iterator[tuple[str, Tensor]]:
-    """Some of the adapted `skeleton`'s tensors, by the plain model's names. Merged ones are in fp32."""
+    """Yields `tensors` of the adapted `skeleton` by the plain model's names. Merged ones are in fp32."""
     left = dict(tensors)
     for path, wrapper in _outermost_wrappers(skeleton):
         own = {name[len(path) + 1 :]: left.pop(name) for name in tensors if name.startswith(f"{path}.")}

@@ -3,9 +3,9 @@
 import copy
 import dataclasses
 import warnings
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ..config.parse import Notices
 from ..config.schema import HfCheckpointer
@@ -14,16 +14,18 @@ from ..model import models
 from ..model.blueprint import Blueprint
 from .adapters import without_adapters
 
+KEPT_ADAPTERS = "adapters"  # A merged export has the adapters too, in a folder of this name.
+
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    dtype: torch.dtype | None  # None: as trained.
+    dtype: torch.dtype | None  # With None, weights keep the dtype that they were trained in.
     apart: bool = False
     own_base: bool = False  # The adapters fit only a base that is exported with them.
 
 
-def plain_skeleton(blueprint: Blueprint) -> Any:
-    """The model that transformers builds from the export's config."""
+def plain_skeleton(blueprint: Blueprint) -> PreTrainedModel:
+    """Returns the model that transformers builds from the export's config."""
     config = copy.deepcopy(blueprint.base_skeleton.config)
     return models.build_model(blueprint.settings, config, torch.device("meta"))
 
@@ -55,7 +57,7 @@ def settle_form(settings: HfCheckpointer, blueprint: Blueprint, notices: Notices
 
 
 def _obstacle(blueprint: Blueprint, merge: bool) -> str | None:
-    """Why taking the adapters off would not give the tensors of a model that transformers can build."""
+    """Says why taking the adapters off would not give the tensors of a model that transformers can build."""
     base = blueprint.base_skeleton
     try:
         with warnings.catch_warnings():

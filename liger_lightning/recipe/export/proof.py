@@ -1,55 +1,75 @@
-"""Compares an export, as plain transformers and peft load it, with the model that was trained.
-
-The loaded weights stay mapped from their files, and each visits the device only while it is used.
-"""
+"""Compares an export, as plain transformers and peft load it, with the model that was trained."""
 
 import ctypes
 import json
 import mmap
-from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from ..data.feed import Batch, Feed
 from ..errors import RecipeError
 from ..model import four_bit, models
 from ..model.blueprint import Blueprint
+from .streaming import StreamedModel
 
 _ROWS, _TOKENS = 3, 64
-_FP32_ERROR = 1e-4  # Other kernels and other orders of summing.
-_MARGIN = 4  # Over what rounding does in one trial.
+_FP32_ERROR = 1e-4  # Other kernels and other orders of summing explain this much.
+_MARGIN = 4  # The error may be this many times what rounding does in one trial.
+_DROWNED = 3  # Under rounding of this many times the update, chance decides which model is nearer.
 _MADV_PAGEOUT = 21
+_C_LIBRARY = ctypes.CDLL(None)
 
 
-class Comparison(NamedTuple):
+@dataclass(frozen=True)
+class References:
+    """The logits that an export is held against."""
+
+    start: Tensor  # These are from before the first step, in fp32.
+    exact: Tensor  # These are the trained weights', in fp32.
+    trained: Tensor  # These are the trained model's own, computed in `dtype`.
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Verdict:
     error: float
     allowed: float
+    update: float  # How far training moved the logits, or 0 if it moved none measurably.
+    kept: float | None  # The share of the update that the export has, if that can be told.
+
+    @property
+    def is_nearer_to_start(self) -> bool:
+        return self.kept is not None and self.kept < 0.5
+
+    @property
+    def passes(self) -> bool:
+        return self.error <= self.allowed and not self.is_nearer_to_start
+
+    def __str__(self) -> str:
+        text = f"logits differ from the trained model's by {self.error:.1e}; "
+        text += f"rounding explains {self.allowed:.1e}"
+        if self.kept is not None:
+            text += f"; training moved them by {self.update:.1e}, of which it keeps {self.kept:.0%}"
+        elif self.update:
+            text += f"; training moved them by only {self.update:.1e}, which rounding drowns"
+        return text
 
 
 def proof_batch(feed: Feed) -> Batch:
-    """A few training examples. A long one keeps its first token and its end, where the reply is."""
+    """Returns a few training examples. A long one keeps its first token and its end, where the reply is."""
     rows = sorted({number * len(feed) // _ROWS for number in range(_ROWS)})
     examples = [torch.tensor(feed.examples(row)[0][0].tolist()) for row in rows]
     examples = [torch.cat([ids[:1], ids[1:][1 - _TOKENS :]]) for ids in examples]
-    return {
-        name: nn.utils.rnn.pad_sequence(values, batch_first=True)
-        for name, values in (
-            ("input_ids", examples),
-            ("attention_mask", [torch.ones_like(x) for x in examples]),
-        )
-    }
+    pad = partial(nn.utils.rnn.pad_sequence, batch_first=True)
+    return {"input_ids": pad(examples), "attention_mask": pad([torch.ones_like(x) for x in examples])}
 
 
-def logits_of(model: Any, batch: Batch, device: torch.device) -> Tensor:
-    inputs = {name: values.to(device) for name, values in batch.items()}
-    return model(**inputs, use_cache=False).logits[inputs["attention_mask"].bool()].float().cpu()
-
-
-def load_export(folder: Path, blueprint: Blueprint, own_base: Path | None) -> Any:
+def load_export(folder: Path, blueprint: Blueprint, own_base: Path | None) -> nn.Module:
+    """Returns the export on the host, with its weights still mapped from their files."""
     adapters = folder / "adapter_config.json"
     source, revision = own_base or folder, None
     if adapters.exists() and not own_base:
@@ -63,114 +83,65 @@ def load_export(folder: Path, blueprint: Blueprint, own_base: Path | None) -> An
         import peft
 
         model = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
-    return model.eval()
+    for name, packed in four_bit.packed_layers(model).items():
+        dense = nn.Linear(packed.in_features, packed.out_features, False, device="meta")
+        dense.weight, dense.bias = packed.weight, packed.bias
+        model.set_submodule(name.removesuffix(".weight"), dense)
+    return model
 
 
 def compare(
-    model: Any,
-    batch: Batch,
-    trained: Tensor,
-    dtypes: set[torch.dtype],
-    computed: torch.dtype,
-    device: torch.device,
-) -> Comparison:
-    """`dtypes`: what the export was rounded to. `computed`: the dtype that gave the `trained` logits."""
-    dtypes = dtypes | {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    export: nn.Module, batch: Batch, references: References, rounded_to: torch.dtype, device: torch.device
+) -> Verdict:
+    """Runs a loaded export, which is of no other use afterwards."""
+    dtypes = {rounded_to} | {weight.dtype for weight in export.parameters() if weight.is_floating_point()}
     rounding = max(torch.finfo(dtype).eps for dtype in dtypes) / 2
-    visit = _Visit(model, device)
-
-    def run(dtype: torch.dtype = torch.float32, noise: float = 0.0) -> Tensor:
-        visit.begin(dtype, noise)
-        with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            return logits_of(model, batch, device)
-
-    exact = run()
-    error, allowed = _distance(exact, trained), _FP32_ERROR
+    model = StreamedModel(export, device, partial(_fetch, device))
+    found = model.logits(batch)
+    error, allowed = _distance(found, references.trained), _FP32_ERROR
     # How far rounding moves logits depends on the model, so it is tried on this one.
     if error > allowed:
-        allowed += _MARGIN * _distance(run(noise=rounding), exact)
-    if error > allowed and computed != torch.float32:
-        allowed += _MARGIN * _distance(run(computed), exact)
-    return Comparison(error, allowed)
+        allowed += _MARGIN * _distance(model.logits(batch, noise=rounding), found)
+    if error > allowed and references.dtype != torch.float32:
+        allowed += _MARGIN * _distance(model.logits(batch, references.dtype), found)
+    return Verdict(error, allowed, *measure_update(references.start, references.exact, found))
+
+
+def measure_update(start: Tensor, trained: Tensor, found: Tensor) -> tuple[float, float | None]:
+    """Returns the update's relative size, and the share of it in `found` unless rounding drowns it.
+
+    A share under a half means that `found` is nearer to `start`. Both figures are medians over tokens,
+    since a token that changes its experts would swamp a mean.
+    """
+    trained, start, found = _centred(trained, start, found)
+    update, change = trained - start, found - start
+    lengths = update.norm(dim=1)
+    sizes = lengths / trained.norm(dim=1).clamp(min=1e-12)
+    if not (moved := sizes > _FP32_ERROR).any():
+        return 0.0, None
+    size = float(sizes[moved].median())
+    if (change.norm(dim=1) / lengths)[moved].median() > _DROWNED:
+        return size, None
+    return size, float(((change * update).sum(1) / lengths**2)[moved].median())
 
 
 def _distance(found: Tensor, wanted: Tensor) -> float:
-    """The mean over tokens of the logits' relative error, apart from a shift, which softmax ignores."""
-    allowed = ~(wanted < -1e9).any(0)  # Some models forbid tokens this way.
-    found, wanted = (x[:, allowed] - x[:, allowed].mean(1, keepdim=True) for x in (found, wanted))
+    """Returns the mean over tokens of the logits' relative error."""
+    wanted, found = _centred(wanted, found)
     return float(((found - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-12)).mean())
 
 
-class _Visit:
-    """Makes each read of one of the model's weights give a copy on the device."""
-
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._device = device
-        for name, packed in four_bit.packed_layers(model).items():
-            dense = nn.Linear(packed.in_features, packed.out_features, False, device="meta")
-            dense.weight, dense.bias = packed.weight, packed.bias
-            model.set_submodule(name.removesuffix(".weight"), dense)
-        lent: set[nn.Module] = set()
-        module: Any
-        for module in list(model.modules()):
-            if hasattr(module, "parameter_name") and module.get_base_layer() not in lent:
-                lent.add(module.get_base_layer())
-                self._lend_during(module, module.get_base_layer())
-            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-                setattr(
-                    module, name, buffer.to(device, torch.float32 if buffer.is_floating_point() else None)
-                )
-            own = list(module.named_parameters(recurse=False, remove_duplicate=False))
-            for name, _ in () if module in lent else own:
-                parametrize.register_parametrization(module, name, _Fetch(self, id(module)), unsafe=True)
-
-    def _lend_during(self, wrapper: nn.Module, base: nn.Module) -> None:
-        """For `target_parameters`: peft's parametrization, on top of ours, would pile up with each call."""
-        stored = dict(base.named_parameters(recurse=False))
-
-        def hold(weights: Mapping[str, Tensor]) -> None:
-            for name, weight in weights.items():
-                setattr(base, name, nn.Parameter(weight, requires_grad=False))
-
-        wrapper.register_forward_pre_hook(
-            lambda *_: hold({name: self.fetch(id(base), x) for name, x in stored.items()})
-        )
-        wrapper.register_forward_hook(lambda *_: hold(stored))
-
-    def begin(self, dtype: torch.dtype, noise: float) -> None:
-        self._dtype, self._noise = dtype, noise
-        self._generator = torch.Generator(self._device).manual_seed(0)
-        self._owner, self._copies = 0, dict[Tensor, Tensor]()
-
-    def fetch(self, owner: int, weight: Tensor) -> Tensor:
-        if owner != self._owner:  # A module's copies last while it runs, as it may read one for each expert.
-            self._owner, self._copies = owner, {}
-        if weight not in self._copies:
-            values = four_bit.values_of(weight) if four_bit.is_packed(weight) else weight
-            copy = values.to(self._device, self._dtype if values.is_floating_point() else None, copy=True)
-            _release_pages(weight)
-            if self._noise and copy.is_floating_point():
-                copy *= torch.empty_like(copy).uniform_(
-                    1 - self._noise, 1 + self._noise, generator=self._generator
-                )
-            self._copies[weight] = copy
-        return self._copies[weight]
+def _centred(*logits: Tensor) -> list[Tensor]:
+    """Takes away each token's mean, which softmax ignores, and the classes that the first one forbids."""
+    allowed = ~(logits[0] < -1e9).any(0)
+    return [x[:, allowed] - x[:, allowed].mean(1, keepdim=True) for x in logits]
 
 
-class _Fetch(nn.Module):
-    def __init__(self, visit: _Visit, owner: int) -> None:
-        super().__init__()
-        self._visit, self._owner = visit, owner
-
-    def forward(self, weight: Tensor) -> Tensor:
-        return self._visit.fetch(self._owner, weight)
-
-
-_C_LIBRARY = ctypes.CDLL(None)
-
-
-def _release_pages(weight: Tensor) -> None:
-    """Advice that changes no value. Without it, all that was read from the files would stay resident."""
+def _fetch(device: torch.device, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    values = four_bit.values_of(weight) if four_bit.is_packed(weight) else weight
+    copy = values.to(device, dtype if values.is_floating_point() else None, copy=True)
+    # This advice changes no value. Without it, all that was read from the files would stay resident.
     skipped = weight.data_ptr() % mmap.PAGESIZE
     start, length = ctypes.c_void_p(weight.data_ptr() - skipped), ctypes.c_size_t(weight.nbytes + skipped)
     _C_LIBRARY.madvise(start, length, _MADV_PAGEOUT)
+    return copy

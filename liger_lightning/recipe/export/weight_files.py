@@ -1,11 +1,14 @@
 """Writes a model's safetensors files one after another, so that the host holds one file's tensors at most."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from .adapters import Tensors
@@ -14,7 +17,7 @@ from .adapters import Tensors
 class WeightFiles:
     """`skeleton` writes them, with its config, and gives the tensors the names that its family publishes."""
 
-    def __init__(self, skeleton: Any, folder: Path, file_bytes: int) -> None:
+    def __init__(self, skeleton: PreTrainedModel, folder: Path, file_bytes: int) -> None:
         self._skeleton, self._folder, self._file_bytes = skeleton, folder, file_bytes
         self._waiting: Tensors = {}
         self._files: list[Path] = []
@@ -22,11 +25,15 @@ class WeightFiles:
         tensors, firsts = skeleton.state_dict(keep_vars=True), dict[int, str]()
         self._first_names = {name: firsts.setdefault(id(x), name) for name, x in tensors.items()}
 
+    def first_name(self, name: str) -> str:
+        """Returns the name under which a tied weight is stored."""
+        return self._first_names.get(name, name)
+
     def add(self, tensors: Tensors) -> None:
         """Tensors that are tied, or that files store as one, must come together."""
         if tensors and self._waiting and _bytes(self._waiting) + _bytes(tensors) > self._file_bytes:
             self._flush()
-        tied = {name: first for name in tensors if (first := self._first_names.get(name, name)) != name}
+        tied = {name: first for name in tensors if (first := self.first_name(name)) != name}
         if all(torch.equal(tensors[name], tensors[first]) for name, first in tied.items()):
             tensors = {name: x for name, x in tensors.items() if name not in tied}
         else:  # An adapter or a trained copy has moved one of them.
@@ -34,8 +41,15 @@ class WeightFiles:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         self._waiting |= tensors
 
-    def finish(self) -> None:
+    def finish(self, extras: Iterable[tuple[str, Tensor]]) -> None:
+        """Adds `extras` under the very names that they have, then names the files and writes their index."""
         self._flush()
+        for key, value in extras:
+            if self._waiting and _bytes(self._waiting) + value.nbytes > self._file_bytes:
+                self._flush(as_named=True)
+            self._waiting[key] = value
+        if self._waiting:
+            self._flush(as_named=True)
         if len(self._files) == 1:
             self._files[0].rename(self._folder / SAFE_WEIGHTS_NAME)
             return
@@ -49,13 +63,15 @@ class WeightFiles:
             json.dumps(index, indent=2, sort_keys=True) + "\n"
         )
 
-    def _flush(self) -> None:
+    def _flush(self, as_named: bool = False) -> None:
         tensors, self._waiting = self._waiting, {}
         self._total_bytes += _bytes(tensors)
-        self._skeleton.save_pretrained(self._folder, state_dict=tensors, max_shard_size=2**62)
-        self._files.append(
-            (self._folder / SAFE_WEIGHTS_NAME).rename(self._folder / f"{len(self._files)}.part")
-        )
+        written = self._folder / SAFE_WEIGHTS_NAME
+        if as_named:
+            save_file(tensors, written, {"format": "pt"})
+        else:
+            self._skeleton.save_pretrained(self._folder, state_dict=tensors, max_shard_size=2**62)
+        self._files.append(written.rename(self._folder / f"{len(self._files)}.part"))
 
 
 def _bytes(tensors: Tensors) -> int:

@@ -1,35 +1,58 @@
 """A pretrained model's files, from which any part of any weight can be read alone."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from torch import Tensor, nn
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ..._compat.checkpoints import as_published
 from ..config.schema import Model
+from ..errors import RecipeError, first_line
 from ..storage.pieces import OnDisk, whole
 from .models import hub_options
 
 
 def find_file(settings: Model, name: str) -> Path | None:
-    """In the model's folder, or on the Hub."""
+    """Returns a file of the model's folder or Hub repository, or None if it has no such file.
+
+    An outage is an error, once the Hub's client has given up trying again.
+    """
+    source, options = str(settings.pretrained_model_name_or_path), hub_options(settings)
+    if os.path.isdir(source):
+        return path if (path := Path(source, name)).is_file() else None
     try:
-        found = cached_file(settings.pretrained_model_name_or_path, name, **hub_options(settings))
-    except OSError:
+        return Path(hf_hub_download(source, name, **options))
+    except LocalEntryNotFoundError as error:
+        # The cache remembers which files a repository lacked.
+        is_known = try_to_load_from_cache(source, name, revision=options["revision"]) is not None
+        if is_known or constants.HF_HUB_OFFLINE:
+            return None
+        problem = first_line(error.__cause__ or error)
+    except EntryNotFoundError:
         return None
-    return Path(found) if found else None
+    except Exception as error:  # The client's errors have no common class.
+        problem = first_line(error)
+    raise RecipeError(
+        f"{name} of {source} could not be fetched from the Hub ({problem}). Check the name, the network and "
+        "`hf auth login`, then try again."
+    )
 
 
 @dataclass
-class _InFile(OnDisk):
+class StoredTensor(OnDisk):
+    """One tensor of a safetensors file."""
+
     path: Path
     key: str
     shape: torch.Size
+    dtype: str  # This is safetensors' name for it, such as BF16.
 
     def rows(self, first: int, count: int) -> Tensor:
         # Opened for each read, since pages that were read stay resident for as long as it is open.
@@ -43,10 +66,10 @@ class _InFile(OnDisk):
 class _Rearranged(OnDisk):
     """A weight that the files hold in another form, as they do experts: a tensor for each."""
 
-    model: Any
+    model: nn.Module
     name: str
     shape: torch.Size
-    parts: dict[str, _InFile]
+    parts: dict[str, StoredTensor]
 
     def run(self, start: int, length: int) -> Tensor:
         # Rearranging the positions as the values were tells where each stored value belongs.
@@ -63,7 +86,7 @@ class PretrainedFiles:
     """Empty if the weights are not in safetensors files that open; transformers then says what is wrong."""
 
     def __init__(self, settings: Model) -> None:
-        self._stored: dict[str, _InFile] = {}
+        self.stored: dict[str, StoredTensor] = {}
         paths = [find_file(settings, SAFE_WEIGHTS_NAME)]
         try:
             if paths == [None] and (index := find_file(settings, SAFE_WEIGHTS_INDEX_NAME)):
@@ -73,14 +96,12 @@ class PretrainedFiles:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (it is no dict)
                         stored = file.get_slice(key)
-                        if not stored.get_dtype().startswith(
-                            "F8"
-                        ):  # Those mean nothing without their scales.
-                            self._stored[key] = _InFile(path, key, torch.Size(stored.get_shape()))
+                        shape = torch.Size(stored.get_shape())
+                        self.stored[key] = StoredTensor(path, key, shape, stored.get_dtype())
         except (SafetensorError, ValueError, KeyError):
-            self._stored = {}
+            self.stored = {}
 
-    def find(self, model: Any, name: str, shape: torch.Size) -> OnDisk | None:
+    def find(self, model: nn.Module, name: str, shape: torch.Size) -> OnDisk | None:
         """The model's tensor of that name, if the files hold all of it and it can be read alone."""
         hollow = torch.empty(shape, device="meta")
         try:
@@ -94,6 +115,7 @@ class PretrainedFiles:
                 return next(iter(parts.values())) if is_plain else _Rearranged(model, name, shape, parts)
         return None
 
-    def _part(self, model: Any, key: str, shape: torch.Size) -> _InFile | None:
-        part = self._stored.get(key) or self._stored.get(key.removeprefix(f"{model.base_model_prefix}."))
-        return part if part and part.shape == shape else None
+    def _part(self, model: nn.Module, key: str, shape: torch.Size) -> StoredTensor | None:
+        part = self.stored.get(key) or self.stored.get(key.removeprefix(f"{model.base_model_prefix}."))
+        # FP8 values mean nothing without their scales.
+        return part if part and part.shape == shape and not part.dtype.startswith("F8") else None

@@ -37,15 +37,12 @@ def place(blueprint: Blueprint, hold: Callable[[Any], nn.Module], placement: Pla
     return Placed(built.pop() if built else hold(blueprint.hollow()), placement)
 
 
-def build_trainee(
-    blueprint: Blueprint, hold: Callable[[Any], nn.Module], placement: Placement, progress: dict | None
-) -> Placed:
+def build_trainee(blueprint: Blueprint, hold: Callable[[Any], nn.Module], placement: Placement) -> Placed:
+    """Returns the model as it is before a run's first step."""
+
     def for_training(model: Any) -> nn.Module:
         if placement.checkpoints_activations:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return hold(model).train()
 
-    trainee = place(blueprint, for_training, placement)
-    if progress:
-        trainee.load(progress["weights"], progress["path"])
-    return trainee
+    return place(blueprint, for_training, placement)

@@ -1,14 +1,14 @@
 """When and where a run exports, with its weights safe on the disk meanwhile."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from ..config.schedule import Interval
 from ..errors import RecipeError
 from ..export.exporter import Exporter
 from ..ranks import Ranks
+from ..storage.ownership import own_files
 from ..storage.run_folder import RunFolder
 from .saving import Saving
 from .stopping import Signals
@@ -25,17 +25,17 @@ class Exporting:
         saving: Saving,
         signals: Signals,
         ranks: Ranks,
-        facts: Callable[[int], dict[str, Any]],
+        facts: Callable[[int], Mapping[str, object]],
     ) -> None:
         self._exporter, self._interval, self._folder, self._facts = exporter, interval, folder, facts
         self._saving, self._signals, self._ranks = saving, signals, ranks
 
     def after_step(self, step: int, unless_there: bool) -> str | None:
-        """Not for the last step, whose export waits until the optimizer has left the card."""
+        """Exports if that is due. The last step's export waits until the optimizer has left the GPU."""
         if not self._interval.is_due(step):
             return None
         place = self._folder.export_of(step)
-        if unless_there and self._ranks.on_main(place.exists):
+        if unless_there and self._ranks.on_main(lambda: bool(own_files(place))):
             return None
         return self._export(step, place, is_last=False)
 
@@ -58,7 +58,7 @@ class Exporting:
 
             self._signals.kept = f"the trained weights are kept in {checkpoint}."
             try:
-                line = self._exporter.export(place, self._facts(step), between)
+                line = self._exporter.export(place, self._facts(step), self._folder.run_id, between)
             except RecipeError as error:
                 raise RecipeError(f"{error} {kept}") from error
             finally:

@@ -12,6 +12,7 @@ import torch
 from ..._compat.transfers import Readout
 from ..data.feed import Batch
 from ..errors import RecipeError, first_line
+from ..export import snapshot
 from ..export.companions import generation_config
 from ..export.exporter import Exporter
 from ..model.fingerprint import fingerprint
@@ -65,7 +66,7 @@ class Session:
             self._samples_due = schedule.every(generate.interval, "callbacks.generate_callback.interval")
             self._sampler = Sampler(generate, plan.tokenizer, generation, trainee, recipe.seed)
         if plan.export and (export := callbacks.hf_checkpointer):
-            exporter = Exporter(plan.export, plan.model, plan.tokenizer, plan.train, trainee)
+            exporter = Exporter(plan.export, plan.model, plan.train, trainee, folder.path / snapshot.FOLDER)
             exports = schedule.every(export.save_interval, "callbacks.hf_checkpointer.save_interval")
             self._exporting = Exporting(
                 exporter, exports, folder, self._saving, self.signals, plan.ranks, self._facts
@@ -82,7 +83,8 @@ class Session:
         self._tally = Tally()
         self._sent: tuple[Totals, Readout] | None = None
         self._must_stop = False  # A signal has reached some rank.
-        if progress:
+        if progress:  # This comes after the exporter has scored the model as it started.
+            trainee.load(progress["weights"], progress["path"])
             self._resume(progress)
 
     def _resume(self, progress: dict[str, Any]) -> None:

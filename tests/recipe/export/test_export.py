@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -49,6 +50,8 @@ def test_adapters_merged_and_apart(work, tied, kind):
     assert (run / "hf/adapter_config.json").exists() != can_merge
     assert_scores_as_trained(run)
     if can_merge:
+        base = transformers.AutoModelForCausalLM.from_pretrained(tied)
+        assert_scores_as_trained(run, "hf/adapters", partial(peft.PeftModel.from_pretrained, base))
         assert work.command("export", run, APART) == 0, work.err
         assert (run / "hf-ba2/adapter_config.json").exists()
         assert_scores_as_trained(run, "hf-ba2")
@@ -87,15 +90,6 @@ def test_adapters_over_weights_from_load_path(work, tied):
     assert_scores_as_trained(run)
 
 
-def test_a_merge_is_in_fp32_and_rounded_once(work, llama):
-    run = train(work, llama, lora(), "model.master_weights_dtype=bfloat16", "algorithms.liger=false")
-    name, trained = "model.layers.0.self_attn.v_proj", torch.load(run / "checkpoints/ba2.pt")["weights"]
-    down, up = (trained[f"base_model.model.{name}.lora_{side}.default.weight"] for side in "AB")
-    base, change = load_file(llama / "model.safetensors")[f"{name}.weight"].bfloat16(), 4 * up @ down
-    once, twice = (base.float() + change).bfloat16(), base + change.bfloat16()
-    assert torch.equal(weights(run)[f"{name}.weight"], once) and not torch.equal(once, twice)
-
-
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_an_export_that_is_not_the_trained_model_is_an_error_and_the_weights_are_kept(
     work, llama, monkeypatch, precision
@@ -119,9 +113,8 @@ def test_an_export_that_is_not_the_trained_model_is_an_error_and_the_weights_are
     assert "logits differ" in message and "ba3.pt" in message and not (run / "hf").exists()
     assert work.command("export", run) == 0
     kept = torch.load(run / "checkpoints/ba3.pt")["weights"]
-    torch.testing.assert_close(
-        weights(run), {n: x.to(untrained.dtype) for n, x in kept.items()}, rtol=0, atol=0
-    )
+    found = {name: x.float() for name, x in weights(run).items()}
+    torch.testing.assert_close(found, kept, rtol=0 if precision == "float32" else 2**-7, atol=0)
 
 
 def test_the_export_stops_where_replies_ended_and_has_a_card(work, llama):

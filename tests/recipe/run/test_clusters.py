@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from liger_lightning.recipe.export import exporter
+from liger_lightning.recipe.export import model_writer
 from liger_lightning.recipe.model.placement import Placement
 from tests.recipe.processes import Launch, command, finish, group
 from tests.recipe.support import (
@@ -74,7 +74,7 @@ def _measure(*models):
     for model in models:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         # Lightning removes WORLD_SIZE when it ends.
-        with mock.patch.dict(os.environ), mock.patch.object(exporter, "_SMALLEST_FILE", 0):
+        with mock.patch.dict(os.environ), mock.patch.object(model_writer, "_SMALLEST_FILE", 0):
             assert command("train", SMOKE, *pretrained(model), *settings, f"run_dir={model}-run") == 0
         print(re.search(r"VmHWM:\s+\d+", Path("/proc/self/status").read_text())[0])
 

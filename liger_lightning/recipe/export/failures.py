@@ -1,0 +1,17 @@
+"""Turns whatever goes wrong in an export into one message."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ..errors import RecipeError, first_line
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """A full disk, transformers and peft fail with errors of many types."""
+    try:
+        yield
+    except RecipeError:
+        raise
+    except Exception as error:
+        raise RecipeError(f"{type(error).__name__}: {first_line(error)}") from error

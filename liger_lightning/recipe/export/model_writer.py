@@ -1,0 +1,117 @@
+"""Turns the trained model's tensors into the files of a plain transformers model, a layer at a time."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from ..._compat.checkpoints import fp32_patterns
+from ..model import four_bit
+from ..model.towers import find_wrapper
+from ..storage.pieces import OnDisk, whole
+from . import companions, transformers4
+from .adapters import Tensors, without_adapters
+from .base_files import BaseFiles
+from .form import Form, plain_skeleton
+from .rounding import to_host
+from .trained import TrainedModel
+from .weight_files import WeightFiles
+
+_SMALLEST_FILE, _LARGEST_FILE = 1 << 25, 5 * 10**9
+_FILES_FOR_EACH_SHARD = 4
+
+
+class ModelWriter:
+    """Only rank 0 makes one. `prefix` stands before the names of the base model in the trained one."""
+
+    def __init__(self, form: Form, trained: TrainedModel, prefix: str, folder: Path) -> None:
+        self._form, self._blueprint, self._folder = form, trained.blueprint, folder
+        plain = plain_skeleton(self._blueprint)
+        self._base = BaseFiles(self._blueprint) if self._blueprint.settings.pretrained else None
+        self._dtype = form.dtype or plain.dtype
+        self._buffers = dict(plain.named_buffers()).keys()
+        self._wrapper_names: dict[str, str] = {}
+        self._tower: dict[str, OnDisk] = {}
+        self._skeleton = self._with_tower(plain).to(self._dtype)
+        self._skeleton.generation_config = GenerationConfig()  # The snapshot's takes its place.
+        self._fp32_patterns = fp32_patterns(self._skeleton, self._dtype)
+
+        file_bytes, placement = _LARGEST_FILE, trained.placed.placement
+        if placement.is_sharded:
+            size = sum(x.nbytes for x in self._skeleton.parameters())
+            share = size // (placement.shards * _FILES_FOR_EACH_SHARD)
+            file_bytes = min(max(share, _SMALLEST_FILE), _LARGEST_FILE)
+        self._files = WeightFiles(self._skeleton, folder, file_bytes)
+
+        # Under adapters that are kept apart, 4-bit weights are written as they are.
+        self._packed = {
+            self._full_name(name.removeprefix(prefix).replace(".base_layer", "")): layer.weight
+            for name, layer in trained.placed.packed.items()
+            if form.apart
+        }
+        if self._packed:
+            layers = {name.removesuffix(".weight") for name in self._packed}
+            like = next(iter(self._packed.values()))
+            self._skeleton.config.quantization_config = four_bit.settings(
+                self._skeleton, layers, self._dtype, like
+            )
+
+    def add(self, tensors: Tensors) -> None:
+        """Takes one layer's tensors, adapters and all, by their names in the base model."""
+        ready: Tensors = {}
+        for own_name, value in without_adapters(self._blueprint.base_skeleton, tensors, not self._form.apart):
+            name = self._full_name(own_name)
+            if name in self._packed:
+                stored = four_bit.stored_form(name, self._packed[name])
+                ready |= {key: to_host(x, None, key) for key, x in stored.items()}
+            else:
+                as_trained = own_name in self._buffers or (own_name in tensors and not self._form.dtype)
+                ready[name] = self._for_file(name, value, value.dtype if as_trained else self._dtype)
+        self._files.add(ready)
+
+    def finish(self) -> None:
+        """Adds what was left in the base model's files, and writes the index and the config."""
+        self._files.add(
+            {name: self._for_file(name, whole(x), self._dtype) for name, x in self._tower.items()}
+        )
+        depth = getattr(self._skeleton.config.get_text_config(), "num_hidden_layers", None)
+        self._files.finish(self._base.extras(depth, self._dtype) if self._base else ())
+        companions.drop_secrets(self._folder / "config.json")
+        transformers4.extend_config(self._folder, self._skeleton.config)
+
+    def _full_name(self, name: str) -> str:
+        return self._wrapper_names.get(name, name)
+
+    def _for_file(self, name: str, value: Tensor, dtype: torch.dtype) -> Tensor:
+        if dtype.itemsize < 4 and value.is_floating_point():
+            if self._base and self._base.kept_in_fp32(name):
+                value, dtype = self._with_last_bits(self._base, name, value), torch.float32
+            elif any(re.search(pattern, name) for pattern in self._fp32_patterns):
+                dtype = torch.float32
+        return to_host(value, dtype, self._files.first_name(name))  # Tied weights round alike.
+
+    def _with_last_bits(self, base: BaseFiles, name: str, value: Tensor) -> Tensor:
+        """Puts back what loading in bf16 rounded off, in each value that training has not moved."""
+        if value.dtype == torch.float32 or not (found := base.files.find(self._skeleton, name, value.shape)):
+            return value
+        stored = whole(found).to(value.device)
+        return torch.where(stored.to(value.dtype) == value, stored, value.float())
+
+    def _with_tower(self, plain: PreTrainedModel) -> PreTrainedModel:
+        """Returns the wrapper that `plain` was loaded out of, if any, and finds its other tensors."""
+        if not (self._base and (wrapper := find_wrapper(self._blueprint.config, plain))):
+            return plain
+        own, tower = set(wrapper.names.values()), {}
+        for name, hollow in wrapper.skeleton.state_dict().items():
+            if name in own:
+                continue
+            if not (found := self._base.files.find(wrapper.skeleton, name, hollow.shape)):
+                print(
+                    f"Notice: the export is the language model alone, since {name} was not found", flush=True
+                )
+                return plain
+            tower[name] = found
+        self._wrapper_names, self._tower = wrapper.names, tower
+        return wrapper.skeleton

@@ -1,0 +1,83 @@
+"""A run's own copy of the tokenizer, config and processor that it started with. Every export takes these."""
+
+import copy
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from ..data.feed import Feed
+from ..errors import RecipeError
+from ..model import models
+from ..model.blueprint import Blueprint
+from . import companions
+from .failures import explained
+from .publishing import drafting, publish
+
+FOLDER = "snapshot"
+_CONFIG = "config.json"
+# These would change which model a folder loads as, or are no part of it.
+_NOT_COPIED = re.compile(r"\..*|adapter_.*|config\.json|.*\.(safetensors|bin|index\.json|kept)")
+# These describe a base model's files, and not the model.
+_OF_THE_FILES = ("quantization_config", "transformers_weights", "auto_map")
+
+
+def exists(folder: Path) -> bool:
+    return (folder / _CONFIG).is_file() and not folder.is_symlink()
+
+
+def take(blueprint: Blueprint, tokenizer: PreTrainedTokenizerBase, feed: Feed) -> dict[str, bytes]:
+    """Returns the files by name. This is the step that may need the Hub."""
+    try:
+        with explained(), tempfile.TemporaryDirectory() as name:
+            companions.write(folder := Path(name), blueprint, tokenizer, feed)
+            blueprint.config.to_json_file(folder / _CONFIG)
+            companions.drop_secrets(folder / _CONFIG)
+            return {path.relative_to(folder).as_posix(): path.read_bytes() for path in _files(folder)}
+    except RecipeError as error:
+        raise RecipeError(f"the tokenizer and processor could not be kept for the export: {error}") from None
+
+
+def store(folder: Path, files: dict[str, bytes], run_id: str | None = None) -> None:
+    with drafting(folder) as draft:
+        for name, content in files.items():
+            _write(draft / name, content)
+        publish(draft, folder, run_id)
+
+
+def copy_into(export: Path, folder: Path) -> None:
+    """Copies all that an export takes from the snapshot in `folder`."""
+    if not exists(folder):
+        raise RecipeError(f"{folder} is gone")
+    for path in _files(folder):
+        if not _NOT_COPIED.fullmatch(path.name):
+            _write(export / path.relative_to(folder), path.read_bytes())
+
+
+def restore_config(blueprint: Blueprint, folder: Path) -> None:
+    """Gives the blueprint the config that the run started with, if the base's has changed since."""
+    now = json.loads(blueprint.config.to_json_string())
+    with explained():
+        stored = json.loads((folder / _CONFIG).read_bytes())
+        values = {key: value for key, value in stored.items() if key not in _OF_THE_FILES}
+        values |= {key: now[key] for key in (*_OF_THE_FILES, "transformers_version") if key in now}
+        if values == now:
+            return
+        source, blueprint.config = blueprint.config.name_or_path, type(blueprint.config).from_dict(values)
+        blueprint.config.name_or_path = source
+    base = models.build_model(blueprint.settings, copy.deepcopy(blueprint.config), torch.device("meta"))
+    with torch.device("meta"):
+        blueprint.skeleton = blueprint.adapt(base)
+
+
+def _files(folder: Path) -> list[Path]:
+    """Leaves out links, by which a stranger's snapshot could bring this machine's files into an export."""
+    return [path for path in sorted(folder.rglob("*")) if path.is_file() and not path.is_symlink()]
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content)
