@@ -25,6 +25,8 @@ Rows = Sequence[int] | np.ndarray
 class Feed:
     """Rows of one example each, or of several when packed, in a fresh order every epoch."""
 
+    keeps_packed_rows = False  # Whether examples that came packed into a row stay in one.
+
     def __init__(self, sets: list[Tokenised], loader: Loader, seed: int, pad_id: int) -> None:
         dataset = self.dataset = loader.dataset
         self.sets, self._loader, self._pad_id = sets, loader, pad_id
@@ -36,11 +38,14 @@ class Feed:
         self.longest = max(tokenised.longest for tokenised in sets)
         supervised = np.concatenate([tokenised.supervised[picks] for tokenised, picks in chosen])
 
+        joined = np.concatenate([tokenised.joined[picks] for tokenised, picks in chosen])
         self.packed = dataset.packing_ratio not in (None, 1)
         row_of = np.arange(len(self.lengths))
         if self.packed:
             assert dataset.max_seq_len and dataset.packing_ratio
             row_of = pack(self.lengths, dataset.max_seq_len, dataset.packing_ratio)
+        elif self.keeps_packed_rows and joined.any():
+            self.packed, row_of = True, np.cumsum(~joined) - 1
         self._members = np.argsort(row_of, kind="stable")
         self._bounds = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
         self.row_lengths = np.bincount(row_of, self.lengths).astype(np.int64)
@@ -117,6 +122,12 @@ class Feed:
         return {name: torch.from_numpy(values) for name, values in batch.items()}
 
 
+class NextTokenFeed(Feed):
+    """The feed of the one objective whose loss can keep the examples of a row apart."""
+
+    keeps_packed_rows = True
+
+
 def split_batch(batch: Batch, size: int) -> list[Batch]:
     """Microbatches, each only as wide as its longest row."""
     parts = []
@@ -136,14 +147,18 @@ def _mix(sets: list[Tokenised], weights: list[float | None], seed: int) -> list[
     shares = [weight for weight in weights if weight]
     if not shares:
         return [np.arange(len(tokenised)) for tokenised in sets]
-    scale = max(len(tokenised) / share for tokenised, share in zip(sets, shares, strict=True))
+    # The examples of a row that came packed count as one, and are repeated together.
+    starts = [np.flatnonzero(~tokenised.joined) for tokenised in sets]
+    scale = max(len(own) / share for own, share in zip(starts, shares, strict=True))
     picks = []
-    for tokenised, share in zip(sets, shares, strict=True):
-        if share * scale > _MAX_REPEATS * len(tokenised):
+    for tokenised, own, share in zip(sets, starts, shares, strict=True):
+        if share * scale > _MAX_REPEATS * len(own):
             raise RecipeError(
                 f"the `mix` weights repeat {tokenised.name} over {_MAX_REPEATS:,} times an epoch. "
                 "Lower its weight."
             )
-        order = np.random.RandomState(seed).permutation(len(tokenised))
-        picks.append(np.sort(np.resize(order, round(share * scale))))
+        order = np.random.RandomState(seed).permutation(len(own))
+        rows = np.sort(np.resize(order, round(share * scale)))
+        sizes = np.diff(own, append=len(tokenised))[rows]
+        picks.append(np.repeat(own[rows] - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum()))
     return picks

@@ -38,6 +38,11 @@ class Record(NamedTuple):
     teacher: np.ndarray | None = None  # For each token: k logits, then their k ids.
 
     @property
+    def is_packed(self) -> bool:
+        """Whether another tool packed several examples into it."""
+        return isinstance(first := self.sequences[0], Tokens) and bool(first.starts)
+
+    @property
     def is_plain_text(self) -> bool:
         """Whether it is a document, as text or as tokens, of which all is learned."""
         first = self.sequences[0]

@@ -58,7 +58,7 @@ def read_tokens(row: Row, notes: Notes) -> Tokens | None:
         raise RecipeError("each of `labels` must be its own token or -100. Do not shift them: the loss does.")
     tokens = Tokens(ids[real].tolist(), learned[real], starts)
     if starts:
-        notes.add("a row that is packed already is taken apart into its examples; see `packing_ratio`")
+        notes.add("the row is packed already, and its examples are kept apart")
     return tokens if tokens.examples() else None
 
 

@@ -6,7 +6,8 @@ from torch import nn
 
 from ...losses import Outcome
 from ..config.data import Dataset
-from ..data.feed import Batch
+from ..data.feed import Batch, Feed, NextTokenFeed
+from ..data.formats import Reader, TextReader
 from ..model.forward import mean_loss
 from .base import Cohort, Objective
 from .regularisers import Setting, auxiliary_loss_weights, zeroed
@@ -19,6 +20,9 @@ class NextToken(Objective):
 
     def check_dataset(self, dataset: Dataset, key: str) -> None:
         """Every key of a dataset goes with it."""
+
+    def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
+        return TextReader(), NextTokenFeed
 
     def hold(self, model: Any) -> nn.Module:
         return model

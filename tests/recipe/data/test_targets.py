@@ -8,6 +8,7 @@ import pytest
 from liger_lightning.recipe.data.notes import Notes
 from liger_lightning.recipe.data.token_rows import read_tokens
 from tests.recipe.data.templates import FAMILIES, calling, said, talk, taught
+from tests.recipe.support import column, data, pretrained
 
 DPO = "objective.name=dpo"
 ASKED = said("user", "Q")
@@ -142,11 +143,40 @@ def test_a_packed_row_gives_back_its_examples_however_it_is_marked(seed):
         assert list(row) == ["length"]
 
 
-def test_the_examples_of_a_packed_row_are_trained_apart(chat):
-    ids = chat([{"text": "T"}]) and chat.plan.tokenizer.encode("AB</s><s>C</s>")
-    rows = [{"input_ids": ids, "seq_start_id": [0, 4]}]
-    assert chat(rows, packing_ratio="auto") == ["<s>«AB</s>»", "<s>«C</s>»"]
-    assert chat.plan.train.collate([0])["position_ids"].tolist() == [[0, 1, 2, 3, 0, 1, 2]]
+def test_a_packed_row_stays_one_row_whose_examples_are_kept_apart(chat, work):
+    def positions():
+        feed = chat.plan.train
+        return [
+            feed.collate([row]).get("position_ids", np.zeros((1, 0)))[0].tolist() for row in range(len(feed))
+        ]
+
+    ids = chat([{"text": "T"}]) and chat.plan.tokenizer.encode("AB</s><s>C</s><s></s>")
+    rows, whole = [{"input_ids": ids, "seq_start_id": [0, 4, 7]}] * 2, [0, 1, 2, 3, 0, 1, 2, 0, 1]
+    assert chat(rows) == ["<s>«AB</s>»", "<s>«C</s>»", "<s>«</s>»"] * 2
+    assert positions() == [whole] * 2
+    assert chat(rows[:1], "max_seq_len=6") and positions() == [whole[:4], whole[4:]]
+    assert chat(rows, packing_ratio="auto") and list(map(len, positions())) == [18]
+    assert chat(rows, "objective.name=medusa") and positions() == [[]] * 6
+    work.write("other.jsonl", [{"text": "T"}] * 3)
+    assert chat("null", mix="[{hf_name: rows.jsonl, weight: 1}, {hf_name: other.jsonl, weight: 1}]")
+    assert positions() == [whole] * 3 + [[0, 1, 2]] * 3
+
+
+def test_a_packed_row_trains_as_its_examples_do(work, trainer, llama):
+    examples = [[0, 40, 41, 42, 1], [0, 50, 1], [0, 60, 61, 1]]
+    packed = [{"input_ids": [*itertools.chain(*examples)], "attention_mask": [1] * 5 + [2] * 3 + [3] * 4}]
+    runs = [
+        work.train(
+            *pretrained(llama),
+            data(work.write("a.jsonl", rows)),
+            f"global_train_batch_size={len(rows)}",
+            f"trainer={trainer}",
+            "callbacks.hf_checkpointer=false",
+        )
+        for rows in (packed, [{"input_ids": ids} for ids in examples])
+    ]
+    for name in ("loss", "grad_norm"):
+        assert column(runs[0], name) == pytest.approx(column(runs[1], name), rel=1e-4)
 
 
 def test_a_pair_is_scored_from_the_reply_in_which_its_sides_part(chat):

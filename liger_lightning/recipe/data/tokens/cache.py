@@ -46,6 +46,8 @@ class Tokenised:
         self._ids = np.memmap(folder / "ids", dtype=np.int32, mode="r")
         self._targets = np.memmap(folder / "targets", dtype=bool, mode="r")
         self.fingerprints: np.ndarray = np.memmap(folder / "fingerprints", dtype="<u8", mode="r")
+        # True for an example that came packed into one row with the example before it.
+        self.joined = np.fromfile(folder / "joined", dtype=bool)
         self.desirable = np.fromfile(folder / "desirable", dtype=bool)
         self._table_sizes = np.fromfile(folder / "teacher_sizes", dtype=np.int64)
         self._table_ends = self._table_sizes.cumsum()

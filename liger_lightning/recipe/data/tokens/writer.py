@@ -22,8 +22,8 @@ from .encoding import Encoder
 from .fingerprints import fingerprint, spelled
 
 # Raise it whenever the same rows would be stored or tokenised differently.
-FORMAT_VERSION = 4
-FILES = ("sizes", "ids", "targets", "desirable", "teacher", "teacher_sizes", "fingerprints")
+FORMAT_VERSION = 5
+FILES = ("sizes", "ids", "targets", "desirable", "teacher", "teacher_sizes", "fingerprints", "joined")
 _BATCH_ROWS, _BATCH_CHARACTERS = 1000, 1 << 20
 
 _Batch = list[tuple[str, Record, bytes]]
@@ -67,7 +67,11 @@ def write_tokens(
                 examples = list(zip(*[next(encoded) for _ in record.sequences], strict=False))
                 overflow = dataset.overflow or ("split" if record.is_plain_text else "truncate")
                 limit, prefix = dataset.max_seq_len or 0, encoder.words.prefix
-                for example in _fitted(examples, overflow, limit, prefix, counts, notes):
+                examples = _fitted(examples, overflow, limit, prefix, counts, notes)
+                joined = _joined(examples, limit) if record.is_packed else bytes(len(examples))
+                files["joined"].write(joined)
+                digest.update(joined if record.is_packed else b"")
+                for example in examples:
                     for name, content in _contents(record, example, where, counts).items():
                         files[name].write(content)
                         digest.update(content)
@@ -163,6 +167,15 @@ def _shortened(
         elif overflow != "drop" or all(len(ids) <= limit for ids, _ in example):
             kept.append(tuple((ids[:limit], targets[:limit]) for ids, targets in example))
     return [example for example in kept if all(targets.any() for _, targets in example)]
+
+
+def _joined(examples: list[tuple[Encoded, ...]], limit: int) -> bytes:
+    """Returns, for each example of a packed row, whether it fits into one row with those before it."""
+    joined, room = [], 0
+    for ((ids, _),) in examples:
+        joined.append(len(ids) <= room)
+        room = (room if joined[-1] else limit) - len(ids)
+    return bytes(joined)
 
 
 def _has_equal_sides(example: tuple[Encoded, ...]) -> bool:
