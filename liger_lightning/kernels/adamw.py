@@ -102,13 +102,24 @@ def _round_randomly(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _round_randomly_to_fp16(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    """The same for fp16, whose values are evenly spaced below 2**-14. `noise` is 12 random bits."""
+    exponent = tl.maximum((x.to(tl.int32, bitcast=True) >> 23) & 0xFF, 113)
+    spacing = ((exponent - 10) << 23).to(tl.float32, bitcast=True)
+    inverse = ((264 - exponent) << 23).to(tl.float32, bitcast=True)
+    return tl.floor(x * inverse + (noise.to(tl.float32) + 0.5) * (1 / 4096)) * spacing
+
+
+@triton.jit
 def _update_chunk(
     addresses: tl.tuple,
     start: tl.tensor,
     length: tl.tensor,
     key: tl.tensor,
     factors: tl.tuple,
+    unscale: tl.tensor,
     TYPE: tl.constexpr,
+    STATE_TYPE: tl.constexpr,
     GRAD_TYPE: tl.constexpr,
     BLOCK: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -116,14 +127,15 @@ def _update_chunk(
     scale, unbias_mean, unbias_square, lr, shrink, rate1, beta2, rate2, eps = factors
     params = _pointer(addresses[0], TYPE, ALIGNED) + start
     grads = _pointer(addresses[1], GRAD_TYPE, ALIGNED) + start
-    means = _pointer(addresses[2], TYPE, ALIGNED) + start
-    squares = _pointer(addresses[3], TYPE, ALIGNED) + start
+    means = _pointer(addresses[2], STATE_TYPE, ALIGNED) + start
+    squares = _pointer(addresses[3], STATE_TYPE, ALIGNED) + start
     if ALIGNED:
         length = length // 8 * 8  # Changes nothing, but shows that no mask splits a load.
     for first in range(0, length, BLOCK):
         at = first + tl.arange(0, BLOCK)
         live = at < length
-        grad = tl.load(grads + at, live, 0.0).to(tl.float32) * scale
+        given = tl.load(grads + at, live, 0.0).to(tl.float32)
+        grad = given * scale
         mean = tl.load(means + at, live, 0.0).to(tl.float32)
         square = tl.load(squares + at, live, 1.0).to(tl.float32)
         param = tl.load(params + at, live, 0.0).to(tl.float32)
@@ -135,9 +147,13 @@ def _update_chunk(
             param = _round_randomly(param, noise >> 16)
             mean = _round_randomly(mean, noise & 0xFFFF)
             square = _round_randomly(square, noise & 0xFFFF)
+        if tl.float16 == TYPE:
+            param = _round_randomly_to_fp16(param, _mix(key + at.to(tl.uint32)) >> 20)
+        if unscale is not None:
+            tl.store(grads + at, (given * tl.load(unscale)).to(GRAD_TYPE), live)
         tl.store(params + at, param.to(TYPE), live)
-        tl.store(means + at, mean.to(TYPE), live)
-        tl.store(squares + at, square.to(TYPE), live)
+        tl.store(means + at, mean.to(STATE_TYPE), live)
+        tl.store(squares + at, square.to(STATE_TYPE), live)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -145,6 +161,7 @@ def _adamw_kernel(
     table: tl.tensor,
     corrections: tl.tensor,
     scales: tl.tensor,
+    unscale: tl.tensor,
     skip: tl.tensor,
     count: tl.tensor,
     lr: tl.tensor,
@@ -154,6 +171,7 @@ def _adamw_kernel(
     rate2: tl.tensor,
     eps: tl.tensor,
     TYPE: tl.constexpr,
+    STATE_TYPE: tl.constexpr,
     GRAD_TYPE: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -170,9 +188,13 @@ def _adamw_kernel(
     factors = (scale, unbias_mean, unbias_square, lr, shrink, rate1, beta2, rate2, eps)
     # Views of a flat buffer, as DDP and FSDP make, can start anywhere.
     if ((addresses[0] | addresses[1] | addresses[2] | addresses[3]) % 16 == 0) & (length % 8 == 0):
-        _update_chunk(addresses, start, length, key, factors, TYPE, GRAD_TYPE, BLOCK, True)
+        _update_chunk(
+            addresses, start, length, key, factors, unscale, TYPE, STATE_TYPE, GRAD_TYPE, BLOCK, True
+        )
     else:
-        _update_chunk(addresses, start, length, key, factors, TYPE, GRAD_TYPE, BLOCK // 2, False)
+        _update_chunk(
+            addresses, start, length, key, factors, unscale, TYPE, STATE_TYPE, GRAD_TYPE, BLOCK // 2, False
+        )
 
 
 class Table:
@@ -186,9 +208,9 @@ class Table:
             cells += (param.data_ptr(), grad.data_ptr(), mean.data_ptr(), square.data_ptr())
             cells += (step.data_ptr(), size, chunks, seed)
             chunks += ceil_div(size, CHUNK)
-        param, grad = slots[0][:2]
+        param, grad, mean = slots[0][:3]
         self.count, self.chunks, self._on_host = len(slots), chunks, array("q", cells)
-        self.type, self.grad_type = _TYPES[param.dtype], _TYPES[grad.dtype]
+        self.type, self.state_type, self.grad_type = (_TYPES[x.dtype] for x in (param, mean, grad))
         self.point_at([slot[1] for slot in slots])
 
     def point_at(self, grads: list[Tensor]) -> None:
@@ -207,6 +229,7 @@ class Table:
     def update(
         self,
         scale: Tensor | None,
+        unscale: Tensor | None,
         skip: Tensor | None,
         lr: float,
         shrink: float,
@@ -214,7 +237,7 @@ class Table:
         beta2: float,
         eps: float,
     ) -> None:
-        """One step on gradients times `scale`, unless `skip` is not zero."""
+        """Steps by the gradients times `scale`, and multiplies them by `unscale`, unless `skip` is set."""
         count = self.count
         corrections = self.cells.new_empty(2 * count, dtype=torch.float32)
         logs = [math.log(max(beta, 1e-30)) for beta in (beta1, beta2)]
@@ -223,6 +246,7 @@ class Table:
             self.cells,
             corrections,
             scale,
+            unscale,
             skip,
             count,
             lr,
@@ -232,5 +256,14 @@ class Table:
             1 - beta2,
             eps,
         )
-        launch(_adamw_kernel, (self.chunks,), *arguments, self.type, self.grad_type, CHUNK, BLOCK)
+        launch(
+            _adamw_kernel,
+            (self.chunks,),
+            *arguments,
+            self.type,
+            self.state_type,
+            self.grad_type,
+            CHUNK,
+            BLOCK,
+        )
         self._grads = []

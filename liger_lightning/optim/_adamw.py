@@ -3,16 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from .. import kernels
 from .._compat.wrappers import local_part
 from ..ops._backend import KERNEL_DTYPES, Backend, use_triton
 from ._plain import Plain, Slot
 from ._shards import (
+    Shards,
     dtensor_types,
     flat_shard_groups,
     has_ranks,
@@ -23,22 +25,24 @@ from ._shards import (
 )
 from ._unchanged import Batch, layout_of
 
+_Loss = TypeVar("_Loss")
 _SETTINGS = ("max_grad_norm", "decay", "backend")
 
 
 class AdamW(torch.optim.Optimizer):
     """AdamW in one pass over memory, with no host sync. Its state is interchangeable with torch's.
 
-    `max_grad_norm` clips the norm of all gradients together, without writing to them; `grad_norm` is then
-    the last step's norm before clipping. `decay="torch"` shrinks weights by `lr * weight_decay` a step, and
-    `decay="composer"` by `lr / initial_lr * weight_decay`. bf16 weights and moments are rounded at random.
+    `max_grad_norm` clips the norm of all gradients together, and leaves `.grad` unclipped; `grad_norm` is
+    then the last step's norm before that. `decay="torch"` shrinks weights by `lr * weight_decay` a step, and
+    `decay="composer"` by `lr / initial_lr * weight_decay`. Half-precision values are rounded at random.
+    The moments of fp16 weights are fp32, since a gradient's square would underflow.
     """
 
     # GradScaler then hands over `grad_scale` and `found_inf` as device tensors, and does not sync.
     _step_supports_amp_scaling = True
     # These get the norm before the update is queued, and may set `found_inf` to cancel it.
     _after_norm: tuple[Callable[[Tensor], None], ...] = ()
-    _latest: tuple[list[Any], list[Batch]] | None = None
+    _latest: tuple[list[object], list[Batch]] | None = None
 
     def __init__(
         self,
@@ -81,9 +85,16 @@ class AdamW(torch.optim.Optimizer):
             if self._decay == "composer":
                 saved.setdefault("initial_lr", own["initial_lr"])
         super().load_state_dict(state_dict | {"param_groups": groups})
+        # torch has cast each moment to its weight's dtype, which loses those of fp16 weights.
+        for saved, own in zip(groups, self.param_groups, strict=True):
+            for key, param in zip(saved["params"], own["params"], strict=True):
+                given = state_dict["state"].get(key, {})
+                if param.dtype is torch.float16 and "exp_avg" in given:
+                    for name in ("exp_avg", "exp_avg_sq"):
+                        self.state[param][name] = given[name].to(param.device, torch.float32)
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:  # type: ignore[override]
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -93,7 +104,15 @@ class AdamW(torch.optim.Optimizer):
             refuse_hidden_shards(params)
         grads = [param.grad for param in params]
         batches = self._batches(params, grads)
-        scale = self._gradient_scale(batches, params) if params else None
+        loss_scale = getattr(self, "grad_scale", None)
+        unscale = (
+            None if loss_scale is None or not params else _scalar(loss_scale, params[0].device).reciprocal()
+        )
+        scale = (
+            unscale
+            if self.max_grad_norm is None or not params
+            else self._clipping(batches, params, unscale, self.max_grad_norm)
+        )
         if self.max_grad_norm is not None and self.grad_norm is not None:
             for hook in self._after_norm:
                 hook(self.grad_norm)
@@ -102,8 +121,8 @@ class AdamW(torch.optim.Optimizer):
             group = self.param_groups[number]
             lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
             skip = None if found_inf is None else _scalar(found_inf, device)
-            factor = None if scale is None else scale.to(device)
-            tensors.update(factor, skip, lr, self._shrink(group), beta1, beta2, float(group["eps"]))
+            factor, inverse = (None if x is None else x.to(device) for x in (scale, unscale))
+            tensors.update(factor, inverse, skip, lr, self._shrink(group), beta1, beta2, float(group["eps"]))
         # A kernel's write is invisible to autograd, which must learn that saved weights are stale.
         torch.autograd.graph.increment_version(
             [x for x, grad in zip(params, grads, strict=True) if grad is not None]
@@ -116,12 +135,13 @@ class AdamW(torch.optim.Optimizer):
             rate = rate / float(group["initial_lr"]) if group["initial_lr"] else 1.0
         return rate * float(group["weight_decay"])
 
-    def _batches(self, params: list[Tensor], grads: list[Any]) -> list[Batch]:
+    def _batches(self, params: list[Tensor], grads: list[Tensor | None]) -> list[Batch]:
         """Anyone may have replaced a weight's or a state's storage since the last step."""
         latest, self._latest = self._latest, None
         if latest and latest[0] == layout_of(self.param_groups, params, grads, self.state):
             for batch in latest[1]:
-                batch.tensors.point_at([grads[place] for place in batch.places])
+                assert not isinstance(batch.tensors, Plain)
+                batch.tensors.point_at([grad for place in batch.places if (grad := grads[place]) is not None])
             self._latest = latest
             return latest[1]
         batches = self._sorted()
@@ -134,30 +154,38 @@ class AdamW(torch.optim.Optimizer):
     def _sorted(self) -> list[Batch]:
         batches, seed, dtensor = [], 0, dtensor_types()
         may_be_flat = self.max_grad_norm is not None and has_ranks()
+        writes_grads = getattr(self, "grad_scale", None) is not None  # A copy cannot then stand for one.
         for number, group in enumerate(self.param_groups):
-            kinds: dict[tuple[Any, ...], list[Slot]] = defaultdict(list)
+            kinds: dict[tuple[torch.device, Shards, bool, torch.dtype, torch.dtype], list[Slot]] = (
+                defaultdict(list)
+            )
             for param in group["params"]:
                 seed += 1
-                grad, shards = param.grad, ()
+                grad, shards = param.grad, Shards()
                 if grad is None:
                     continue
                 if grad.is_sparse:
                     raise RuntimeError("AdamW takes no sparse gradients. Build embeddings with sparse=False.")
                 mean, square, step = self._state_of(param)
                 if isinstance(param, dtensor):
-                    shards = shard_groups(param, grad)  # type: ignore[assignment]
+                    shards = shard_groups(param, grad)
                     param, grad, mean, square = map(local_part, (param, grad, mean, square))
                 elif may_be_flat:
-                    shards = flat_shard_groups(param)  # type: ignore[assignment]
-                dense = param.is_contiguous() and mean.is_contiguous() and square.is_contiguous()
+                    shards = flat_shard_groups(param)
+                dense = (
+                    param.is_contiguous()
+                    and mean.is_contiguous()
+                    and square.is_contiguous()
+                    and grad.numel() == param.numel()
+                    and grad.device == param.device
+                    and (grad.is_contiguous() or not writes_grads)
+                )
                 slot = (param, grad.contiguous() if dense else grad, mean, square, step, seed)
                 kinds[param.device, shards, dense, param.dtype, grad.dtype].append(slot)
             for (device, shards, dense, _, grad_dtype), slots in kinds.items():
                 where = number, device, shards, [slot[5] - 1 for slot in slots]
                 if use_triton(self._backend, slots[0][0]) and dense and grad_dtype in KERNEL_DTYPES:
-                    from ..kernels.adamw import Table
-
-                    batches.append(Batch(*where, Table(slots)))
+                    batches.append(Batch(*where, kernels.adamw.Table(slots)))
                 else:
                     batches.append(Batch(*where, Plain(slots)))
         return batches
@@ -165,39 +193,38 @@ class AdamW(torch.optim.Optimizer):
     def _state_of(self, param: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The moments and the step count. A kernel reaches them by address, so they must fit `param`."""
         state, device = self.state[param], param.device
+        dtype = torch.float32 if param.dtype is torch.float16 else param.dtype
         if "exp_avg" not in state:
             if param.is_complex():
                 raise TypeError("AdamW takes no complex parameters. Use torch.optim.AdamW for those.")
             state["step"] = torch.zeros((), dtype=torch.float32, device=device)
-            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
+            state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(param, dtype=dtype) for _ in range(2))
         mean, square, step = state["exp_avg"], state["exp_avg_sq"], state["step"]
         if not mean.shape == square.shape == param.shape:
             raise RuntimeError(
                 f"AdamW holds state of shape {tuple(mean.shape)} for a parameter of {tuple(param.shape)}. "
                 "Load the state that was saved with this model, or build a new optimizer."
             )
-        if not (mean.dtype is square.dtype is param.dtype and mean.device == square.device == device):
-            mean = state["exp_avg"] = mean.to(device, param.dtype)
-            square = state["exp_avg_sq"] = square.to(device, param.dtype)
+        if not (mean.dtype is square.dtype is dtype and mean.device == square.device == device):
+            mean = state["exp_avg"] = mean.to(device, dtype)
+            square = state["exp_avg_sq"] = square.to(device, dtype)
         if type(step) is not Tensor or step.dtype is not torch.float32 or step.device != device:
             step = state["step"] = torch.full((), float(step), dtype=torch.float32, device=device)
         return mean, square, step
 
-    def _gradient_scale(self, batches: list[Batch], params: list[Tensor]) -> Tensor | None:
-        """The one factor that unscales and clips every gradient."""
-        loss_scale, device = getattr(self, "grad_scale", None), params[0].device
-        scale = None if loss_scale is None else _scalar(loss_scale, device).reciprocal()
-        if self.max_grad_norm is None:
-            return scale
+    def _clipping(
+        self, batches: list[Batch], params: list[Tensor], unscale: Tensor | None, limit: float
+    ) -> Tensor | None:
+        """Sets `grad_norm`, and returns the one factor that unscales and clips every gradient."""
         norm = norm_over_ranks(params, ((batch.shards, batch.tensors.sum_squares()) for batch in batches))
-        self.grad_norm = norm = norm if scale is None else norm * scale
-        if self.max_grad_norm == math.inf:
-            return scale
-        clip = (self.max_grad_norm / (norm + 1e-6)).clamp_(max=1.0)
-        return clip if scale is None else clip * scale
+        self.grad_norm = norm = norm if unscale is None else norm * unscale
+        if limit == math.inf:
+            return unscale
+        clip = (limit / (norm + 1e-6)).clamp_(max=1.0)
+        return clip if unscale is None else clip * unscale
 
 
-def _scalar(x: Any, device: torch.device) -> Tensor:
+def _scalar(x: Tensor | float, device: torch.device) -> Tensor:
     return torch.as_tensor(x, dtype=torch.float32, device=device).reshape(())
 
 

@@ -21,15 +21,23 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16 & 0xFFFF)
 
 
-def _noise(like: Tensor, step: Tensor, seed: int) -> Tensor:
+def rounding_noise(like: Tensor, step: Tensor, seed: int) -> Tensor:
+    """Returns 32 random bits for each element, which depend only on its place, the step and the seed."""
     index = torch.arange(like.numel(), device=like.device).int().view(like.shape)
     return _mix(index + _mix(_mix(step.int()) + seed))
 
 
-def _round_randomly(x: Tensor, noise: Tensor) -> Tensor:
+def round_to_bf16(x: Tensor, noise: Tensor) -> Tensor:
     """A bf16 neighbour of `x`, each as likely as it is near. `noise` holds 16 random bits, lowest."""
     rounded = (x.view(torch.int32) + (noise & 0xFFFF)) & -0x10000
     return torch.where(x.isnan(), x, rounded.view(torch.float32))
+
+
+def _round_to_fp16(x: Tensor, noise: Tensor) -> Tensor:
+    """Does the same for fp16, whose values are evenly spaced below 2**-14. It takes 12 bits of `noise`."""
+    exponent = (x.view(torch.int32) >> 23 & 0xFF).clamp_min_(113)
+    spacing = (exponent - 10 << 23).view(torch.float32)
+    return (x / spacing + ((noise & 0xFFF).float() + 0.5) / 4096).floor_().mul_(spacing)
 
 
 class Plain:
@@ -46,6 +54,7 @@ class Plain:
     def update(
         self,
         scale: Tensor | None,
+        unscale: Tensor | None,
         skip: Tensor | None,
         lr: float,
         shrink: float,
@@ -57,11 +66,13 @@ class Plain:
             if skip.item():
                 return
             skip = None
+        if skip is not None and unscale is not None:
+            unscale = torch.where(skip == 0, unscale, 1)
         log_beta1, log_beta2 = (math.log(max(beta, 1e-30)) for beta in (beta1, beta2))
-        for param, grad, exp_avg, exp_avg_sq, step, seed in self.slots:
+        for param, given, exp_avg, exp_avg_sq, step, seed in self.slots:
             stored, dtype = (param, exp_avg, exp_avg_sq), _wide(param.dtype)
             weight, mean, square = (x.to(dtype, copy=skip is not None) for x in stored)
-            grad = grad.to(dtype) if scale is None else grad.to(dtype) * scale
+            grad = given.to(dtype) if scale is None else given.to(dtype) * scale
             count = step.to(dtype) + 1
             mean.lerp_(grad, 1 - beta1)
             square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
@@ -71,9 +82,13 @@ class Plain:
                 weight.mul_(1 - shrink)
             weight.addcdiv_(mean, divisor, value=-lr)
             if param.dtype == torch.bfloat16:
-                noise = _noise(param, count, seed)
-                weight = _round_randomly(weight, noise >> 16)
-                mean, square = _round_randomly(mean, noise), _round_randomly(square, noise)
+                noise = rounding_noise(param, count, seed)
+                weight = round_to_bf16(weight, noise >> 16)
+                mean, square = round_to_bf16(mean, noise), round_to_bf16(square, noise)
+            elif param.dtype == torch.float16:
+                weight = _round_to_fp16(weight, rounding_noise(param, count, seed) >> 20)
+            if unscale is not None:
+                given.copy_(given.to(_wide(given.dtype)) * unscale)
             for old, new in zip((*stored, step), (weight, mean, square, count), strict=True):
                 if new is not old:
                     old.copy_(new if skip is None else torch.where(skip == 0, new, old))

@@ -12,6 +12,9 @@ from .._compat.distributed import flat_shard_owners
 from .._compat.modules import is_flattened
 from .._compat.wrappers import local_part
 
+# These are the process groups over which a tensor is split.
+Shards = tuple["dist.ProcessGroup", ...]
+
 
 def dtensor_types() -> tuple[type, ...]:
     """DTensor, if one can exist yet. Importing it takes a second."""
@@ -27,7 +30,7 @@ def is_sharded(param: Tensor) -> bool:
     return isinstance(param, dtensor_types()) or is_flattened(param)
 
 
-def shard_groups(param: Any, grad: Any) -> tuple[Any, ...]:
+def shard_groups(param: Any, grad: Any) -> Shards:
     """The process groups over which a DTensor is split."""
     if grad.placements != param.placements or any(place.is_partial() for place in param.placements):
         raise RuntimeError(
@@ -40,7 +43,7 @@ def shard_groups(param: Any, grad: Any) -> tuple[Any, ...]:
     )
 
 
-def flat_shard_groups(param: Tensor) -> tuple[Any, ...]:
+def flat_shard_groups(param: Tensor) -> Shards:
     """The same for a plain tensor: one group where FSDP1 has split it, and otherwise none."""
     if not is_flattened(param):
         return ()
@@ -55,14 +58,14 @@ def flat_shard_groups(param: Tensor) -> tuple[Any, ...]:
     return vars(param)["_liger_groups"]
 
 
-def _sum_over(group: Any, value: Tensor) -> Tensor:
+def _sum_over(group: "dist.ProcessGroup", value: Tensor) -> Tensor:
     # Offloaded gradients are on the host, which NCCL cannot read.
     total = value.cuda() if value.is_cpu and dist.get_backend(group) == "nccl" else value
     dist.all_reduce(total, group=group)
     return total.to(value.device)
 
 
-def norm_over_ranks(params: list[Tensor], squares: Iterable[tuple[tuple[Any, ...], Tensor]]) -> Tensor:
+def norm_over_ranks(params: list[Tensor], squares: Iterable[tuple[Shards, Tensor]]) -> Tensor:
     """From sums of squares, each with the groups over which it is split. A replicated value counts once."""
     device = params[0].device
     # Under FSDP1 a rank may hold no piece of any gradient. It must still join each sum, in the same order.
@@ -85,7 +88,7 @@ def norm_over_ranks(params: list[Tensor], squares: Iterable[tuple[tuple[Any, ...
 def gradient_norm(params: list[Tensor]) -> Tensor:
     """For optimizers that have no kernel of their own for it."""
 
-    def squares(param: Tensor) -> tuple[tuple[Any, ...], Tensor]:
+    def squares(param: Tensor) -> tuple[Shards, Tensor]:
         shards = (
             shard_groups(param, param.grad)
             if isinstance(param, dtensor_types())

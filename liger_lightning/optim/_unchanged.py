@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_dtype, _nbytes = attrgetter("dtype"), attrgetter("nbytes")
+from .. import kernels
+from ._plain import Plain
+from ._shards import Shards
+
+_dtype, _nbytes, _is_cuda = attrgetter("dtype"), attrgetter("nbytes"), attrgetter("is_cuda")
 _tensors_of = itemgetter("exp_avg", "exp_avg_sq", "step")
 
 
@@ -16,29 +20,32 @@ class Batch(NamedTuple):
 
     group: int
     device: torch.device
-    shards: tuple[Any, ...]
+    shards: Shards
     places: list[int]  # Among all of the optimizer's parameters.
-    tensors: Any  # A `Table` or a `Plain`.
+    tensors: "kernels.adamw.Table | Plain"
 
 
 def layout_of(
-    groups: list[dict[str, Any]], params: list[Tensor], grads: list[Any], state: Any
-) -> list[Any] | None:
+    groups: list[dict[str, Any]], params: list[Tensor], grads: list[Tensor | None], state: Any
+) -> list[object] | None:
     """All that the tables rest on. It holds no tensor, so state that is dropped is freed.
 
     None for what is too unusual to have a table, such as a sparse gradient or state that is yet to be made.
     """
     has_grad = [grad is not None for grad in grads]
-    params, grads = list(compress(params, has_grad)), list(compress(grads, has_grad))
+    params, given = list(compress(params, has_grad)), [grad for grad in grads if grad is not None]
     try:
         written = [*params, *chain.from_iterable(map(_tensors_of, map(state.get, params)))]
-        if not all(map(Tensor.is_contiguous, grads)):
+        every = written + given
+        # A table walks each tensor's memory in order, so a transpose at the same address must end it.
+        if not all(map(Tensor.is_contiguous, every)):
             return None
         return [
             *([len(group["params"]) for group in groups], has_grad),
             list(map(Tensor.data_ptr, written)),
-            list(map(_nbytes, chain(written, grads))),
-            list(map(_dtype, chain(params, grads))),
+            list(map(_nbytes, every)),
+            list(map(_dtype, every)),
+            list(map(_is_cuda, given)),
         ]
     except (KeyError, RuntimeError, TypeError):
         return None

@@ -194,8 +194,9 @@ def test_bf16_keeps_updates_and_decay_below_its_resolution(backend):
     assert torch.equal(torch.get_rng_state(), rng)
 
 
-def test_back_ends_round_bf16_alike_and_keep_nans():
-    kernel = parameters(torch.bfloat16)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_back_ends_round_alike_and_keep_nans(dtype):
+    kernel = parameters(dtype)
     plain = twins(kernel)
     give_gradients(kernel, plain)
     for params, backend in ((kernel, "triton"), (plain, "torch")):
@@ -350,7 +351,12 @@ def test_more_than_2_to_the_31_elements():
     optimizers = [AdamW([x], 0.1, eps=1e-3, max_grad_norm=math.inf) for x in (param, tail)]
     for optimizer in optimizers:
         optimizer.step()
-    assert torch.equal(param[-30000:], tail) and not param[:30000].any()
+    # Each place has its own rounding noise, so only the moments are the same bits.
+    torch.testing.assert_close(param[-30000:], tail, rtol=2**-10, atol=2**-24)
+    whole, alone = (
+        optimizer.state[x]["exp_avg"] for optimizer, x in zip(optimizers, (param, tail), strict=True)
+    )
+    assert torch.equal(whole[-30000:], alone) and not param[:30000].any()
     torch.testing.assert_close(optimizers[0].grad_norm, optimizers[1].grad_norm)
-    del param, optimizers, optimizer
+    del param, optimizers, optimizer, whole
     torch.cuda.empty_cache()

@@ -10,7 +10,7 @@ from transformers.optimization import Adafactor
 
 from ..._compat.wrappers import local_part
 from ...optim import AdamW
-from ...optim._plain import _noise, _round_randomly
+from ...optim._plain import round_to_bf16, rounding_noise
 from ...optim._shards import gradient_norm
 from ..config.schema import Clipping, Optimizer
 from ..config.values import Off
@@ -56,8 +56,8 @@ def _backward_and_clip(optimizer: Any, closure: Callable[[], Any] | None) -> Any
 def _store(narrow: torch.Tensor, wide: torch.Tensor, step: int, seed: int) -> None:
     """Rounds `wide` into a bf16 tensor at random, which keeps small updates. Replicas round alike."""
     narrow, wide = local_part(narrow), local_part(wide)
-    noise = _noise(wide, torch.full((), step, device=wide.device), seed)
-    narrow.copy_(_round_randomly(wide, noise >> 16))
+    noise = rounding_noise(wide, torch.full((), step, device=wide.device), seed)
+    narrow.copy_(round_to_bf16(wide, noise >> 16))
 
 
 class Lion(torch.optim.Optimizer):
