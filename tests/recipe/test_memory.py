@@ -101,3 +101,23 @@ def test_auto_recomputes_what_the_card_lacks_room_for(work):
     assert 24 < peaks[0] < 80 and 20 < peaks[1] < 24 and peaks[2] < 12
     assert work.command("check", SMOKE, *SHORT, "algorithms.liger.recompute=auto") == 0
     assert "That is at `recompute: cheap`" in work.out
+
+
+def test_the_pool_of_graphs_is_counted_beside_all_gradients(work):
+    report, settings = memory.rewrite_report(work.plan()), as_recipe(work, WORKLOADS["sft"])
+    plan = work.plan(*settings)
+    eager = memory.estimate(plan, plan.batching.microbatch, report)
+    held = eager.weights + eager.optimizer + eager.gradients + eager.activations
+    assert eager.peak < held < memory.replayed_peak(plan, plan.batching.microbatch, report) < 1.1 * held
+    for setting in ("algorithms.liger.graphs=false", "algorithms.liger.recompute=offload", "precision=fp32"):
+        assert memory.replayed_peak(work.plan(*settings, setting), 1, report) is None
+
+
+def test_padding_that_can_be_read_is_counted_and_not_fused(work):
+    rows = full_rows(work, [50, 10] * 4)
+    report = memory.rewrite_report(work.plan(rows))
+    usual, kept = (
+        memory.estimate(work.plan(rows, *more), 8, report).activations
+        for more in ([], ["algorithms.liger.keep_logits=true"])
+    )
+    assert kept > usual * 50 / 30

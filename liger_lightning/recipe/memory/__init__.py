@@ -2,12 +2,12 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
 import liger_lightning
+from liger_lightning import Report
 
 from ...block.recompute import Recompute
 from ...ops._backend import resolve
@@ -31,7 +31,7 @@ def fitted(plan: Plan) -> Plan:
     return plan
 
 
-def rewrite_report(plan: Plan) -> Any:
+def rewrite_report(plan: Plan) -> Report | None:
     """What Liger would do to this model; None when it is off."""
     if plan.liger is None:
         return None
@@ -64,9 +64,30 @@ def largest_microbatch(plan: Plan) -> int:
     return size
 
 
-def estimate(plan: Plan, microbatch: int, report: Any, room: float | None = None) -> peak.Estimate:
+def estimate(plan: Plan, microbatch: int, report: Report | None, room: float | None = None) -> peak.Estimate:
     """`room` is the card's size, within which `recompute: auto` chooses."""
+    return peak.estimate(_step_shape(plan, microbatch, report, room))
+
+
+def replayed_peak(plan: Plan, microbatch: int, report: Report | None) -> int | None:
+    """Returns the peak with the pool of CUDA graphs, or None where the layers are never replayed."""
+    step, graphs = _step_shape(plan, microbatch, report, None), (plan.liger or {}).get("graphs", "auto")
+    is_ruled_out = step.shards > 1 or step.recompute.offloads or (graphs == "auto" and step.work > 2)
+    if not graphs or is_ruled_out or not (step.fuses_block or step.fuses_halves):
+        return None
+    return peak.replayed_peak(step, peak.estimate(step))
+
+
+def _step_shape(plan: Plan, microbatch: int, report: Report | None, room: float | None) -> peak.StepShape:
     fused, options, placement = report.fused if report else {}, plan.liger or {}, plan.placement
+    keeps_padding = options.get("keep_logits") or options.get("unpad") is False
+    if (
+        keeps_padding
+        and not plan.train.packed
+        and any(rows.min() < rows.max() for rows in microbatch_lengths(plan, microbatch))
+    ):
+        # The pad positions can then be read, so the layers' own code runs on them.
+        fused = {kind: count for kind, count in fused.items() if kind not in ("unpad", "block", "half_block")}
     unpadded = "unpad" in fused or plan.train.packed
     batches = microbatch_lengths(plan, microbatch)
     rows = max((rows if unpadded else np.full_like(rows, rows.max()) for rows in batches), key=np.sum)
@@ -76,7 +97,7 @@ def estimate(plan: Plan, microbatch: int, report: Any, room: float | None = None
     level = Recompute(options.get("recompute", Recompute.CHEAP)) if "unpad" in fused else Recompute.CHEAP
     if placement.checkpoints_activations:
         level = Recompute.OFFLOAD if placement.offloads_activations else Recompute.FULL
-    step = peak.StepShape(
+    return peak.StepShape(
         model=plan.model,
         trainee=plan.hollow_trainee,
         beside=plan.objective.frozen_model,
@@ -94,7 +115,6 @@ def estimate(plan: Plan, microbatch: int, report: Any, room: float | None = None
         shards=placement.shards,
         fsdp=placement.fsdp,
     )
-    return peak.estimate(step)
 
 
 def card_size(plan: Plan) -> int | None:

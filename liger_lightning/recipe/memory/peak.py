@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,6 +17,8 @@ from ..config.schema import Fsdp
 from ..model import four_bit, quantisation
 from ..model.blueprint import Blueprint
 
+# A graph captures layers in pieces whose gradients take about this much.
+_PIECE_BYTES = 2**28
 _STATES = {"decoupled_adamw": 2, "adamw": 2, "decoupled_lionw": 1, "adafactor": 0}
 
 
@@ -119,6 +120,21 @@ def estimate(step: StepShape) -> Estimate:
     return replace(whole, peak=int(peak))
 
 
+def replayed_peak(step: StepShape, eager: Estimate) -> int:
+    """Returns the peak while CUDA graphs replay the layers, whose pool stays reserved through the whole step.
+
+    The pool holds what the layers save, one layer's working memory, and the gradients of one captured piece.
+    """
+    layers = _layers(step, layer_widths(step.model.skeleton))
+    level = Recompute.CHEAP if step.recompute.is_automatic else step.recompute
+    working = max((layer.working_at(level) - layer.kept[level] for layer in layers), default=0)
+    piece = max(max((layer.new_grads for layer in layers), default=0), min(_PIECE_BYTES, eager.gradients))
+    copies = 1 + (step.ranks > 1)  # DDP's buckets are a second copy of the gradients.
+    steady = eager.weights + eager.optimizer + eager.activations + working + piece
+    at_the_loss = eager.loss + eager.gradients * (copies - 1 + step.accumulates)
+    return max(eager.peak, int(steady + max(at_the_loss, eager.gradients * copies)))
+
+
 def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(x.nbytes for x in tensors)
 
@@ -130,7 +146,7 @@ def _saved_by_packing(model: Blueprint) -> int:
     return sum(x.nbytes - four_bit.packed_bytes(x.numel(), nested) for x in model.packed_weights)
 
 
-def _ends(model: Blueprint) -> tuple[Any, Any]:
+def _ends(model: Blueprint) -> tuple[nn.Embedding, nn.Linear]:
     return model.skeleton.get_input_embeddings(), model.skeleton.get_output_embeddings()
 
 
