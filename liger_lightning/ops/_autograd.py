@@ -60,13 +60,13 @@ class FusedFunction(torch.autograd.Function):
     saved. The error then waits until the gradients are differentiated. Otherwise it comes at once.
     """
 
-    # A subclass sets this if its backward pass is made of differentiable operations.
+    # A subclass sets this if its backward pass is made of operations that autograd and vmap can follow.
     has_second_derivative = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if "backward" in vars(cls):
-            cls.backward = staticmethod(_guarded(cls.backward, cls.has_second_derivative))  # type: ignore[method-assign]
+        if "backward" in vars(cls) and not cls.has_second_derivative:
+            cls.backward = staticmethod(_guarded(cls.backward))  # type: ignore[method-assign]
 
     @classmethod
     def apply(cls, *args: object) -> Any:
@@ -75,12 +75,12 @@ class FusedFunction(torch.autograd.Function):
         return super().apply(*args)
 
 
-def _guarded(backward: Callable[..., Gradients], is_differentiable: bool) -> Callable[..., Gradients]:
+def _guarded(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
     @wraps(backward)
     def guarded(ctx: Context, *grads: Tensor | None) -> Gradients:
         if is_transformed() or any(map(is_batched_gradient, grads)):
             refuse_transform()
-        if is_differentiable or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
             return backward(ctx, *grads)
         unpacked = _Unpacked(ctx)
         sources = [x for x in (*grads, *_links_to_inputs(unpacked)) if x is not None and x.requires_grad]

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
-from .._compat.tensors import is_transformed
+from .._compat.tensors import is_batched_gradient, is_transformed
 from ._autograd import Context, FusedFunction, Gradients
 from ._precision import add_product, matmul_dtype, product, product_buffer, without_autocast
 
@@ -184,24 +184,23 @@ class _Chunked(FusedFunction):
 
 
 class _ChunkedInTorch(_Chunked):
-    """On PyTorch's back end, `create_graph=True` differentiates the definition, which holds full logits."""
+    """On PyTorch's back end, higher derivatives come from the definition, which holds full logits."""
 
     has_second_derivative = True
 
     @staticmethod
     def backward(ctx: Context, upstream: Tensor, _: Tensor) -> Gradients:
-        if not torch.is_grad_enabled():
+        creates_graph = torch.is_grad_enabled()
+        if not (creates_graph or is_transformed() or is_batched_gradient(upstream)):
             return _Chunked.backward(ctx, upstream, _)
         (share, *tensors), wants = ctx.saved_tensors, ctx.needs_input_grad[2:]
         sweep: _Sweep = ctx.sweep
         ctx.grads = ctx.first_chunk = None
-        # Views keep the gradients apart where one input was made from another, as with tied weights.
-        tensors = [x.view_as(x) if wanted else x for x, wanted in zip(tensors, wants, strict=True)]
-        with without_autocast(upstream):
-            loss = sweep.job.weighted(sweep.whole(tensors), share)
-            grads = iter(
-                torch.autograd.grad(loss, list(compress(tensors, wants)), upstream, create_graph=True)
-            )
+        with torch.enable_grad(), without_autocast(upstream):
+            # Views keep the gradients apart where one input was made from another, as with tied weights.
+            tensors = [x.view_as(x) if wanted else x for x, wanted in zip(tensors, wants, strict=True)]
+            loss, inputs = sweep.job.weighted(sweep.whole(tensors), share), list(compress(tensors, wants))
+            grads = iter(torch.autograd.grad(loss, inputs, upstream, create_graph=creates_graph))
         return None, None, *(next(grads) if wanted else None for wanted in wants)
 
 

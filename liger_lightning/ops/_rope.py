@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ._autograd import Context, FusedFunction, Gradients
+from .._compat.tensors import is_batched_gradient, is_transformed
+from ._autograd import Context, FusedFunction, Gradients, refuse_transform
 from ._backend import (
     Backend,
     Implementation,
@@ -113,7 +114,9 @@ class _Fused(FusedFunction):
     def backward(ctx: Context, dq: Tensor, dk: Tensor) -> Gradients:
         (cos, sin), (interleaved, backward, fused) = ctx.saved_tensors, ctx.settings
         tables = RopeTables(cos, sin, None, interleaved)
-        if torch.is_grad_enabled():
+        if is_batched_gradient(dq) or is_batched_gradient(dk):
+            refuse_transform()
+        if torch.is_grad_enabled() or is_transformed():
             dq, dk = _Fused.apply(dq, dk, tables, not backward, fused)
         else:
             dq, dk = (fused.forward if backward else fused.backward)(dq, dk, tables)

@@ -7,7 +7,8 @@ Here one node gets both, and adds the tokens' rows into the head's.
 import torch
 from torch import Tensor
 
-from ._autograd import Context, FusedFunction
+from .._compat.tensors import is_batched_gradient, is_transformed
+from ._autograd import Context, FusedFunction, refuse_transform
 
 _dense_gradient = torch.ops.aten.embedding_dense_backward.default
 
@@ -24,6 +25,8 @@ class _Tied(FusedFunction):
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor | None, dweight: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if is_transformed() or is_batched_gradient(dy) or is_batched_gradient(dweight):
+            refuse_transform()
         if dy is None:
             return dweight, None, None
         (ids,) = ctx.saved_tensors

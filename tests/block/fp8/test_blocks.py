@@ -81,13 +81,15 @@ def test_the_norm_casts_the_gradient_of_attentions_output_unless_a_bias_reads_it
     [
         ("cheap", "torch", "all-linear"),
         ("none", "triton", "all-linear"),
+        ("full", "triton", ["gate_proj", "up_proj", "down_proj"]),
         ("full", "auto", "all-linear"),
         ("cheap", "auto", ["v_proj", "up_proj"]),
     ],
 )
-def test_adapters_stay_exact(level, backend, targets, exact_sums):
+def test_adapters_stay_exact(level, backend, targets, exact_sums, launches):
     model = with_lora(small(), target_modules=targets)
     assert_rounds_alike(emulated(model), pair(model, fp8=True, recompute=level, backend=backend)[1])
+    assert backend != "triton" or {"lora_mlp_backward_kernel", "fp8_rows_kernel"} <= set(launches)
 
 
 def test_adapters_draw_the_same_masks_as_without_it(any_size):
