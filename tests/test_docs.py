@@ -64,7 +64,7 @@ def surroundings(code, folder):
 @pytest.mark.parametrize("code", blocks("python"))
 def test_a_python_snippet_runs(code, tmp_path, monkeypatch):
     if "fsdp" in code and not torch.cuda.is_available():
-        # Sharded fits need ranks, and are in tests/sharding.
+        # Sharded fits need ranks, and are in tests/distributed.
         code = code.replace("trainer.fit(module, loader)", "").replace(
             ', parallelism_config={"fsdp": {}}', ""
         )

@@ -8,8 +8,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import liger_lightning
 from liger_lightning import distributed
+from tests.distributed.case import Case, steps
 from tests.models import assert_same, loss_and_gradients
-from tests.sharding.case import Case, steps
 
 
 def split(model):

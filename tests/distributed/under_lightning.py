@@ -13,7 +13,7 @@ import liger_lightning
 from liger_lightning import distributed
 from liger_lightning.lightning import Liger, fsdp_strategy
 from tests.accuracy import DEVICE
-from tests.sharding.case import Case, bf16_cases, common_cases, gathered, judge, own_rows, steps, targets
+from tests.distributed.case import Case, bf16_cases, common_cases, gathered, judge, own_rows, steps, targets
 
 
 class Finetuner(pl.LightningModule):

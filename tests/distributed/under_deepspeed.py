@@ -8,8 +8,8 @@ from unittest import mock
 import deepspeed  # noqa: F401
 import lightning.pytorch as pl
 
-from tests.sharding import under_lightning
-from tests.sharding.case import Case, judge
+from tests.distributed import under_lightning
+from tests.distributed.case import Case, judge
 
 
 def first_device(device_rank):

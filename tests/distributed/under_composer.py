@@ -12,7 +12,7 @@ from composer.utils import FSDP2Config
 from liger_lightning import distributed
 from liger_lightning.composer import Liger
 from tests.accuracy import DEVICE
-from tests.sharding.case import (
+from tests.distributed.case import (
     Case,
     bf16_cases,
     common_cases,

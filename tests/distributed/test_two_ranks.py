@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.sharding.ranks import ON_GPU, check
+from tests.distributed.ranks import ON_GPU, check
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("lightning"), reason="needs Lightning")]
 LAUNCHES = [

@@ -11,9 +11,9 @@ import torch
 from liger_lightning.cli import main
 from liger_lightning.recipe.ranks import leave_process_group
 from liger_lightning.recipe.run.session import Session
+from tests.distributed.ranks import environment
+from tests.distributed.recipes import TRAINERS
 from tests.recipe.support import SHORT, SMOKE
-from tests.sharding.ranks import environment
-from tests.sharding.recipes import TRAINERS
 
 
 def die():

@@ -9,8 +9,8 @@ import liger_lightning
 from liger_lightning.lightning import Liger
 from liger_lightning.rewrite.runtime.fp8 import choice
 from tests.accuracy import DEVICE, distance
-from tests.sharding.case import Case, gathered, steps, targets
-from tests.sharding.under_lightning import Finetuner, loader, strategy_for, trainer_for
+from tests.distributed.case import Case, gathered, steps, targets
+from tests.distributed.under_lightning import Finetuner, loader, strategy_for, trainer_for
 
 
 def _one_process(case, in_fp8):

@@ -4,8 +4,8 @@ import transformers
 from torch import nn
 
 from liger_lightning import distributed
+from tests.distributed.case import Case
 from tests.models import BEFORE_5, tiny
-from tests.sharding.case import Case
 
 
 def on_meta(model):

@@ -23,11 +23,11 @@ from liger_lightning.recipe.config.parse import Notices
 from liger_lightning.recipe.errors import RecipeError
 from liger_lightning.recipe.model.placed import Placed
 from tests.accuracy import DEVICE, distance
+from tests.distributed.case import ALL_FAMILIES
 from tests.models import BEFORE_5
 from tests.recipe import support
 from tests.recipe.objectives import plain_loop
 from tests.recipe.support import IN_ORDER, SHORT, SMOKE, UNEVEN, column
-from tests.sharding.case import ALL_FAMILIES
 
 TRAINERS = [name for name in ("lightning", "composer") if importlib.util.find_spec(name)]
 for _name in TRAINERS:  # Before the ranks are forked.

@@ -100,7 +100,7 @@ def _cases(modules, pattern, kind="CASES"):
     return {
         f"{module}: {name}": case
         for module in modules
-        for name, case in getattr(importlib.import_module(f"tests.sharding.{module}"), kind, {}).items()
+        for name, case in getattr(importlib.import_module(f"tests.distributed.{module}"), kind, {}).items()
         if re.search(pattern, f"{module}: {name}")
     }
 
