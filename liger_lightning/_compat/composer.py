@@ -51,8 +51,8 @@ class DeviceCPU(_CountsOnHost, devices.DeviceCPU):
     pass
 
 
-def unwaiting_device(device: torch.device) -> devices.Device:
-    """For an `UnwaitingTrainer` with flat batches, no metrics, and a loss of `{"total": ...}`."""
+def non_blocking_device(device: torch.device) -> devices.Device:
+    """For a `NonBlockingTrainer` with flat batches, no metrics, and a loss of `{"total": ...}`."""
     is_alone = not torch.distributed.is_initialized()
     if device.type != "cuda":
         return (DeviceCPU if is_alone else devices.DeviceCPU)()
@@ -64,11 +64,11 @@ def syncs_every_step(state: Any) -> bool:
     return not isinstance(state.device, _CountsOnHost)
 
 
-class UnwaitingTrainer(Trainer):
+class NonBlockingTrainer(Trainer):
     """Composer reads a step's loss for the optimizer, which waits for backward. Ours need no loss.
 
-    It reads the loss again for its loggers, which waits for the update. On an `unwaiting_device` in a single
-    process, that copy goes ahead of the update.
+    It reads the loss again for its loggers, which waits for the update. On a `non_blocking_device` in a
+    single process, that copy goes ahead of the update.
     """
 
     _sent_losses: dict[str, Readout]

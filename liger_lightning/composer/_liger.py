@@ -79,14 +79,14 @@ class Liger(LigerBase, Algorithm):
                 )
             options = replace(options, keep_logits=True)
         device = torch.device("cuda" if state.device.name == "gpu" else "cpu")
-        session = TrainerRewrite(model, options, device)
+        applied = TrainerRewrite(model, options, device)
         for names, when in ((in_training, "training"), (in_evaluation, "evaluation")):
-            session.report.notes += [f"{name} needs real logits, so {when} builds them." for name in names]
+            applied.report.notes += [f"{name} needs real logits, so {when} builds them." for name in names]
         if isinstance(model, HuggingFaceModel):
-            if "loss" in session.report.fused:
-                _own_loss.serve(model, device)
-            _metrics.serve(model, fused_evaluation="loss" in session.report.fused and not in_evaluation)
-            if session.isolates_examples:
+            if "loss" in applied.report.fused:
+                _own_loss.install(model, device)
+            _metrics.install(model, fused_evaluation="loss" in applied.report.fused and not in_evaluation)
+            if applied.isolates_examples:
                 # The wrapper drops what the forward does not name, and MPT's does not name this.
                 model.model_forward_args = {*model.model_forward_args, "position_ids"}
-        return session
+        return applied

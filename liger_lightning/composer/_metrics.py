@@ -56,13 +56,13 @@ def is_labelled(batch: Any) -> bool:
     return isinstance(batch, Mapping) and "labels" in batch and "mode" not in batch
 
 
-def serve(model: Any, fused_evaluation: bool) -> None:
+def install(model: Any, fused_evaluation: bool) -> None:
     # Partials of top-level functions, so that the model still pickles and copies.
     model.__dict__["eval_forward"] = partial(_eval_forward, model, fused_evaluation)
-    served = [
+    score_metrics = [
         type(m) for train in (True, False) for m in model.get_metrics(train).values() if _reads_only_scores(m)
     ]
-    model.__dict__["update_metric"] = partial(_update_metric, model, tuple(served))
+    model.__dict__["update_metric"] = partial(_update_metric, model, tuple(score_metrics))
 
 
 def _eval_forward(model: Any, fused: bool, batch: Any, outputs: Any = None) -> Any:
@@ -72,9 +72,9 @@ def _eval_forward(model: Any, fused: bool, batch: Any, outputs: Any = None) -> A
     return type(model).eval_forward(model, batch, outputs)
 
 
-def _update_metric(model: Any, served: tuple[type, ...], batch: Any, outputs: Any, metric: Any) -> Any:
+def _update_metric(model: Any, score_metrics: tuple[type, ...], batch: Any, outputs: Any, metric: Any) -> Any:
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
     with scored_rows_suffice(
-        logits if type(metric) in served and model.labels is not None else None, model.labels
+        logits if type(metric) in score_metrics and model.labels is not None else None, model.labels
     ):
         return type(model).update_metric(model, batch, outputs, metric)

@@ -11,7 +11,7 @@ from composer.utils import ensure_tuple
 
 from .._compat.composer import device_of, syncs_every_step
 from ..monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
-from ..monitor.instrument import Run
+from ..monitor.instrument import FitInfo
 from ..monitor.observer import Observer
 
 
@@ -21,7 +21,7 @@ class _Hooks(Monitor, Callback):
     def fit_start(self, state: State, logger: Logger) -> None:
         if not (instruments := self._instruments_to_run(state.callbacks)):
             return
-        run = Run(
+        fit = FitInfo(
             model=state.model.module if state.is_model_ddp else state.model,
             device=device_of(state),
             optimizers=lambda: state.optimizers,
@@ -35,7 +35,7 @@ class _Hooks(Monitor, Callback):
         )
         # With an `auto` microbatch, Composer catches out-of-memory errors and tries again.
         on_error = None if state.auto_microbatching else self._fail
-        observer = self._observer = Observer(instruments, run, on_error=on_error)
+        observer = self._observer = Observer(instruments, fit, on_error=on_error)
         # Algorithms run before callbacks, so no hook of ours comes between the last backward and clipping.
         for algorithm in state.algorithms:
             if type(algorithm).__name__ == "GradientClipping":

@@ -16,7 +16,7 @@ from ..rewrite.runtime.model import FusedModel
 from ._metrics import is_labelled
 
 
-def serve(model: Any, device: torch.device) -> None:
+def install(model: Any, device: torch.device) -> None:
     """If its `loss` is the usual next-token one, have the inner model compute that, where FSDP can follow."""
 
     def their_loss(logits: torch.Tensor, labels: torch.Tensor, **_: Any) -> torch.Tensor:

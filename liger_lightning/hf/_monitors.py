@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from .._compat.hf_trainer import calling_trainer
 from ..monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
-from ..monitor.instrument import Run
+from ..monitor.instrument import FitInfo
 from ..monitor.observer import Observer
 
 
@@ -33,7 +33,7 @@ class _Hooks(Monitor, TrainerCallback):
         self._scaler = trainer.accelerator.scaler
         # The optimizer inside accelerate's.
         self._optimizer: Any = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        run = Run(
+        fit = FitInfo(
             model=trainer.model,
             device=args.device,
             optimizers=lambda: [self._optimizer],
@@ -46,7 +46,7 @@ class _Hooks(Monitor, TrainerCallback):
             shard="shard over more cards with TrainingArguments(fsdp=...)",
         )
         instruments = [monitor._instrument for monitor in monitors]
-        observer = self._observer = Observer(instruments, run, keeps_gradients=False, wraps_step=False)
+        observer = self._observer = Observer(instruments, fit, keeps_gradients=False, wraps_step=False)
         for target, name, wrapper in (
             (trainer, "get_batch_samples", self._fetch),
             (trainer, "training_step", self._train),

@@ -9,7 +9,7 @@ import torch
 
 from .._compat.lightning import loggers_step, plain_optimizer, publish_metrics
 from ..monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
-from ..monitor.instrument import Run
+from ..monitor.instrument import FitInfo
 from ..monitor.observer import Observer
 from ._namespace import Callback
 
@@ -22,7 +22,7 @@ class _Hooks(Monitor, Callback):
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
         if self._scaler is not None and not self._scaler.is_enabled():
             self._scaler = None
-        run = Run(
+        fit = FitInfo(
             model=pl_module,
             device=trainer.strategy.root_device,
             optimizers=lambda: trainer.optimizers,
@@ -37,7 +37,7 @@ class _Hooks(Monitor, Callback):
         )
         # Under manual optimization, the user's code may clear gradients straight after the update.
         observer = self._observer = Observer(
-            instruments, run, keeps_gradients=pl_module.automatic_optimization
+            instruments, fit, keeps_gradients=pl_module.automatic_optimization
         )
         self._global_step, self._batches, self._in_batch = trainer.global_step, 0, False
         # Only the profiler hears when a fetch starts, and of every kind of save.

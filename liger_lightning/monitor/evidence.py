@@ -8,11 +8,11 @@ from torch import Tensor
 
 from .gradients import GradientNorms
 from .learning import listing
-from .models import local
+from .models import local_values
 from .tokens import named_tensors
 
 
-class Evidence:
+class FaultEvidence:
     """Holds only scalars, on the device; `causes` reads them, and runs only after a fault."""
 
     def __init__(self) -> None:
@@ -28,7 +28,11 @@ class Evidence:
 
     def add_inputs(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            if tensor.is_floating_point() and tensor.element_size() > 1 and (values := local(tensor)).numel():
+            if (
+                tensor.is_floating_point()
+                and tensor.element_size() > 1
+                and (values := local_values(tensor)).numel()
+            ):
                 self._inputs += [(name, extreme) for extreme in torch.aminmax(values.detach())]
 
     def causes(self, names: dict[Tensor, str], logged: Mapping[str, Tensor]) -> list[str]:
@@ -55,7 +59,7 @@ class Evidence:
                 f"the gradient is not finite in {listing(known or ['a parameter outside the model'])}"
             )
         weights = [
-            name for p, name in names.items() if p.element_size() > 1 and not local(p).isfinite().all()
+            name for p, name in names.items() if p.element_size() > 1 and not local_values(p).isfinite().all()
         ]
         if weights:
             causes.append(f"the weights were already not finite in {listing(weights)}")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._compat.transfers import Readout, send
 
-Table = dict[str, list[float]]
+ValuesByRank = dict[str, list[float]]
 """For each name, its value on every rank."""
 
 
@@ -29,7 +29,7 @@ def gather_objects(value: Any) -> list[Any]:
     return values
 
 
-class Row:
+class StepValues:
     """This rank's numbers for one step, as one vector, so that one collective and one copy carry them all."""
 
     def __init__(self, values: Mapping[str, float | Tensor], device: torch.device) -> None:
@@ -46,17 +46,17 @@ class Row:
     def set(self, name: str, value: Tensor) -> None:
         self._vector[self.names.index(name)].copy_(value.reshape(()))
 
-    def gather(self) -> "Gathered":
+    def gather(self) -> "GatheredValues":
         matrix = self._vector[None]
         if world_size() > 1:
             # A sum over rows of zeros, because gloo gathers no CUDA tensors.
             matrix = self._vector.new_zeros(world_size(), len(self.names))
             matrix[rank()] = self._vector
             dist.all_reduce(matrix)
-        return Gathered(self.names, matrix)
+        return GatheredValues(self.names, matrix)
 
 
-class Gathered:
+class GatheredValues:
     """Every rank's row."""
 
     def __init__(self, names: list[str], matrix: Tensor) -> None:
@@ -66,5 +66,5 @@ class Gathered:
     def on_device(self, name: str) -> Tensor:
         return self._matrix[:, self._names.index(name)]
 
-    def read(self) -> Table:
+    def read(self) -> ValuesByRank:
         return dict(zip(self._names, self._readout.read(), strict=True))

@@ -16,7 +16,7 @@ from torch import nn
 
 from .._compat.distributed import flattened_weights
 from .._compat.modules import FLAT_PARAMETER
-from .models import layer_configs, setting
+from .models import first_setting, layer_configs
 
 _OTHER_MODALITY = re.compile(r"vision|visual|audio|multi_?modal")
 _STATE = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
@@ -40,29 +40,31 @@ def flop_costs(model: Any) -> FlopCosts | None:
     layers = layer_configs(model.config)
     if not layers:
         return None
-    kinds = setting(layers[0], "layer_types") or [None] * len(layers)
+    kinds = first_setting(layers[0], "layer_types") or [None] * len(layers)
     per_token, per_pair, per_window_pair, windows = _matrix_flops(model, layers[-1]), 0, 0, []
     for config, kind in zip(layers, kinds, strict=False):
-        heads = setting(config, "num_attention_heads", "n_heads", "n_head")
-        width = setting(config, "hidden_size", "d_model", "n_embd")
+        heads = first_setting(config, "num_attention_heads", "n_heads", "n_head")
+        width = first_setting(config, "hidden_size", "d_model", "n_embd")
         if not (isinstance(heads, int) and isinstance(width, int)):
             return None
-        query_size = setting(config, "qk_head_dim", "head_dim") or width // heads
-        cost = 3 * 2 * heads * (query_size + (setting(config, "v_head_dim") or query_size))
-        window = setting(config, "sliding_window") if getattr(config, "use_sliding_window", True) else None
+        query_size = first_setting(config, "qk_head_dim", "head_dim") or width // heads
+        cost = 3 * 2 * heads * (query_size + (first_setting(config, "v_head_dim") or query_size))
+        window = (
+            first_setting(config, "sliding_window") if getattr(config, "use_sliding_window", True) else None
+        )
         windows += [window] if isinstance(window, int) else []
         kind = kind or ("sliding_attention" if window else "full_attention")
         per_pair += cost * (kind in ("full_attention", "attention"))
         per_window_pair += cost * (kind == "sliding_attention")
         if kind == "linear_attention":
-            per_token += 3 * 6 * math.prod(setting(config, name) or 0 for name in _STATE)
+            per_token += 3 * 6 * math.prod(first_setting(config, name) or 0 for name in _STATE)
     return FlopCosts(per_token, per_pair, per_window_pair, max(windows, default=None))
 
 
 def _matrix_flops(model: nn.Module, config: Any) -> float:
     config = getattr(config, "ffn_config", config)
-    experts = setting(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-    active = setting(config, "num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
+    experts = first_setting(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+    active = first_setting(config, "num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
     routed_share = active / experts if isinstance(active, int) and isinstance(experts, int) else 1.0
 
     flops, passes_gradient = 0.0, False

@@ -11,14 +11,14 @@ from torch.optim import Optimizer
 
 from . import exchange, gradients, learning
 from .arguments import require_count, require_flag, require_positive
-from .evidence import Evidence
-from .exchange import Gathered
-from .instrument import Instrument, Run, Step
+from .evidence import FaultEvidence
+from .exchange import GatheredValues
+from .instrument import FitInfo, Instrument, StepRecord
 from .models import named_parameters, parameters_of, text_config, trained_model
 from .watchdog import Watchdog
 
-Exchange = Callable[[Tensor], Gathered]
-"""Sends this rank's row with a probe in it: a number that is finite only if its loss and gradients are."""
+Exchange = Callable[[Tensor], GatheredValues]
+"""Sends this rank's row with a checksum in it: a number that is finite only if its loss and gradients are."""
 _SHORT_EPOCH = 0.9
 
 
@@ -40,26 +40,26 @@ class Guard(Instrument):
         self._armed: list[tuple[Any, Any]] = []  # Optimizers, each with the hooks that it had.
         self.findings: list[dict[str, Any]] = []
 
-    def start(self, run: Run) -> None:
-        super().start(run)
-        self._steps_before_trainer = max(int(self.totals["steps"]) - run.steps_done, 0)
-        self._step = self._steps_before_trainer + run.steps_done + 1
-        self._names: dict[Tensor, str] = {p: name for name, p in named_parameters(run.model).items()}
+    def start(self, fit: FitInfo) -> None:
+        super().start(fit)
+        self._steps_before_trainer = max(int(self.totals["steps"]) - fit.steps_done, 0)
+        self._step = self._steps_before_trainer + fit.steps_done + 1
+        self._names: dict[Tensor, str] = {p: name for name, p in named_parameters(fit.model).items()}
         self._checks: list[learning.GradientCheck | learning.MovementCheck] = [
-            learning.GradientCheck(self._names, run.device, self._warn),
-            learning.MovementCheck(self._names, run.device, self._warn),
+            learning.GradientCheck(self._names, fit.device, self._warn),
+            learning.MovementCheck(self._names, fit.device, self._warn),
         ]
         self._short_epoch_seen = False
         self._fault: str | None = None
         self.step_starts()
-        learning.check_optimizers(self._names, run.optimizers(), self._warn)
+        learning.check_optimizers(self._names, fit.optimizers(), self._warn)
         if self._stall_timeout is not None:
-            self._watchdog = Watchdog(self._stall_timeout, run.hides_other_ranks, self._note_stall)
+            self._watchdog = Watchdog(self._stall_timeout, fit.hides_other_ranks, self._note_stall)
 
-    def run_ends(self) -> None:
+    def fit_ends(self) -> None:
         self._step -= 1
         for check in self._checks:
-            check.run_ends()
+            check.fit_ends()
 
     def stop(self) -> None:
         super().stop()
@@ -69,47 +69,47 @@ class Guard(Instrument):
             self._watchdog.stop()
         self._watchdog = None
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         if self._watchdog:
-            self._watchdog.beat()
+            self._watchdog.heartbeat()
 
     def step_starts(self) -> None:
         self.disarm()
-        self.evidence = Evidence()
+        self.evidence = FaultEvidence()
         self._measured: set[int] = set()
-        self._gradient_probe: Tensor | None = None
+        self._gradient_checksum: Tensor | None = None
 
     def columns(self) -> dict[str, float | Tensor]:
-        losses = self.evidence.losses or [torch.zeros((), device=self.run.device)]
+        losses = self.evidence.losses or [torch.zeros((), device=self.fit.device)]
         self._loss = torch.stack(losses).mean()
-        return {"loss": self._loss, "probe": 0.0}
+        return {"loss": self._loss, "checksum": 0.0}
 
     def measure(self, optimizer: Optimizer) -> None:
         """Call before clipping, which spreads one NaN to every gradient or hides an infinity."""
         if id(optimizer) not in self._measured:
             self._measured.add(id(optimizer))
-            norms = gradients.GradientNorms(parameters_of([optimizer]), self.run.device)
+            norms = gradients.GradientNorms(parameters_of([optimizer]), self.fit.device)
             self.evidence.norms.append(norms)
-            self._add_to_probe(norms.values.sum())
+            self._add_to_checksum(norms.values.sum())
 
-    def probe(self) -> Tensor:
-        return self._loss if self._gradient_probe is None else self._loss + self._gradient_probe
+    def checksum(self) -> Tensor:
+        return self._loss if self._gradient_checksum is None else self._loss + self._gradient_checksum
 
-    def gate(self, optimizer: Any, send: Exchange, keeps_gradients: bool) -> None:
+    def gate_update(self, optimizer: Any, send: Exchange, keeps_gradients: bool) -> None:
         """The last moment before an update: make sure that it does nothing if any rank has a fault."""
         for check in self._checks:
             check.before_update(optimizer)
 
         def flag_on_device() -> None:
-            probes = send(self.probe()).on_device("probe").sum()
-            optimizer.found_inf = (probes * 0).isnan().float()  # Fewer kernels than `isfinite`.
+            checksums = send(self.checksum()).on_device("checksum").sum()
+            optimizer.found_inf = (checksums * 0).isnan().float()  # Fewer kernels than `isfinite`.
 
         def after_norm(norm: Tensor) -> None:
-            self._add_to_probe(norm.reshape(()))
+            self._add_to_checksum(norm.reshape(()))
             flag_on_device()
 
         # A GradScaler owns `found_inf`.
-        on_device = self.run.scaler is None and gradients.skips_on_device(optimizer)
+        on_device = self.fit.scaler is None and gradients.skips_on_device(optimizer)
         if on_device:
             self._armed.append((optimizer, getattr(optimizer, "_after_norm", ())))
         if on_device and gradients.shares_its_norm(optimizer) and keeps_gradients:
@@ -118,7 +118,7 @@ class Guard(Instrument):
             self.measure(optimizer)
             if on_device:
                 flag_on_device()
-            elif not _all_finite(send(self.probe()).read()["probe"]):
+            elif not _all_finite(send(self.checksum()).read()["checksum"]):
                 gradients.drop_gradients(parameters_of([optimizer]))
         self._measured.discard(id(optimizer))
 
@@ -129,10 +129,10 @@ class Guard(Instrument):
             if hasattr(optimizer, "_after_norm"):
                 optimizer._after_norm = hooks
 
-    def read(self, step: Step) -> dict[str, float]:
+    def read(self, step: StepRecord) -> dict[str, float]:
         self.totals["steps"] = self._step = self._steps_before_trainer + step.number
-        self.beat()
-        updated = _all_finite(step.table["probe"])
+        self.heartbeat()
+        updated = _all_finite(step.table["checksum"])
         self._count_unsupervised(step)
         if not updated and not self._is_scaling_overflow(step):
             self._handle_fault(step)
@@ -159,20 +159,22 @@ class Guard(Instrument):
                 self._step - 1,
             )
 
-    def _add_to_probe(self, value: Tensor) -> None:
-        value = value.to(self.run.device)
-        self._gradient_probe = value if self._gradient_probe is None else self._gradient_probe + value
+    def _add_to_checksum(self, value: Tensor) -> None:
+        value = value.to(self.fit.device)
+        self._gradient_checksum = (
+            value if self._gradient_checksum is None else self._gradient_checksum + value
+        )
 
-    def _is_scaling_overflow(self, step: Step) -> bool:
+    def _is_scaling_overflow(self, step: StepRecord) -> bool:
         # Once the scale has fallen below 1, scaling is not what makes the gradients overflow.
-        scaler = self.run.scaler
+        scaler = self.fit.scaler
         return scaler is not None and _all_finite(step.table["loss"]) and scaler.get_scale() >= 1
 
-    def _handle_fault(self, step: Step) -> None:
+    def _handle_fault(self, step: StepRecord) -> None:
         if not self.evidence.norms:
-            for optimizer in self.run.optimizers():
+            for optimizer in self.fit.optimizers():
                 self.measure(optimizer)
-        by_rank = exchange.gather_objects(self.evidence.causes(self._names, self.run.logged()))
+        by_rank = exchange.gather_objects(self.evidence.causes(self._names, self.fit.logged()))
         # The gradients of all ranks go bad together, so the rank whose loss went bad tells most.
         bad_losses = [rank for rank, loss in enumerate(step.table["loss"]) if not math.isfinite(loss)]
         rank = (bad_losses or [rank for rank, causes in enumerate(by_rank) if causes] or [0])[0]
@@ -193,9 +195,9 @@ class Guard(Instrument):
             self._fault = f"{message} To skip a few such steps, set TrainingGuard's max_skipped_steps."
         self._note("non_finite", self._fault)
 
-    def _count_unsupervised(self, step: Step) -> None:
+    def _count_unsupervised(self, step: StepRecord) -> None:
         before = int(self.totals["unsupervised_batches"])
-        total = before + int(sum(step.table["unsupervised_batches"]) / self.run.ranks_per_batch)
+        total = before + int(sum(step.table["unsupervised_batches"]) / self.fit.ranks_per_batch)
         self.totals["unsupervised_batches"] = total
         # At the 1st, the 10th, the 100th and so on.
         if total and (not before or len(str(total)) > len(str(before))):
@@ -207,7 +209,7 @@ class Guard(Instrument):
             )
 
     def _check_first_loss(self, loss: float) -> None:
-        model = trained_model(self.run.model)
+        model = trained_model(self.fit.model)
         vocabulary = None if model is None else getattr(text_config(model), "vocab_size", None)
         if not vocabulary or not (
             model.config.name_or_path if self._pretrained is None else self._pretrained

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .exchange import Table
+from .exchange import ValuesByRank
 
 STATE_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Run:
+class FitInfo:
     """A fit, as an adapter describes it."""
 
     model: nn.Module
@@ -38,14 +38,14 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepRecord:
     """An optimizer step that has ended."""
 
     number: int
     planned: float | None
     seconds: float
     evaluation_seconds: float
-    table: Table
+    table: ValuesByRank
 
 
 class Instrument:
@@ -56,20 +56,20 @@ class Instrument:
         self.progress_bar: dict[str, float] = {}
         self._restored = False
 
-    def start(self, run: Run) -> None:
-        self.run = run
+    def start(self, fit: FitInfo) -> None:
+        self.fit = fit
         # A recipe resumes by restoring us and starting a trainer that counts from 0.
-        if run.steps_done == 0 and not self._restored:
+        if fit.steps_done == 0 and not self._restored:
             self.totals = dict.fromkeys(self.totals, 0)
         self._restored = False
 
-    def read(self, step: Step) -> dict[str, float]:
+    def read(self, step: StepRecord) -> dict[str, float]:
         """The metrics to log."""
         raise NotImplementedError
 
     def stop(self) -> None:
         """Let go of the model, so that a callback does not keep it alive."""
-        vars(self).pop("run", None)
+        vars(self).pop("fit", None)
 
     def state_dict(self) -> dict[str, Any]:
         return {"format_version": STATE_VERSION, **self.totals}

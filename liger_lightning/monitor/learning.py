@@ -8,14 +8,14 @@ from torch.optim import Optimizer
 
 from .._compat.transfers import Readout
 from .gradients import GradientNorms
-from .models import local, parameters_of
+from .models import local_values, parameters_of
 
 Warn = Callable[[str, str], None]
 # Enough for a gradient to reach what starts behind a zero, as LoRA's A does behind B, under a warm-up.
 _STEPS_TO_GET_A_GRADIENT = 5
 _SAMPLE_SIZE = 1024
 _LEAST_SAMPLE = 16
-_PROBE_ATTEMPTS = 5
+_MOVEMENT_ATTEMPTS = 5
 
 
 def listing(names: Sequence[str]) -> str:
@@ -47,7 +47,9 @@ class GradientCheck:
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self._steps_left:
-            parameters = [p for p in parameters_of([optimizer]) if p.requires_grad and local(p).numel()]
+            parameters = [
+                p for p in parameters_of([optimizer]) if p.requires_grad and local_values(p).numel()
+            ]
             norms = GradientNorms(parameters, self._device)
             self._expected.update(parameters)
             self._present.update(norms.parameters)
@@ -63,7 +65,7 @@ class GradientCheck:
         if not self._steps_left:
             self._report(self._expected - self._nonzero)
 
-    def run_ends(self) -> None:
+    def fit_ends(self) -> None:
         if self._steps_left:
             self._report(self._expected - self._present)
 
@@ -81,7 +83,7 @@ class MovementCheck:
 
     def __init__(self, names: dict[Tensor, str], device: torch.device, warn: Warn) -> None:
         self._names, self._device, self._warn = names, device, warn
-        self._attempts_left = _PROBE_ATTEMPTS
+        self._attempts_left = _MOVEMENT_ATTEMPTS
         self._rates: dict[int, float] = {}
         self._before: list[tuple[Tensor, Tensor, Tensor]] = []
         self._pending: tuple[list[Tensor], Readout] | None = None
@@ -99,12 +101,12 @@ class MovementCheck:
         self._rate = rate
         for parameter in parameters_of([optimizer]):
             gradient = parameter.grad
-            if gradient is not None and not gradient.is_sparse and local(parameter).numel():
+            if gradient is not None and not gradient.is_sparse and local_values(parameter).numel():
                 self._before.append((parameter, _sample(parameter).clone(), _sample(gradient) != 0))
 
     @torch.no_grad()
     def step_ends(self, updated: bool) -> None:
-        self.run_ends()
+        self.fit_ends()
         before, self._before = self._before, []
         if before and updated and self._attempts_left:
             counts = [
@@ -113,14 +115,14 @@ class MovementCheck:
             ]
             self._pending = [parameter for parameter, _, _ in before], Readout(torch.stack(counts))
 
-    def run_ends(self) -> None:
+    def fit_ends(self) -> None:
         if self._pending is None:
             return
         (parameters, counts), self._pending = self._pending, None
         judged = {
             parameter: moved / pushed
             for parameter, (pushed, moved) in zip(parameters, counts.read(), strict=True)
-            if pushed >= min(_LEAST_SAMPLE, local(parameter).numel())
+            if pushed >= min(_LEAST_SAMPLE, local_values(parameter).numel())
         }
         self._attempts_left = 0 if judged else self._attempts_left - 1
         # Weights very near zero move at any rate, so a stuck tensor is not one in which nothing moves.
@@ -131,7 +133,7 @@ class MovementCheck:
         ):
             names = [name for parameter, name in self._names.items() if parameter in stuck]
             narrow = next((p.dtype for p in stuck if p.element_size() <= 2), None)
-            mend = (
+            advice = (
                 f"Updates this small are rounded away in {narrow}: keep fp32 weights under mixed precision, "
                 "or raise the rate."
                 if narrow and self._rate
@@ -140,11 +142,11 @@ class MovementCheck:
             self._warn(
                 "not_moving",
                 f"Parameters get gradients but hardly move at a learning rate of {self._rate:g}: "
-                f"{listing(names)}. {mend}",
+                f"{listing(names)}. {advice}",
             )
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    flat = local(tensor).reshape(-1)
+    flat = local_values(tensor).reshape(-1)
     # An odd stride, so as not to walk down one column.
     return flat[:: (len(flat) // _SAMPLE_SIZE) | 1]

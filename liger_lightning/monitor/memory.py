@@ -9,8 +9,8 @@ from torch import Tensor
 
 from . import exchange
 from .arguments import require_flag
-from .instrument import Instrument, Run, Step
-from .models import local
+from .instrument import FitInfo, Instrument, StepRecord
+from .models import local_values
 from .out_of_memory import explanation
 from .tokens import named_tensors
 
@@ -34,15 +34,15 @@ class Memory(Instrument):
         super().__init__(**{f"peak_{pool}": 0 for pool in (*_ALLOCATOR_POOLS, "resident")})
         self._flat_names = flat_names
 
-    def start(self, run: Run) -> None:
-        super().start(run)
-        self._on_gpu = run.device.type == "cuda"
-        self._sizes = [(parameter, self._bytes([parameter])) for parameter in run.model.parameters()]
-        self._weights = sum(size for _, size in self._sizes) + self._bytes(run.model.buffers())
+    def start(self, fit: FitInfo) -> None:
+        super().start(fit)
+        self._on_gpu = fit.device.type == "cuda"
+        self._sizes = [(parameter, self._bytes([parameter])) for parameter in fit.model.parameters()]
+        self._weights = sum(size for _, size in self._sizes) + self._bytes(fit.model.buffers())
         self._gradients = self._activations = self._optimizer_bytes = self._optimizer_entries = 0
         self._other = self._earlier_retries = 0
         if self._on_gpu:
-            torch.cuda.reset_peak_memory_stats(run.device)
+            torch.cuda.reset_peak_memory_stats(fit.device)
             stats = self._allocator()
             self._earlier_retries = stats["alloc_retries"]
             # DDP's buckets, and whatever else the script keeps on the card.
@@ -56,7 +56,7 @@ class Memory(Instrument):
         self._activations = 0
         if self._on_gpu:
             self._allocator()  # An evaluation since the last step counts in the run's peak.
-            torch.cuda.reset_peak_memory_stats(self.run.device)
+            torch.cuda.reset_peak_memory_stats(self.fit.device)
 
     def backward_starts(self) -> None:
         if self._on_gpu:
@@ -74,7 +74,7 @@ class Memory(Instrument):
         self.totals["peak_resident"] = max(self.totals["peak_resident"], resident, _peak_resident())
         return {**sizes, "current_resident": resident, "peak_resident": self.totals["peak_resident"]}
 
-    def read(self, step: Step) -> dict[str, float]:
+    def read(self, step: StepRecord) -> dict[str, float]:
         # The other ranks sent their figures just before the update; this rank's are read after it.
         rank, by_rank = exchange.rank(), {}
         for name, own in self.columns().items():
@@ -84,8 +84,8 @@ class Memory(Instrument):
         # Only rank 0's state is saved, and it should hold the worst peak.
         self.totals |= {name: worst[name] for name in self.totals if name in worst}
 
-        telling = by_rank["step_peak_allocated" if self._on_gpu else "current_resident"]
-        metrics: dict[str, float] = {"memory/worst_rank": telling.index(max(telling))}
+        peaks = by_rank["step_peak_allocated" if self._on_gpu else "current_resident"]
+        metrics: dict[str, float] = {"memory/worst_rank": peaks.index(max(peaks))}
         self.progress_bar = {
             "peak_GB": round(worst["peak_allocated" if self._on_gpu else "peak_resident"] / 1e9, 2)
         }
@@ -105,7 +105,7 @@ class Memory(Instrument):
         if self._on_gpu:
             stats = self._allocator()
             used = stats["step_peak_allocated"]
-            free, capacity = torch.cuda.mem_get_info(self.run.device)
+            free, capacity = torch.cuda.mem_get_info(self.fit.device)
             parts["activations"] = max(used - sum(parts.values()) - self._other, 0)
             parts["in other tensors"] = self._other
             parts["reserved but unused"] = max(stats["current_reserved"] - used, 0)
@@ -114,11 +114,11 @@ class Memory(Instrument):
             parts["activations and the rest"] = max(
                 psutil.Process().memory_info().rss - sum(parts.values()), 0
             )
-        return explanation(parts, self.run, evaluating)
+        return explanation(parts, self.fit, evaluating)
 
     def _allocator(self) -> dict[str, int]:
         """Reads the allocator's own counters, which waits for nothing, and keeps the run's peaks."""
-        stats = torch.cuda.memory_stats_as_nested_dict(self.run.device)
+        stats = torch.cuda.memory_stats_as_nested_dict(self.fit.device)
         values = {"alloc_retries": stats["num_alloc_retries"] - self._earlier_retries}
         for pool, key in _ALLOCATOR_POOLS.items():
             counters, peak = stats[key]["all"], f"peak_{pool}"
@@ -135,7 +135,7 @@ class Memory(Instrument):
         return sum(size for parameter, size in self._sizes if parameter.grad is not None)
 
     def _optimizer_state(self) -> int:
-        optimizers = self.run.optimizers()
+        optimizers = self.fit.optimizers()
         if (entries := sum(len(optimizer.state) for optimizer in optimizers)) != self._optimizer_entries:
             self._optimizer_entries = entries
             states = [state for optimizer in optimizers for state in optimizer.state.values()]
@@ -143,8 +143,8 @@ class Memory(Instrument):
         return self._optimizer_bytes
 
     def _bytes(self, tensors: Iterable[Tensor]) -> int:
-        shards = (local(tensor) for tensor in tensors)
-        return sum(t.numel() * t.element_size() for t in shards if t.device.type == self.run.device.type)
+        shards = (local_values(tensor) for tensor in tensors)
+        return sum(t.numel() * t.element_size() for t in shards if t.device.type == self.fit.device.type)
 
 
 def _peak_resident() -> int:

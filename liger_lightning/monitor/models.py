@@ -31,7 +31,7 @@ def layer_configs(config: Any) -> list[Any]:
     config = config.get_text_config()
     if getattr(config, "is_heterogeneous", False):
         return list(config.per_layer_config)
-    count = setting(config, "num_hidden_layers", "n_layers", "n_layer")
+    count = first_setting(config, "num_hidden_layers", "n_layers", "n_layer")
     return [config] * count if isinstance(count, int) else []
 
 
@@ -44,7 +44,7 @@ def is_causal(model: Any) -> bool:
     )
 
 
-def setting(config: Any, *names: str) -> Any:
+def first_setting(config: Any, *names: str) -> Any:
     """The first of `names` that the config sets: families name one thing in several ways."""
     return next((value for name in names if (value := getattr(config, name, None))), None)
 
@@ -57,7 +57,7 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_values(tensor: Tensor) -> Tensor:
     """The numbers that this rank holds."""
     tensor = local_part(tensor)
     return sparse_values(tensor) if tensor.is_sparse else tensor

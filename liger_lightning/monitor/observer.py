@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from . import exchange, out_of_memory
-from .exchange import Gathered, Row
+from .exchange import GatheredValues, StepValues
 from .guard import Guard
-from .instrument import Instrument, Run, Step
+from .instrument import FitInfo, Instrument, StepRecord
 from .memory import Memory
 from .models import is_causal, trained_model
 from .patches import Patches
@@ -33,7 +33,7 @@ class Observer:
     def __init__(
         self,
         instruments: Sequence[Instrument],
-        run: Run,
+        fit: FitInfo,
         keeps_gradients: bool = True,
         on_error: Callable[[BaseException], None] | None = None,
         wraps_step: bool = True,
@@ -43,28 +43,28 @@ class Observer:
         Without `wraps_step`, the adapter calls `before_update` and `after_update` itself.
         """
         self._wraps_step = wraps_step
-        self._instruments, self._run = instruments, run
+        self._instruments, self._fit = instruments, fit
         self._keeps_gradients, self._on_error = keeps_gradients, on_error
         throughput = _only(Throughput, instruments)
         self._memory, self._guard = _only(Memory, instruments), _only(Guard, instruments)
         for instrument in instruments:
-            instrument.start(run)
+            instrument.start(fit)
         window = throughput.costs.window if throughput and throughput.costs else None
-        self._counter = TokenCounter(is_causal(trained_model(run.model)), window)
-        runs_ahead = run.device.type == "cuda" and not run.syncs_every_step
-        self.stopwatch = Stopwatch(run.device if runs_ahead else None)
+        self._counter = TokenCounter(is_causal(trained_model(fit.model)), window)
+        runs_ahead = fit.device.type == "cuda" and not fit.syncs_every_step
+        self.stopwatch = Stopwatch(fit.device if runs_ahead else None)
         self.patches = Patches()
         self._in_step = False
         self._uncounted: list[dict[str, Tensor]] = []
-        self._row: Row | None = None
-        self._sent: Gathered | None = None
+        self._values: StepValues | None = None
+        self._sent: GatheredValues | None = None
 
     def step_starts(self) -> None:
         """Starts the step afresh, which forgets an attempt that ran out of memory."""
         self._in_step = True
         self._counter.reset()
-        self._uncounted, self._row, self._sent = [], None, None
-        for optimizer in self._run.optimizers() if self._wraps_step else ():
+        self._uncounted, self._values, self._sent = [], None, None
+        for optimizer in self._fit.optimizers() if self._wraps_step else ():
             self.patches.wrap(optimizer, "step", functools.partial(self._step_optimizer, optimizer))
         for instrument in (self._memory, self._guard):
             if instrument:
@@ -75,11 +75,11 @@ class Observer:
             self.step_starts()
         # Counted after the forward is queued, when the GPU is not waiting for the host.
         self._uncounted.append(dict(named_tensors(batch)))
-        self._row = None
+        self._values = None
 
     def backward_starts(self, loss: Tensor) -> None:
         """The mean of a step's losses should be the step's loss."""
-        self._row = None
+        self._values = None
         if self._memory:
             self._memory.backward_starts()
         if self._guard:
@@ -94,32 +94,32 @@ class Observer:
         if self._guard and self._in_step:
             self._guard.measure(optimizer)
 
-    def gradients_ready(self) -> Row:
+    def gradients_ready(self) -> StepValues:
         """Lays out the row. An adapter may call it early, while the GPU is still in backward."""
-        if self._row is None:
+        if self._values is None:
             self._count_batches()
-            values = self._counter.totals(self._run.device) | {"waited": self.stopwatch.waited}
+            values = self._counter.totals(self._fit.device) | {"waited": self.stopwatch.waited}
             if self._memory:
                 self._memory.gradients_ready()
                 if exchange.world_size() > 1:
                     values |= self._memory.columns()
             if self._guard:
                 values |= self._guard.columns()
-            self._row = Row(values, self._run.device)
-        return self._row
+            self._values = StepValues(values, self._fit.device)
+        return self._values
 
     def step_ends(self, number: int, planned: float | None, log: Log) -> None:
         sent = self._sent or self._send_without_update()
         table = sent.read()
         if not self.stopwatch.on_device:
             self.stopwatch.split()
-        step = Step(number, planned, *self.stopwatch.lap(), table)
+        step = StepRecord(number, planned, *self.stopwatch.lap(), table)
         metrics: dict[str, float] = {}
         progress_bar: dict[str, float] = {}
         for instrument in self._instruments:
             metrics |= instrument.read(step)
             progress_bar |= instrument.progress_bar
-        self._in_step, self._row, self._sent = False, None, None
+        self._in_step, self._values, self._sent = False, None, None
         log(metrics, progress_bar)
         if self._guard:
             self._guard.raise_fault()
@@ -130,7 +130,7 @@ class Observer:
 
     def evaluation_advances(self) -> None:
         if self._guard:
-            self._guard.beat()
+            self._guard.heartbeat()
 
     def explain(self, error: BaseException | None) -> str | None:
         """Adds what filled the memory to an out-of-memory error's message, and returns it."""
@@ -143,7 +143,7 @@ class Observer:
     def stop(self, finished: bool) -> None:
         try:
             if finished and self._guard:
-                self._guard.run_ends()
+                self._guard.fit_ends()
         finally:
             self.patches.undo()
             for instrument in self._instruments:
@@ -184,23 +184,23 @@ class Observer:
             return
         self.gradients_ready()
         if self._guard:
-            self._guard.gate(optimizer, self._send, self._keeps_gradients)
+            self._guard.gate_update(optimizer, self._send, self._keeps_gradients)
         else:
             self._send()
 
-    def _send_without_update(self) -> Gathered:
+    def _send_without_update(self) -> GatheredValues:
         """A GradScaler skipped the update."""
         self.gradients_ready()
         if not self._guard:
             return self._send()
-        for optimizer in self._run.optimizers():
+        for optimizer in self._fit.optimizers():
             self._guard.measure(optimizer)
-        return self._send(self._guard.probe())
+        return self._send(self._guard.checksum())
 
-    def _send(self, probe: Tensor | None = None) -> Gathered:
+    def _send(self, checksum: Tensor | None = None) -> GatheredValues:
         row = self.gradients_ready()
-        if probe is not None:
-            row.set("probe", probe)
+        if checksum is not None:
+            row.set("checksum", checksum)
         if self.stopwatch.on_device:
             self.stopwatch.split()
         self._sent = row.gather()

@@ -3,7 +3,7 @@
 import torch
 
 from . import exchange
-from .instrument import Run
+from .instrument import FitInfo
 
 HEADING = "What filled the memory"
 _RARER_REMEDIES = {
@@ -19,9 +19,9 @@ def is_unexplained(error: BaseException | None) -> bool:
     return is_out_of_memory and HEADING not in str(error)
 
 
-def explanation(parts: dict[str, int], run: Run, evaluating: bool) -> str:
+def explanation(parts: dict[str, int], fit: FitInfo, evaluating: bool) -> str:
     """`parts` are bytes by what holds them."""
-    lines = [f"{HEADING} of rank {exchange.rank()} ({run.device}):"]
+    lines = [f"{HEADING} of rank {exchange.rank()} ({fit.device}):"]
     lines += [
         f"  {name:<26}{size / 1e9:8.3f} GB" for name, size in sorted(parts.items(), key=lambda p: -p[1])
     ]
@@ -29,13 +29,13 @@ def explanation(parts: dict[str, int], run: Run, evaluating: bool) -> str:
     activations = (
         "Evaluation ran out: make its batches smaller."
         if evaluating
-        else f"For activations: {run.smaller_batch}, shorten the sequences, or use Liger with "
+        else f"For activations: {fit.smaller_batch}, shorten the sequences, or use Liger with "
         'recompute="mlp" or "full".'
     )
     state = parts["weights"] + parts["gradients"] + parts["optimizer state"]
     remedies = [
         (sum(size for name, size in parts.items() if name.startswith("activations")), activations),
-        (state, f"For weights, gradients and optimizer state: {run.shard}, or train LoRA adapters."),
+        (state, f"For weights, gradients and optimizer state: {fit.shard}, or train LoRA adapters."),
     ]
     remedies += [
         (size, f"For memory {name}: {_RARER_REMEDIES[name]}.")

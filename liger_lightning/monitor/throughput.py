@@ -8,7 +8,7 @@ import torch
 from .arguments import require_count, require_flag, require_positive
 from .cards import peak_flops
 from .flops import flop_costs
-from .instrument import Instrument, Run, Step
+from .instrument import FitInfo, Instrument, StepRecord
 from .models import trained_model
 
 _SECONDS_IN = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
@@ -49,16 +49,16 @@ class Throughput(Instrument):
         self._window: deque[_Work] = deque(maxlen=window_size)
         self._peak_override, self._unit, self._flat_names = gpu_flops_available, time_unit, flat_names
 
-    def start(self, run: Run) -> None:
-        super().start(run)
-        self.costs = flop_costs(trained_model(run.model))
+    def start(self, fit: FitInfo) -> None:
+        super().start(fit)
+        self.costs = flop_costs(trained_model(fit.model))
         self._peak = self._peak_override
-        if self._peak is None and run.device.type == "cuda":
-            self._peak = peak_flops(torch.cuda.get_device_name(run.device))
+        if self._peak is None and fit.device.type == "cuda":
+            self._peak = peak_flops(torch.cuda.get_device_name(fit.device))
         self._window.clear()
         self._warming_up = True
 
-    def read(self, step: Step) -> dict[str, float]:
+    def read(self, step: StepRecord) -> dict[str, float]:
         work = self._work(step)
         totals = self.totals
         for name in ("real", "padding", "supervised"):
@@ -83,9 +83,9 @@ class Throughput(Instrument):
             metrics.pop("throughput/tokens_per_sec", None)
         return metrics
 
-    def _work(self, step: Step) -> _Work:
+    def _work(self, step: StepRecord) -> _Work:
         def total(name: str) -> float:
-            return sum(step.table[name]) / self.run.ranks_per_batch
+            return sum(step.table[name]) / self.fit.ranks_per_batch
 
         real = total("real")
         flops = self.costs.total(real, total("pairs"), total("window_pairs")) if self.costs else 0
@@ -93,7 +93,7 @@ class Throughput(Instrument):
             step.seconds, 1, total("samples"), real, total("slots") - real, total("supervised"), flops
         )
 
-    def _rates(self, work: _Work, step: Step) -> dict[str, float]:
+    def _rates(self, work: _Work, step: StepRecord) -> dict[str, float]:
         if work.seconds <= 0:
             return {}
         devices = len(step.table["real"])
@@ -114,7 +114,7 @@ class Throughput(Instrument):
             rates[f"throughput/device/{name}_per_sec"] = amount / work.seconds / devices
         return rates
 
-    def _times(self, work: _Work, step: Step) -> dict[str, float]:
+    def _times(self, work: _Work, step: StepRecord) -> dict[str, float]:
         totals, unit = self.totals, _SECONDS_IN[self._unit]
         trained, evaluated = totals["train_seconds"], totals["evaluation_seconds"]
         average = (
@@ -137,7 +137,7 @@ class Throughput(Instrument):
                 }
         return times
 
-    def _tokens(self, work: _Work, step: Step) -> dict[str, float]:
+    def _tokens(self, work: _Work, step: StepRecord) -> dict[str, float]:
         totals = self.totals
         tokens = {"num_input_tokens_seen" if self._flat_names else "tokens/real": totals["real"]}
         tokens["tokens/padding"] = totals["padding"]

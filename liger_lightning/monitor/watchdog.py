@@ -25,7 +25,7 @@ class Watchdog:
         self._stopped = threading.Event()
         threading.Thread(target=self._watch, name="TrainingGuard", daemon=True).start()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         self._beats += 1
 
     def stop(self) -> None:

@@ -33,7 +33,9 @@ def test_composer():
     model, loader = Model(), torch.utils.data.DataLoader(torch.zeros(1, 1))
     settings = {"max_duration": "1ba", "device": "cpu", "progress_bar": False}
     optimizer = Watched(model.parameters())
-    trainer = compat.UnwaitingTrainer(model=model, optimizers=optimizer, train_dataloader=loader, **settings)
+    trainer = compat.NonBlockingTrainer(
+        model=model, optimizers=optimizer, train_dataloader=loader, **settings
+    )
     trainer.fit()
     assert closures == [0] and model.weight < 1
     assert compat.device_of(trainer.state) == torch.device("cpu")
@@ -79,7 +81,7 @@ def test_composer_logs_and_learns_the_same_with_its_counts_on_the_host(where):
         logged = {name: [value for _, value in series] for name, series in logger.data.items()}
         return compat.syncs_every_step(trainer.state), logged, logger.hyperparameters, model.weight.item()
 
-    syncs, *ours = fit(compat.UnwaitingTrainer, compat.unwaiting_device(torch.device(where)))
+    syncs, *ours = fit(compat.NonBlockingTrainer, compat.non_blocking_device(torch.device(where)))
     stock_syncs, *theirs = fit(composer.Trainer, "gpu" if where == "cuda" else "cpu")
     assert ours == theirs and len(set(ours[0]["loss/train/total"])) == 3
     assert stock_syncs and not syncs

@@ -6,10 +6,10 @@ import statistics
 from .runs import RunRecord, Series, finite
 
 ABSENT = "-"
-Rows = list[list[str]]
+FigureTable = list[list[str]]
 
 
-def figures(runs: list[RunRecord]) -> Rows:
+def figures(runs: list[RunRecord]) -> FigureTable:
     """A label and a cell for each run, leaving out what no run has."""
     columns = [_figures(run) | ({} if run is runs[0] else _comparison(runs[0], run)) for run in runs]
     labels = dict.fromkeys(label for column in columns for label in column)

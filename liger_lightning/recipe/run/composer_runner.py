@@ -11,7 +11,7 @@ from composer.loggers import LoggerDestination
 
 from ... import composer as adapter
 from ... import distributed
-from ..._compat.composer import UnwaitingTrainer, drop_exit_hook, unwaiting_device
+from ..._compat.composer import NonBlockingTrainer, drop_exit_hook, non_blocking_device
 from ..._compat.host_copies import send_batch
 from ..data.feed import Batch, split_batch
 from .batches import Batches
@@ -147,7 +147,7 @@ def fit(session: Session) -> None:
         ]
         return [{**send_batch(part, plan.ranks.device), _COUNTS: _tokens(part)} for part in parts]
 
-    trainer = UnwaitingTrainer(
+    trainer = NonBlockingTrainer(
         model=_Model(session),
         optimizers=session.optimizer,
         train_dataloader=_data_spec(batches, split),
@@ -165,7 +165,7 @@ def fit(session: Session) -> None:
         loggers=_loggers(session),
         progress_bar=False,
         run_name=str(recipe.run_name),
-        device=unwaiting_device(plan.ranks.device),
+        device=non_blocking_device(plan.ranks.device),
         precision=recipe.base_precision,
         seed=recipe.seed % (2**32 - plan.ranks.count),  # Composer adds the rank.
         dist_timeout=recipe.dist_timeout,
