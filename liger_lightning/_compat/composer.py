@@ -1,12 +1,11 @@
-"""Composer's private names."""
+"""Uses Composer's private names, mostly to keep its loop from waiting for the GPU."""
 
 import atexit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
 
 import torch
-from composer import Callback, Engine, Event, Trainer, devices
+from composer import Callback, Engine, Event, State, Trainer, devices
 from composer.loggers import LoggerDestination
 
 from .transfers import Readout, send
@@ -15,10 +14,10 @@ from .transfers import Readout, send
 WRAP_MARK, CHECKPOINT_MARK = "_fsdp_wrap", "_activation_checkpointing"
 
 
-class _Uncopied(dict[str, Any]):
+class _Uncopied(dict[str, object]):
     """Composer copies each microbatch for its training metrics, even when there are none."""
 
-    def __deepcopy__(self, memo: Any) -> "_Uncopied":
+    def __deepcopy__(self, memo: object) -> "_Uncopied":
         return self
 
 
@@ -30,9 +29,9 @@ class _CountsOnHost:
     def tensor_to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
 
-    def batch_to_device(self, batch: dict[str, Any]) -> dict[str, Any]:
+    def batch_to_device(self, batch: dict[str, object]) -> dict[str, object]:
         return _Uncopied(
-            {name: send(x, self._device) if torch.is_tensor(x) else x for name, x in batch.items()}
+            {name: send(x, self._device) if isinstance(x, torch.Tensor) else x for name, x in batch.items()}
         )
 
     def optimizer_to_device(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
@@ -52,7 +51,7 @@ class DeviceCPU(_CountsOnHost, devices.DeviceCPU):
 
 
 def non_blocking_device(device: torch.device) -> devices.Device:
-    """For a `NonBlockingTrainer` with flat batches, no metrics, and a loss of `{"total": ...}`."""
+    """Returns a device for a `NonBlockingTrainer` with flat batches, no metrics and a "total" loss."""
     is_alone = not torch.distributed.is_initialized()
     if device.type != "cuda":
         return (DeviceCPU if is_alone else devices.DeviceCPU)()
@@ -60,7 +59,7 @@ def non_blocking_device(device: torch.device) -> devices.Device:
     return (DeviceGPU if is_alone else devices.DeviceGPU)(allow_tf32=False)
 
 
-def syncs_every_step(state: Any) -> bool:
+def syncs_every_step(state: State) -> bool:
     return not isinstance(state.device, _CountsOnHost)
 
 
@@ -73,7 +72,9 @@ class NonBlockingTrainer(Trainer):
 
     _sent_losses: dict[str, Readout]
 
-    def _train_microbatches(self, microbatches: Any, losses: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def _train_microbatches(
+        self, microbatches: Sequence[object], losses: dict[str, torch.Tensor], *args: object, **kwargs: object
+    ) -> torch.Tensor:
         is_alone = not syncs_every_step(self.state)
         if is_alone:
             losses.update({name: send(x, device_of(self.state)) for name, x in losses.items()})
@@ -108,7 +109,7 @@ class NonBlockingTrainer(Trainer):
             del self.engine.run_event
 
 
-def _direct_events(engine: Engine) -> Callable[[Event], Any]:
+def _direct_events(engine: Engine) -> Callable[[Event], object]:
     """A step has over a dozen events, and the engine takes its time over each callback that ignores one."""
     state, logger, run_event = engine.state, engine.logger, engine.run_event
 
@@ -123,7 +124,7 @@ def _direct_events(engine: Engine) -> Callable[[Event], Any]:
         ]
         return sorted(found, key=lambda callback: isinstance(callback, LoggerDestination))
 
-    def run(event: Event) -> Any:
+    def run(event: Event) -> object:
         if state.profiler is not None or any(x.match(event, state) for x in state.algorithms):
             return run_event(event)
         for callback in listeners(event):
@@ -133,10 +134,10 @@ def _direct_events(engine: Engine) -> Callable[[Event], Any]:
     return run
 
 
-def device_of(state: Any) -> torch.device:
+def device_of(state: State) -> torch.device:
     return state.device._device
 
 
 def drop_exit_hook(trainer: Trainer) -> None:
-    """It would keep the model on the card for as long as the process lives."""
+    """Drops Composer's exit hook, which would keep the model on the card until the process ends."""
     atexit.unregister(trainer.engine._close)

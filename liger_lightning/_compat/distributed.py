@@ -1,17 +1,18 @@
-"""Private names of torch.distributed and FSDP, and what filling a module for them takes."""
+"""Uses the private names of torch.distributed and FSDP, and of transformers' initialisation."""
 
 import gc
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from .modules import FLAT_PARAMETER
 
 
-def rendezvous_store(prefix: str) -> Any:
-    """It outlives the process group's connections, and waits for no other rank."""
+def rendezvous_store(prefix: str) -> dist.Store:
+    """Returns a store that outlives the process group's connections, and waits for no other rank."""
     return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 
 
@@ -21,8 +22,8 @@ def checkpointed(layer: nn.Module) -> nn.Module:
     return checkpoint_wrapper(layer)
 
 
-def flattened_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any, bool]]:
-    """The module, name, whole shape and `requires_grad` of each weight that FSDP1 has flattened."""
+def flattened_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Size, bool]]:
+    """Yields the module, name, whole shape and `requires_grad` of each weight that FSDP1 has flattened."""
     for unit in model.modules():
         flat: Any = getattr(unit, FLAT_PARAMETER, None)
         for index, (name, module, _) in enumerate(getattr(flat, "_param_infos", ())):
@@ -30,8 +31,8 @@ def flattened_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any, b
             yield module, name, flat._shapes[index], source.requires_grad
 
 
-def flat_shard_owners() -> Iterator[tuple[Tensor, tuple[Any, ...]]]:
-    """FSDP1's parameters, each with the group that splits it. Nothing leads from one to its handle."""
+def flat_shard_owners() -> Iterator[tuple[Tensor, tuple[dist.ProcessGroup, ...]]]:
+    """Yields FSDP1's parameters, each with the group that splits it. None leads to its own handle."""
     from torch.distributed.fsdp._flat_param import FlatParamHandle
 
     for handle in [x for x in gc.get_objects() if type(x) is FlatParamHandle]:
@@ -40,12 +41,12 @@ def flat_shard_owners() -> Iterator[tuple[Tensor, tuple[Any, ...]]]:
 
 
 def has_initialiser(module: nn.Module) -> bool:
-    """Whether it is a transformers model, which knows its modules' starting values."""
+    """Returns whether it is a transformers model, which knows its modules' starting values."""
     return hasattr(type(module), "_init_weights")
 
 
 def forget_initialisation(tensor: Tensor) -> None:
-    """transformers passes over a tensor that it has marked."""
+    """Takes off the mark that makes transformers pass over a tensor."""
     vars(tensor).pop("_is_hf_initialized", None)
 
 

@@ -1,4 +1,4 @@
-"""The command that adds an extra. The project is on no package index, so it names this copy's source."""
+"""Builds the command that adds an extra. The project is on no index, so it names this copy's source."""
 
 import json
 import shlex

@@ -1,13 +1,12 @@
-"""What transformers' Trainer keeps from its callbacks: itself."""
+"""Finds transformers' Trainer, which does not pass itself to its callbacks."""
 
 import inspect
-from typing import Any
 
 from transformers import Trainer
 
 
-def calling_trainer() -> Any:
-    """The Trainer whose event is being handled. Only it has the batches, the loss and the loggers."""
+def calling_trainer() -> Trainer:
+    """Returns the Trainer whose event is being handled. Only it has the batches, the loss and the loggers."""
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), Trainer):
         frame = frame.f_back

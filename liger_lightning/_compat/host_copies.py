@@ -13,7 +13,7 @@ _MARK = "_liger_on_host"
 
 
 def send_batch(batch: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """Only for a batch that no user's code holds: a change through `.data` would go unseen."""
+    """Returns the batch on the device. No user's code may hold it, as a change by `.data` goes unseen."""
     sent = {name: send(x, device) for name, x in batch.items()}
     for x, there in zip(batch.values(), sent.values(), strict=True):
         if there is not x and not there.is_inference():
@@ -22,7 +22,7 @@ def send_batch(batch: Mapping[str, Tensor], device: torch.device) -> dict[str, T
 
 
 def on_host(*tensors: Any) -> tuple[Any, ...]:
-    """Their copies, if each that is not None has one that still holds. Otherwise, themselves."""
+    """Returns their copies if each that is not None has one that still holds, and otherwise themselves."""
     copies = []
     for x in tensors:
         copy, version = getattr(x, _MARK, (None, None))

@@ -1,23 +1,31 @@
-"""Lightning's private names, in either of its namespaces."""
+"""Uses Lightning's private names, in either of its namespaces."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
-def set_steps_done(trainer: Any, steps: int) -> None:
-    """`global_step` and the loggers' step have no setters."""
+def set_steps_done(trainer: Trainer, steps: int) -> None:
+    """Sets `global_step` and the loggers' step, which have no setters."""
     loop = trainer.fit_loop.epoch_loop
     loop.automatic_optimization.optim_progress.optimizer.step.total.completed = steps
     loop._batches_that_stepped = steps
 
 
-def loggers_step(trainer: Any) -> int:
+def loggers_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def publish_metrics(trainer: Any, metrics: Mapping[str, Tensor], progress_bar: Mapping[str, float]) -> bool:
+def publish_metrics(
+    trainer: Trainer, metrics: Mapping[str, Tensor], progress_bar: Mapping[str, float]
+) -> bool:
     """Shows them to callbacks and to the bar. Returns whether the loggers are due."""
     connector = trainer._logger_connector
     connector._callback_metrics.update(metrics)
@@ -27,18 +35,18 @@ def publish_metrics(trainer: Any, metrics: Mapping[str, Tensor], progress_bar: M
     return connector.should_update_logs
 
 
-def ddp_options(strategy: Any) -> dict[str, Any] | None:
-    """What a DDPStrategy will hand to DistributedDataParallel."""
+def ddp_options(strategy: object) -> dict[str, object] | None:
+    """Returns what a DDPStrategy will hand to DistributedDataParallel."""
     return getattr(strategy, "_ddp_kwargs", None)
 
 
-def plain_optimizer(optimizer: Any) -> Any:
-    """What a LightningOptimizer wraps."""
+def plain_optimizer(optimizer: Optimizer) -> Optimizer:
+    """Returns what a LightningOptimizer wraps."""
     return getattr(optimizer, "_optimizer", optimizer)
 
 
 class WrapsModel:
-    """Goes before FSDPStrategy in a class's bases, and gives the hook that wraps the model a public name."""
+    """Before FSDPStrategy in a class's bases, it gives the hook that wraps the model a public name."""
 
     def wrap(self, model: nn.Module) -> nn.Module:
         return super()._setup_model(model)  # type: ignore[misc]

@@ -1,23 +1,24 @@
-"""Private names of torch and peft that the monitors and the recipes' steps use."""
+"""Uses the private names of torch and peft that the monitors and the recipes' steps need."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def norms(tensors: list[Tensor], dtype: torch.dtype) -> Any:
-    """Each tensor's 2-norm, in one launch."""
+def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """Returns each tensor's 2-norm, in one launch."""
     return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
-    """`values()` refuses a tensor that is not coalesced, as an embedding's gradient is."""
+    """Returns its values even if it is not coalesced, as an embedding's gradient is not."""
     return tensor._values()
 
 
 def viewed(tensor: Tensor) -> Tensor:
-    """The tensor that this one is a view of, or itself."""
+    """Returns the tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
 
 

@@ -1,4 +1,4 @@
-"""Copies between the host and a GPU that do not stall either."""
+"""Copies tensors between the host and a GPU without stalling either."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def send(x: Any, device: torch.device) -> Any:
 
 
 class Readout:
-    """A tensor on its way to the host. Reading it waits for the work queued before it, not for later work."""
+    """This is a tensor on its way to the host. Reading it waits only for the work queued before it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._arrived = None

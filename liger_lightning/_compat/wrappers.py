@@ -1,4 +1,4 @@
-"""See through what FSDP, activation checkpointing and torch.compile put round modules and tensors."""
+"""Sees through what FSDP, activation checkpointing and torch.compile put round modules and tensors."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _IN_NAMES = {*_WRAPPED_CHILDREN, _COMPILED_CHILD}
 
 
 def unwrapped(module: Any) -> nn.Module:
-    """The module inside FSDP's and activation checkpointing's wrappers."""
+    """Returns the module inside FSDP's and activation checkpointing's wrappers."""
     for name in _WRAPPED_CHILDREN:
         if name in children_of(module):
             return unwrapped(children_of(module)[name])
@@ -20,15 +20,15 @@ def unwrapped(module: Any) -> nn.Module:
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    """The module inside torch.compile's wrapper."""
+    """Returns the module inside torch.compile's wrapper."""
     return getattr(module, _COMPILED_CHILD, module)
 
 
 def plain_name(name: str) -> str:
-    """A module's or a parameter's name as it is without the wrappers."""
+    """Returns a module's or a parameter's name as it is without the wrappers."""
     return ".".join(part for part in name.split(".") if part not in _IN_NAMES)
 
 
 def local_part(tensor: Any) -> Tensor:
-    """What this rank holds of a tensor that may be sharded."""
+    """Returns what this rank holds of a tensor that may be sharded."""
     return getattr(tensor, "_local_tensor", tensor)

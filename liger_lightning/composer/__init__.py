@@ -1,4 +1,4 @@
-"""The `Liger` algorithm and the monitors, for Composer."""
+"""Provides the `Liger` algorithm and the monitors for Composer."""
 
 from importlib.util import find_spec
 

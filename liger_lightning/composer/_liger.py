@@ -1,4 +1,4 @@
-"""The `Liger` algorithm."""
+"""Defines the `Liger` algorithm for Composer."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
-from composer.models import HuggingFaceModel
+from composer.models import ComposerModel, HuggingFaceModel
 from composer.utils import dist
 
 from .. import distributed
@@ -37,10 +37,10 @@ class Liger(LigerBase, Algorithm):
 
     @property
     def find_unused_parameters(self) -> bool:
-        """Composer reads it after INIT, for DDP."""
+        """It says whether DDP must look for unused weights. Composer reads it after INIT."""
         return self._finds_unused
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, int]:
         """The rewrite leaves no mark on the weights, so there is nothing to restore."""
         return {"format_version": _STATE_FORMAT}
 
@@ -66,7 +66,7 @@ class Liger(LigerBase, Algorithm):
         if event != Event.INIT and is_rank_zero:
             self._applied.announce()
 
-    def _rewrite(self, model: Any, state: State) -> TrainerRewrite:
+    def _rewrite(self, model: ComposerModel, state: State) -> TrainerRewrite:
         options = self._options
         fuses_loss = options.loss and not options.keep_logits
         in_training, in_evaluation = (

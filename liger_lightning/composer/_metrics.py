@@ -1,11 +1,14 @@
-"""Keep a HuggingFaceModel's metrics right without full logits."""
+"""Keeps a HuggingFaceModel's metrics right without full logits."""
+
+from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+from composer.models import HuggingFaceModel
 from torch import nn
 
 from ..rewrite.modules.head.call import HeadCall
@@ -13,11 +16,14 @@ from ..rewrite.modules.head.lazy_logits import defer, scored_rows_suffice
 from ..rewrite.probing import stand_in
 from ..rewrite.probing.probe import sample, sandbox
 
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
 _CLASSES = 11
 
 
-def _reads_only_scores(metric: Any) -> bool:
-    """Whether the metric comes to its usual value from what the fused loss leaves behind."""
+def _reads_only_scores(metric: Metric) -> bool:
+    """Returns whether the metric comes to its usual value from what the fused loss leaves behind."""
     with sandbox():
         head, hidden = stand_in.linear(stand_in.WIDTH, _CLASSES), sample(3, 8, stand_in.WIDTH)
         logits = head(hidden).detach()
@@ -42,7 +48,8 @@ def _reads_only_scores(metric: Any) -> bool:
     return call.built_for is None
 
 
-def needing_logits(model: Any, is_train: bool) -> list[str]:
+def needing_logits(model: HuggingFaceModel, is_train: bool) -> list[str]:
+    """Returns the names of the metrics that need full logits."""
     # llm-foundry always lists its in-context metrics. Their batches have a "mode", and get real logits.
     return [
         name
@@ -52,11 +59,12 @@ def needing_logits(model: Any, is_train: bool) -> list[str]:
     ]
 
 
-def is_labelled(batch: Any) -> bool:
+def is_labelled(batch: object) -> bool:
     return isinstance(batch, Mapping) and "labels" in batch and "mode" not in batch
 
 
-def install(model: Any, fused_evaluation: bool) -> None:
+def install(model: HuggingFaceModel, fused_evaluation: bool) -> None:
+    """Makes the model update its metrics from the fused loss where it can."""
     # Partials of top-level functions, so that the model still pickles and copies.
     model.__dict__["eval_forward"] = partial(_eval_forward, model, fused_evaluation)
     score_metrics = [
@@ -65,14 +73,16 @@ def install(model: Any, fused_evaluation: bool) -> None:
     model.__dict__["update_metric"] = partial(_update_metric, model, tuple(score_metrics))
 
 
-def _eval_forward(model: Any, fused: bool, batch: Any, outputs: Any = None) -> Any:
+def _eval_forward(model: HuggingFaceModel, fused: bool, batch: object, outputs: object = None) -> object:
     # With `use_logits`, Composer would drop the labels first, and the model would build full logits.
     if fused and outputs is None and is_labelled(batch):
         outputs = model.forward(batch)
     return type(model).eval_forward(model, batch, outputs)
 
 
-def _update_metric(model: Any, score_metrics: tuple[type, ...], batch: Any, outputs: Any, metric: Any) -> Any:
+def _update_metric(
+    model: HuggingFaceModel, score_metrics: tuple[type, ...], batch: object, outputs: object, metric: Metric
+) -> object:
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
     with scored_rows_suffice(
         logits if type(metric) in score_metrics and model.labels is not None else None, model.labels

@@ -1,9 +1,9 @@
-"""The monitors as Composer callbacks."""
+"""Adapts the monitors to be Composer callbacks."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from composer import Callback, Event, Logger, State, TimeUnit
 from composer.loggers import ProgressBarLogger
@@ -16,6 +16,8 @@ from ..monitor.observer import Observer
 
 
 class _Hooks(Monitor, Callback):
+    """It tells the observer of Composer's events."""
+
     _between_batches = False
 
     def fit_start(self, state: State, logger: Logger) -> None:
@@ -73,7 +75,7 @@ class _Hooks(Monitor, Callback):
                 losses = ensure_tuple(terms)
                 terms = {f"loss{i}" if len(losses) > 1 else "total": loss for i, loss in enumerate(losses)}
             terms = {name: term.detach().mean() for name, term in terms.items()}
-            total: Any = terms["total"] if "total" in terms else sum(terms.values())
+            total = terms["total"] if "total" in terms else functools.reduce(operator.add, terms.values())
             self._observer.backward_starts(total)
             self._observer.add_loss_terms(terms)
 
@@ -128,7 +130,7 @@ class _Hooks(Monitor, Callback):
             print(text, file=sys.stderr)
         self._stop(finished=False)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, float]:
         # A saver that comes before us in the list has run by the time that we hear of BATCH_CHECKPOINT.
         if self._observer and self._between_batches:
             self._observer.stopwatch.open_gap(left_out=True)
@@ -140,7 +142,9 @@ class _Hooks(Monitor, Callback):
         self._stop(finished=False)
 
 
-def _clip(observer: Observer, apply: Callable[..., Any], event: Event, state: State, logger: Logger) -> Any:
+def _clip(
+    observer: Observer, apply: Callable[..., int | None], event: Event, state: State, logger: Logger
+) -> int | None:
     if event == Event.AFTER_TRAIN_BATCH:
         for optimizer in state.optimizers:
             observer.clipping_starts(optimizer)
@@ -148,6 +152,7 @@ def _clip(observer: Observer, apply: Callable[..., Any], event: Event, state: St
 
 
 def _planned(state: State) -> float | None:
+    """Returns how many optimizer steps the fit will take, if that is known."""
     if state.max_duration.unit == TimeUnit.EPOCH:
         if state.dataloader_len is None:
             return None

@@ -1,10 +1,11 @@
-"""Fuse the loss of a HuggingFaceModel that works it out from logits, as llm-foundry's MPT does."""
+"""Fuses the loss of a HuggingFaceModel that works it out from logits, as llm-foundry's MPT does."""
 
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from composer.models import HuggingFaceModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .._compat.tensors import version_of
@@ -16,10 +17,10 @@ from ..rewrite.runtime.model import FusedModel
 from ._metrics import is_labelled
 
 
-def install(model: Any, device: torch.device) -> None:
-    """If its `loss` is the usual next-token one, have the inner model compute that, where FSDP can follow."""
+def install(model: HuggingFaceModel, device: torch.device) -> None:
+    """If `loss` is the usual next-token one, makes the inner model compute it, where FSDP can follow."""
 
-    def their_loss(logits: torch.Tensor, labels: torch.Tensor, **_: Any) -> torch.Tensor:
+    def their_loss(logits: torch.Tensor, labels: torch.Tensor, **_: object) -> torch.Tensor:
         # On the device, where flash-attn's cross-entropy runs.
         outputs = CausalLMOutputWithPast(logits=logits.to(device))
         return type(model).loss(model, outputs, {"labels": labels.to(device)}).cpu()
@@ -30,18 +31,18 @@ def install(model: Any, device: torch.device) -> None:
         model.__dict__.update(forward=partial(_forward, model), loss=partial(_loss, model))
 
 
-def _logits_now(outputs: Any) -> tuple[int, int] | None:
-    """Equal for as long as the logits are neither replaced nor changed in place."""
+def _logits_now(outputs: object) -> tuple[int, int] | None:
+    """Returns a value that stays the same while the logits are neither replaced nor changed in place."""
     logits = getattr(outputs, "logits", None)
     return None if logits is None else (id(logits), 0 if logits.is_inference() else version_of(logits))
 
 
-def _forward(model: Any, batch: Any) -> Any:
+def _forward(model: HuggingFaceModel, batch: Mapping[str, torch.Tensor]) -> object:
     fused = getattr(patch_of(unwrapped(model.model)), "rewrite", None)
     model._liger_scored = False
     if not (isinstance(fused, FusedModel) and is_labelled(batch)):
         return type(model).forward(model, batch)
-    made: list[Any] = []
+    made: list[tuple[torch.Tensor, tuple[int, int] | None]] = []
     fused.targets_to_score = F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
     try:
         with model.model.register_forward_hook(
@@ -55,5 +56,5 @@ def _forward(model: Any, batch: Any) -> Any:
     return outputs
 
 
-def _loss(model: Any, outputs: Any, batch: Any) -> Any:
+def _loss(model: HuggingFaceModel, outputs: Mapping[str, torch.Tensor], batch: object) -> torch.Tensor:
     return outputs["loss"] if vars(model).get("_liger_scored") else type(model).loss(model, outputs, batch)

@@ -1,8 +1,7 @@
-"""The functions by which Composer learns how to shard, checkpoint and initialise a model."""
+"""Supplies the functions by which Composer learns how to shard, checkpoint and initialise a model."""
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 from composer.core import State
 from composer.utils import dist
@@ -23,7 +22,7 @@ def _is_unit(units: set[nn.Module], lists: Iterable[nn.ModuleList], module: nn.M
 
 
 def prepare(state: State) -> None:
-    """Supply what the model does not bring. Without these, it is one unit, and nothing is checkpointed."""
+    """Supplies what the model does not bring. Without these, it is one unit, and nothing is checkpointed."""
     if state.fsdp_config is None:
         return
     if state.auto_microbatching and dist.get_world_size() > 1:
@@ -31,7 +30,6 @@ def prepare(state: State) -> None:
             "device_train_microbatch_size='auto' can hang under FSDP, when one rank runs out of memory while "
             "the others wait for its weights. Set it to a number."
         )
-    child: Any
     for child in state.model.children():
         lists = distributed.layer_lists(child)
         if not lists:

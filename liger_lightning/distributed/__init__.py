@@ -1,4 +1,4 @@
-"""What training on several ranks needs under any trainer. These names are private to the package."""
+"""This private package holds what training on several ranks needs under any trainer."""
 
 from .fsdp import STRATEGIES, checkpoint_layers, fix_gloo_reduce_avg, shard, shard_flat
 from .mesh import device_mesh

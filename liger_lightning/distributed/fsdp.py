@@ -1,11 +1,12 @@
 """Applies FSDP and activation checkpointing to a model's layers."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.distributed import checkpointed
 from .meta_init import MetaInit, is_placeholder, own_tensors
@@ -14,8 +15,10 @@ from .plan import layer_lists, units
 STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD")
 
 
-def shard(root: nn.Module, mesh: Any, device: torch.device, *, reshard: bool = True, **options: Any) -> None:
-    """Apply FSDP2, with `fully_shard`'s options. Every rank gets rank 0's weights, buffers and ties.
+def shard(
+    root: nn.Module, mesh: DeviceMesh, device: torch.device, *, reshard: bool = True, **options: Any
+) -> None:
+    """Applies FSDP2, with `fully_shard`'s options. Every rank gets rank 0's weights, buffers and ties.
 
     Other ranks may hold the model on the meta device, and so may rank 0, for random weights. The device holds
     one whole unit at a time.
@@ -30,9 +33,9 @@ def shard(root: nn.Module, mesh: Any, device: torch.device, *, reshard: bool = T
 
 
 def shard_flat(
-    root: nn.Module, mesh: Any, device: torch.device, *, reshard: bool, **options: Any
+    root: nn.Module, mesh: DeviceMesh, device: torch.device, *, reshard: bool, **options: Any
 ) -> nn.Module:
-    """The same with FSDP1, and its options. Returns the wrapped root."""
+    """Does what `shard` does with FSDP1 and its options, and returns the wrapped root."""
     from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
     kind = "FULL_SHARD" if reshard else "SHARD_GRAD_OP"
@@ -48,13 +51,26 @@ def shard_flat(
     return wrapped
 
 
-def _filled_from_rank_zero(root: nn.Module, layers: list[nn.Module], device: torch.device) -> Iterator[Any]:
+class _TensorInfo(NamedTuple):
+    """This is what rank 0 tells the other ranks of one tensor."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    trains: bool | None  # It is None for a tensor that is no parameter.
+    is_filled_later: bool
+    places: list[tuple[str, str]]  # Each is a module's path and an attribute. Tied weights have several.
+
+
+def _filled_from_rank_zero(
+    root: nn.Module, layers: list[nn.Module], device: torch.device
+) -> Iterator[nn.Module]:
+    """Yields each layer and then the root, once it holds rank 0's values on the device."""
     init, is_source = MetaInit(root), dist.get_rank() == 0
     paths = {module: path for path, module in root.named_modules()}
     waiting = dict.fromkeys(paths)
     for unit in (*layers, root):
         modules = [module for module in unit.modules() if module in waiting]
-        found: dict[int, tuple[Any, ...]] = {}
+        found: dict[int, _TensorInfo] = {}
         for module in modules:
             del waiting[module]
             if is_source:
@@ -64,8 +80,8 @@ def _filled_from_rank_zero(root: nn.Module, layers: list[nn.Module], device: tor
             plain = {name: x for name, x in vars(module).items() if isinstance(x, Tensor) and not x.is_meta}
             for name, x in (own_tensors(module) | plain).items():
                 trains = x.requires_grad if isinstance(x, nn.Parameter) else None
-                described = x.shape, x.dtype, trains, is_placeholder(x), list[tuple[str, str]]()
-                found.setdefault(id(x), described)[-1].append((paths[module], name))
+                described = _TensorInfo(x.shape, x.dtype, trains, is_placeholder(x), [])
+                found.setdefault(id(x), described).places.append((paths[module], name))
         manifest = [list(found.values())]
         dist.broadcast_object_list(manifest)
         for shape, dtype, trains, is_filled_later, places in manifest[0]:
@@ -79,8 +95,8 @@ def _filled_from_rank_zero(root: nn.Module, layers: list[nn.Module], device: tor
         yield unit
 
 
-def fix_gloo_reduce_avg(root: nn.Module, mesh: Any) -> None:
-    """In torch 2.7, gloo's averaging reduce-scatter returns the sum, and FSDP2's gradients with it."""
+def fix_gloo_reduce_avg(root: nn.Module, mesh: DeviceMesh) -> None:
+    """Averages FSDP2's gradients on torch 2.7, where gloo's averaging reduce-scatter returns the sum."""
     group = mesh.get_group(mesh.ndim - 1)
     if dist.get_backend(group) != "gloo" or torch.__version__ >= "2.8":
         return
@@ -95,7 +111,7 @@ def fix_gloo_reduce_avg(root: nn.Module, mesh: Any) -> None:
 
 
 def checkpoint_layers(root: nn.Module) -> None:
-    """Recompute each layer in the backward pass. Names in the state dict stay as they are."""
+    """Makes each layer run again in the backward pass. Names in the state dict stay as they are."""
     for members in layer_lists(root):
         for number, layer in enumerate(members):
             members[number] = checkpointed(layer)

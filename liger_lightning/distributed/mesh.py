@@ -1,15 +1,12 @@
 """Arranges the ranks in a device mesh."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 
-def device_mesh(device: torch.device, shards: int) -> Any:
-    """Groups of `shards` neighbouring ranks each hold one copy of the model."""
-    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-
+def device_mesh(device: torch.device, shards: int) -> DeviceMesh:
+    """Returns a mesh in which each group of `shards` neighbouring ranks holds one copy of the model."""
     ranks = dist.get_world_size()
     if shards == ranks:
         assert dist.group.WORLD is not None

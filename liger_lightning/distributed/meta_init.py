@@ -11,13 +11,14 @@ from .._compat.distributed import forget_initialisation, has_initialiser, initia
 from .._compat.wrappers import local_part
 
 
-def own_tensors(module: nn.Module) -> dict[str, Any]:
-    own: Any = {"recurse": False, "remove_duplicate": False}
-    return dict([*module.named_parameters(**own), *module.named_buffers(**own)])
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Returns the module's parameters and buffers, without its children's."""
+    parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(recurse=False, remove_duplicate=False)])
 
 
 def placeholder(like: Tensor) -> Tensor:
-    """Stands for a weight that each rank fills after sharding. It takes no memory, and reads as NaN."""
+    """Returns NaNs that take no memory, in place of a weight that each rank fills after sharding."""
     return torch.full((), math.nan, dtype=like.dtype, device="cpu").expand(like.shape)
 
 
@@ -31,7 +32,9 @@ class MetaInit:
     def __init__(self, root: nn.Module) -> None:
         # `modules` visits parents first, so the innermost model has the last word.
         models = [module for module in root.modules() if has_initialiser(module)]
-        self.owners: dict[nn.Module, Any] = {part: model for model in models for part in model.modules()}
+        self.owners: dict[nn.Module, nn.Module] = {
+            part: model for model in models for part in model.modules()
+        }
         places = defaultdict(list)
         for module in root.modules():
             for name, tensor in own_tensors(module).items():
@@ -39,7 +42,7 @@ class MetaInit:
         self.ties = {place: tied for tied in places.values() for place in tied}
 
     def materialize(self, module: nn.Module, device: torch.device) -> None:
-        """Allocate and fill the module's own tensors, and keep their ties."""
+        """Allocates and fills the module's own tensors, and keeps their ties."""
         on_meta = {name: x for name, x in own_tensors(module).items() if x.is_meta}
         if not on_meta:
             return
@@ -55,7 +58,7 @@ class MetaInit:
 
     @torch.no_grad()
     def __call__(self, module: Any) -> None:
-        """Fill the module's own tensors, which are allocated. None is left with whatever memory held."""
+        """Fills the module's own tensors, which are allocated. None is left with whatever memory held."""
         for tensor in own_tensors(module).values():
             tensor.fill_(math.nan if tensor.is_floating_point() else 0)
             forget_initialisation(tensor)

@@ -6,7 +6,7 @@ from torch import nn
 
 
 def layer_lists(root: nn.Module, in_model: bool = False) -> list[nn.ModuleList]:
-    """The outermost lists of composite modules in each Hugging Face model."""
+    """Returns the outermost lists of composite modules in each Hugging Face model."""
     in_model = in_model or hasattr(type(root), "get_input_embeddings")
     if in_model and isinstance(root, nn.ModuleList) and all(list(member.children()) for member in root):
         return [root]
@@ -14,7 +14,7 @@ def layer_lists(root: nn.Module, in_model: bool = False) -> list[nn.ModuleList]:
 
 
 def units(root: nn.Module) -> list[nn.Module]:
-    """Each layer that shares no weight with the rest.
+    """Returns each layer that shares no weight with the rest.
 
     All else forms the root's unit. So tied weights stay together, and the head is gathered once a step.
     """

@@ -8,7 +8,7 @@ from .._compat.transformers import checkpoint_function
 
 
 def tower_weights(root: nn.Module) -> set[nn.Parameter]:
-    """Those that text never reaches: all of a wrapper's but its language model's and its head's."""
+    """Returns the weights that text never reaches: all but those of the language model and the head."""
     wrapper: Any = root
     if not hasattr(type(root), "get_input_embeddings"):
         return {weight for child in root.children() for weight in tower_weights(child)}
@@ -24,7 +24,7 @@ def tower_weights(root: nn.Module) -> set[nn.Parameter]:
 
 
 def should_find_unused(root: nn.Module) -> bool:
-    """Whether DDP must look for weights that a step leaves out: a tower's, or those of an idle expert."""
+    """Returns whether DDP must look for weights that a step leaves out: a tower's, or an idle expert's."""
     optional = tower_weights(root)
     for name, module in root.named_modules():
         if isinstance(module, nn.ModuleList | nn.ModuleDict) and name.endswith("experts"):

@@ -1,4 +1,4 @@
-"""The `Liger` callback and the monitors for transformers' Trainer, and so for trainers built on it."""
+"""Provides the `Liger` callback and the monitors for transformers' Trainer, and trainers built on it."""
 
 from ._liger import Liger
 from ._liger import _lay_out_for_trl as _lay_out_for_trl  # Stored pickles name this hook here.

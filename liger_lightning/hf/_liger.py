@@ -1,10 +1,11 @@
-"""The `Liger` callback."""
+"""Defines the `Liger` callback for transformers' Trainer."""
 
 import sys
 from typing import Any
 
 import torch.nn.functional as F
-from transformers import TrainerCallback
+from torch import nn
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .._compat.modules import hooks_of
 from ..rewrite.core.calls import Arguments
@@ -14,7 +15,7 @@ from ..rewrite.runtime.model import FusedModel
 from ..rewrite.trainers import LigerBase, TrainerRewrite
 
 
-def _lay_out_for_trl(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _lay_out_for_trl(model: Any, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
     """TRL's trainers call the layers themselves, past the model's forward, and chunk their own loss."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     fused = rewrite_of(base)
@@ -36,18 +37,34 @@ class Liger(LigerBase, TrainerCallback):
     Takes the keywords of `liger_lightning.Options`. `report` says what was fused, once the Trainer exists.
     """
 
-    def _start(self, args: Any, state: Any, model: Any) -> TrainerRewrite:
+    def _start(self, args: TrainingArguments, state: TrainerState, model: nn.Module) -> TrainerRewrite:
         if "trl" in sys.modules and not any(_lay_out_for_trl in hooks.values() for hooks in hooks_of(model)):
             model.register_forward_pre_hook(_lay_out_for_trl, with_kwargs=True)
         return self._rewrite_for(model, args.device, state.is_world_process_zero)
 
-    def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+    def on_init_end(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: nn.Module,
+        **_: object,
+    ) -> None:
         # Later, accelerate wraps the forward for mixed precision, and `evaluate` has no hook before it runs.
         self._start(args, state, model)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+    def on_train_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: nn.Module,
+        **_: object,
+    ) -> None:
         self._start(args, state, model)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         assert self._applied is not None
         self._applied.after_step(state.is_world_process_zero)

@@ -1,20 +1,26 @@
-"""The monitors as callbacks of transformers' Trainer."""
+"""Adapts the monitors to be callbacks of transformers' Trainer."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor
-from transformers import TrainerCallback
+from torch import Tensor, nn
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .._compat.hf_trainer import calling_trainer
 from ..monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
 from ..monitor.instrument import FitInfo
 from ..monitor.observer import Observer
 
+_T = TypeVar("_T")
+
 
 class _Hooks(Monitor, TrainerCallback):
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    """It tells the observer of the Trainer's events, and wraps the methods that have none."""
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         trainer = calling_trainer()
         if (stored := state.stateful_callbacks.get(self._state_key)) is not None:
             self.load_state_dict(stored)
@@ -58,32 +64,44 @@ class _Hooks(Monitor, TrainerCallback):
             observer.patches.wrap(target, name, partial(wrapper, observer))
         observer.stopwatch.open_gap(left_out=True)
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if self._observer and self._scaler is None:
             self._observer.before_update(self._optimizer)
         elif self._observer:  # The scaler skips a bad update itself, and needs the gradients to see it.
             self._observer.clipping_starts(self._optimizer)
 
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if self._observer:
             self._observer.after_update()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if observer := self._observer:
             self._guarded(observer.step_ends, state.global_step, state.max_steps, self._keep)
             for monitor in self._monitors:  # The Trainer stores these with each checkpoint.
                 state.stateful_callbacks[monitor._state_key] = monitor.state_dict()
             observer.stopwatch.open_gap()
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if self._observer:
             self._observer.stopwatch.open_gap(left_out=True)
 
-    def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if self._observer:
             self._observer.evaluation_advances()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self._stop(finished=True)
 
     @property
@@ -94,8 +112,8 @@ class _Hooks(Monitor, TrainerCallback):
         self._optimizer = None
         super()._stop(finished)
 
-    def _guarded(self, action: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The Trainer has no event for an error."""
+    def _guarded(self, action: Callable[..., _T], *args: object, **kwargs: object) -> _T:
+        """Calls `action`, and explains its error and stops if it fails. The Trainer has no such event."""
         try:
             return action(*args, **kwargs)
         except BaseException as error:
@@ -104,7 +122,13 @@ class _Hooks(Monitor, TrainerCallback):
             self._stop(finished=False)
             raise
 
-    def _fetch(self, observer: Observer, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _fetch(
+        self,
+        observer: Observer,
+        fetch: Callable[..., tuple[list[object], object]],
+        *args: object,
+        **kwargs: object,
+    ) -> tuple[object, ...]:
         observer.stopwatch.fetch_starts()
         batches, *rest = self._guarded(fetch, *args, **kwargs)
         observer.stopwatch.fetch_ends()
@@ -112,22 +136,30 @@ class _Hooks(Monitor, TrainerCallback):
         return batches, *rest
 
     def _train(
-        self, observer: Observer, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        observer: Observer,
+        step: Callable[..., Tensor],
+        model: nn.Module,
+        inputs: object,
+        *args: object,
+        **kwargs: object,
+    ) -> Tensor:
         observer.batch_starts(inputs)
         return self._guarded(step, model, inputs, *args, **kwargs)
 
     def _backward(
-        self, observer: Observer, backward: Callable[..., None], loss: Tensor, **kwargs: Any
+        self, observer: Observer, backward: Callable[..., None], loss: Tensor, **kwargs: object
     ) -> None:
         observer.backward_starts(loss.detach() * self._microbatches)  # The Trainer's add up to the step's.
         backward(loss, **kwargs)
 
-    def _clip(self, observer: Observer, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _clip(self, observer: Observer, clip: Callable[..., _T], *args: object, **kwargs: object) -> _T:
         observer.clipping_starts(self._optimizer)
         return clip(*args, **kwargs)
 
-    def _evaluate(self, observer: Observer, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _evaluate(
+        self, observer: Observer, evaluate: Callable[..., _T], *args: object, **kwargs: object
+    ) -> _T:
         observer.stopwatch.evaluation_starts()
         result = self._guarded(evaluate, *args, **kwargs)
         observer.stopwatch.evaluation_ends()
@@ -137,9 +169,14 @@ class _Hooks(Monitor, TrainerCallback):
         self._metrics = metrics
 
     def _log(
-        self, observer: Observer, log: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any
+        self,
+        observer: Observer,
+        log: Callable[..., None],
+        logs: dict[str, float],
+        *args: object,
+        **kwargs: object,
     ) -> None:
-        """With the training loss, at the Trainer's `logging_steps`."""
+        """Adds the metrics to the training loss's entry, at the Trainer's `logging_steps`."""
         if "loss" in logs:
             logs.update(self._metrics)
         log(logs, *args, **kwargs)

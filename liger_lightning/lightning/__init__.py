@@ -1,4 +1,4 @@
-"""Callbacks and a sharding strategy for PyTorch Lightning, under either of its import names."""
+"""Provides callbacks and a sharding strategy for PyTorch Lightning, under either of its import names."""
 
 from ._liger import Liger
 from ._monitors import MemoryMonitor, ThroughputMonitor, TrainingGuard

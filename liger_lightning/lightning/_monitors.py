@@ -1,9 +1,11 @@
-"""The monitors as Lightning callbacks."""
+"""Adapts the monitors to be Lightning callbacks."""
+
+from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,9 +15,14 @@ from ..monitor.instrument import FitInfo
 from ..monitor.observer import Observer
 from ._namespace import Callback
 
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
 
 class _Hooks(Monitor, Callback):
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    """It tells the observer of Lightning's events."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not (instruments := self._instruments_to_run(trainer.callbacks)):
             return
         replicas = (getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas")
@@ -46,18 +53,20 @@ class _Hooks(Monitor, Callback):
         observer.patches.wrap(trainer.precision_plugin, "clip_gradients", functools.partial(_clip, observer))
         observer.stopwatch.open_gap(left_out=True)
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._observer:
             self._batches = 0
             self._observer.stopwatch.fetch_starts()
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
+    ) -> None:
         if self._observer:
             self._in_batch = True
             self._observer.stopwatch.fetch_ends()
             self._observer.batch_starts(batch)
 
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         if self._observer:
             # Lightning has already scaled it for fp16 and divided it for accumulation.
             loss = loss.detach().float() * trainer.accumulate_grad_batches
@@ -66,7 +75,7 @@ class _Hooks(Monitor, Callback):
             self._observer.backward_starts(loss)
 
     def on_train_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         if not self._observer:
             return
@@ -77,29 +86,29 @@ class _Hooks(Monitor, Callback):
             self._observer.step_ends(trainer.global_step, _planned(trainer), functools.partial(_log, trainer))
         self._observer.stopwatch.open_gap()
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._observer:
             self._in_batch = False
             self._observer.stopwatch.open_gap()
             if self._batches and not trainer.should_stop and trainer.global_step != trainer.max_steps:
                 self._observer.epoch_ends(self._batches, trainer.num_training_batches)
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._observer:
             self._observer.stopwatch.evaluation_starts()
 
-    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_validation_batch_end(self, *args: object, **kwargs: object) -> None:
         if self._observer:
             self._observer.evaluation_advances()
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._observer:
             self._observer.stopwatch.evaluation_ends()
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop(finished=True)
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._observer:
             self._observer.explain(exception)
         self._stop(finished=False)
@@ -120,17 +129,18 @@ class _Hooks(Monitor, Callback):
 def _clip(
     observer: Observer,
     clip: Callable[..., None],
-    optimizer: Any,
+    optimizer: torch.optim.Optimizer,
     clip_val: float = 0.0,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> None:
     if clip_val > 0:
         observer.clipping_starts(plain_optimizer(optimizer))
     clip(optimizer, clip_val, *args, **kwargs)
 
 
-def _planned(trainer: Any) -> float | None:
+def _planned(trainer: Trainer) -> float | None:
+    """Returns how many optimizer steps the fit will take, if that is known."""
     planned = trainer.estimated_stepping_batches
     if not trainer.lightning_module.automatic_optimization and planned != trainer.max_steps:
         # Lightning plans batches there, but counts each optimizer's steps.
@@ -138,8 +148,8 @@ def _planned(trainer: Any) -> float | None:
     return planned if 0 < planned < math.inf else None
 
 
-def _log(trainer: Any, metrics: dict[str, float], progress_bar: dict[str, float]) -> None:
-    """As LearningRateMonitor does: `LightningModule.log` would copy each number to the GPU and back."""
+def _log(trainer: Trainer, metrics: dict[str, float], progress_bar: dict[str, float]) -> None:
+    """Logs as LearningRateMonitor does. `LightningModule.log` would copy each number to the GPU and back."""
     values = torch.tensor(list(metrics.values()), dtype=torch.float64, device="cpu").unbind()
     if publish_metrics(trainer, dict(zip(metrics, values, strict=True)), progress_bar):
         for logger in trainer.loggers:
@@ -157,7 +167,7 @@ class MemoryMonitor(MemoryBase, _Hooks):
 class TrainingGuard(GuardBase, _Hooks):
     """Keeps non-finite steps from the weights, and warns when learning cannot be happening."""
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and any(
             base.__name__ == "DeepSpeedStrategy" for base in type(trainer.strategy).__mro__
         ):

@@ -1,4 +1,4 @@
-"""One Callback class for both of Lightning's namespaces.
+"""Defines one Callback class for both of Lightning's namespaces.
 
 `lightning.pytorch` and `pytorch_lightning` are separate copies of the same code, and LightningCLI rejects a
 callback of the other one. A class that inherits from both is at home in either.
@@ -6,7 +6,6 @@ callback of the other one. A class that inherits from both is at home in either.
 
 import importlib
 import importlib.util
-from typing import Any
 
 from .._compat.extras import install_command
 
@@ -22,8 +21,8 @@ def _installed_callbacks() -> list[type]:
     return [importlib.import_module(name).Callback for name in installed]
 
 
-_BASES: Any = _installed_callbacks()
+_BASES = _installed_callbacks()
 
 
 class Callback(*_BASES):  # type: ignore[misc]
-    """A callback of every installed namespace."""
+    """This is a callback of every installed namespace."""

@@ -1,8 +1,11 @@
-"""Lightning's two FSDP strategies, set up from the model's structure."""
+"""Sets up Lightning's two FSDP strategies from the model's structure."""
+
+from __future__ import annotations
 
 import importlib
 from functools import partial
-from typing import Any, Literal
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
@@ -11,6 +14,11 @@ from .. import distributed
 from .._compat.lightning import WrapsModel
 from .._compat.modules import is_fsdp_unit
 from ._namespace import _NAMESPACES
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.strategies import ParallelStrategy
+    from torch.distributed.device_mesh import DeviceMesh
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _HALF_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -23,9 +31,9 @@ def fsdp_strategy(
     sharding_strategy: Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD"] = "FULL_SHARD",
     activation_checkpointing: bool = False,
     state_dict_type: Literal["full", "sharded"] = "full",
-    **options: Any,
-) -> Any:
-    """A strategy that shards the LightningModule `module`, with each decoder layer as a unit.
+    **options: object,
+) -> ParallelStrategy:
+    """Returns a strategy that shards the LightningModule `module`, with each decoder layer as a unit.
 
     Version 2 is a `ModelParallelStrategy` and version 1 an `FSDPStrategy`; `options` go to that class. All
     ranks start from rank 0's weights, so the others may build the model on the meta device.
@@ -57,8 +65,8 @@ def fsdp_strategy(
     return made
 
 
-def _strategies_for(module: nn.Module) -> Any:
-    """Unlike a callback, a strategy cannot belong to both namespaces."""
+def _strategies_for(module: nn.Module) -> ModuleType:
+    """Returns the strategies of the module's own namespace. Unlike a callback, none can belong to both."""
     for base in type(module).__mro__:
         for namespace in _NAMESPACES:
             if base.__name__ == "LightningModule" and base.__module__.startswith(namespace):
@@ -66,7 +74,7 @@ def _strategies_for(module: nn.Module) -> Any:
     raise TypeError(f"fsdp_strategy takes the LightningModule, not a {type(module).__name__}.")
 
 
-def _mesh(strategy: Any) -> Any:
+def _mesh(strategy: ParallelStrategy) -> DeviceMesh:
     hybrid = strategy._kind == "HYBRID_SHARD"
     return distributed.device_mesh(
         strategy.root_device, strategy.num_processes if hybrid else strategy.world_size
@@ -87,7 +95,9 @@ def _require_layers(module: nn.Module) -> None:
 
 
 class _Version1(WrapsModel):
-    _wrapped: Any = None
+    """This mixin makes `FSDPStrategy` wrap our units."""
+
+    _wrapped: nn.Module | None = None
 
     def wrap(self: Any, model: nn.Module) -> nn.Module:
         from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
@@ -120,11 +130,13 @@ class _Version1(WrapsModel):
 
 
 class _Version2:
+    """This mixin makes `ModelParallelStrategy` shard our units with FSDP2."""
+
     def setup_environment(self: Any) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()  # type: ignore[misc]
 
-    def setup(self: Any, trainer: Any) -> None:
+    def setup(self: Any, trainer: Trainer) -> None:
         from torch.distributed.fsdp import FSDPModule
 
         module = self.lightning_module

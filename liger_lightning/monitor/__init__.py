@@ -1,1 +1,1 @@
-"""Private: what the monitors measure and the guard checks. Knows no trainer; see `observer` first."""
+"""This private package holds the monitors' logic, and knows no trainer. Read `observer` first."""

@@ -1,4 +1,4 @@
-"""Checks of the monitors' constructor arguments. YAML makes `true` an easy mistake for a number."""
+"""Checks the monitors' constructor arguments. YAML makes `true` an easy mistake for a number."""
 
 import math
 

@@ -1,9 +1,8 @@
-"""The three callbacks' arguments and state, the same under both trainers. Adapters add the hooks."""
+"""Holds the three callbacks' arguments and state for every trainer. Each adapter adds the hooks."""
 
 from collections.abc import Iterable
-from typing import Any
 
-from .guard import Guard
+from .guard import Finding, Guard
 from .instrument import Instrument
 from .memory import Memory
 from .observer import Observer
@@ -16,13 +15,13 @@ class Monitor:
     _instrument: Instrument
     _observer: Observer | None = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, float]:
         return self._instrument.state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, float]) -> None:
         self._instrument.load_state_dict(state_dict)
 
-    def _instruments_to_run(self, callbacks: Iterable[Any]) -> list[Instrument]:
+    def _instruments_to_run(self, callbacks: Iterable[object]) -> list[Instrument]:
         self._stop(finished=False)
         monitors = [callback for callback in callbacks if isinstance(callback, Monitor)]
         return [monitor._instrument for monitor in monitors] if monitors[0] is self else []
@@ -81,6 +80,6 @@ class GuardBase(Monitor):
         self._instrument = Guard(max_skipped_steps, stall_timeout, pretrained)
 
     @property
-    def findings(self) -> list[dict[str, Any]]:
-        """Each warning and fault so far, as a dict of `step`, `kind` and `message`."""
+    def findings(self) -> list[Finding]:
+        """Returns each warning and fault so far, as a dict of `step`, `kind` and `message`."""
         return self._instrument.findings

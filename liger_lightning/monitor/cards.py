@@ -1,4 +1,4 @@
-"""Each card's peak for dense 16-bit matrix products, as its maker states it."""
+"""Lists each card's peak for dense 16-bit matrix products, as its maker states it."""
 
 import re
 
@@ -49,6 +49,7 @@ _UNKNOWN = {"MIG", "LAPTOP"}
 
 
 def peak_flops(card_name: str) -> float | None:
+    """Returns the card's peak in FLOP/s, or None if it is unknown."""
     words = set(re.split(r"[^A-Z0-9]+", card_name.upper()))
     if words & _UNKNOWN:
         return None

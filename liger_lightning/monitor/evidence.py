@@ -1,7 +1,6 @@
-"""What the guard keeps of a step, to say afterwards where a NaN or an infinity came from."""
+"""Keeps enough of a step for the guard to say afterwards where a NaN or an infinity came from."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from .tokens import named_tensors
 
 
 class FaultEvidence:
-    """Holds only scalars, on the device; `causes` reads them, and runs only after a fault."""
+    """It holds only scalars, on the device. `causes` reads them, and runs only after a fault."""
 
     def __init__(self) -> None:
         self.losses: list[Tensor] = []
@@ -21,7 +20,7 @@ class FaultEvidence:
         self._terms: list[tuple[str, Tensor]] = []
         self._inputs: list[tuple[str, Tensor]] = []
 
-    def add_terms(self, terms: Any) -> None:
+    def add_terms(self, terms: object) -> None:
         # Only plain tensors: a step may return lazy logits, which a touch would build.
         scalars = [(name, t) for name, t in named_tensors(terms) if type(t) is Tensor and t.numel() == 1]
         self._terms += [(name, term.detach()) for name, term in scalars]

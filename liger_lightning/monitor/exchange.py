@@ -1,8 +1,8 @@
-"""Getting a step's numbers from the device, and from the other ranks, without stalling the GPU."""
+"""Brings a step's numbers from the device, and from the other ranks, without stalling the GPU."""
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .._compat.transfers import Readout, send
 
+_T = TypeVar("_T")
 ValuesByRank = dict[str, list[float]]
-"""For each name, its value on every rank."""
+"""It maps each name to its value on every rank."""
 
 
 def rank() -> int:
@@ -22,7 +23,7 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def gather_objects(value: Any) -> list[Any]:
+def gather_objects(value: _T) -> list[_T]:
     values = [value] * world_size()
     if len(values) > 1:
         dist.all_gather_object(values, value)
@@ -30,7 +31,7 @@ def gather_objects(value: Any) -> list[Any]:
 
 
 class StepValues:
-    """This rank's numbers for one step, as one vector, so that one collective and one copy carry them all."""
+    """It packs this rank's numbers for a step in one vector, so one collective and one copy carry them."""
 
     def __init__(self, values: Mapping[str, float | Tensor], device: torch.device) -> None:
         if device.type == "mps":  # It has no float64.
@@ -57,7 +58,7 @@ class StepValues:
 
 
 class GatheredValues:
-    """Every rank's row."""
+    """It holds every rank's `StepValues`, which are on their way to the host."""
 
     def __init__(self, names: list[str], matrix: Tensor) -> None:
         self._names, self._matrix = names, matrix

@@ -1,4 +1,4 @@
-"""The FLOPs that training a model needs, whatever the implementation recomputes or saves.
+"""Counts the FLOPs that training a model needs, whatever the implementation recomputes or saves.
 
 A matrix costs 2 FLOPs an element and token forward, 2 more to pass the gradient on, and 2 more if it is
 trained. Attention costs 2 FLOPs for each pair of tokens and element of a query and of a value, and twice
@@ -10,13 +10,12 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
 from .._compat.distributed import flattened_weights
 from .._compat.modules import FLAT_PARAMETER
-from .models import first_setting, layer_configs
+from .models import config_of, first_setting, layer_configs
 
 _OTHER_MODALITY = re.compile(r"vision|visual|audio|multi_?modal")
 _STATE = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
@@ -24,6 +23,8 @@ _STATE = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_di
 
 @dataclass(frozen=True)
 class FlopCosts:
+    """These are a training step's FLOPs for each token, and for each pair of tokens that attend."""
+
     per_token: float
     per_pair: float
     per_window_pair: float
@@ -33,11 +34,11 @@ class FlopCosts:
         return self.per_token * tokens + self.per_pair * pairs + self.per_window_pair * window_pairs
 
 
-def flop_costs(model: Any) -> FlopCosts | None:
-    """None where the model is not one stack of transformer layers."""
-    if model is None or getattr(model.config, "is_encoder_decoder", False):
+def flop_costs(model: nn.Module | None) -> FlopCosts | None:
+    """Returns the model's costs, or None where it is not one stack of transformer layers."""
+    if model is None or getattr(config_of(model), "is_encoder_decoder", False):
         return None
-    layers = layer_configs(model.config)
+    layers = layer_configs(config_of(model))
     if not layers:
         return None
     kinds = first_setting(layers[0], "layer_types") or [None] * len(layers)
@@ -61,7 +62,7 @@ def flop_costs(model: Any) -> FlopCosts | None:
     return FlopCosts(per_token, per_pair, per_window_pair, max(windows, default=None))
 
 
-def _matrix_flops(model: nn.Module, config: Any) -> float:
+def _matrix_flops(model: nn.Module, config: object) -> float:
     config = getattr(config, "ffn_config", config)
     experts = first_setting(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
     active = first_setting(config, "num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
@@ -83,8 +84,8 @@ def _matrix_flops(model: nn.Module, config: Any) -> float:
 
 
 def _weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, Sequence[int], bool]]:
-    """Each use of a weight, with its whole shape even where it is tied, quantised or sharded."""
-    flattened: dict[nn.Module, dict[str, Any]] = {}
+    """Yields each use of a weight, with its whole shape even where it is tied, quantised or sharded."""
+    flattened: dict[nn.Module, dict[str, tuple[Sequence[int], bool]]] = {}
     for module, name, whole_shape, trainable in flattened_weights(model):
         flattened.setdefault(module, {})[name] = (whole_shape, trainable)
     for path, module in model.named_modules():

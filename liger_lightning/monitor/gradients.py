@@ -1,8 +1,7 @@
-"""Reading gradients without a host sync, and the ways to keep an optimizer from applying them."""
+"""Reads gradients without a host sync, and keeps an optimizer from applying them."""
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from .models import local_values
 
 
 class GradientNorms:
-    """The norm of this rank's share of each gradient, in one pass."""
+    """It takes the norm of this rank's share of each gradient, in one pass."""
 
     def __init__(self, parameters: Iterable[Tensor], device: torch.device) -> None:
         groups = defaultdict(list)
@@ -27,17 +26,17 @@ class GradientNorms:
                 # A norm overflows fp16 long before its terms.
                 wide = torch.promote_types(dtype, torch.float32)
                 found = training.norms([gradient for _, gradient in group], wide)
-                norms.append(torch.stack(found).to(device, torch.float32))
+                norms.append(torch.stack(list(found)).to(device, torch.float32))
         self.values = torch.cat(norms)
 
 
-def shares_its_norm(optimizer: Any) -> bool:
-    """Our AdamW computes the norm to clip by, and calls `_after_norm` before it updates."""
-    return hasattr(type(optimizer), "_after_norm") and optimizer.max_grad_norm is not None
+def shares_its_norm(optimizer: Optimizer) -> bool:
+    """Returns whether the optimizer clips, and hands that norm to its `_after_norm` hooks, as ours do."""
+    return hasattr(type(optimizer), "_after_norm") and getattr(optimizer, "max_grad_norm", None) is not None
 
 
 def skips_on_device(optimizer: Optimizer) -> bool:
-    """Whether the optimizer obeys a `found_inf` attribute, as it would from a GradScaler."""
+    """Returns whether the optimizer obeys a `found_inf` attribute, as it would from a GradScaler."""
     # Not fused SGD: a skipped first step leaves its momentum uninitialised.
     is_fused_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(
         group["fused"] for group in optimizer.param_groups

@@ -1,9 +1,9 @@
-"""Keeping non-finite steps from the weights, and warning when learning cannot be happening."""
+"""Keeps non-finite steps from the weights, and warns when learning cannot be happening."""
 
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -14,11 +14,11 @@ from .arguments import require_count, require_flag, require_positive
 from .evidence import FaultEvidence
 from .exchange import GatheredValues
 from .instrument import FitInfo, Instrument, StepRecord
-from .models import named_parameters, parameters_of, text_config, trained_model
+from .models import config_of, named_parameters, parameters_of, trained_model
 from .watchdog import Watchdog
 
 Exchange = Callable[[Tensor], GatheredValues]
-"""Sends this rank's row with a checksum in it: a number that is finite only if its loss and gradients are."""
+"""It sends this rank's values with a checksum, which is finite only if its loss and gradients are."""
 _SHORT_EPOCH = 0.9
 
 
@@ -26,7 +26,17 @@ class NonFiniteError(RuntimeError):
     """A loss or a gradient was not finite. The weights are those from before the step."""
 
 
+class Finding(TypedDict):
+    """This is one warning or fault of the guard."""
+
+    step: int
+    kind: str
+    message: str
+
+
 class Guard(Instrument):
+    """This is the logic of `TrainingGuard`."""
+
     def __init__(self, max_skipped_steps: int, stall_timeout: float | None, pretrained: bool | None) -> None:
         require_count("max_skipped_steps", max_skipped_steps, least=0)
         if stall_timeout is not None:
@@ -37,8 +47,8 @@ class Guard(Instrument):
         self._max_skipped_steps, self._stall_timeout = max_skipped_steps, stall_timeout
         self._pretrained = pretrained
         self._watchdog: Watchdog | None = None
-        self._armed: list[tuple[Any, Any]] = []  # Optimizers, each with the hooks that it had.
-        self.findings: list[dict[str, Any]] = []
+        self._armed: list[tuple[Any, object]] = []  # Each optimizer is here with the hooks that it had.
+        self.findings: list[Finding] = []
 
     def start(self, fit: FitInfo) -> None:
         super().start(fit)
@@ -85,7 +95,7 @@ class Guard(Instrument):
         return {"loss": self._loss, "checksum": 0.0}
 
     def measure(self, optimizer: Optimizer) -> None:
-        """Call before clipping, which spreads one NaN to every gradient or hides an infinity."""
+        """Takes the gradients' norms. Call it before clipping, which spreads a NaN or hides an infinity."""
         if id(optimizer) not in self._measured:
             self._measured.add(id(optimizer))
             norms = gradients.GradientNorms(parameters_of([optimizer]), self.fit.device)
@@ -96,7 +106,7 @@ class Guard(Instrument):
         return self._loss if self._gradient_checksum is None else self._loss + self._gradient_checksum
 
     def gate_update(self, optimizer: Any, send: Exchange, keeps_gradients: bool) -> None:
-        """The last moment before an update: make sure that it does nothing if any rank has a fault."""
+        """Makes the update that is about to start do nothing if any rank has a fault."""
         for check in self._checks:
             check.before_update(optimizer)
 
@@ -123,6 +133,7 @@ class Guard(Instrument):
         self._measured.discard(id(optimizer))
 
     def disarm(self) -> None:
+        """Takes from the optimizers what `gate_update` gave them."""
         while self._armed:
             optimizer, hooks = self._armed.pop()
             vars(optimizer).pop("found_inf", None)
@@ -210,10 +221,11 @@ class Guard(Instrument):
 
     def _check_first_loss(self, loss: float) -> None:
         model = trained_model(self.fit.model)
-        vocabulary = None if model is None else getattr(text_config(model), "vocab_size", None)
-        if not vocabulary or not (
-            model.config.name_or_path if self._pretrained is None else self._pretrained
-        ):
+        if model is None:
+            return
+        config = config_of(model)
+        vocabulary = getattr(config.get_text_config(), "vocab_size", None)
+        if not vocabulary or not (config.name_or_path if self._pretrained is None else self._pretrained):
             return
         # Far above chance, it is another kind of loss, such as a sum.
         if 0.95 <= loss / math.log(vocabulary) <= 3:

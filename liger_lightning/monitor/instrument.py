@@ -1,8 +1,7 @@
-"""What the three monitors have in common: the run that they are told of, and the steps that they read."""
+"""Defines what the three monitors have in common: the fit that they follow, and the steps that they read."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,31 +14,31 @@ STATE_VERSION = 1
 
 @dataclass(frozen=True)
 class FitInfo:
-    """A fit, as an adapter describes it."""
+    """This is a trainer's fit, as its adapter describes it."""
 
     model: nn.Module
     device: torch.device
     optimizers: Callable[[], Sequence[Optimizer]]
     steps_done: int
-    scaler: Any
-    """The GradScaler, where fp16 losses are scaled."""
+    scaler: torch.amp.GradScaler | None
+    """It is set where fp16 losses are scaled."""
     ranks_per_batch: int
-    """More than 1 under tensor parallelism, where several ranks see the same batch."""
+    """It is more than 1 under tensor parallelism, where several ranks see the same batch."""
     syncs_every_step: bool
-    """Whether the trainer itself waits for the GPU at the end of a step."""
+    """It says whether the trainer itself waits for the GPU at the end of a step."""
     hides_other_ranks: bool
-    """Whether the launcher shows only the output of rank 0."""
+    """It says whether the launcher shows only the output of rank 0."""
     smaller_batch: str
-    """How this trainer's user makes the microbatch smaller."""
+    """It tells this trainer's user how to make the microbatch smaller."""
     shard: str
-    """How this trainer's user turns FSDP on."""
+    """It tells this trainer's user how to turn FSDP on."""
     logged: Callable[[], Mapping[str, torch.Tensor]] = dict
-    """What the model last logged, where that is how its loss terms get their names."""
+    """It returns what the model last logged, where that is how its loss terms get their names."""
 
 
 @dataclass(frozen=True)
 class StepRecord:
-    """An optimizer step that has ended."""
+    """This is an optimizer step that has ended."""
 
     number: int
     planned: float | None
@@ -49,7 +48,7 @@ class StepRecord:
 
 
 class Instrument:
-    """`totals` is all that a checkpoint keeps."""
+    """This is the base of each monitor's logic. `totals` is all that a checkpoint keeps of it."""
 
     def __init__(self, **totals: float) -> None:
         self.totals = totals
@@ -64,17 +63,17 @@ class Instrument:
         self._restored = False
 
     def read(self, step: StepRecord) -> dict[str, float]:
-        """The metrics to log."""
+        """Returns the metrics to log."""
         raise NotImplementedError
 
     def stop(self) -> None:
-        """Let go of the model, so that a callback does not keep it alive."""
+        """Lets go of the model, so that a callback does not keep it alive."""
         vars(self).pop("fit", None)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, float]:
         return {"format_version": STATE_VERSION, **self.totals}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, float]) -> None:
         # Composer's own MemoryMonitor stores an empty state under the same name.
         if state.get("format_version", STATE_VERSION) > STATE_VERSION:
             raise ValueError(

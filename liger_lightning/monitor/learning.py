@@ -1,4 +1,4 @@
-"""Checks that the trainable parameters are being trained. They run in a few steps only, and never sync."""
+"""Checks that the trainable parameters are being trained, in a few steps only and without a sync."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,6 +19,7 @@ _MOVEMENT_ATTEMPTS = 5
 
 
 def listing(names: Sequence[str]) -> str:
+    """Returns the first three names, and how many more there are."""
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(names[:3]) + more
 

@@ -1,4 +1,4 @@
-"""How much memory a step takes, and what takes it."""
+"""Measures how much memory a step takes, and what takes it."""
 
 import sys
 from collections.abc import Iterable
@@ -29,6 +29,8 @@ _FLAT_NAMES = {
 
 
 class Memory(Instrument):
+    """This is the logic of `MemoryMonitor`."""
+
     def __init__(self, flat_names: bool) -> None:
         require_flag("flat_names", flat_names)
         super().__init__(**{f"peak_{pool}": 0 for pool in (*_ALLOCATOR_POOLS, "resident")})

@@ -1,8 +1,8 @@
-"""Finding the Hugging Face model, and its parameters, inside whatever a trainer holds."""
+"""Finds the Hugging Face model, and its parameters, inside whatever a trainer holds."""
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -13,8 +13,16 @@ from .._compat.wrappers import local_part, plain_name
 _NOT_CAUSAL = re.compile(r"For(MaskedLM|TokenClassification|SequenceClassification|QuestionAnswering)")
 
 
-def trained_model(root: nn.Module) -> Any:
-    """The outermost transformers model with a trainable parameter, which a teacher has not; or None."""
+class Config(Protocol):
+    """This is the part of a transformers config that every family has."""
+
+    name_or_path: str
+
+    def get_text_config(self) -> "Config": ...
+
+
+def trained_model(root: nn.Module) -> nn.Module | None:
+    """Returns the outermost transformers model with a trainable parameter, which a teacher has not."""
     for module in root.modules():
         is_hugging_face = any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
         if is_hugging_face and any(parameter.requires_grad for parameter in module.parameters()):
@@ -22,21 +30,21 @@ def trained_model(root: nn.Module) -> Any:
     return None
 
 
-def text_config(model: Any) -> Any:
-    return model.config.get_text_config()
+def config_of(model: nn.Module) -> Config:
+    return cast(Config, model.config)
 
 
-def layer_configs(config: Any) -> list[Any]:
-    """A config for each layer. Where layers differ, transformers refuses to give one value for them all."""
+def layer_configs(config: Config) -> list[Config]:
+    """Returns a config for each layer. Where layers differ, transformers gives no one value for them all."""
     config = config.get_text_config()
     if getattr(config, "is_heterogeneous", False):
-        return list(config.per_layer_config)
+        return list(first_setting(config, "per_layer_config"))
     count = first_setting(config, "num_hidden_layers", "n_layers", "n_layer")
     return [config] * count if isinstance(count, int) else []
 
 
-def is_causal(model: Any) -> bool:
-    """Whether each token sees only those before it, and predicts the next one's label."""
+def is_causal(model: nn.Module | None) -> bool:
+    """Returns whether each token sees only those before it, and predicts the next one's label."""
     if model is None:
         return True
     return not (
@@ -44,8 +52,8 @@ def is_causal(model: Any) -> bool:
     )
 
 
-def first_setting(config: Any, *names: str) -> Any:
-    """The first of `names` that the config sets: families name one thing in several ways."""
+def first_setting(config: object, *names: str) -> Any:
+    """Returns the first of `names` that the config sets. Families name one thing in several ways."""
     return next((value for name in names if (value := getattr(config, name, None))), None)
 
 
@@ -58,6 +66,6 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 
 
 def local_values(tensor: Tensor) -> Tensor:
-    """The numbers that this rank holds."""
+    """Returns the numbers that this rank holds."""
     tensor = local_part(tensor)
     return sparse_values(tensor) if tensor.is_sparse else tensor

@@ -1,4 +1,4 @@
-"""Following a fit for all the monitors at once, so that together they read the device once a step.
+"""Follows a fit for all the monitors at once, so that together they read the device once a step.
 
 An adapter tells the observer of batches, losses and pauses. The observer wraps `optimizer.step` to learn of
 the last moment before an update. There it sends every number of the step to the host in one copy, and it
@@ -26,10 +26,12 @@ from .tokens import TokenCounter, named_tensors
 
 _Kind = TypeVar("_Kind", bound=Instrument)
 Log = Callable[[dict[str, float], dict[str, float]], None]
-"""Takes the metrics for the loggers, and those for the progress bar."""
+"""It takes the metrics for the loggers, and those for the progress bar."""
 
 
 class Observer:
+    """It passes a trainer's events on to the instruments, for the length of one fit."""
+
     def __init__(
         self,
         instruments: Sequence[Instrument],
@@ -38,9 +40,11 @@ class Observer:
         on_error: Callable[[BaseException], None] | None = None,
         wraps_step: bool = True,
     ) -> None:
-        """`keeps_gradients`: whether they last until the step ends. `on_error` hears of errors in a step.
-
-        Without `wraps_step`, the adapter calls `before_update` and `after_update` itself.
+        """
+        Args:
+            keeps_gradients: Whether the gradients last until the step ends.
+            on_error: Hears of each error inside an optimizer's step.
+            wraps_step: Without it, the adapter calls `before_update` and `after_update` itself.
         """
         self._wraps_step = wraps_step
         self._instruments, self._fit = instruments, fit
@@ -70,7 +74,7 @@ class Observer:
             if instrument:
                 instrument.step_starts()
 
-    def batch_starts(self, batch: Any) -> None:
+    def batch_starts(self, batch: object) -> None:
         if not self._in_step:
             self.step_starts()
         # Counted after the forward is queued, when the GPU is not waiting for the host.
@@ -86,7 +90,7 @@ class Observer:
             self._guard.evidence.losses.append(loss.detach().float().mean())
         self._count_batches()
 
-    def add_loss_terms(self, terms: Any) -> None:
+    def add_loss_terms(self, terms: object) -> None:
         if self._guard:
             self._guard.evidence.add_terms(terms)
 
@@ -95,7 +99,7 @@ class Observer:
             self._guard.measure(optimizer)
 
     def gradients_ready(self) -> StepValues:
-        """Lays out the row. An adapter may call it early, while the GPU is still in backward."""
+        """Packs the step's values. An adapter may call it early, while the GPU is still in backward."""
         if self._values is None:
             self._count_batches()
             values = self._counter.totals(self._fit.device) | {"waited": self.stopwatch.waited}
@@ -150,10 +154,10 @@ class Observer:
                 instrument.stop()
 
     def _step_optimizer(
-        self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        def then_gate(closure: Callable[..., Any]) -> Callable[..., Any]:
-            def gated(*args: Any, **kwargs: Any) -> Any:
+        self, optimizer: Optimizer, step: Callable[..., object], *args: Any, **kwargs: Any
+    ) -> object:
+        def then_gate(closure: Callable[..., object]) -> Callable[..., object]:
+            def gated(*args: object, **kwargs: object) -> object:
                 result = closure(*args, **kwargs)
                 self.before_update(optimizer)
                 return result
@@ -189,7 +193,7 @@ class Observer:
             self._send()
 
     def _send_without_update(self) -> GatheredValues:
-        """A GradScaler skipped the update."""
+        """Sends the values of a step whose update a GradScaler skipped."""
         self.gradients_ready()
         if not self._guard:
             return self._send()
@@ -198,12 +202,12 @@ class Observer:
         return self._send(self._guard.checksum())
 
     def _send(self, checksum: Tensor | None = None) -> GatheredValues:
-        row = self.gradients_ready()
+        values = self.gradients_ready()
         if checksum is not None:
-            row.set("checksum", checksum)
+            values.set("checksum", checksum)
         if self.stopwatch.on_device:
             self.stopwatch.split()
-        self._sent = row.gather()
+        self._sent = values.gather()
         return self._sent
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Saying what filled the card, and which setting would help."""
+"""Says what filled the card, and which setting would help."""
 
 import torch
 
@@ -20,7 +20,7 @@ def is_unexplained(error: BaseException | None) -> bool:
 
 
 def explanation(parts: dict[str, int], fit: FitInfo, evaluating: bool) -> str:
-    """`parts` are bytes by what holds them."""
+    """Returns the text to add to the error. `parts` has the bytes of each thing that holds memory."""
     lines = [f"{HEADING} of rank {exchange.rank()} ({fit.device}):"]
     lines += [
         f"  {name:<26}{size / 1e9:8.3f} GB" for name, size in sorted(parts.items(), key=lambda p: -p[1])

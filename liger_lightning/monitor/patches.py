@@ -1,23 +1,24 @@
-"""Wrapping methods on instances for the length of a fit, where a trainer has no hook."""
+"""Wraps methods on instances for the length of a fit, where a trainer has no hook."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 
 class Patches:
+    """It remembers the methods that it has wrapped, so that `undo` can put them back."""
+
     def __init__(self) -> None:
-        self._made: list[tuple[Any, str, Any, Any]] = []
+        self._made: list[tuple[object, str, object, object]] = []
         self._active = True
 
-    def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, target: object, name: str, wrapper: Callable[..., object]) -> None:
         """`wrapper` gets the original method, then its arguments. Wrapping a method again does nothing."""
         if any(made[0] is target and made[1] == name for made in self._made):
             return
         original = getattr(target, name)
 
         @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
+        def wrapped(*args: object, **kwargs: object) -> object:
             return wrapper(original, *args, **kwargs) if self._active else original(*args, **kwargs)
 
         self._made.append((target, name, vars(target).get(name), wrapped))

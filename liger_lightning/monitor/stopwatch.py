@@ -1,9 +1,17 @@
-"""Training time: wall time, less the gaps between batches in which the trainer evaluated or saved."""
+"""Measures training time: wall time, less the gaps in which the trainer evaluated or saved."""
 
 import time
-from typing import Any
+from typing import cast
 
 import torch
+
+_Mark = float | torch.cuda.Event
+
+
+def _seconds_between(start: _Mark, end: _Mark) -> float:
+    if isinstance(start, torch.cuda.Event):
+        return start.elapsed_time(end) / 1000
+    return cast(float, end) - start
 
 
 class Stopwatch:
@@ -12,9 +20,9 @@ class Stopwatch:
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device
         self._since = self._mark()
-        self._spans: list[tuple[Any, Any]] = []
-        self._split_spans: list[tuple[Any, Any]] = []
-        self._gap_since: Any = None
+        self._spans: list[tuple[_Mark, _Mark]] = []
+        self._split_spans: list[tuple[_Mark, _Mark]] = []
+        self._gap_since: _Mark | None = None
         self._gap_is_left_out = False
         self._pauses_within_batch = 0
         self._waiting_since: float | None = None
@@ -38,7 +46,7 @@ class Stopwatch:
         self._gap_is_left_out |= left_out
 
     def close_gap(self) -> None:
-        if self._gap_is_left_out:
+        if self._gap_is_left_out and self._gap_since is not None:
             self._spans.append((self._since, self._gap_since))
             self._since = self._mark()
         self._gap_since, self._gap_is_left_out = None, False
@@ -81,11 +89,11 @@ class Stopwatch:
         self._spans, self._since = [], now
 
     def lap(self) -> tuple[float, float]:
-        """Seconds of training and of evaluation since the last lap. The device must have passed the split."""
-        if self.on_device:
-            trained = sum(start.elapsed_time(end) for start, end in self._split_spans) / 1000
-        else:
-            trained = sum(end - start for start, end in self._split_spans)
+        """Returns the seconds of training and of evaluation since the last lap.
+
+        The device must have passed the split.
+        """
+        trained = sum(_seconds_between(start, end) for start, end in self._split_spans)
         evaluated = self._evaluated
         self._split_spans, self._evaluated, self.waited = [], 0.0, 0.0
         return trained, evaluated
@@ -95,7 +103,7 @@ class Stopwatch:
             self.waited += time.perf_counter() - self._waiting_since
         self._waiting_since = None
 
-    def _mark(self) -> Any:
+    def _mark(self) -> _Mark:
         if self._device is None:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)

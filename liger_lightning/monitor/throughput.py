@@ -1,4 +1,4 @@
-"""Step time, rates, FLOPs utilisation and time left."""
+"""Measures step time, rates, FLOPs utilisation and time left."""
 
 from collections import deque
 from typing import NamedTuple
@@ -25,6 +25,8 @@ class _Work(NamedTuple):
 
 
 class Throughput(Instrument):
+    """This is the logic of `ThroughputMonitor`."""
+
     def __init__(
         self, window_size: int, gpu_flops_available: float | None, time_unit: str, flat_names: bool
     ) -> None:

@@ -1,7 +1,6 @@
-"""Counting a batch: samples, real, padding and supervised tokens, and the pairs that attention relates."""
+"""Counts a batch's samples, its real, padding and supervised tokens, and the pairs that attention relates."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +12,8 @@ IGNORED_LABEL = -100
 _DEVICE_COUNTS = ("real", "supervised", "pairs", "window_pairs", "unsupervised_batches")
 
 
-def named_tensors(batch: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Every tensor in a nest of mappings and sequences, with its dotted path."""
+def named_tensors(batch: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yields every tensor in a nest of mappings and sequences, with its dotted path."""
     if isinstance(batch, Tensor):
         yield path, batch
     elif isinstance(batch, Mapping | list | tuple):
@@ -50,7 +49,7 @@ class TokenCounter:
 
     def totals(self, device: torch.device) -> dict[str, float | Tensor]:
         counts = self._counts
-        if counts is None:  # Tensors all the same, so that every rank lays out its row alike.
+        if counts is None:  # Tensors all the same, so that every rank packs its values alike.
             counts = torch.zeros(len(_DEVICE_COUNTS), device=device)
         return {
             "samples": self._samples,
@@ -81,7 +80,7 @@ class TokenCounter:
 
 
 def _real_tokens(fields: dict[str, Tensor], positions: Tensor | None) -> Tensor:
-    """Never by token id: the pad token is often the end token."""
+    """Returns a mask of the real tokens. It never goes by id, as the pad token is often the end token."""
     ids, mask, sequence_id = fields["input_ids"], fields.get("attention_mask"), fields.get("sequence_id")
     if mask is not None and mask.shape == ids.shape:
         return mask != 0
@@ -94,7 +93,7 @@ def _real_tokens(fields: dict[str, Tensor], positions: Tensor | None) -> Tensor:
 
 
 def _sequences(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """The fields of each `input_ids`, whatever its prefix (`chosen_`, `rejected.`)."""
+    """Yields the fields of each `input_ids`, whatever its prefix (`chosen_`, `rejected.`)."""
     prefixes = [name.removesuffix("input_ids") for name in tensors if name.endswith("input_ids")]
     for prefix in prefixes:
         if not prefix.endswith("decoder_") and tensors[prefix + "input_ids"].ndim:

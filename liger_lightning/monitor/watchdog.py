@@ -1,4 +1,4 @@
-"""Printing each rank's Python stack when no step ends for too long."""
+"""Prints each rank's Python stack when no step ends for too long."""
 
 import contextlib
 import sys
@@ -14,7 +14,7 @@ _SECONDS_TO_HEAR_FROM_OTHERS = 10
 
 
 class Watchdog:
-    """Speaks once for each stall. `relay` has rank 0 print the other ranks' stacks too."""
+    """It prints once for each stall. `relay` has rank 0 print the other ranks' stacks too."""
 
     def __init__(self, timeout: float, relay: bool, on_stall: Callable[[], None]) -> None:
         self._timeout, self._relay, self._on_stall = timeout, relay, on_stall

@@ -1,4 +1,4 @@
-"""Private: the page and the terminal summary of `liger-lightning report`."""
+"""Writes the page and the terminal summary of `liger-lightning report`."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Charts as inline SVG. They hold no text of the user's: the page's legend names the runs."""
+"""Draws charts as inline SVG. They hold no text of the user's: the page's legend names the runs."""
 
 import io
 import math
@@ -22,7 +22,7 @@ def colour(index: int) -> str:
 
 
 def chart(lines: Sequence[Series], points: Sequence[Series] = (), from_zero: bool = True) -> str:
-    """One line, and one set of points, for each run. A value that is not finite is a cross at the top."""
+    """Returns a chart with a line and points for each run. A non-finite value is a cross at the top."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(4.6, 2.5), layout="constrained")
         axes = figure.subplots()

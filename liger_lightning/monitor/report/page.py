@@ -1,4 +1,4 @@
-"""The HTML page. The template escapes everything but the charts."""
+"""Renders the HTML page. The template escapes everything but the charts."""
 
 from importlib import resources
 
@@ -23,7 +23,7 @@ def render(runs: list[RunRecord]) -> str:
 
 
 def _charts(runs: list[RunRecord]) -> list[tuple[str, str | None]]:
-    """Each title with its SVG, or with None where no run logged the figure."""
+    """Returns each title with its SVG, or with None where no run logged the figure."""
 
     def titled(
         title: str, lines: list[Series], points: list[Series] | None = None, from_zero: bool = True

@@ -1,4 +1,4 @@
-"""Reading run folders, as a kill may have left them."""
+"""Reads run folders, as a kill may have left them."""
 
 import json
 import math
@@ -8,14 +8,16 @@ from typing import Any
 
 FORMAT_VERSION = 1
 Series = dict[int, float]
-"""Values by step, in order. NaN stands for any value that was not finite."""
+"""It holds values by step, in order. NaN stands for any value that was not finite."""
 
 
 @dataclass
 class RunRecord:
+    """It holds what could be read from one run's folder."""
+
     name: str
-    rows: dict[int, dict[str, Any]] = field(default_factory=dict)
-    findings: list[dict[str, Any]] = field(default_factory=list)
+    rows: dict[int, dict[str, object]] = field(default_factory=dict)
+    findings: list[dict[str, object]] = field(default_factory=list)
     rewrite: dict[str, Any] | None = None
     replies: dict[str, dict[int, str]] = field(default_factory=dict)  # To each prompt, by step.
     damage: list[str] = field(default_factory=list)
@@ -37,7 +39,7 @@ class RunRecord:
         return self.series("time/step") or self.series("step_time_sec")
 
     def memory(self, whole_run: bool = False) -> tuple[str, Series]:
-        """What kind of memory was logged, and its peak in GB: that of each step, or of the run so far."""
+        """Returns the kind of memory that was logged, and the peak in GB of each step or of the run."""
         name, flat = ("peak", "total_peak") if whole_run else ("step_peak", "step_peak")
         allocated = self.series(f"memory/{name}_allocated_mem") or self.series(
             f"{flat}_memory_allocated_MB", 2**20 / 1e9
@@ -89,7 +91,7 @@ def _read_run(folder: Path, name: str) -> RunRecord:
 
 
 def _records(path: Path, run: RunRecord, needs_step: bool) -> list[dict[str, Any]]:
-    """The objects of a JSON or JSON Lines file. What cannot be read is noted in `run.damage`."""
+    """Returns the objects of a JSON or JSON Lines file. What cannot be read is noted in `run.damage`."""
     try:
         content = path.read_bytes()
     except FileNotFoundError:
@@ -119,6 +121,8 @@ def _records(path: Path, run: RunRecord, needs_step: bool) -> list[dict[str, Any
     return records
 
 
-def _number(value: Any) -> float:
+def _number(value: object) -> float:
     # Recipes store a NaN or an infinity as null.
-    return float(value) if type(value) in (int, float) and abs(value) < 1e300 else math.nan
+    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300:
+        return float(value)
+    return math.nan

@@ -1,4 +1,4 @@
-"""The figures of each run, and how the others compare with the first."""
+"""Works out the figures of each run, and how the others compare with the first."""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ FigureTable = list[list[str]]
 
 
 def figures(runs: list[RunRecord]) -> FigureTable:
-    """A label and a cell for each run, leaving out what no run has."""
+    """Returns rows of a label and a cell for each run, leaving out what no run has."""
     columns = [_figures(run) | ({} if run is runs[0] else _comparison(runs[0], run)) for run in runs]
     labels = dict.fromkeys(label for column in columns for label in column)
     rows = [[label, *(column.get(label) or ABSENT for column in columns)] for label in labels]
@@ -18,7 +18,7 @@ def figures(runs: list[RunRecord]) -> FigureTable:
 
 
 def notes(runs: list[RunRecord]) -> list[str]:
-    """What a reader must know before trusting the figures."""
+    """Returns what a reader must know before trusting the figures."""
     found = [f"{run.name}: {damage}." for run in runs for damage in run.damage]
     found += [f"{run.name}: no step was logged." for run in runs if not run.rows]
     base = finite(runs[0].tokens_seen())
@@ -53,7 +53,7 @@ def terminal_summary(runs: list[RunRecord]) -> str:
 
 
 def _printable(text: str) -> str:
-    """A terminal would act on an escape sequence."""
+    """Returns the text with control characters spelt out, since a terminal would act on them."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
@@ -125,7 +125,7 @@ def _step_seconds(run: RunRecord) -> float | None:
 
 
 def _tokens_per_second(run: RunRecord) -> float | None:
-    """All tokens over all time, which a mean of rates is not."""
+    """Returns all tokens over all time, which a mean of rates is not."""
     seen = {0: 0.0} | finite(run.tokens_seen())
     seconds = {n: s for n, s in _after_warm_up(run.step_seconds()).items() if n in seen and n - 1 in seen}
     if sum(seconds.values()) > 0:
