@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,6 +14,7 @@ from ..rewrite.modules.head.call import HeadCall
 from ..rewrite.modules.head.lazy_logits import defer, scored_rows_suffice
 from ..rewrite.probing import stand_in
 from ..rewrite.probing.probe import sample, sandbox
+from ._overrides import override
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -65,14 +65,14 @@ def is_labelled(batch: object) -> bool:
 
 def install(model: HuggingFaceModel, fused_evaluation: bool) -> None:
     """Makes the model update its metrics from the fused loss where it can."""
-    # Partials of top-level functions, so that the model still pickles and copies.
-    model.__dict__["eval_forward"] = partial(_eval_forward, model, fused_evaluation)
+    override(model, "eval_forward", _eval_forward, fused_evaluation)
     score_metrics = [
         type(m) for train in (True, False) for m in model.get_metrics(train).values() if _reads_only_scores(m)
     ]
-    model.__dict__["update_metric"] = partial(_update_metric, model, tuple(score_metrics))
+    override(model, "update_metric", _update_metric, tuple(score_metrics))
 
 
+# Stored pickles name the next two functions, with their leading arguments.
 def _eval_forward(model: HuggingFaceModel, fused: bool, batch: object, outputs: object = None) -> object:
     # With `use_logits`, Composer would drop the labels first, and the model would build full logits.
     if fused and outputs is None and is_labelled(batch):

@@ -1,7 +1,6 @@
 """Fuses the loss of a HuggingFaceModel that works it out from logits, as llm-foundry's MPT does."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +14,7 @@ from ..rewrite.modules.head.deferral import predicts_next_token
 from ..rewrite.probing.probe import sandbox
 from ..rewrite.runtime.model import FusedModel
 from ._metrics import is_labelled
+from ._overrides import override
 
 
 def install(model: HuggingFaceModel, device: torch.device) -> None:
@@ -28,7 +28,8 @@ def install(model: HuggingFaceModel, device: torch.device) -> None:
     with sandbox():
         is_usual = predicts_next_token(their_loss)
     if is_usual:
-        model.__dict__.update(forward=partial(_forward, model), loss=partial(_loss, model))
+        override(model, "forward", _forward)
+        override(model, "loss", _loss)
 
 
 def _logits_now(outputs: object) -> tuple[int, int] | None:
@@ -37,6 +38,7 @@ def _logits_now(outputs: object) -> tuple[int, int] | None:
     return None if logits is None else (id(logits), 0 if logits.is_inference() else version_of(logits))
 
 
+# Stored pickles name the next two functions.
 def _forward(model: HuggingFaceModel, batch: Mapping[str, torch.Tensor]) -> object:
     fused = getattr(patch_of(unwrapped(model.model)), "rewrite", None)
     model._liger_scored = False

@@ -15,7 +15,7 @@ from ..rewrite.runtime.model import FusedModel
 from ..rewrite.trainers import LigerBase, TrainerRewrite
 
 
-def _lay_out_for_trl(model: Any, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
+def lay_out_for_trl(model: Any, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
     """TRL's trainers call the layers themselves, past the model's forward, and chunk their own loss."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     fused = rewrite_of(base)
@@ -31,6 +31,9 @@ def _lay_out_for_trl(model: Any, args: tuple[object, ...], kwargs: dict[str, Any
         backbone.announced = fused.caller(base, Arguments(kwargs), targets)
 
 
+lay_out_for_trl.__module__ = "liger_lightning.hf"  # A pickle of a model with this hook names it there.
+
+
 class Liger(LigerBase, TrainerCallback):
     """Rewrites the Trainer's model onto fused kernels.
 
@@ -38,8 +41,8 @@ class Liger(LigerBase, TrainerCallback):
     """
 
     def _start(self, args: TrainingArguments, state: TrainerState, model: nn.Module) -> TrainerRewrite:
-        if "trl" in sys.modules and not any(_lay_out_for_trl in hooks.values() for hooks in hooks_of(model)):
-            model.register_forward_pre_hook(_lay_out_for_trl, with_kwargs=True)
+        if "trl" in sys.modules and not any(lay_out_for_trl in hooks.values() for hooks in hooks_of(model)):
+            model.register_forward_pre_hook(lay_out_for_trl, with_kwargs=True)
         return self._rewrite_for(model, args.device, state.is_world_process_zero)
 
     def on_init_end(
