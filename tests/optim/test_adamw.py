@@ -52,14 +52,16 @@ def groups(params):
 def test_steps_match_float64(backend, dtype, max_norm, launches):
     ours = parameters(dtype)
     plain, truth = twins(ours), twins(ours, torch.float64)
+    alike = twins(ours, torch.float32 if dtype == torch.float16 else dtype)  # Its moments have our dtype.
     settings = {"lr": 0.1, "eps": 1e-3, "weight_decay": 0.2}
     optimizers = [AdamW(groups(ours), **settings, max_grad_norm=max_norm, backend=backend)]
-    optimizers += [torch.optim.AdamW(groups(params), **settings) for params in (plain, truth)]
+    optimizers += [torch.optim.AdamW(groups(params), **settings) for params in (alike, truth, plain)]
     for _ in range(3):
-        give_gradients(ours, plain, truth)
+        give_gradients(ours, plain, alike, truth)
         grads = flat(param.grad for param in ours)
         if max_norm:
             nn.utils.clip_grad_norm_(plain, max_norm)
+            nn.utils.clip_grad_norm_(alike, max_norm)
             norm = nn.utils.clip_grad_norm_(truth, max_norm)
         for optimizer in optimizers:
             optimizer.step()
@@ -69,7 +71,7 @@ def test_steps_match_float64(backend, dtype, max_norm, launches):
     for part in (slice(0, 3), slice(3, None)):
         assert_accurate(flat(ours[part]), flat(plain[part]), flat(truth[part]))
     for name in ("exp_avg", "exp_avg_sq"):
-        states = [moments(*pair, name) for pair in zip(optimizers, (ours, plain, truth), strict=True)]
+        states = [moments(*pair, name) for pair in zip(optimizers[:3], (ours, alike, truth), strict=True)]
         assert_accurate(*states, name)
     assert launches.count("_adamw_kernel") == (6 if backend == "triton" else 0)
 

@@ -15,7 +15,9 @@ from tests.recipe.support import EXPERTS, SHIPPED, SHORT, SMOKE, TOKENIZER, data
 MEASURED = {"dense": 14.8, "mixed": 25.7, "sft": 25.7, "8k": 10.0, "32k": 13.5, "128k": 28.9}
 MEASURED |= {"lora": 27.5, "dropout": 23.2, "long": 19.2, "qlora": 17.9, "qlora-32k": 9.5, "vlm": 18.9}
 MEASURED |= {"moe": 32.7, "moe-sft": 32.7, "moe-30b": 62.4, "oss": 33.4, "qlora-128k": 20.1}
-
+# The same where the layers were replayed as CUDA graphs, with their pool.
+REPLAYED = {"small": 10.0, "chat": 19.0, "vlm": 19.9, "dropout": 23.7, "135m": 4.5, "0.5b": 11.8}
+REPLAYED |= {"moe-30b": 63.6}
 
 pytestmark = pytest.mark.skipif(BEFORE_5, reason="needs transformers 5")
 
@@ -54,6 +56,13 @@ def test_the_peak_is_within_a_tenth_of_the_measured(work, name):
     # 32 layers' inputs and attention outputs, of 4,096 values a token in bf16.
     tokens = {"long": 2**15, "qlora-32k": 2**15, "qlora-128k": 2**17}.get(name, 0)
     assert found.host == 32 * 2 * tokens * 4096 * 2
+
+
+@pytest.mark.parametrize("name", REPLAYED)
+def test_the_peak_with_graphs_is_within_a_tenth_of_the_measured(work, name):
+    report, plan = memory.rewrite_report(work.plan()), work.plan(*as_recipe(work, WORKLOADS[name]))
+    found = memory.replayed_peak(plan, plan.batching.microbatch, report)
+    assert found / memory.GIB == pytest.approx(REPLAYED[name], rel=0.1)
 
 
 def test_layers_of_half_blocks(work):
@@ -121,3 +130,16 @@ def test_padding_that_can_be_read_is_counted_and_not_fused(work):
         for more in ([], ["algorithms.liger.keep_logits=true"])
     )
     assert kept > usual * 50 / 30
+
+
+def test_the_description_has_the_pool_and_the_padding(work):
+    rows = full_rows(work, [50, 10] * 4)
+
+    def described(*settings):
+        plan = work.plan(rows, "precision=amp_bf16", "device_train_microbatch_size=2", *settings)
+        return memory.describe(plan, memory.rewrite_report(plan))
+
+    assert "CUDA graphs" in described() and "padding" not in described()
+    assert "CUDA graphs" not in described("algorithms.liger.graphs=false")
+    for setting in ("algorithms.liger.keep_logits=true", "algorithms.liger.unpad=false"):
+        assert "with their padding" in described(setting) and "CUDA graphs" not in described(setting)

@@ -9,6 +9,7 @@ import torch
 import liger_lightning
 from liger_lightning import Report
 
+from ...block.memory import SPARE_SHARE
 from ...block.recompute import Recompute
 from ...ops._backend import resolve
 from ..errors import RecipeError
@@ -78,15 +79,43 @@ def replayed_peak(plan: Plan, microbatch: int, report: Report | None) -> int | N
     return peak.replayed_peak(step, peak.estimate(step))
 
 
+def describe(plan: Plan, report: Report | None) -> str:
+    """Returns the lines that `check` prints about memory."""
+    card, microbatch = card_size(plan), plan.batching.microbatch
+    found = estimate(plan, microbatch, report, card and card * (1 - SPARE_SHARE))
+    sizes = {name: size / GIB for name, size in vars(found).items()}
+    most, host = sizes.pop("peak"), sizes.pop("host")
+    parts = ", ".join(f"{name} {size:.1f}" for name, size in sizes.items())
+    lines = [f"Memory for each GPU: about {most:.1f} GiB at the peak ({parts}; not all at once)"]
+    if replayed := replayed_peak(plan, microbatch, report):
+        lines.append(
+            f"  About {replayed / GIB:.1f} GiB with the pool of CUDA graphs, which run only where it fits"
+        )
+    if _computes_padding(plan, microbatch):
+        lines.append(
+            "  With `keep_logits: true` or `unpad: false`, padded batches run on the layers' own code, "
+            "with their padding"
+        )
+    if host:
+        lines.append(f"  Offloaded activations take {host:.1f} GiB of the host's memory for each GPU")
+    is_automatic = Recompute((plan.liger or {}).get("recompute", Recompute.CHEAP)).is_automatic
+    if is_automatic and not (card and plan.placement.shards == 1):
+        lines.append("  That is at `recompute: cheap`; `auto` recomputes more where the card lacks the room")
+    return "\n".join(lines)
+
+
+def _computes_padding(plan: Plan, microbatch: int) -> bool:
+    """Returns whether there are pad positions that can be read, on which the layers' own code then runs."""
+    options = plan.liger or {}
+    unpad = options.get("unpad", True)
+    if plan.train.packed or unpad == "always" or (unpad and not options.get("keep_logits")):
+        return False
+    return any(rows.min() < rows.max() for rows in microbatch_lengths(plan, microbatch))
+
+
 def _step_shape(plan: Plan, microbatch: int, report: Report | None, room: float | None) -> peak.StepShape:
     fused, options, placement = report.fused if report else {}, plan.liger or {}, plan.placement
-    keeps_padding = options.get("keep_logits") or options.get("unpad") is False
-    if (
-        keeps_padding
-        and not plan.train.packed
-        and any(rows.min() < rows.max() for rows in microbatch_lengths(plan, microbatch))
-    ):
-        # The pad positions can then be read, so the layers' own code runs on them.
+    if _computes_padding(plan, microbatch):
         fused = {kind: count for kind, count in fused.items() if kind not in ("unpad", "block", "half_block")}
     unpadded = "unpad" in fused or plan.train.packed
     batches = microbatch_lengths(plan, microbatch)
