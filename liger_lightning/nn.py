@@ -1,4 +1,7 @@
-"""The ops as modules, for models of your own. Parameters have the names that PyTorch's modules give them."""
+"""These are the ops as modules, for models of your own.
+
+Parameters have the names that PyTorch's modules give them.
+"""
 
 from typing import Any, Literal
 
@@ -108,7 +111,7 @@ class CrossEntropyLoss(_Op):
 
 
 class LinearCrossEntropy(nn.Linear):
-    """A head that returns its loss when it is given a target, and otherwise `nn.Linear`'s output.
+    """This head returns its loss when it is given a target, and otherwise `nn.Linear`'s output.
 
     Takes the keywords of `ops.linear_cross_entropy`. The loss is inside its call, so it may be an FSDP unit.
     """

@@ -1,1 +1,1 @@
-"""Every use of a private name of another library. tests/compat fails when one moves."""
+"""This package holds every use of a private name of another library. tests/compat fails when one moves."""

@@ -1,4 +1,4 @@
-"""torch's attention kernels, called below SDPA, which takes neither segments nor a window.
+"""This module calls torch's attention kernels below SDPA, which takes neither segments nor a window.
 
 Tensors are (tokens, heads, size). Each forward returns the output and then what its backward needs.
 """

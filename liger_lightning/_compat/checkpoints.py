@@ -1,4 +1,4 @@
-"""Private names behind stored weights: what our pickles hold, and how transformers names tensors."""
+"""These private names lie behind stored weights: what pickles hold, and how transformers names tensors."""
 
 import importlib
 import re

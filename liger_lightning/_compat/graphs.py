@@ -1,4 +1,4 @@
-"""torch's private functions on CUDA graphs, their memory pools and the state of autograd."""
+"""These are torch's private functions on CUDA graphs, their memory pools and the state of autograd."""
 
 from contextlib import suppress
 from typing import Any
@@ -9,14 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
 def borrowed(x: Tensor) -> Tensor:
-    """A tensor on x's memory that does not keep it from being freed."""
+    """Returns a tensor on x's memory that does not keep it from being freed."""
     own = x.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), x.device, own.nbytes())
     return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
 def copies_of(tensors: list[Tensor]) -> list[Tensor]:
-    """In a few launches, however many they are."""
+    """Returns copies of the tensors, made in a few launches however many they are."""
     return list(torch._foreach_mul(tensors, 1)) if tensors else []
 
 
@@ -25,7 +25,7 @@ def backward_keeps_its_graph() -> bool:
 
 
 def is_observed() -> bool:
-    """Whether something watches operators or saved tensors, or a backward pass is running this forward."""
+    """Returns whether something watches operators or saved tensors, or a backward pass runs this forward."""
     if torch._C._len_torch_dispatch_stack() or torch._C._current_graph_task_id() != -1:
         return True
     try:

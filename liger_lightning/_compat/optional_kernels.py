@@ -1,4 +1,4 @@
-"""transformers' functions that call the kernel of another package if it is installed, or else PyTorch."""
+"""Some of transformers' functions call another package's kernel if it is installed, or else PyTorch."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def _choosers(value: Any, depth: int = 3) -> Iterator[dict[str, CellType]]:
-    """The variables of each such function, which decorators or a Hub kernel's module may hide."""
+    """Yields the variables of each such function, which decorators or a Hub kernel's module may hide."""
     function = value if isinstance(value, FunctionType) else getattr(type(value), "forward", None)
     if isinstance(function, FunctionType):
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))

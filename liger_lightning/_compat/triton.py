@@ -1,4 +1,4 @@
-"""Launch a Triton kernel's builds again without its argument binding, which small models would wait for."""
+"""This module launches a Triton kernel's builds again without its slow argument binding."""
 
 from typing import Any
 

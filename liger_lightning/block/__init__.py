@@ -1,1 +1,1 @@
-"""Private: a decoder layer's branches as one autograd function, with explicit forward and backward steps."""
+"""This private package runs a decoder layer as one autograd function, with explicit backward steps."""

@@ -1,4 +1,4 @@
-"""The core of an attention branch: the heads' norms, RoPE, attention within segments, and its gate."""
+"""This is an attention branch's core: the heads' norms, RoPE, attention within segments, and its gate."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ class AttentionSaved(Record):
 
     @staticmethod
     def values(qkv: int, mixed: int, normed: int, level: Recompute, is_long: bool) -> int:
-        """How many values it holds for each token. `normed` of them pass a norm or a clip first."""
+        """Returns how many values it holds for each token. `normed` of them pass a norm or a clip first."""
         return (mixed if is_long else 0) if level.reruns_layer else qkv + mixed + normed
 
 
@@ -106,7 +106,7 @@ class Attention(Core[AttentionSaved]):
         saved: AttentionSaved,
         grads: list[Tensor],
     ) -> list[Tensor]:
-        """Backward through RoPE and the heads' norms, whose own gradients join `grads`."""
+        """Runs back through RoPE and the heads' norms, whose own gradients join `grads`."""
         rope, heads = context.rope, self.heads
         if rope is not None and saved.projections == 1 and not (heads.by_head or self.norms):
             counts = [x.shape[1] for x in (dq, dk, dv)]

@@ -1,4 +1,4 @@
-"""One branch of a layer: a norm, projections, what mixes or activates their outputs, a projection, a norm."""
+"""A layer's branch is a norm, projections, what mixes or activates their outputs, a projection and a norm."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -60,7 +60,7 @@ class BranchSaved(Record):
 
     @property
     def stream(self) -> Tensor:
-        """The branch's input."""
+        """Returns the branch's input."""
         return self.x if self.norm is None else self.norm.x  # type: ignore[return-value]
 
 
@@ -76,7 +76,7 @@ class Projections(Record):
 
 @dataclass
 class Branch:
-    """`scale * post(output(core(inputs(norm(x)))))`. Either norm may be absent."""
+    """Computes `scale * post(output(core(inputs(norm(x)))))`. Either norm may be absent."""
 
     norm: BlockNorm | None
     inputs: list[Linear]
@@ -86,7 +86,7 @@ class Branch:
     scale: float = 1.0
 
     def trained(self) -> list[Tensor]:
-        """In the order in which the backward pass reaches them."""
+        """Returns the trained tensors, in the order in which the backward pass reaches them."""
         tensors = [] if self.post is None else self.post.trained()
         tensors += self.output.trained()
         tensors += self.core.trained()
@@ -110,7 +110,7 @@ class Branch:
         )
 
     def begin(self, context: BlockContext, x: Tensor, residual: Tensor | None = None) -> BranchSaved:
-        """Normalise `x + residual`."""
+        """Starts the branch's record, with the norm of `x + residual`."""
         if self.norm is None:
             total = x if residual is None else x + residual
             return BranchSaved(total, None, total.to(context.dtype))

@@ -1,4 +1,4 @@
-"""The core of a gated delta rule branch: the short convolution, the rule and the gated norm."""
+"""This is the core of a gated delta rule branch: the short convolution, the rule and the gated norm."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,12 +24,12 @@ class DeltaRuleSaved(Record):
 
     @staticmethod
     def values(projected: int, convolved: int, mixed: int, level: Recompute) -> int:
-        """How many values it holds for each token."""
+        """Returns how many values it holds for each token."""
         return 0 if level.reruns_layer else projected + mixed + (convolved if level.keeps_activations else 0)
 
     @staticmethod
     def scratch(convolved: int, mixed: int, key_size: int) -> int:
-        """How many more its backward pass holds at once: each chunk's state and its gradient too."""
+        """Returns how many more its backward pass holds at once: each chunk's state and its gradient too."""
         return 2 * convolved + 6 * mixed + 2 * mixed * key_size // _delta_rule.CHUNK
 
 

@@ -1,4 +1,4 @@
-"""Dropout before LoRA's A matrices: a key from torch's generator, and masks that any pass can draw again."""
+"""Dropout before LoRA's A takes a key from torch's generator, so any pass can draw its masks again."""
 
 from typing import Protocol
 
@@ -15,7 +15,7 @@ CHANCES = 2**16
 
 
 def draw_key(device: torch.device) -> int:
-    """62 bits from the generator that peft's dropout would use, with no wait for the device."""
+    """Returns 62 bits from the generator that peft's dropout would use, with no wait for the device."""
     if device.type != "cuda":
         return int(torch.randint(2**62, (), device="cpu"))
     generator = torch.cuda.default_generators[device.index]
@@ -24,7 +24,7 @@ def draw_key(device: torch.device) -> int:
 
 
 def halves(key: int) -> tuple[int, int]:
-    """A key as two values of int32."""
+    """Returns a key as two values of int32."""
     return key % 2**31, key >> 31
 
 
@@ -37,7 +37,7 @@ class Masked(Protocol):
 
 
 class TorchMasked:
-    """The kernels' three products in PyTorch. Each tile of rows has a generator of its own."""
+    """Runs the kernels' three products in PyTorch. Each tile of rows has a generator of its own."""
 
     def __init__(
         self, a: Tensor, adapters: int, dropped: int, where: tuple[int, int | Tensor, int | None, int]

@@ -1,4 +1,7 @@
-"""A frozen linear layer on bitsandbytes' NF4 or FP4 weights. Each product unpacks them, and keeps nothing."""
+"""This is a frozen linear layer on bitsandbytes' NF4 or FP4 weights.
+
+Each product unpacks them, and keeps nothing.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""A layer's branches as one autograd function, on a flat run of tokens.
+"""This module runs a layer's branches as one autograd function, on a flat run of tokens.
 
     h = x + first(x)        y = h + second(h)
 
@@ -36,7 +36,7 @@ class _Pass:
     def up_to_the_last_core(
         self, casts: list[Projections], x: Tensor, kept: list[Tensor] | None = None
     ) -> tuple[list[BranchSaved], Tensor]:
-        """What each branch has saved so far, and the residual stream that the last one adds to."""
+        """Returns what each branch has saved so far, and the residual stream that the last one adds to."""
         context, first = self.context, self.branches[0]
         saved = [first.begin(context, x)]
         saved[0].kept = kept
@@ -49,7 +49,7 @@ class _Pass:
         return saved, saved[1].stream
 
     def is_tiled(self, x: Tensor) -> bool:
-        """Only where the last branch is run again anyway, and its activations would set the peak."""
+        """Returns whether the last branch is run again anyway, and its activations would set the peak."""
         is_redone = self.context.recompute.reruns_mlp and len(self.branches) == 2
         return is_redone and not self.branches[1].core.mixes and x.shape[0] >= 2 * tiles.TILE_ROWS
 
@@ -70,7 +70,7 @@ class _Pass:
         return y, saved
 
     def thinned(self, saved: list[BranchSaved]) -> list[BranchSaved]:
-        """Without what the `recompute` level works out again."""
+        """Returns the records without what the `recompute` level works out again."""
         level = self.context.recompute
         if level.reruns_layer:
             return [
@@ -83,7 +83,10 @@ class _Pass:
         return saved
 
     def whole_again(self, casts: list[Projections], saved: list[BranchSaved]) -> list[BranchSaved]:
-        """The last projection is not run again, unless a norm needs its output."""
+        """Works out what `thinned` dropped.
+
+        The last projection is not run again, unless a norm needs its output.
+        """
         context, last = self.context, self.branches[-1]
         is_tiled = self.is_tiled(saved[0].stream)
         if context.recompute.reruns_layer:
@@ -101,7 +104,7 @@ class _Pass:
         return saved
 
     def backward(self, casts: list[Projections], saved: list[BranchSaved], dy: Tensor) -> list[Tensor]:
-        """The gradient of the input, then those of the branches' trained tensors, last branch first."""
+        """Returns the input's gradient, then those of the branches' trained tensors, last branch first."""
         context, saved, low = self.context, self.whole_again(casts, saved), dy.to(self.context.dtype)
         if len(saved) == 1:
             dx, _, grads = self.branches[0].backward(context, casts[0], saved[0], low, None, False)
@@ -164,7 +167,7 @@ def block(
     backend: str,
     draw_key: Callable[[torch.device], int | Tensor],
 ) -> Tensor:
-    """The output for x, (..., tokens, width)."""
+    """Returns the output for x, (..., tokens, width)."""
     key = draw_key(x.device) if any(branch.draws for branch in branches) else 0
     context = BlockContext(segments, rope, matmul_dtype(x), backend, backends_for(x, backend), recompute, key)
     branches = [lora_mlp.where_it_suits(branch, context) for branch in branches]

@@ -1,4 +1,4 @@
-"""A gate on a mixer's output inside the block, with its norm if it has one."""
+"""This is the gate on a mixer's output inside the block, with its norm if it has one."""
 
 from torch import Tensor
 

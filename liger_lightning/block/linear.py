@@ -1,4 +1,4 @@
-"""Linear layers as explicit forward and backward steps. A new kind is a subclass of `Linear`."""
+"""These linear layers have explicit forward and backward steps. A new kind is a subclass of `Linear`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,12 +16,12 @@ GradDtypes = tuple[torch.dtype | None, torch.dtype | None]
 
 
 def grad_dtype(tensor: Tensor | None) -> torch.dtype | None:
-    """None where no gradient is wanted."""
+    """Returns the dtype of a tensor's gradient, or None where none is wanted."""
     return tensor.dtype if tensor is not None and tensor.requires_grad else None
 
 
 class Linear(Record):
-    """Rows in, rows out."""
+    """This is the base of linear layers. They take and return one row for each token."""
 
     # Whether `parameter_grads` reads x.
     reads_input = False
@@ -31,23 +31,23 @@ class Linear(Record):
     joins_others = saves = draws = False
 
     def takes(self, dtype: torch.dtype) -> bool:
-        """Whether the module that this stands for takes such an input without autocast."""
+        """Returns whether the module that this stands for takes such an input without autocast."""
         return True
 
     def trained(self) -> list[Tensor]:
-        """The tensors that need a gradient, in the order of `parameter_grads`."""
+        """Returns the tensors that need a gradient, in the order of `parameter_grads`."""
         return []
 
     def cast(self, context: BlockContext) -> "Linear":
-        """The form that multiplies in `context.dtype`; itself where nothing has to be copied."""
+        """Returns the form that multiplies in `context.dtype`, or itself if nothing has to be copied."""
         return self
 
     def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
-        """The output, added into `onto` if that is given."""
+        """Returns the output, added into `onto` if that is given."""
         raise NotImplementedError
 
     def input_grad(self, dy: Tensor, onto: Tensor | None = None) -> Tensor:
-        """The input's gradient, added into `onto` if that is given."""
+        """Returns the input's gradient, added into `onto` if that is given."""
         raise NotImplementedError
 
     def parameter_grads(self, x: Tensor | None, dy: Tensor) -> list[Tensor]:
@@ -57,7 +57,10 @@ class Linear(Record):
     def together(
         cls, parts: Sequence["Linear"], context: BlockContext, may_stack: bool, stream: int
     ) -> "Siblings":
-        """The cast form of layers that share an input. Their masks may use the streams from `stream` on."""
+        """Returns the cast form of layers that share an input.
+
+        Their masks may use the streams from `stream` on.
+        """
         return Siblings([part.cast(context) for part in parts])
 
 
@@ -117,7 +120,7 @@ class Siblings(Record):
 
 
 class Dense(Linear):
-    """`x @ weight.T + bias`."""
+    """Computes `x @ weight.T + bias`."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, wants: GradDtypes | None = None) -> None:
         self.weight, self.bias = weight, bias
@@ -171,7 +174,7 @@ class Dense(Linear):
 
 
 class _Stacked(Dense):
-    """One matrix with the outputs of several side by side."""
+    """This is one matrix with the outputs of several side by side."""
 
     def __init__(self, parts: list[Dense], dtype: torch.dtype) -> None:
         first = parts[0]

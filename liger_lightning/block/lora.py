@@ -1,4 +1,4 @@
-"""LoRA adapters round linear layers of any kind. Adapters that share an input share their A product."""
+"""These LoRA adapters wrap linear layers of any kind. Adapters that share an input share their A product."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +13,7 @@ from .record import Operand, Record, plain
 
 
 class Lora(Linear):
-    """`base(x) + scale * dropout(x) @ a.T @ b.T`. It runs only as part of `Adapted`."""
+    """Computes `base(x) + scale * dropout(x) @ a.T @ b.T`. It runs only as part of `Adapted`."""
 
     saves = joins_others = True
 
@@ -58,7 +58,7 @@ def bundled(parts: Sequence[Linear], context: BlockContext, stream: int) -> list
 
 
 class Bundle(Record):
-    """Adapters of one rank, scale and dropout, cast. `members` are their places among the siblings."""
+    """Holds cast adapters of one rank, scale and dropout. `members` are their places among the siblings."""
 
     def __init__(self, adapters: list[Lora], members: list[int], dtype: torch.dtype, stream: int) -> None:
         first = adapters[0]
@@ -81,7 +81,7 @@ class Bundle(Record):
         return masked(context, self.a, len(self.members), self.dropped, self.stream)
 
     def each(self, inner: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Each adapter's place, its columns of `inner`, and its B."""
+        """Gives each adapter's place, its columns of `inner`, and its B."""
         columns = (inner,) if len(self.bs) == 1 else inner.chunk(len(self.bs), 1)
         return zip(self.members, columns, self.bs, strict=True)
 
@@ -92,7 +92,7 @@ class Bundle(Record):
         return inner.addmm_(x, self.a.t(), beta=0, alpha=self.scale)
 
     def inner_grad(self, dys: Sequence[Tensor]) -> Tensor:
-        """The gradient of the unscaled inner values."""
+        """Returns the gradient of the unscaled inner values."""
         dinner = product_buffer(self.a, (dys[0].shape[0], self.a.shape[0]))
         for index, own, b in self.each(dinner):
             own.addmm_(dys[index], b, beta=0, alpha=self.scale)
@@ -101,7 +101,7 @@ class Bundle(Record):
     def input_grad(
         self, context: BlockContext, dys: Sequence[Tensor], onto: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The gradient of x, added into `onto` if that is given, and `inner_grad`."""
+        """Returns the gradient of x, added into `onto` if that is given, and `inner_grad`."""
         dinner = self.inner_grad(dys)
         if self.dropped:
             dx = self._masked(context).input_grad(dinner)

@@ -1,4 +1,4 @@
-"""The bytes that layers hold for the backward pass, and the least recomputation that fits a card."""
+"""This module counts the bytes that layers hold for backward, and finds the least recomputation that fits."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -15,7 +15,7 @@ SPARE_SHARE = 0.06
 
 
 class LayerWidths(NamedTuple):
-    """Values for each token."""
+    """These are the numbers of values for each token at each point of a layer."""
 
     hidden: int
     qkv: int  # The outputs of the mixer's input projections.
@@ -36,7 +36,10 @@ class LayerWidths(NamedTuple):
 def bytes_per_token(
     widths: LayerWidths, stream: int, work: int, fused: bool, is_long: bool = False
 ) -> dict[Recompute, int]:
-    """At each level. `stream` and `work` are the bytes of a value in the residuals and in the products."""
+    """Returns what a layer saves for each token, at each level.
+
+    `stream` and `work` are the bytes of a value in the residuals and in the products.
+    """
     hidden, inner, gated, choices = widths.hidden, widths.inner, widths.gated, widths.choices
     kept = {
         level: hidden * stream * (1 if level.reruns_layer else 2)
@@ -107,7 +110,7 @@ def layer_bytes(
 def choose(
     layers: Sequence[LayerBytes], room: float, head: float, may_offload: bool = False
 ) -> tuple[Recompute, ...]:
-    """Raise the levels a layer at a time until the peak, with `head` for the loss, fits `room`."""
+    """Raises the levels a layer at a time until the peak, with `head` for the loss, fits `room`."""
 
     def peak(levels: list[Recompute]) -> float:
         kept = list(accumulate(layer.kept[level] for layer, level in zip(layers, levels, strict=True)))

@@ -1,4 +1,4 @@
-"""The core of an MLP: its activation."""
+"""This is the core of an MLP: its activation."""
 
 from dataclasses import dataclass
 
@@ -18,13 +18,16 @@ class MlpSaved(Record):
 
     @staticmethod
     def values(inner: int, gated: bool, level: Recompute) -> int:
-        """How many values it holds for each token. `LoraMlp` holds at "none" only what it does at "cheap"."""
+        """Returns how many values it holds for each token.
+
+        `LoraMlp` holds at "none" only what it does at "cheap".
+        """
         return 0 if level.reruns_mlp else inner * (1 + gated + level.keeps_activations)
 
 
 @dataclass
 class Mlp(Core[MlpSaved]):
-    """`f(gate) * up`, or `f(gate)`."""
+    """Computes `f(gate) * up`, or `f(gate)`."""
 
     kind: str
     gated: bool

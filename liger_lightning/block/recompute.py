@@ -4,7 +4,7 @@ from enum import Enum
 
 
 class Recompute(str, Enum):
-    """A level of recomputation. `Recompute("mlp")` reads the option, and code asks the attributes.
+    """This is a level of recomputation. `Recompute("mlp")` reads the option, and code asks the attributes.
 
     Attributes:
         keeps_activations: The outputs of norms, activations and convolutions are saved too.

@@ -1,4 +1,4 @@
-"""A branch that takes each token on its own, run on a tile of tokens at a time."""
+"""This module runs a branch that takes each token on its own, a tile of tokens at a time."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ def _tiles(context: BlockContext, rows: int) -> Iterator[tuple[BlockContext, sli
 def forward(
     context: BlockContext, branch: Branch, cast: Projections, begun: BranchSaved, stream: Tensor, out: Tensor
 ) -> None:
-    """Fill `out` with `stream` plus the branch."""
+    """Fills `out` with `stream` plus the branch."""
     assert begun.normed is not None
     for own, rows in _tiles(context, len(out)):
         saved = BranchSaved(normed=begun.normed[rows])
@@ -28,7 +28,7 @@ def forward(
 def backward(
     context: BlockContext, branch: Branch, cast: Projections, begun: BranchSaved, dy: Tensor, skip: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
-    """As `Branch.backward`. The tiles' gradients are summed in fp32."""
+    """Does what `Branch.backward` does. The tiles' gradients are summed in fp32."""
     x, begun.normed = begun.stream, None
     dx, sums = torch.empty_like(x), list[Tensor]()
     for own, rows in _tiles(context, len(x)):

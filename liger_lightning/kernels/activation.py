@@ -1,4 +1,4 @@
-"""SiLU, GELU and squared ReLU, alone or as the gate of a second input.
+"""These kernels compute SiLU, GELU and squared ReLU, alone or as the gate of a second input.
 
 y = f(gate) * up        dgate = dy * up * f'(gate)        dup = dy * f(gate)
 """
@@ -14,7 +14,7 @@ from .launch import as_rows, ceil_div, dense_like, launch, power_of_two, program
 
 @triton.jit
 def value_and_slope(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each activation is x * share(x)."""
+    """Returns the activation and its derivative. Each activation is x * share(x)."""
     if KIND == "silu":
         share = tl.sigmoid(x)
         rise = share * (1 - share)
@@ -122,7 +122,7 @@ def backward(
     dup: Tensor | None,
     y: Tensor | None,
 ) -> None:
-    """Fill `dgate` and `dup`, which share one row stride, and `y` with the forward pass's output."""
+    """Fills `dgate` and `dup`, which share one row stride, and `y` with the forward pass's output."""
     dy, gate, up = as_rows(dy), as_rows(gate), None if up is None else as_rows(up)
     rows, tile = gate.shape[0], _tile_shape(gate.shape[1])
     launch(

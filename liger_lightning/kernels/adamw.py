@@ -1,4 +1,7 @@
-"""AdamW over many tensors in one launch: each program finds its chunk through a table of addresses."""
+"""These kernels run AdamW on many tensors in one launch.
+
+A program finds its chunk in a table of addresses.
+"""
 
 import math
 from array import array
@@ -22,7 +25,7 @@ PARAM, GRAD, MEAN, SQUARE, STEP, SIZE, FIRST_CHUNK, SEED, COLUMNS = map(tl.const
 
 @triton.jit
 def _find_chunk(table: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
-    """The index of this program's tensor, and the elements of it that are this program's."""
+    """Returns the index of this program's tensor, and the elements of it that are this program's."""
     chunk = program_index(0)
     low, high = count * 0, count
     while high - low > 1:
@@ -87,7 +90,7 @@ def _advance_kernel(
 
 @triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
-    """MurmurHash3's 32-bit finaliser. Philox would cost more than the memory traffic."""
+    """Applies MurmurHash3's 32-bit finaliser. Philox would cost more than the memory traffic."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
@@ -95,7 +98,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _round_randomly(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    """A bf16 neighbour of `x`, each as likely as it is near. `noise` is 16 random bits."""
+    """Returns a bf16 neighbour of `x`, each as likely as it is near. `noise` is 16 random bits."""
     bits = x.to(tl.uint32, bitcast=True)
     bits = tl.where(x == x, bits + noise, bits)  # The carry could turn a NaN into zero.
     return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -103,7 +106,7 @@ def _round_randomly(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _round_randomly_to_fp16(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    """The same for fp16, whose values are evenly spaced below 2**-14. `noise` is 12 random bits."""
+    """Does the same for fp16, whose values are evenly spaced below 2**-14. `noise` is 12 random bits."""
     exponent = tl.maximum((x.to(tl.int32, bitcast=True) >> 23) & 0xFF, 113)
     spacing = ((exponent - 10) << 23).to(tl.float32, bitcast=True)
     inverse = ((264 - exponent) << 23).to(tl.float32, bitcast=True)
@@ -198,7 +201,7 @@ def _adamw_kernel(
 
 
 class Table:
-    """Contiguous tensors of one device and dtype, as (param, grad, exp_avg, exp_avg_sq, step, seed)."""
+    """Lists contiguous tensors of one device and dtype: (param, grad, exp_avg, exp_avg_sq, step, seed)."""
 
     def __init__(self, slots: Sequence[tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int]]) -> None:
         cells: list[int] = []
@@ -214,13 +217,13 @@ class Table:
         self.point_at([slot[1] for slot in slots])
 
     def point_at(self, grads: list[Tensor]) -> None:
-        """For a step in which all is as before but for the gradients' addresses."""
+        """Takes the addresses of new gradients, for a step in which all else is as before."""
         self._on_host[GRAD.value :: COLUMNS.value] = array("q", map(Tensor.data_ptr, grads))
         self._grads = grads  # Some may be copies, which nothing else keeps alive.
         self.cells = send(torch.frombuffer(self._on_host, dtype=torch.int64).clone(), grads[0].device)
 
     def sum_squares(self) -> Tensor:
-        """The sum of the squares of all gradients, in fp32."""
+        """Returns the sum of the squares of all gradients, in fp32."""
         sums = self.cells.new_empty(self.chunks, dtype=torch.float32)
         arguments = (self.cells, sums, self.count)
         launch(_sum_squares_kernel, (self.chunks,), *arguments, self.grad_type, CHUNK, num_warps=8)

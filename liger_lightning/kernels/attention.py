@@ -1,4 +1,4 @@
-"""Causal flash attention over segments of any length, with ALiBi, windows, a soft cap and sinks.
+"""These kernels run causal flash attention on segments, with ALiBi, windows, a soft cap and sinks.
 
 A program owns OWN tokens of one head and walks the other side STEP tokens at a time. Backward has one kernel
 for queries and one for keys and values, so it needs no atomics and gives the same bits on every run.
@@ -103,7 +103,10 @@ def _attention_forward_kernel(
 
 
 class Attention:
-    """The launches for one set of inputs. q is (tokens, heads, size); k and v may have fewer heads."""
+    """Launches the kernels for one set of inputs.
+
+    q is (tokens, heads, size); k and v may have fewer heads.
+    """
 
     def __init__(
         self,
@@ -142,7 +145,7 @@ class Attention:
         launch(kernel, grid, *arguments, **constants, num_warps=warps, num_stages=stages)
 
     def forward(self) -> tuple[Tensor, Tensor]:
-        """The output, and each row's log2 of its softmax's denominator as (heads, tokens)."""
+        """Returns the output, and each row's log2 of its softmax's denominator as (heads, tokens)."""
         q = self.inputs[0]
         out, lse = dense_like(q), q.new_empty((self.heads, self.tokens), dtype=torch.float32)
         self._launch(_attention_forward_kernel, 0, self.heads, out, lse, self.sinks)

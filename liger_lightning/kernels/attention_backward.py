@@ -1,4 +1,7 @@
-"""Attention's backward kernels. Each rebuilds the softmax weights from the log sums that forward saved."""
+"""These are attention's backward kernels.
+
+Each rebuilds the softmax weights from the log sums that forward saved.
+"""
 
 import triton
 import triton.language as tl
@@ -37,7 +40,7 @@ def _attention_queries_backward_kernel(
     OWN: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Also writes each row's log sum and out . grad_out in whole slots, for the keys' kernel to load."""
+    """Writes q's gradient, and each row's log sum and out . grad_out in whole slots for the keys' kernel."""
     program = tl.num_programs(0) - 1 - program_index(0)
     head = program % HEADS
     _segment, start, length, first = find_block(cu_seqlens, segments, program // HEADS, OWN)

@@ -1,4 +1,4 @@
-"""What the attention kernels share: finding a program's tokens, addressing them and scoring them."""
+"""The attention kernels share these functions, which find a program's tokens, address them and score them."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ VARYING = ["segments", "tokens", "window"]
 
 @triton.jit
 def find_block(cu_seqlens: tl.tensor, segments: tl.tensor, slot: tl.tensor, OWN: tl.constexpr) -> tl.tuple:
-    """The index, start and length of the segment that `slot` lies in, and the slot's first token in it.
+    """Returns the index, start and length of `slot`'s segment, and the slot's first token in it.
 
     Segment i takes the slots from cu_seqlens[i] // OWN + i on, so that at most one of its slots is empty.
     """
@@ -36,7 +36,10 @@ def tile(
     WIDTH: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tuple:
-    """The pointers and the mask of ROWS tokens of one head. Only a RAGGED tile may pass the segment's end."""
+    """Returns the pointers and the mask of ROWS tokens of one head.
+
+    Only a RAGGED tile may pass the segment's end.
+    """
     rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     live = tl.full((ROWS, WIDTH), True, tl.int1)
     if RAGGED:
@@ -50,7 +53,7 @@ def tile(
 def columns_of(
     columns: tl.tensor, start: tl.tensor, first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tensor:
-    """The tokens' columns. They are floats, because converting each distance would be slow."""
+    """Returns the tokens' columns. They are floats, because converting each distance would be slow."""
     if columns is None:
         places = tl.cast(first, tl.float32) + tl.arange(0, ROWS).to(tl.float32)
     else:
@@ -61,7 +64,7 @@ def columns_of(
 
 @triton.jit
 def capped(dots: tl.tensor, cap: tl.tensor) -> tl.tuple:
-    """The soft cap, over the softmax scale as the scores are; and its derivative."""
+    """Returns the capped scores, divided by the softmax scale as the scores are, and the cap's derivative."""
     share = tanh(dots * (1 / cap))
     return cap * share, 1 - share * share
 
@@ -70,7 +73,7 @@ def capped(dots: tl.tensor, cap: tl.tensor) -> tl.tuple:
 def biased(
     dots: tl.tensor, distance: tl.tensor, slopes: tl.tensor, slope: tl.tensor, window: tl.tensor
 ) -> tl.tensor:
-    """Scores over the softmax scale, which is applied later for free, inside the exponent's multiply-add."""
+    """Returns scores over the softmax scale, which the exponent's multiply-add applies later for free."""
     if slopes is not None:
         dots -= slope * distance
     if window is not None:
@@ -80,7 +83,7 @@ def biased(
 
 @triton.jit
 def pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """The dot product of each row of `a` with each row of `b`."""
+    """Returns the dot product of each row of `a` with each row of `b`."""
     return tl.dot(a, tl.trans(b), input_precision="ieee")
 
 

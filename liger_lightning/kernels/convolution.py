@@ -1,4 +1,4 @@
-"""A short causal convolution of each channel, and its activation, within segments.
+"""These kernels run a short causal convolution of each channel, and its activation, within segments.
 
     z[t] = bias + sum(weight[i] * x[t - (TAPS - 1) + i])        y = f(z)
 
@@ -22,7 +22,7 @@ TILE = (32, 64, 2)
 def _shifted(
     at: tl.tensor, token: tl.tensor, length: tl.tensor, live: tl.tensor, BY: tl.constexpr, ROW: tl.constexpr
 ) -> tl.tensor:
-    """The rows that lie BY tokens later, with zeros outside the segment."""
+    """Returns the rows that lie BY tokens later, with zeros outside the segment."""
     inside = live & (token + BY >= 0) & (token + BY < length)
     return tl.load(at + BY * ROW, inside, 0.0).to(tl.float32)
 
@@ -100,7 +100,7 @@ def _convolve(
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor, kind: str | None) -> Tensor:
-    """x is (tokens, channels), and `weight` is (channels, 1, taps)."""
+    """Returns the activated convolution. x is (tokens, channels), and `weight` is (channels, 1, taps)."""
     return _convolve(x, weight, bias, cu_seqlens, kind)
 
 
@@ -113,7 +113,7 @@ def backward(
     kind: str | None,
     trained: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The gradients of x and, if `trained`, of the weight and the bias."""
+    """Returns the gradients of x and, if `trained`, of the weight and the bias."""
     shape = (_slots(x, cu_seqlens), weight.shape[-1] + 1, x.shape[1])
     partial = x.new_empty(shape, dtype=torch.float32) if trained else None
     dz = _convolve(x, weight, bias, cu_seqlens, kind, 1, dy.contiguous(), partial)

@@ -1,4 +1,4 @@
-"""Cross-entropy of one row of logits a program: a pass for the loss, a pass for the gradient.
+"""Each program takes one row of logits, in one pass for its cross-entropy and one for the gradient.
 
 With z the scaled and capped logits, w the class weights, t the target, e the smoothing, V classes:
 
@@ -170,7 +170,10 @@ def rescale_kernel(x_ptr: tl.tensor, factor_ptr: tl.tensor, size: tl.tensor, BLO
 
 
 def rescale(x: Tensor, factor: Tensor) -> None:
-    """Multiply contiguous `x` in place. A factor of one touches no memory, and the host need not know it."""
+    """Multiplies contiguous `x` in place.
+
+    A factor of one touches no memory, and the host need not know it.
+    """
     launch(rescale_kernel, (ceil_div(x.numel(), 16384),), x, factor, x.numel(), BLOCK=16384, num_warps=8)
 
 
@@ -196,7 +199,7 @@ def run(
     logit_scale: float,
     softcap: float | None,
 ) -> None:
-    """Fill those of `loss`, `prediction` and `grad` that are given; `grad` may be `logits` itself.
+    """Fills those of `loss`, `prediction` and `grad` that are given; `grad` may be `logits` itself.
 
     `stats`, (rows, 3) in fp32, is written along with `loss`, and read where `loss` is not asked for.
     """

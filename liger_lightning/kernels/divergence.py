@@ -1,4 +1,4 @@
-"""A divergence between two rows of logits a program: passes for the normalisers, the value and the gradient.
+"""Each program takes two rows of logits, in passes for the normalisers, their divergence and its gradient.
 
 With s and t the student's and the teacher's log-probabilities, p = exp(s) and q = exp(t), the value is a sum
 of terms f(s, t). With a = df/ds, less any multiple of p, the logits' gradient is a - p sum(a).
@@ -32,14 +32,14 @@ def _load(
 
 @triton.jit
 def _accumulate(z: tl.tensor, top: tl.tensor, total: tl.tensor, cooling: tl.tensor) -> tl.tensor:
-    """One more block of a running log-sum-exp."""
+    """Adds one more block to a running log-sum-exp."""
     higher = tl.maximum(top, tl.max(z))
     return higher, total * tl.exp((top - higher) * cooling) + tl.sum(tl.exp((z - higher) * cooling))
 
 
 @triton.jit
 def _softmax(z: tl.tensor, top: tl.tensor, total: tl.tensor, cooling: tl.tensor) -> tl.tensor:
-    """Log-probabilities and probabilities. Made from the first, the second would round worse."""
+    """Returns log-probabilities and probabilities. Made from the first, the second would round worse."""
     below_top = (z - top) * cooling
     return below_top - tl.log(total), tl.exp(below_top) * tl.div_rn(1.0, total)
 
@@ -184,7 +184,7 @@ def run(
     shaping: Shaping,
     teacher_shaping: Shaping,
 ) -> None:
-    """Fill `values`, (rows, 2) in fp32. Given their gradient `upstream`, replace `logits` by theirs."""
+    """Fills `values`, (rows, 2) in fp32. Given their gradient `upstream`, it replaces `logits` by theirs."""
     rows, classes = logits.shape
     block = min(power_of_two(classes), 4096)
     launch(

@@ -1,4 +1,6 @@
-"""LoRA's three products that meet a dropout mask. Masks are drawn where they are used, and never stored.
+"""These are LoRA's three products that meet a dropout mask.
+
+Masks are drawn where they are used, and never stored.
 
 `a` has the A matrices of several adapters one below the other, and `inner` has their columns side by side.
 A mask's value depends on the key, the adapter's stream, the token's row and the column, and on nothing else.
@@ -68,7 +70,7 @@ def dropout_product_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`inner = scale * (x * mask) @ a.T`."""
+    """Computes `inner = scale * (x * mask) @ a.T`."""
     keys = _keys(key, more_key)
     ACROSS: tl.constexpr = (RANK + LANES - 1) // LANES
     row = program_index(0) // (ADAPTERS * ACROSS) * ROWS + tl.arange(0, ROWS)
@@ -147,7 +149,7 @@ def dropout_weight_grad_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`da = dinner.T @ (x * mask)`. A program walks all the rows, so there are no atomics."""
+    """Computes `da = dinner.T @ (x * mask)`. A program walks all the rows, so there are no atomics."""
     keys = _keys(key, more_key)
     ACROSS: tl.constexpr = (RANK + LANES - 1) // LANES
     first = tl.program_id(0) // (ADAPTERS * ACROSS) * COLUMNS

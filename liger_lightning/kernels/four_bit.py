@@ -1,4 +1,7 @@
-"""Unpack bitsandbytes' 4-bit weights. A byte has two indices into a code, and a block of values a scale."""
+"""This kernel unpacks bitsandbytes' 4-bit weights.
+
+A byte has two indices into a code, and a block of values a scale.
+"""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""A gate on each head's output, after an RMSNorm if there is a weight.
+"""These kernels gate each head's output, after an RMSNorm if there is a weight.
 
 unit = x * rstd                         y = unit * weight * f(gate)
 g = dy * weight * f(gate)               dx = rstd * (g - unit * mean(g * unit))
@@ -124,7 +124,7 @@ def _tiles(x: Tensor) -> int:
 
 
 def forward(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, kind: str) -> Tensor:
-    """x and the gate are (tokens, heads, size)."""
+    """Returns the gated output. x and the gate are (tokens, heads, size)."""
     y, weight = x.new_empty(x.shape), None if weight is None else weight.contiguous()
     _launch(gated_norm_forward_kernel, _tiles(x), eps, kind, x, gate, weight, y)
     return y
@@ -140,7 +140,7 @@ def backward(
     trained: bool,
     wants_y: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The gradients of x, of the gate and, if `trained`, of the weight; and the output if it is wanted."""
+    """Returns the gradients of x, the gate and a `trained` weight, and the output if it is wanted."""
     dx, dgate, y = x.new_empty(x.shape), gate.new_empty(x.shape), x.new_empty(x.shape) if wants_y else None
     programs = min(_tiles(x), 4 * multiprocessors(x.device))
     weight = None if weight is None else weight.contiguous()

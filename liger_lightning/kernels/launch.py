@@ -1,4 +1,4 @@
-"""What every kernel launch shares: the device, the strides and 64-bit offsets."""
+"""This module holds what every kernel launch shares: the device, the strides and 64-bit offsets."""
 
 from functools import cache
 from subprocess import CalledProcessError
@@ -15,12 +15,12 @@ from .toolchain import missing_tools
 
 @triton.jit
 def program_index(axis: tl.constexpr) -> tl.tensor:
-    """The program's index in 64 bits, so that offsets made from it pass 2**31."""
+    """Returns the program's index in 64 bits, so that offsets made from it pass 2**31."""
     return tl.program_id(axis).to(tl.int64)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """Run `kernel` on the device of its first argument. An empty grid runs nothing."""
+    """Runs `kernel` on the device of its first argument. An empty grid runs nothing."""
     if 0 in grid:
         return
     device = args[0].get_device()
@@ -49,17 +49,17 @@ def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants: d
 
 
 def dense_last(x: Tensor) -> Tensor:
-    """`x` with neighbours along its last dimension adjacent in memory; a copy only if they were not."""
+    """Returns `x` with a stride of 1 along its last dimension, as a copy only if it had another."""
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def dense_like(x: Tensor) -> Tensor:
-    """As `x.new_empty(x.shape)` but quicker. A dimension of size 1 may have any stride."""
+    """Returns `x.new_empty(x.shape)`, more quickly. A dimension of size 1 may have any stride."""
     return torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """`x` as a matrix that a kernel can walk with one row stride."""
+    """Returns `x` as a matrix that a kernel can walk with one row stride."""
     x = x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
     return x if x.stride(1) == 1 else x.contiguous()
 
@@ -70,7 +70,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(n: int) -> int:
-    """The least power of two that is at least `n`."""
+    """Returns the least power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()
 
 

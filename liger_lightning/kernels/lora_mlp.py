@@ -1,4 +1,4 @@
-"""A gated MLP's activation, with those products of its three LoRA adapters that touch the wide tensors.
+"""These kernels run a gated MLP's activation, with its LoRA adapters' products that touch the wide tensors.
 
     gate += inner_gate @ b_gate.T       y = f(gate) * up
     up += inner_up @ b_up.T             inner_down = scale * y @ a_down.T
@@ -53,7 +53,9 @@ def _dot(a: tl.tensor, b: tl.tensor, onto: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _transposed(x: tl.tensor) -> tl.tensor:
-    """In fp32. A product with the identity is exact, and makes Triton prefetch x into shared memory.
+    """Returns x's transpose in fp32.
+
+    A product with the identity is exact, and makes Triton prefetch x into shared memory.
 
     Before a plain cast, it would prefetch into registers, and spill.
     """
@@ -195,13 +197,19 @@ def _summed(parts: Tensor, scale: float, dtype: torch.dtype, block: int) -> Tens
 
 @lru_cache(maxsize=1024)
 def _tiles_each(tiles: int, strips: int, at_once: int) -> int:
-    """The tiles for each program that end the last wave soonest. Its start and end cost about two more."""
+    """Returns how many tiles each program should take, so that the last wave ends soonest.
+
+    A program's start and end cost about two more.
+    """
     choices = (ceil_div(tiles, spans) for spans in range(1, 33))
     return min(choices, key=lambda each: ceil_div(strips * ceil_div(tiles, each), at_once) * (each + 2))
 
 
 class Adapters(NamedTuple):
-    """Contiguous, and in the dtype of the work. The two scales are those of `inner` and of `inner_down`."""
+    """These are contiguous, and in the dtype of the work.
+
+    The two scales are those of `inner` and of `inner_down`.
+    """
 
     b_gate: Tensor
     b_up: Tensor
@@ -221,7 +229,7 @@ class Adapters(NamedTuple):
         return {"KIND": self.kind, **sizes, **shape, "num_warps": tile.warps}
 
     def forward(self, gate: Tensor, up: Tensor, inner: Tensor, wants_y: bool) -> tuple[Tensor | None, Tensor]:
-        """y and `inner_down`. Gate and up are contiguous, and lack their adapters' terms."""
+        """Returns y and `inner_down`. Gate and up are contiguous, and lack their adapters' terms."""
         (rows, width), tile = gate.shape, self._tile(FORWARD)
         span = min(SPAN, ceil_div(width, tile.columns) * tile.columns)
         y, spans = torch.empty_like(gate) if wants_y else None, ceil_div(width, span)

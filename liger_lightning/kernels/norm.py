@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm, which differ only in whether a row is centred first.
+"""These kernels compute RMSNorm and LayerNorm, which differ only in whether a row is centred first.
 
     unit = (x - mean) * rstd                y = unit * (offset + weight) + bias
     g = dy * (offset + weight)              dx = rstd * (g - mean(g) - unit * mean(g * unit))
@@ -151,7 +151,7 @@ def _forward_tile(width: int) -> dict[str, int]:
 
 @cache
 def _backward_tile(width: int) -> tuple[dict[str, int], int]:
-    """The launch's constants, and how many programs share a multiprocessor."""
+    """Returns the launch's constants, and how many programs share a multiprocessor."""
     block = power_of_two(width)
     rows = max(1, 4096 // block)
     warps = min(16, rows * block // 512)
@@ -169,7 +169,7 @@ def forward(
     offset: float,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output in `dtype`, what was normalised (`x + residual`), and each row's rstd beside its mean."""
+    """Returns the output in `dtype`, what was normalised (`x + residual`), and each row's rstd and mean."""
     y, total = x.new_empty(x.shape, dtype=dtype), x
     if residual is not None:
         total = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
@@ -205,7 +205,7 @@ def backward(
     y: Tensor | None = None,
     scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The gradients of x (plus `skip`, the residual branch's) and, if `trained`, of the weight and bias.
+    """Returns the gradients of x (plus `skip`, the residual branch's) and of a `trained` weight and bias.
 
     The same pass fills `dx_copy` with dx in another dtype, and `y` with the forward pass's output.
     With `scales`, which gets one for each row, that copy is FP8.

@@ -1,4 +1,4 @@
-"""Rotary position embedding of q and k in one launch, one program a token.
+"""This kernel applies rotary position embedding to q and k in one launch, one program a token.
 
 With the rotary part of a head, and cos and sin, each split in halves 1 and 2:
 
@@ -135,7 +135,7 @@ def rotate(
     places: Tensor | None = None,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Rotate q and k, (batch, length, heads, size) or (tokens, heads, size), into new contiguous tensors.
+    """Rotates q and k, (batch, length, heads, size) or (tokens, heads, size), into new contiguous tensors.
 
     `places` gives each token's row in the flattened cos and sin, where that is not its own index.
     `out` takes the results instead: (tokens, heads, size), with each token's heads adjacent.

@@ -1,4 +1,4 @@
-"""Preference, distillation and multi-head losses that never hold full logits."""
+"""These preference, distillation and multi-head losses never hold full logits."""
 
 from ..ops._head import Head, TopK
 from ._distillation import distill, divergence

@@ -1,4 +1,4 @@
-"""Divergences between a student's and a teacher's predictions, and the distillation loss."""
+"""This module holds divergences between a student and a teacher, and the distillation loss."""
 
 from typing import Literal
 
@@ -68,7 +68,7 @@ def divergence(
     reduction: str = "mean",
     backend: Backend = "auto",
 ) -> Tensor:
-    """The divergence between two heads' softmaxes at `temperature`, over the rows that `mask` marks.
+    """Returns the divergence between two heads' softmaxes at `temperature`, over the rows that `mask` marks.
 
     "forward_kl" is KL(teacher || student). `beta` (0.5) is the teacher's share of the mixture in "jsd". The
     two may differ in width. The teacher gets no gradient.
@@ -101,7 +101,7 @@ def distill(
     beta: float | None = None,
     backend: Backend = "auto",
 ) -> Outcome:
-    """`w * cross-entropy + (1 - w) * temperature**2 * divergence`, as a mean over targets that are not -100.
+    """Returns the mean of `w * cross-entropy + (1 - w) * temperature**2 * divergence` over targets not -100.
 
     `teacher` is `(teacher_hidden, teacher_weight)` or `TopK`. Both terms share one pass over the logits.
     """

@@ -1,4 +1,4 @@
-"""The log-probability of each target, from hidden states and a head."""
+"""This module gives the log-probability of each target, from hidden states and a head."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def token_logprobs(
     return_entropy: bool = False,
     backend: Backend = "auto",
 ) -> Any:
-    """The log-probability of each target, in fp32 and the target's shape; 0 where it is ignored.
+    """Returns each target's log-probability, in fp32 and the target's shape. It is 0 where that is ignored.
 
     With `return_entropy`, returns `(logprobs, entropies)`. Both take any upstream gradient.
     """

@@ -1,4 +1,4 @@
-"""The loss of extra heads that predict further tokens."""
+"""This module holds the loss of extra heads that predict further tokens."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What an objective returns, and the check that they all make of a setting."""
+"""This module holds what an objective returns, and the check that they all make of a setting."""
 
 import math
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Outcome:
-    """The `loss` to minimise, and `terms` to log. Each term is a mean over `counts[name]` items."""
+    """Holds the `loss` to minimise, and `terms` to log. Each term is a mean over `counts[name]` items."""
 
     loss: Tensor
     terms: dict[str, Tensor] = field(default_factory=dict)

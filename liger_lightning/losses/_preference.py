@@ -1,4 +1,4 @@
-"""Preference losses, from the output of `token_logprobs`.
+"""These preference losses start from the output of `token_logprobs`.
 
 `logprobs` and `mask` are (answers, length), and the mask marks each answer's own tokens. Where answers come
 in pairs, all the chosen ones are first, then the rejected ones in the same order. `reference_logprobs` has
@@ -76,7 +76,10 @@ def dpo(
     beta: float = 0.1,
     loss_type: Literal["sigmoid", "ipo", "hinge"] = "sigmoid",
 ) -> Outcome:
-    """Direct preference optimisation. "ipo" takes each answer's mean over its tokens, as TRL's does."""
+    """Returns the loss of direct preference optimisation.
+
+    "ipo" takes each answer's mean over its tokens, as TRL's does.
+    """
     require_positive(beta=beta)
     ratios = _log_ratios(logprobs, mask, reference_logprobs)
     if loss_type == "sigmoid":
@@ -91,7 +94,7 @@ def dpo(
 
 
 def simpo(logprobs: Tensor, mask: Tensor, *, beta: float = 2.0, gamma: float = 0.5) -> Outcome:
-    """The chosen answer's mean log-probability, times `beta`, should lead by `gamma`."""
+    """Returns SimPO's loss: `beta` times the chosen answer's mean log-probability should lead by `gamma`."""
     require_positive(beta=beta)
     rewards = beta * _sums(logprobs, mask) / _lengths(mask)
     return _outcome(-F.logsigmoid(_margins(rewards) - gamma).mean(), rewards)
@@ -105,7 +108,7 @@ def cpo(
     lm_loss_weight: float = 1.0,
     lm_tokens: float | None = None,
 ) -> Outcome:
-    """DPO with no reference, plus the chosen answers' cross-entropy over `lm_tokens` (by default, theirs)."""
+    """Returns DPO with no reference, plus the chosen answers' cross-entropy over `lm_tokens` if given."""
     require_positive(beta=beta)
     rewards = beta * _sums(logprobs, mask)
     outcome = _outcome(-F.logsigmoid(_margins(rewards)).mean(), rewards)
@@ -120,7 +123,10 @@ def orpo(
     lm_mask: Tensor | None = None,
     lm_tokens: float | None = None,
 ) -> Outcome:
-    """`beta` times the odds-ratio loss, plus cross-entropy as in `cpo`. `lm_mask` may add the prompts."""
+    """Returns `beta` times the odds-ratio loss, plus cross-entropy as in `cpo`.
+
+    `lm_mask` may add the prompts.
+    """
     require_positive(beta=beta)
     means = _sums(logprobs, mask) / _lengths(mask)
     # An answer that is certain, to the dtype's precision, would have infinite odds.
@@ -140,7 +146,7 @@ def kto(
     desirable_weight: float = 1.0,
     undesirable_weight: float = 1.0,
 ) -> Outcome:
-    """Kahneman-Tversky optimisation, of single answers that are each `desirable` or not.
+    """Returns the loss of Kahneman-Tversky optimisation, for single answers that are each `desirable` or not.
 
     `kl` is the mean log-ratio of answers that were put after another row's prompt. It gets no gradient.
     """

@@ -41,7 +41,8 @@ class ThroughputBase(Monitor):
         time_unit: str = "hours",
         flat_names: bool = False,
     ) -> None:
-        """
+        """Sets how rates are measured and named.
+
         Args:
             window_size: How many of the latest steps the rates cover.
             gpu_flops_available: One card's peak in FLOP/s. By default the card is looked up by name.
@@ -53,7 +54,8 @@ class ThroughputBase(Monitor):
 
 class MemoryBase(Monitor):
     def __init__(self, *, flat_names: bool = False) -> None:
-        """
+        """Sets how the figures are named.
+
         Args:
             flat_names: Log the names of Liger-Kernel's examples, such as `step_peak_memory_allocated_MB`.
         """
@@ -70,7 +72,8 @@ class GuardBase(Monitor):
         stall_timeout: float | None = 300.0,
         pretrained: bool | None = None,
     ) -> None:
-        """
+        """Sets what the guard tolerates and looks for.
+
         Args:
             max_skipped_steps: How many non-finite steps of the whole run to skip before raising.
             stall_timeout: Seconds without a step before each rank prints its stack. None turns that off.

@@ -40,7 +40,8 @@ class Observer:
         on_error: Callable[[BaseException], None] | None = None,
         wraps_step: bool = True,
     ) -> None:
-        """
+        """Prepares the instruments for one fit.
+
         Args:
             keeps_gradients: Whether the gradients last until the step ends.
             on_error: Hears of each error inside an optimizer's step.
@@ -82,7 +83,10 @@ class Observer:
         self._values = None
 
     def backward_starts(self, loss: Tensor) -> None:
-        """The mean of a step's losses should be the step's loss."""
+        """Notes a loss that is about to be differentiated.
+
+        The mean of a step's losses should be the step's loss.
+        """
         self._values = None
         if self._memory:
             self._memory.backward_starts()

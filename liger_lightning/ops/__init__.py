@@ -1,4 +1,4 @@
-"""Fused ops. Each runs a Triton kernel on a GPU and its plain PyTorch definition elsewhere."""
+"""These are the fused ops. Each runs a Triton kernel on a GPU and its plain PyTorch definition elsewhere."""
 
 from ._activation import geglu, gelu, swiglu
 from ._cross_entropy import cross_entropy

@@ -1,4 +1,4 @@
-"""SwiGLU, GeGLU and GELU."""
+"""This module holds SwiGLU, GeGLU and GELU."""
 
 from typing import Literal
 
@@ -108,17 +108,17 @@ def _gelu_kind(approximate: str) -> str:
 
 
 def swiglu(gate: Tensor, up: Tensor, *, backend: Backend = "auto") -> Tensor:
-    """`silu(gate) * up`."""
+    """Returns `silu(gate) * up`."""
     return activate(gate, up, "silu", backend)
 
 
 def geglu(
     gate: Tensor, up: Tensor, *, approximate: Literal["none", "tanh"] = "none", backend: Backend = "auto"
 ) -> Tensor:
-    """`gelu(gate) * up`. Gemma's is `approximate="tanh"`."""
+    """Returns `gelu(gate) * up`. Gemma's is `approximate="tanh"`."""
     return activate(gate, up, _gelu_kind(approximate), backend)
 
 
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none", backend: Backend = "auto") -> Tensor:
-    """GELU, exact or by its tanh approximation."""
+    """Returns GELU, exact or by its tanh approximation."""
     return activate(x, None, _gelu_kind(approximate), backend)

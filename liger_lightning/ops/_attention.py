@@ -1,4 +1,4 @@
-"""Private: causal attention within segments of a flat run of tokens, by the fastest way that is right.
+"""This module runs causal attention within segments of a flat run of tokens, on the best back end for it.
 
 There is no autograd here: the fused block calls both directions itself, with autocast off. q is (tokens,
 heads, size), and k and v are (tokens, kv_heads, size). A query sees the keys of its segment up to itself
@@ -25,7 +25,7 @@ _OURS_BEATS_CUDNN_UP_TO = {64: 2048, 128: 0}
 
 @dataclass(frozen=True)
 class Segments:
-    """Where the sequences lie in a flat run of tokens."""
+    """Says where the sequences lie in a flat run of tokens."""
 
     cu_seqlens: Tensor  # int32, on the device: n + 1 cumulative offsets, from 0 to the number of tokens.
     lengths: tuple[int, ...]
@@ -38,7 +38,10 @@ class Segments:
 
 
 class Scoring(NamedTuple):
-    """How a query and a key make a score. `sinks` is one more score for each head, whose value is zero."""
+    """Says how a query and a key make a score.
+
+    `sinks` is one more score for each head, whose value is zero.
+    """
 
     scale: float
     window: int | None = None

@@ -1,4 +1,4 @@
-"""Attention's definition in plain PyTorch: SDPA on one segment at a time, in memory linear in length."""
+"""This is attention's definition in PyTorch: SDPA on one segment at a time, in memory linear in length."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -63,7 +63,7 @@ class PlainAttention:
         return out[0].transpose(0, 1)
 
     def _pieces(self, q: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor | None]]:
-        """Queries, the keys that they may see, and their additive mask unless it is the causal one."""
+        """Yields queries, the keys that they may see, and their additive mask unless it is the causal one."""
         # Otherwise SDPA has no fused kernel, and would build a whole segment's scores.
         fused = q.is_cpu or (q.is_cuda and dtype == torch.float32 and q.shape[2] % 4 == 0)
         is_usual = all(x is None for x in (self.slopes, self.window, self.softcap, self.sinks))

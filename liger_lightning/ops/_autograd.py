@@ -54,7 +54,7 @@ def pull_back(function: Callable[..., Tensor], dy: Tensor, *inputs: Tensor | Non
 
 
 class FusedFunction(torch.autograd.Function):
-    """An autograd function whose higher derivatives are right, or else an error that says what to do.
+    """This is an autograd function whose higher derivatives are right, or else an error that says what to do.
 
     `create_graph=True` works if every input that is not a leaf is saved as it was given, or an output is
     saved. The error then waits until the gradients are differentiated. Otherwise it comes at once.

@@ -70,7 +70,7 @@ def resolve(backend: str, device: torch.device) -> Literal["triton", "torch"]:
 
 
 def use_triton(backend: str, x: torch.Tensor) -> bool:
-    """Whether a kernel serves `x`. Kernels compute in fp32, so float64 is left to PyTorch."""
+    """Returns whether a kernel serves `x`. Kernels compute in fp32, so float64 is left to PyTorch."""
     if resolve(backend, x.device) == "torch":
         return False
     if x.dtype not in KERNEL_DTYPES and backend == "triton":
@@ -89,7 +89,7 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 @cache
 def triton_multiplies(device: torch.device) -> bool:
-    """Whether kernels with matrix products may run. Before the A100, Triton uses no tensor cores."""
+    """Returns whether kernels with matrix products may run. Before the A100, Triton uses no tensor cores."""
     import triton
 
     if capability(device) >= (11, 0) and triton.__version__.startswith("3.3.0"):  # It would abort.

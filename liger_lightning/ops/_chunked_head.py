@@ -1,4 +1,4 @@
-"""A linear layer and a function of each row of its output, a chunk at a time: full logits never exist.
+"""This module runs a linear layer and a function of each row of its output in chunks, without full logits.
 
 A bias that is a matrix holds the weights of the input's further columns. That is how a head with LoRA
 comes, so that its weight need not be copied to widen it.
@@ -30,13 +30,16 @@ FEW_CHUNKS = 4
 
 
 def most_rows(width: int, is_frozen: bool) -> int:
-    """In a chunk, whatever its bytes."""
+    """Returns the most rows that a chunk may have, whatever its bytes."""
     filling = max(FROZEN_ROWS, 1 << (FROZEN_VALUES // max(width, 1) - 1).bit_length())
     return min(CHUNK_ROWS, filling) if is_frozen else CHUNK_ROWS
 
 
 def logit_buffer(like: Tensor, rows: int, classes: int) -> Tensor:
-    """Rows start on a multiple of 16, so that loads stay wide with an odd vocabulary. Gaps hold zeros."""
+    """Returns room for logits whose rows start on a multiple of 16, so that loads stay wide.
+
+    Gaps hold zeros.
+    """
     buffer = product_buffer(like, (rows, -(-classes // 16) * 16))
     if classes % 16:
         buffer[:, classes:].zero_()
@@ -61,7 +64,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def score_by_definition(
     definition: Callable[[Tensor], Tensor], logits: Tensor, values: Tensor, upstream: Tensor | None
 ) -> None:
-    """A job's `score` in plain PyTorch."""
+    """Computes a job's `score` in plain PyTorch."""
     leaf = logits.detach().requires_grad_(upstream is not None)
     with torch.enable_grad():
         found = definition(leaf)
@@ -113,7 +116,7 @@ class _Sweep:
     def __call__(
         self, tensors: Sequence[Any], upstream: Tensor | None, first_chunk: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor | None], Tensor]:
-        """The rows' values; given `upstream`, the inputs' gradients; and without it, the first logits."""
+        """Returns the rows' values, with the inputs' gradients given `upstream`, or else the first logits."""
         hidden, weight, bias, *constants = tensors
         job, rows, classes = self.job, len(hidden), len(weight)
         wants_hidden, wants_weight, wants_bias = self.wants if upstream is not None else (False,) * 3
@@ -207,7 +210,7 @@ class _ChunkedInTorch(_Chunked):
 def run_in_chunks(
     job: Job, share: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, *constants: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """`values * share`, summed if the job is reduced; and the values, which carry no gradient."""
+    """Returns `values * share`, summed if the job is reduced, and the values, which carry no gradient."""
     wants = tuple(
         torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, weight, bias)
     )

@@ -1,4 +1,4 @@
-"""Private: a short causal convolution of each channel, and its activation, within segments."""
+"""This module runs a short causal convolution of each channel, and its activation, within segments."""
 
 from functools import partial
 
@@ -102,7 +102,10 @@ class _Fused(FusedFunction):
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor, kind: str | None, backend: str
 ) -> Tensor:
-    """x is (tokens, channels). `weight` is a depthwise `Conv1d`'s: (channels, 1, taps)."""
+    """Returns the activated convolution of x, (tokens, channels).
+
+    `weight` is a depthwise `Conv1d`'s: (channels, 1, taps).
+    """
     if fused := fused_backend(BACKENDS, x, backend):
         return _Fused.apply(x, weight, bias, cu_seqlens, kind, fused)
     return definition(x, weight, bias, cu_seqlens, kind)

@@ -1,4 +1,4 @@
-"""What the two cross-entropy ops share: the loss of each row, its gradient, and the checks on targets."""
+"""Both cross-entropy ops share this: the loss of each row, its gradient, and the checks on targets."""
 
 from dataclasses import dataclass
 
@@ -39,7 +39,7 @@ class Criterion:
         return shaped(logits, self.logit_scale, self.softcap)
 
     def definition(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Each row's loss; zero where the target is ignored."""
+        """Returns each row's loss, which is zero where the target is ignored."""
         z = self.shaped(logits)
         weight = None if self.class_weight is None else self.class_weight.to(z.dtype)
         loss = F.cross_entropy(
@@ -59,7 +59,7 @@ class Criterion:
         return counted if self.class_weight is None else self.class_weight[target * counted] * counted
 
     def share(self, target: Tensor, dtype: torch.dtype) -> Tensor:
-        """What the reduction multiplies each row's loss by. A mean over nothing is zero, not NaN."""
+        """Returns what the reduction multiplies each row's loss by. A mean over nothing is zero, not NaN."""
         if self.reduction != "mean":
             return torch.ones((), dtype=dtype, device=target.device)
         total = self.row_weights(target).sum(dtype=dtype)
@@ -88,7 +88,10 @@ class Criterion:
 
 
 def count_targets(target: Tensor, classes: int, ignore_index: int) -> int:
-    """How many targets are not ignored; refuses one that is no class. Waits for the device once."""
+    """Returns how many targets are not ignored, and refuses one that is no class.
+
+    It waits for the device once.
+    """
     counted = target != ignore_index
     bad = counted & ((target < 0) | (target >= classes))
     count, faults = on_the_host(torch.stack((counted.sum(), bad.sum())))

@@ -1,4 +1,4 @@
-"""Cross-entropy of logits that the caller already holds."""
+"""This module computes the cross-entropy of logits that the caller already holds."""
 
 from functools import partial
 from typing import Any
@@ -129,7 +129,9 @@ def cross_entropy(
     return_accuracy: bool = False,
     backend: Backend = "auto",
 ) -> Any:
-    """Cross-entropy, in fp32, of `logits` (..., classes) against `target` (...). The logits are unchanged.
+    """Returns the fp32 cross-entropy of `logits` (..., classes) against `target` (...).
+
+    The logits are unchanged.
 
     Logits are multiplied by `logit_scale`, then capped to `softcap * tanh(z / softcap)`. `z_loss` adds that
     multiple of each row's squared log-sum-exp. The mean over no targets is zero. With `return_accuracy`,

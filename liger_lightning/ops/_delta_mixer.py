@@ -1,4 +1,4 @@
-"""A gated delta rule layer's settings, and what it does between its projections and its gated norm."""
+"""This module holds a gated delta rule layer's settings, and its steps from projections to gated norm."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from ._rows import place_rows, take_rows
 
 
 class DeltaSegments(NamedTuple):
-    """The segments that the convolution and the rule run on."""
+    """These are the segments that the convolution and the rule run on."""
 
     cu_seqlens: Tensor
     places: Tensor | None = None  # Of the tokens among `slots` rows, where zeros lie between them.
@@ -39,7 +39,7 @@ class DeltaMixer(NamedTuple):
     by_head: bool
 
     def split(self, parts: list[Tensor]) -> tuple[list[Tensor], Tensor]:
-        """qkv, a and b, and the gate as (tokens, heads, size), from the projections' outputs."""
+        """Returns qkv, a and b, and the gate as (tokens, heads, size), from the projections' outputs."""
         heads = self.heads
         if self.by_head:
             wide, narrow = (torch.unflatten(part, 1, (heads.key_heads, -1)) for part in parts)
@@ -51,7 +51,7 @@ class DeltaMixer(NamedTuple):
         return [parts[0], parts[3], parts[2]], parts[1].reshape(-1, heads.value_heads, heads.value_size)
 
     def join(self, grads: list[Tensor], dgate: Tensor) -> list[Tensor]:
-        """The projections' gradients, from those of what `split` gave."""
+        """Returns the projections' gradients, from those of what `split` gave."""
         (dqkv, da, db), dgate = grads, dgate.flatten(1)
         if not self.by_head:
             return [dqkv, dgate, db, da]

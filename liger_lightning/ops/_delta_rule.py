@@ -1,4 +1,4 @@
-"""Private: the gated delta rule, whose state starts from zero in each segment.
+"""This module holds the gated delta rule, whose state starts from zero in each segment.
 
 A row of `qkv` has all heads of q, then of k, then of v. `a` and `b` are (tokens, value heads), and give each
 token's decay and beta; `a_log` and `dt_bias` have a value for each head. The result is (tokens, heads, size).
@@ -40,14 +40,14 @@ class DeltaHeads(NamedTuple):
 
     @property
     def widths(self) -> list[int]:
-        """Of q, k and v."""
+        """Returns the widths of q, k and v."""
         return [self.key_heads * self.key_size] * 2 + [self.value_heads * self.value_size]
 
 
 def _unpacked(
     heads: DeltaHeads, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor
 ) -> tuple[Tensor, ...]:
-    """Scaled unit queries, unit keys, values, log decays and betas, each (tokens, value heads, size or 1)."""
+    """Returns scaled unit q, unit k, v, log decays and betas, each (tokens, value heads, size or 1)."""
     q, k, v = widened(qkv).split_with_sizes(heads.widths, 1)
     q, k = (torch.unflatten(x, 1, (heads.key_heads, heads.key_size)) for x in (q, k))
     q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + EPS) for x in (q, k))
@@ -58,7 +58,7 @@ def _unpacked(
 
 
 def definition(heads: DeltaHeads, cu_seqlens: Tensor, qkv: Tensor, *gates: Tensor) -> Tensor:
-    """A token at a time."""
+    """Runs the rule a token at a time."""
     tokens = list(zip(*(x.unbind() for x in _unpacked(heads, qkv, *gates)), strict=True))
     rows = []
     for start, end in pairwise(cu_seqlens.tolist()):
@@ -72,7 +72,10 @@ def definition(heads: DeltaHeads, cu_seqlens: Tensor, qkv: Tensor, *gates: Tenso
 
 
 def chunked(heads: DeltaHeads, cu_seqlens: Tensor, qkv: Tensor, *gates: Tensor) -> Tensor:
-    """The kernels' equations in PyTorch. Each segment starts a chunk, and zeros fill what is left over."""
+    """Runs the kernels' equations in PyTorch.
+
+    Each segment starts a chunk, and zeros fill what is left over.
+    """
     tokens, segments, device = len(qkv), len(cu_seqlens) - 1, qkv.device
     size = min(CHUNK, tokens + 1)  # A probe has few tokens.
     chunks = tokens // size + segments

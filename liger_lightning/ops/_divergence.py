@@ -1,4 +1,4 @@
-"""For each row: a divergence from a teacher (or the student's entropy), and the target's cross-entropy."""
+"""This module gives each row's divergence from a teacher (or its entropy), and its target's cross-entropy."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +29,7 @@ def _expected(probability: Tensor, x: Tensor) -> Tensor:
 
 
 def definition(s: Tensor, t: Tensor, kind: str, beta: float) -> Tensor:
-    """From the student's and the teacher's log-probabilities."""
+    """Returns the divergence, from the student's and the teacher's log-probabilities."""
     p, q = s.exp(), t.exp()
     if kind == "forward_kl":
         return _expected(q, t - s)

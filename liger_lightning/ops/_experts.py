@@ -1,4 +1,4 @@
-"""A mixture of experts: each token passes the MLPs that its router chose, and their outputs are weighted."""
+"""In a mixture of experts, each token passes the MLPs that its router chose, whose outputs are weighted."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,7 +21,10 @@ from ._precision import matmul_dtype, without_autocast
 
 
 class ExpertActivation(NamedTuple):
-    """`f(min(gate, limit)) * (clamp(up, limit) + shift)`, or `f(gate)`. `alpha` scales SiLU's sigmoid."""
+    """This is `f(min(gate, limit)) * (clamp(up, limit) + shift)`, or `f(gate)`.
+
+    `alpha` scales SiLU's sigmoid.
+    """
 
     kind: str
     gated: bool = True
@@ -56,7 +59,10 @@ class ExpertActivation(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    """Each expert's `x @ weight.T + bias + x @ a.T @ b.T`. The first dimension of all four is the expert."""
+    """Each expert computes `x @ weight.T + bias + x @ a.T @ b.T`.
+
+    The first dimension of all four is the expert.
+    """
 
     weight: Tensor
     bias: Tensor | None = None
@@ -67,7 +73,7 @@ class Matrices(NamedTuple):
         return Matrices._make(None if x is None else x.to(dtype) for x in self)
 
     def transposed(self) -> "Matrices":
-        """What makes the input's gradient from the output's."""
+        """Returns the matrices that make the input's gradient from the output's."""
         if self.a is None or self.b is None:
             return Matrices(self.weight.mT)
         return Matrices(self.weight.mT, None, self.b.mT, self.a.mT)
@@ -235,7 +241,10 @@ def experts(
     gate: ExpertActivation,
     backend: str,
 ) -> Tensor:
-    """x is (tokens, width). `index` and `weights` are (tokens, k): the experts chosen, and their weights."""
+    """Returns the experts' weighted sum for x, (tokens, width).
+
+    `index` and `weights` are (tokens, k): the experts chosen, and their weights.
+    """
     fused = first_supported(BACKENDS, x, backend)
     if not (fused.is_fused and index.numel()):
         return definition(x, index, weights, up, down, gate)

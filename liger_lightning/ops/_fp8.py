@@ -1,4 +1,4 @@
-"""The definition of casts to FP8, and products of what they give.
+"""This module defines casts to FP8, and multiplies what they give.
 
 A row is `values * scale`. A tight scale takes the row's greatest magnitude to e4m3's, 448, so that an
 outlier, which counts most in a product, is not rounded at all. Any other scale is the next power of two, so
@@ -28,7 +28,7 @@ def require_card(device: torch.device) -> None:
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:
-    """From fp32's biased exponent."""
+    """Returns the power of two that has this biased exponent in fp32."""
     return (exponent << 23).view(torch.float32)
 
 
@@ -42,7 +42,7 @@ def _rounded(x: Tensor, scale: Tensor) -> Tensor:
 
 
 def by_row(x: Tensor, tight: bool, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-    """x's values, and a column of scales."""
+    """Returns x's values, and a column of scales."""
     peaks = x.abs().amax(1, keepdim=True).float()
     # The floor keeps a product of two scales in fp32's range.
     scales = (peaks * (1 / 448)).clamp_min_(2.0**-63).masked_fill_(peaks.isinf(), torch.nan)
@@ -52,7 +52,7 @@ def by_row(x: Tensor, tight: bool, out: tuple[Tensor, Tensor] | None = None) -> 
 
 
 def balance(dy_scales: Tensor, x_scales: Tensor, is_cast: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """For a sum over the rows of dy and x: what to divide each one's rows by, and the sum's scale.
+    """Returns what to divide the rows of dy and of x by before a sum over them, and that sum's scale.
 
     dy is a cast whose scales are powers of two. x is a cast too if `is_cast`, or else what was cast.
     A row counts by the product of its two scales. What that lacks of the greatest is taken from both factors
@@ -66,7 +66,7 @@ def balance(dy_scales: Tensor, x_scales: Tensor, is_cast: bool) -> tuple[Tensor,
 
 
 def transpose(x: Tensor, scales: Tensor, out: Tensor) -> None:
-    """Round (x / scales).T into `out`, whose further columns become zeros."""
+    """Rounds (x / scales).T into `out`, whose further columns become zeros."""
     out[:, : len(x)] = _rounded(x, scales).T
     out[:, len(x) :].view(torch.uint8).zero_()
 
@@ -74,7 +74,7 @@ def transpose(x: Tensor, scales: Tensor, out: Tensor) -> None:
 def product_by_row(
     a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """`a @ b.T + bias`, over a layer's width, where fast sums lose far less than the casts did.
+    """Returns `a @ b.T + bias`, over a layer's width, where fast sums lose far less than the casts did.
 
     Each row has a scale, or b's rows share one.
     """
@@ -87,7 +87,10 @@ def product_by_row(
 
 
 def product(a: Tensor, b: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """`a @ b.T * scale`, with sums in fp32, since tokens have no limit. A CPU multiplies the same values."""
+    """Returns `a @ b.T * scale`, with sums in fp32, since tokens have no limit.
+
+    A CPU multiplies the same values.
+    """
     if a.is_cuda:
         return scaled_mm(a, b.t(), (scale, torch.ones_like(scale)), None, dtype, False)
     wide = torch.promote_types(dtype, torch.float32)

@@ -1,4 +1,4 @@
-"""Private: a gate on each head's output, after an RMSNorm if there is a weight."""
+"""This module gates each head's output, after an RMSNorm if there is a weight."""
 
 from functools import partial
 
@@ -90,7 +90,7 @@ class _Fused(FusedFunction):
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, kind: str, backend: str) -> Tensor:
-    """x and the gate are (tokens, heads, size)."""
+    """Returns the gated output. x and the gate are (tokens, heads, size)."""
     if fused := fused_backend(BACKENDS, x, backend):
         return _Fused.apply(x, gate, weight, eps, kind, fused)
     return definition(x, gate, weight, eps, kind)

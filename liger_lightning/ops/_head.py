@@ -1,4 +1,4 @@
-"""Descriptions of where logits come from, for ops that make them a chunk at a time."""
+"""These records say where logits come from, for ops that make them a chunk at a time."""
 
 from typing import NamedTuple
 
@@ -23,14 +23,17 @@ class Head(NamedTuple):
 
 
 class TopK(NamedTuple):
-    """A teacher's stored logits and their token ids, both (..., k). Every other token has probability 0."""
+    """Holds a teacher's stored logits and their token ids, both (..., k).
+
+    Every other token has probability 0.
+    """
 
     logits: Tensor
     indices: Tensor
 
 
 def checked_head(hidden: Tensor, weight: Tensor | Head | None, whose: str = "") -> tuple[Head, int]:
-    """The head, and its number of classes."""
+    """Returns the head, and its number of classes."""
     head = weight if isinstance(weight, Head) else Head(weight)
     if head.softcap is not None and not head.softcap > 0:
         raise ValueError(f"softcap={head.softcap} is not positive. Give None for no cap.")
@@ -43,7 +46,7 @@ def checked_head(hidden: Tensor, weight: Tensor | Head | None, whose: str = "") 
 
 
 def unshaped_logits(room: int, hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """For rows that need no gradient, in the weight's dtype and a buffer of `room` rows."""
+    """Returns logits that need no gradient, in the weight's dtype and a buffer of `room` rows."""
     if weight is None:
         return hidden.contiguous()
     x = hidden.to(weight.dtype)

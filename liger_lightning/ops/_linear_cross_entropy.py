@@ -1,4 +1,4 @@
-"""A linear layer and its cross-entropy, without full logits."""
+"""This module fuses a linear layer with its cross-entropy, without full logits."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def linear_cross_entropy(
     return_accuracy: bool = False,
     backend: Backend = "auto",
 ) -> Any:
-    """`cross_entropy(F.linear(hidden, weight, bias), target)` without the full logits.
+    """Returns `cross_entropy(F.linear(hidden, weight, bias), target)` without the full logits.
 
     Rows whose target is ignored cost no matrix product. The keywords are `cross_entropy`'s, with
     `class_weight` for its `weight`.

@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm."""
+"""This module holds RMSNorm and LayerNorm."""
 
 from functools import cache
 from typing import Any, Literal, NamedTuple, overload
@@ -21,7 +21,7 @@ RMS_FORMS: tuple[RmsForm, ...] = ("llama", "gemma", "olmo")
 
 
 class Norm(NamedTuple):
-    """Which norm: one of the RMSNorm forms, or "layer"."""
+    """Says which norm is meant: one of the RMSNorm forms, or "layer"."""
 
     form: str
     eps: float
@@ -49,7 +49,7 @@ def _ones(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def no_weight(x: Tensor) -> Tensor:
-    """What stands for the weight of a norm that has none."""
+    """Returns what stands for the weight of a norm that has none."""
     return _ones(x.shape[-1], x.dtype, x.device)
 
 
@@ -219,7 +219,7 @@ def rms_norm(
     residual: Tensor | None = None,
     backend: Backend = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """RMSNorm over the last dimension.
+    """Applies RMSNorm over the last dimension.
 
     "llama" returns the wider of x's and the weight's dtypes. "olmo" returns x's. So does "gemma", which
     scales by `1 + weight`. With `residual`, returns `(rms_norm(x + residual), x + residual)`.
@@ -232,5 +232,5 @@ def rms_norm(
 def layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5, *, backend: Backend = "auto"
 ) -> Tensor:
-    """LayerNorm over the last dimension. Like PyTorch's, it returns fp32 under autocast on a GPU."""
+    """Applies LayerNorm over the last dimension. Like PyTorch's, it returns fp32 under autocast on a GPU."""
     return normalize(x, weight, bias, Norm("layer", float(eps)), backend)

@@ -1,4 +1,4 @@
-"""Linear cross-entropy as one operator in torch.compile's graph, since its chunks depend on the data."""
+"""Linear cross-entropy is one operator in torch.compile's graph, since its chunks depend on the data."""
 
 from typing import Any
 
@@ -90,7 +90,7 @@ _backward.register_autograd(lambda *_: refuse_second_derivative())
 def opaque_score(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, criterion: Criterion, backend: str
 ) -> tuple[Tensor, Tensor]:
-    """The loss and each row's argmax. The backward pass builds each chunk of logits again."""
+    """Returns the loss and each row's argmax. The backward pass builds each chunk of logits again."""
     c, inputs = criterion, (hidden.to(matmul_dtype(hidden)), weight.to(matmul_dtype(weight)), bias, target)
     settings = c.ignore_index, c.reduction, c.label_smoothing, c.z_loss, c.logit_scale, c.softcap
     return _forward(*inputs, c.class_weight, backend, *settings)

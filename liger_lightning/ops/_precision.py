@@ -1,4 +1,4 @@
-"""Which dtype work is done in, and matrix products whose result is wider than their operands."""
+"""This module says which dtype work is done in, and makes products that are wider than their operands."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,12 +12,12 @@ _CUBLAS_WIDENS = "dtype" in torch.ops.aten.mm.overloads()
 
 
 def widened(x: Tensor) -> Tensor:
-    """`x` in fp32, or in float64 if it is that already."""
+    """Returns `x` in fp32, or in float64 if it is that already."""
     return x if x.dtype == torch.float64 else x.float()
 
 
 def matmul_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which `F.linear` would multiply `x` here."""
+    """Returns the dtype in which `F.linear` would multiply `x` here."""
     device = "cuda" if x.is_cuda else x.device.type
     if x.dtype != torch.float64 and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
@@ -44,7 +44,7 @@ def _widens(a: Tensor, dtype: torch.dtype) -> bool:
 
 
 def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """`a @ b` in `dtype`, straight from cuBLAS's fp32 sums where torch offers that."""
+    """Returns `a @ b` in `dtype`, straight from cuBLAS's fp32 sums where torch offers that."""
     if a.dtype == dtype:
         return torch.mm(a, b)
     if _widens(a, dtype):

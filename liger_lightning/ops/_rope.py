@@ -1,4 +1,4 @@
-"""Rotary position embedding."""
+"""This module holds rotary position embedding."""
 
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ class RopeTables(NamedTuple):
 
 
 def in_halves(table: Tensor, pairing: str) -> Tensor:
-    """cos or sin with the value for each pair's first column in its first half, and the second's after."""
+    """Returns cos or sin with the pairs' first columns in its first half, and their second ones after."""
     if pairing == "halves":
         return table
     if pairing == "interleaved":
@@ -51,7 +51,7 @@ def is_interleaved(pairing: str) -> bool:
 
 
 def definition(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """Rotate the leading `cos.shape[-1]` columns of x. cos and sin broadcast against them."""
+    """Rotates the leading `cos.shape[-1]` columns of x. cos and sin broadcast against them."""
     rotary = cos.shape[-1]
     leading = in_halves(x[..., :rotary], "interleaved" if interleaved else "halves")
     first, second = leading[..., : rotary // 2], leading[..., rotary // 2 :]
@@ -140,7 +140,7 @@ def fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
 def rope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, backend: Backend = "auto"
 ) -> tuple[Tensor, Tensor]:
-    """Rotate q and k, (batch, heads, length, head size), by cos and sin, (batch or 1, length, rotary size).
+    """Rotates q and k, (batch, heads, length, head size), by cos and sin, (batch or 1, length, rotary size).
 
     Columns past the rotary size pass through. The results keep the dtypes of q and k.
     """

@@ -1,4 +1,7 @@
-"""Gather rows and put them back. No row is named twice, so neither gradient needs an atomic sum."""
+"""This module gathers rows and puts them back.
+
+No row is named twice, so neither gradient needs an atomic sum.
+"""
 
 import torch
 from torch import Tensor
@@ -25,7 +28,7 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
 
 
 def place_rows(x: Tensor, index: Tensor, rows: int) -> Tensor:
-    """A tensor of `rows` rows that holds x's at `index`, and zeros elsewhere."""
+    """Returns a tensor of `rows` rows that holds x's at `index`, and zeros elsewhere."""
     return x.new_zeros((rows, *x.shape[1:])).index_copy_(0, index, x)
 
 
@@ -43,7 +46,7 @@ def on_the_host(counts: Tensor) -> list[int]:
 
 
 class ScoredRows:
-    """The `count` positions of `target` that are not ignored, found with no wait for the device."""
+    """Finds the `count` positions of `target` that are not ignored, with no wait for the device."""
 
     def __init__(self, target: Tensor, ignore_index: int, count: int) -> None:
         self.shape, self.index = target.shape, None
@@ -51,7 +54,7 @@ class ScoredRows:
             self.index = (target.flatten() == ignore_index).to(torch.uint8).argsort(stable=True)[:count]
 
     def take(self, x: Tensor) -> Tensor:
-        """Those positions of a tensor whose leading dimensions are the target's."""
+        """Returns those positions of a tensor whose leading dimensions are the target's."""
         rows = x.reshape(self.shape.numel(), *x.shape[len(self.shape) :])
         return rows if self.index is None else take_rows(rows, self.index)
 

@@ -1,4 +1,4 @@
-"""Score the rows of a linear layer against their targets, without full logits."""
+"""This module scores the rows of a linear layer against their targets, without full logits."""
 
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from ._rows import ScoredRows
 
 
 class Scores(NamedTuple):
-    """The reduced loss and, with no gradient, each row's loss and argmax (0 and -1 where ignored)."""
+    """Holds the reduced loss and, with no gradient, each row's loss and argmax (0 and -1 where ignored)."""
 
     loss: Tensor
     row_loss: Tensor

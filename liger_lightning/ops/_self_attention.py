@@ -1,4 +1,4 @@
-"""A layer's attention settings, and attention within segments as an autograd function."""
+"""This module holds a layer's attention settings, and attention within segments as an autograd function."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -31,7 +31,7 @@ class Heads(NamedTuple):
     gated: bool = False  # q's projection makes each head's q, and then a gate for its output.
 
     def split(self, parts: list[Tensor]) -> list[Tensor]:
-        """q, k, v and any gate as (..., heads, size), from the outputs of three projections or of one."""
+        """Returns q, k, v and any gate as (..., heads, size), from three projections' outputs or one's."""
         if self.clip is not None:
             parts = [part.clamp(-self.clip, self.clip) for part in parts]
         if self.by_head:
@@ -43,7 +43,7 @@ class Heads(NamedTuple):
         return [q[..., ::2, :], k, v, q[..., 1::2, :]] if self.gated else [q, k, v]
 
     def join(self, grads: tuple[Tensor, ...], projections: int) -> list[Tensor]:
-        """The projections' gradients, from those of what `split` gave."""
+        """Returns the projections' gradients, from those of what `split` gave."""
         if self.gated:
             grads = (torch.stack((grads[0], grads[3]), 2), *grads[1:3])
         if projections == 3:
@@ -108,7 +108,7 @@ def attend(
     backend: str,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Causal attention of (tokens, heads, size) tensors, in the dtype that SDPA would use.
+    """Returns causal attention of (tokens, heads, size) tensors, in the dtype that SDPA would use.
 
     Values may have another size than keys, as in latent attention. The narrower side is filled with zeros.
     """

@@ -1,4 +1,4 @@
-"""An embedding whose weight is also the head's.
+"""This module holds an embedding whose weight is also the head's.
 
 Autograd would give the embedding a gradient of the weight's size, nearly all zeros, and add the head's to it.
 Here one node gets both, and adds the tokens' rows into the head's.
@@ -45,5 +45,5 @@ class _Tied(FusedFunction):
 
 
 def embed_tied(ids: Tensor, weight: Tensor, padding_idx: int | None) -> tuple[Tensor, Tensor]:
-    """The tokens' rows, and the weight for the head, whose gradient must be a tensor that nobody keeps."""
+    """Returns the tokens' rows, and the head's weight, whose gradient must be a tensor that nobody keeps."""
     return _Tied.apply(weight, ids, -1 if padding_idx is None else padding_idx % len(weight))

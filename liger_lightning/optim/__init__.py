@@ -1,4 +1,4 @@
-"""The fused optimizer."""
+"""This package holds the fused optimizer."""
 
 from ._adamw import AdamW
 

@@ -1,4 +1,4 @@
-"""AdamW with clipping, unscaling and rounding folded into one pass over memory."""
+"""This AdamW folds clipping, unscaling and rounding into one pass over memory."""
 
 import math
 from collections import defaultdict
@@ -30,7 +30,7 @@ _SETTINGS = ("max_grad_norm", "decay", "backend")
 
 
 class AdamW(torch.optim.Optimizer):
-    """AdamW in one pass over memory, with no host sync. Its state is interchangeable with torch's.
+    """Runs AdamW in one pass over memory, with no host sync. Its state is interchangeable with torch's.
 
     `max_grad_norm` clips the norm of all gradients together, and leaves `.grad` unclipped; `grad_norm` is
     then the last step's norm before that. `decay="torch"` shrinks weights by `lr * weight_decay` a step, and
@@ -136,7 +136,10 @@ class AdamW(torch.optim.Optimizer):
         return rate * float(group["weight_decay"])
 
     def _batches(self, params: list[Tensor], grads: list[Tensor | None]) -> list[Batch]:
-        """Anyone may have replaced a weight's or a state's storage since the last step."""
+        """Returns the step's launches.
+
+        They are the last step's, unless someone has replaced a tensor's storage.
+        """
         latest, self._latest = self._latest, None
         if latest and latest[0] == layout_of(self.param_groups, params, grads, self.state):
             for batch in latest[1]:
@@ -191,7 +194,10 @@ class AdamW(torch.optim.Optimizer):
         return batches
 
     def _state_of(self, param: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The moments and the step count. A kernel reaches them by address, so they must fit `param`."""
+        """Returns the moments and the step count.
+
+        A kernel reaches them by address, so they must fit `param`.
+        """
         state, device = self.state[param], param.device
         dtype = torch.float32 if param.dtype is torch.float16 else param.dtype
         if "exp_avg" not in state:

@@ -1,4 +1,4 @@
-"""AdamW's definition in plain PyTorch, one tensor at a time. It never waits for a device."""
+"""This module defines AdamW in plain PyTorch, one tensor at a time. It never waits for a device."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _mix(x: Tensor) -> Tensor:
-    """The kernel's hash, on int32, whose shifts need a mask to act as unsigned ones."""
+    """Applies the kernel's hash to int32, whose shifts need a mask to act as unsigned ones."""
     x = (x ^ (x >> 16 & 0xFFFF)) * (0x85EBCA6B - 2**32)
     x = (x ^ (x >> 13 & 0x7FFFF)) * (0xC2B2AE35 - 2**32)
     return x ^ (x >> 16 & 0xFFFF)
@@ -28,7 +28,7 @@ def rounding_noise(like: Tensor, step: Tensor, seed: int) -> Tensor:
 
 
 def round_to_bf16(x: Tensor, noise: Tensor) -> Tensor:
-    """A bf16 neighbour of `x`, each as likely as it is near. `noise` holds 16 random bits, lowest."""
+    """Returns a bf16 neighbour of `x`, each as likely as it is near. `noise` holds 16 random bits, lowest."""
     rounded = (x.view(torch.int32) + (noise & 0xFFFF)) & -0x10000
     return torch.where(x.isnan(), x, rounded.view(torch.float32))
 
@@ -41,7 +41,7 @@ def _round_to_fp16(x: Tensor, noise: Tensor) -> Tensor:
 
 
 class Plain:
-    """The same interface as the kernel's `Table`, for any device, dtype and layout."""
+    """This has the interface of the kernel's `Table`, for any device, dtype and layout."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.slots = slots

@@ -1,4 +1,4 @@
-"""What the optimizer must know of parameters that are spread over ranks."""
+"""This module holds what the optimizer must know of parameters that are spread over ranks."""
 
 import sys
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ Shards = tuple["dist.ProcessGroup", ...]
 
 
 def dtensor_types() -> tuple[type, ...]:
-    """DTensor, if one can exist yet. Importing it takes a second."""
+    """Returns DTensor, if one can exist yet. Importing it takes a second."""
     module = sys.modules.get("torch.distributed.tensor")
     return (module.DTensor,) if module else ()
 
@@ -31,7 +31,7 @@ def is_sharded(param: Tensor) -> bool:
 
 
 def shard_groups(param: Any, grad: Any) -> Shards:
-    """The process groups over which a DTensor is split."""
+    """Returns the process groups over which a DTensor is split."""
     if grad.placements != param.placements or any(place.is_partial() for place in param.placements):
         raise RuntimeError(
             f"AdamW got a DTensor placed as {param.placements}, and its gradient as {grad.placements}. "
@@ -44,7 +44,7 @@ def shard_groups(param: Any, grad: Any) -> Shards:
 
 
 def flat_shard_groups(param: Tensor) -> Shards:
-    """The same for a plain tensor: one group where FSDP1 has split it, and otherwise none."""
+    """Does the same for a plain tensor: one group where FSDP1 has split it, and otherwise none."""
     if not is_flattened(param):
         return ()
     if "_liger_groups" not in vars(param):
@@ -66,7 +66,7 @@ def _sum_over(group: "dist.ProcessGroup", value: Tensor) -> Tensor:
 
 
 def norm_over_ranks(params: list[Tensor], squares: Iterable[tuple[Shards, Tensor]]) -> Tensor:
-    """From sums of squares, each with the groups over which it is split. A replicated value counts once."""
+    """Returns the norm from sums of squares, each with the groups that split it. A replica counts once."""
     device = params[0].device
     # Under FSDP1 a rank may hold no piece of any gradient. It must still join each sum, in the same order.
     sums = {
@@ -86,7 +86,7 @@ def norm_over_ranks(params: list[Tensor], squares: Iterable[tuple[Shards, Tensor
 
 @torch.no_grad()
 def gradient_norm(params: list[Tensor]) -> Tensor:
-    """For optimizers that have no kernel of their own for it."""
+    """Returns the norm of all gradients, for optimizers that have no kernel of their own for it."""
 
     def squares(param: Tensor) -> tuple[Shards, Tensor]:
         shards = (
@@ -102,7 +102,7 @@ def gradient_norm(params: list[Tensor]) -> Tensor:
 
 
 def refuse_hidden_shards(params: list[Tensor]) -> None:
-    """Stop where a parameter is a shard that does not say which ranks hold the rest."""
+    """Stops where a parameter is a shard that does not say which ranks hold the rest."""
     if not has_ranks() or dist.get_world_size() == 1:
         return
     if not all(isinstance(param, nn.Parameter) for param in params):

@@ -1,4 +1,4 @@
-"""Reuse the last step's tables of addresses, for as long as only the gradients have moved."""
+"""The last step's tables of addresses are reused for as long as only the gradients have moved."""
 
 from itertools import chain, compress
 from operator import attrgetter, itemgetter
@@ -16,7 +16,7 @@ _tensors_of = itemgetter("exp_avg", "exp_avg_sq", "step")
 
 
 class Batch(NamedTuple):
-    """Tensors that one launch serves."""
+    """These are the tensors that one launch serves."""
 
     group: int
     device: torch.device
@@ -28,9 +28,9 @@ class Batch(NamedTuple):
 def layout_of(
     groups: list[dict[str, Any]], params: list[Tensor], grads: list[Tensor | None], state: Any
 ) -> list[object] | None:
-    """All that the tables rest on. It holds no tensor, so state that is dropped is freed.
+    """Returns all that the tables rest on. It holds no tensor, so state that is dropped is freed.
 
-    None for what is too unusual to have a table, such as a sparse gradient or state that is yet to be made.
+    It is None for what is too unusual to have a table, such as a sparse gradient or state not yet made.
     """
     has_grad = [grad is not None for grad in grads]
     params, given = list(compress(params, has_grad)), [grad for grad in grads if grad is not None]

@@ -1,1 +1,1 @@
-"""Linear layers that multiply in FP8, and the norm and activation that cast for them."""
+"""These linear layers multiply in FP8, and this norm and activation cast for them."""

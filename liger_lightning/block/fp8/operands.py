@@ -1,4 +1,4 @@
-"""The forms in which activations and gradients reach an FP8 product."""
+"""These are the forms in which activations and gradients reach an FP8 product."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -68,7 +68,7 @@ def _empty_transposed(x: Tensor) -> Tensor:
 def transposed(
     context: BlockContext, dy: ScaledRows, x: Tensor | ScaledRows | Renormed, scales: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The factors of a weight's gradient, which must run along the tokens that it sums over, and its scale.
+    """Returns the factors of a weight's gradient, laid out along the tokens that it sums over, and its scale.
 
     `scales` are those of x's rows, if the forward pass has cast them.
     """

@@ -1,4 +1,4 @@
-"""The weights of sibling layers as one matrix in e4m3.
+"""This module casts the weights of sibling layers to one matrix in e4m3.
 
 Each row has its own scale. The transpose sums over the rows, so it takes the greatest of those for all.
 """
@@ -13,7 +13,7 @@ from .operands import casts
 
 
 class Kept:
-    """Casts that last from one call to the next.
+    """These casts last from one call to the next.
 
     Weights can change unseen by the host: through `.data`, a fused optimizer or a load. So each use hashes
     them on the device, and casts them again unless the hash is the same.
@@ -24,7 +24,7 @@ class Kept:
 
 
 class Weights:
-    """For one call of a block. It casts what a product asks for, and holds that until `release`."""
+    """Serves one call of a block. It casts what a product asks for, and holds that until `release`."""
 
     def __init__(self, parts: list[Tensor], kept: Kept | None) -> None:
         self.parts, self.kept = parts, kept

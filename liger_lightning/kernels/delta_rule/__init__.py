@@ -1,4 +1,4 @@
-"""The gated delta rule in chunks, over segments of any length.
+"""These kernels run the gated delta rule in chunks, over segments of any length.
 
 After Yang and others, "Parallelizing Linear Transformers with the Delta Rule over Sequence Length" and "Gated
 Delta Networks". For one chunk of one head, with unit keys K, scaled unit queries Q, the entering state S, the
@@ -37,7 +37,7 @@ def tiles(itemsize: int) -> Tiles:
 
 
 class DeltaRule:
-    """The launches for one set of inputs. A row of `qkv` has all heads of q, then of k, then of v."""
+    """Launches the kernels for one set of inputs. A row of `qkv` has all heads of q, then of k, then of v."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class DeltaRule:
         return self.qkv.new_empty((self.chunks, *shape), dtype=dtype)
 
     def tables(self) -> list[Tensor]:
-        """Each chunk's factors, solver and scores, which both passes need."""
+        """Returns each chunk's factors, solver and scores, which both passes need."""
         chunk = self.tiles.chunk
         factors = self._for_each_chunk(FACTORS.value, chunk, dtype=torch.float32)
         tables = [factors, self._for_each_chunk(chunk, chunk), self._for_each_chunk(chunk, chunk)]
@@ -95,7 +95,7 @@ class DeltaRule:
         return out
 
     def backward(self, dout: Tensor) -> list[Tensor]:
-        """The gradients of qkv, a, b, `a_log` and `dt_bias`."""
+        """Returns the gradients of qkv, a, b, `a_log` and `dt_bias`."""
         chunk, values, tables = self.tiles.chunk, self.parts * self.tiles.step, self.tables()
         states, dstates = (self._for_each_chunk(values, self.key_width) for _ in range(2))
         updates, dout = self._for_each_chunk(values, chunk), dout.contiguous()

@@ -1,4 +1,7 @@
-"""What a chunk can work out without the state, and how the kernels address their tables."""
+"""These kernels work out what a chunk can without the state.
+
+The module also says how tables are addressed.
+"""
 
 import triton
 import triton.language as tl
@@ -18,7 +21,7 @@ FACTORS = tl.constexpr(6)
 
 @triton.jit
 def table(base: tl.tensor, index: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Pointers to one of a run of dense matrices."""
+    """Returns pointers to one of a run of dense matrices."""
     offsets = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     return base + index * (ROWS * COLUMNS) + offsets
 
@@ -35,7 +38,10 @@ def whole_decay(factors: tl.tensor, chunk: tl.tensor, CHUNK: tl.constexpr) -> tl
 
 @triton.jit
 def decays_between(log_decay: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """From each token to itself and to each later one, which has the row. Zero above the diagonal."""
+    """Returns the decay from each token to itself and to each later one, which has the row.
+
+    The rest is zero.
+    """
     token = tl.arange(0, CHUNK)
     gap = log_decay[:, None] - log_decay[None, :]
     return tl.exp(tl.where(token[:, None] >= token[None, :], gap, -float("inf")))
@@ -45,7 +51,7 @@ def decays_between(log_decay: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
 def decay_gate(
     a: tl.tensor, live: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each token's log decay, and its derivative by `a`. Both are zero past the segment's end."""
+    """Returns each token's log decay, and its derivative by `a`. Both are zero past the segment's end."""
     x = tl.load(a, live, 0.0).to(tl.float32) + tl.load(dt_bias).to(tl.float32)
     rate = -tl.exp(tl.load(a_log).to(tl.float32))
     small = tl.exp(-tl.abs(x))
@@ -58,7 +64,9 @@ def decay_gate(
 
 @triton.jit
 def _inverse(lower: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    """Of I + lower. Each round joins the inverses of neighbouring diagonal blocks into one twice as wide.
+    """Returns the inverse of I + lower.
+
+    Each round joins the inverses of neighbouring diagonal blocks into one twice as wide.
 
     Every product is part of the result, so nothing grows and cancels, as a series in powers of `lower` would.
     """

@@ -1,4 +1,4 @@
-"""The gradients of q, k and the gates, one program a chunk, once both scans have run.
+"""These kernels compute the gradients of q, k and the gates, one program a chunk, once both scans have run.
 
 On Hopper, Triton 3.4 to 3.7.0 can miscompile a product whose operand is another product, transposed. So the
 queries' kernel stores the two (tokens, tokens) gradients, and the keys' kernel loads them transposed.
@@ -31,7 +31,7 @@ def _values(
 
 @triton.jit
 def _through_the_norm(dunit: tl.tensor, x: tl.tensor, norm: tl.tensor) -> tl.tensor:
-    """The gradient of x, from that of `x * norm`."""
+    """Returns the gradient of x, from that of `x * norm`."""
     along = tl.sum(dunit * x.to(tl.float32), 1) * norm * norm
     return (dunit - x.to(tl.float32) * along[:, None]) * norm[:, None]
 

@@ -1,4 +1,4 @@
-"""The passes that carry the state, or its gradient, from chunk to chunk of one segment.
+"""These kernels carry the state, or its gradient, from chunk to chunk of one segment.
 
 A program owns STEP values of one head. It holds the state as (values, keys) and a chunk's values as (values,
 tokens), so that whatever it computes is the left operand of the next product, and stays in registers.
@@ -16,7 +16,7 @@ from .chunks import K_READS, K_WRITES, Q_READS, factor, table, whole_decay
 def _own_part(
     cu_seqlens: tl.tensor, HEADS: tl.constexpr, PARTS: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tuple:
-    """The program's head and part of its values; its segment's start, length and first chunk."""
+    """Returns the program's head and part of its values, and its segment's start, length and first chunk."""
     program = program_index(0)
     head, segment = program // PARTS % HEADS, program // (PARTS * HEADS)
     start = tl.load(cu_seqlens + segment)
@@ -34,7 +34,7 @@ def _by_value(
     STEP: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tuple:
-    """The offsets and the mask of a chunk's part of one head, as (values, tokens)."""
+    """Returns the offsets and the mask of a chunk's part of one head, as (values, tokens)."""
     value, token = part.to(tl.int32) * STEP + tl.arange(0, STEP)[:, None], tl.arange(0, CHUNK)[None, :]
     live = token < length - first
     if V_SIZE % STEP:
@@ -113,7 +113,7 @@ def delta_scan_backward_kernel(
     K_WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """The gradients of v, and of the state that leaves each chunk."""
+    """Writes the gradients of v, and of the state that leaves each chunk."""
     PARTS: tl.constexpr = (V_SIZE + STEP - 1) // STEP
     head, part, start, length, first_chunk = _own_part(cu_seqlens, HEADS, PARTS, CHUNK)
     q += start * ROW + head // GROUP * K_SIZE

@@ -1,4 +1,7 @@
-"""A mixture of experts' launches. Tokens are sorted by expert on the device, and the host never waits."""
+"""This module launches the experts' kernels.
+
+Tokens are sorted by expert on the device, and the host never waits.
+"""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -55,7 +58,10 @@ def _suits_torch(x: Tensor, weight: Tensor) -> bool:
 
 
 class Routes:
-    """The choices of one call, `index`, sorted by expert. A choice that names no expert adds nothing."""
+    """Holds the choices of one call, `index`, sorted by expert.
+
+    A choice that names no expert adds nothing.
+    """
 
     def __init__(self, index: Tensor, experts: int) -> None:
         self.index, self.experts, self.count = index, experts, index.numel()
@@ -105,7 +111,7 @@ class Routes:
         matrices: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None],
         gate: Activation | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Each sorted row's output, its adapter's inner values, and its activation if `gate` is given."""
+        """Returns each sorted row's output, its adapter's inner values and, given `gate`, its activation."""
         weight, bias, a, b = matrices
         if a is None and _suits_torch(x, weight):
             out = grouped_mm(self._sorted(x, by_token), weight.mT, self.offsets[1:])
@@ -119,7 +125,7 @@ class Routes:
         return x.index_select(0, self.tokens) if by_token else x
 
     def _finish(self, out: Tensor, bias: Tensor | None, gate: Activation | None) -> Tensor | None:
-        """Add the bias to a product that torch has made, and return its activation."""
+        """Adds the bias to a product that torch has made, and returns its activation."""
         width = out.shape[1] // (2 if gate is not None and gate.gated else 1)
         activation = None if gate is None else out.new_empty((self.count, width))
         launch(
@@ -132,7 +138,10 @@ class Routes:
         return activation
 
     def outer_products(self, like: Tensor, left: tuple[Tensor, bool], right: tuple[Tensor, bool]) -> Tensor:
-        """For each expert, `left.T @ right` over its rows. Each comes with whether its rows are tokens."""
+        """Returns each expert's `left.T @ right` over its rows.
+
+        Each comes with whether its rows are tokens.
+        """
         if like.stride(1) == 1 and like.stride(2) != 1:
             return self.outer_products(like.mT, right, left).mT
         if _suits_torch(left[0], like):
@@ -156,7 +165,7 @@ class Routes:
     def gate_backward(
         self, dy: Tensor, before: Tensor, weights: Tensor, gate: Activation
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradient of `before`, the weighted activation in `dy`'s place, and the weights' gradient."""
+        """Returns the gradient of `before`, the weighted activation in `dy`'s place, and the weights'."""
         dbefore, dweights = torch.empty_like(before), torch.empty_like(weights, dtype=torch.float32)
         block = min(power_of_two(dy.shape[1]), 256)
         launch(

@@ -1,4 +1,4 @@
-"""The experts' activation, and the kernels on whole rows: its backward pass, and the weighted sum."""
+"""This module holds the experts' activation, and the kernels for its backward pass and the weighted sum."""
 
 import triton
 import triton.language as tl
@@ -19,7 +19,7 @@ def gated(
     GATE_CAP: tl.constexpr,
     UP_CAP: tl.constexpr,
 ) -> tl.tuple:
-    """The value, and its slopes along gate and along up."""
+    """Returns the value, and its slopes along gate and along up."""
     if LIMIT is not None:
         gate_is_free, up_is_free = gate <= LIMIT, tl.abs(up) <= LIMIT
         # Comparisons, since `minimum` would turn a NaN into the limit.
@@ -76,7 +76,7 @@ def experts_gate_kernel(
     UP_CAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The product kernel's epilogue on its own: add each row's bias in place, and write its activation."""
+    """Adds each row's bias in place and writes its activation, as the product kernel's epilogue does."""
     ACROSS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row, first = program_index(0) // ACROSS, tl.program_id(0) % ACROSS * BLOCK
     column, expert = first + tl.arange(0, BLOCK), tl.minimum(tl.load(keys + row).to(tl.int64), EXPERTS - 1)

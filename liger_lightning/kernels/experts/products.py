@@ -1,4 +1,6 @@
-"""Grouped matrix products. Rows are sorted by expert: e has those from offsets[e] to offsets[e + 1].
+"""These are grouped matrix products.
+
+Rows are sorted by expert: e has those from offsets[e] to offsets[e + 1].
 
 Where `tokens` is given, an operand still has a row for each token, and is gathered as it is loaded.
 """
@@ -14,7 +16,7 @@ from .gate import gated
 
 @triton.jit
 def _inside(index: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """A mask that folds away where whole blocks fill the size."""
+    """Returns a mask that folds away where whole blocks fill the size."""
     if SIZE % BLOCK == 0:
         return tl.full(index.shape, True, tl.int1)
     else:
@@ -74,7 +76,7 @@ def experts_product_kernel(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """`out = x @ weight.T + inner @ b.T + bias`, and its activation if that is asked for."""
+    """Computes `out = x @ weight.T + inner @ b.T + bias`, and its activation if that is asked for."""
     HALF: tl.constexpr = COLUMNS // 2
     ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     expert, start, length, first = find_block(
@@ -144,7 +146,7 @@ def experts_outer_kernel(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """`out[e] = left.T @ right` over expert e's rows, and zero where it has none."""
+    """Computes `out[e] = left.T @ right` over expert e's rows, and zero where it has none."""
     DOWN: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     expert = program_index(0) // (DOWN * ACROSS)

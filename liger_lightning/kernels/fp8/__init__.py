@@ -1,4 +1,7 @@
-"""Casts to FP8, alone and inside the kernels that make their input. `ops/_fp8.py` has the definitions."""
+"""These kernels cast to FP8, alone or along with the op that makes their input.
+
+`ops/_fp8.py` has the definitions.
+"""
 
 from .activation import activate, activate_backward, by_row, empty_rows
 from .balance import balance

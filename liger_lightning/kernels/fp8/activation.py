@@ -1,4 +1,4 @@
-"""An activation that writes FP8 in both passes, with a scale for each row. Without a kind, it only casts.
+"""These activations write FP8 in both passes, with a scale for each row. Without a kind, they only cast.
 
 A program holds whole rows, so it measures and writes them in one pass. A row that is too wide for the
 registers is read twice, the second time from the cache.
@@ -83,7 +83,7 @@ def _grads(
     KIND: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The output, and the gradients of gate and up. Without an up, gate's comes twice."""
+    """Returns the output, and the gradients of gate and up. Without an up, gate's comes twice."""
     dy = tl.load(dy_at, inside, 0.0).to(tl.float32)
     gate = tl.load(gate_at, inside, 0.0).to(tl.float32)
     if GATED:
@@ -183,7 +183,7 @@ def _fill(gate: Tensor, up: Tensor | None, kind: str | None, tight: bool, *point
 def activate(
     gate: Tensor, up: Tensor | None, kind: str, exact: torch.dtype | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The activation's values and tight scales, and itself in the dtype `exact` if that is given."""
+    """Returns the activation's values and tight scales, and itself in the dtype `exact` if that is given."""
     outputs = empty_rows(gate, gate.shape[1], exact)
     _fill(gate, up, kind, True, *outputs, None, None)
     return outputs
@@ -195,7 +195,7 @@ def by_row(
     out: tuple[Tensor, Tensor] | None = None,
     unless_equal: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """x's values and scales. `out` stays as it is if the two checksums in `unless_equal` agree."""
+    """Returns x's values and scales. `out` stays as it is if the two checksums in `unless_equal` agree."""
     out = out or empty_rows(x, x.shape[1], None)[:2]
     _fill(x, None, None, tight, *out, None, *(unless_equal or (None, None)))
     return out
@@ -204,7 +204,7 @@ def by_row(
 def activate_backward(
     dy: Tensor, gate: Tensor, up: Tensor | None, kind: str, wants_y: bool
 ) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor] | None]:
-    """The values and scales of gate's and up's gradients side by side, and of the forward pass's output."""
+    """Returns the values and scales of gate's and up's gradients side by side, and of the activation."""
     dy, gate = as_rows(dy), as_rows(gate)
     (rows, width), other = gate.shape, gate if up is None else as_rows(up)
     grads, tile = empty_rows(dy, width * (1 if up is None else 2), None)[:2], _tile(width, 16)

@@ -1,4 +1,4 @@
-"""The scales of a weight's gradient, which sums over tokens that each have their own."""
+"""This kernel finds the scales of a weight's gradient, which sums over tokens that each have their own."""
 
 import torch
 import triton
@@ -39,7 +39,7 @@ def fp8_balance_kernel(
 
 
 def balance(dy_scales: Tensor, x_scales: Tensor, is_cast: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """For a sum over the rows of dy and x: what to divide each one's rows by, and the sum's scale."""
+    """Returns what to divide the rows of dy and of x by before a sum over them, and that sum's scale."""
     outputs = torch.empty_like(dy_scales), torch.empty_like(x_scales), dy_scales.new_empty(())
     arguments = dy_scales, x_scales, *outputs, len(dy_scales)
     launch(fp8_balance_kernel, (1,), *arguments, IS_CAST=is_cast, BLOCK=4096, num_warps=16)

@@ -1,4 +1,4 @@
-"""A hash of matrices: each value's bits times an odd number that its place gives, summed modulo 2**64."""
+"""This kernel hashes matrices: it sums each value's bits times an odd number from its place, modulo 2**64."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""A norm that writes FP8: by row in the forward pass, and transposed when it is worked out again."""
+"""These norms write FP8: by row in the forward pass, and transposed when they are worked out again."""
 
 import torch
 import triton
@@ -96,7 +96,7 @@ def norm(
     offset: float,
     exact: torch.dtype | None,
 ) -> tuple[tuple[Tensor, Tensor, Tensor | None], Tensor, Tensor]:
-    """As the norm's `forward`, with the output as `activate` gives it."""
+    """Returns what the norm's `forward` does, with the output as `activate` gives it."""
     total = x
     if residual is not None:
         total = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
@@ -129,7 +129,7 @@ def transpose_normed(
     scales: Tensor,
     transposed: Tensor,
 ) -> None:
-    """As `transpose`, for a norm's output, which is worked out again on the way."""
+    """Does what `transpose` does to a norm's output, which is worked out again on the way."""
     x = as_rows(x)
     (rows, width), length = x.shape, transposed.shape[1]
     launch(

@@ -1,4 +1,4 @@
-"""Scales, and rounding to e4m3."""
+"""These functions find scales, and round to e4m3."""
 
 import os
 
@@ -11,20 +11,23 @@ _INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 
 @triton.jit
 def magnitude(x: tl.tensor) -> tl.tensor:
-    """The bits of |x|. As integers they keep their order, and NaN is the greatest, so a maximum keeps it."""
+    """Returns the bits of |x|.
+
+    As integers they keep their order, and NaN is the greatest, so a maximum keeps it.
+    """
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
 def loosened(scale: tl.tensor) -> tl.tensor:
-    """The next power of two."""
+    """Returns the next power of two."""
     bits = scale.to(tl.int32, bitcast=True)
     return tl.where(scale == scale, (bits + 0x7FFFFF) & 0x7F800000, bits).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def scale_for(peak: tl.tensor, TIGHT: tl.constexpr) -> tl.tensor:
-    """For a greatest `magnitude`."""
+    """Returns the scale for values whose greatest `magnitude` is given."""
     scale = tl.maximum(peak.to(tl.float32, bitcast=True) * (1 / 448), 2.0**-63)
     scale = tl.where(peak < 0x7F800000, scale, float("nan"))
     return scale if TIGHT else loosened(scale)
@@ -32,7 +35,10 @@ def scale_for(peak: tl.tensor, TIGHT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rounded(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """x / scale, to the nearest even. It saturates, and only a scale of NaN says that x was not finite."""
+    """Rounds x / scale to the nearest even.
+
+    It saturates, and only a scale of NaN says that x was not finite.
+    """
     x *= tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
     if _INTERPRETED:
         signed = x.to(tl.int32, bitcast=True)

@@ -1,4 +1,4 @@
-"""The cast that transposes, a tile at a time. Its scales are known already."""
+"""This kernel casts and transposes, a tile at a time. Its scales are known already."""
 
 import triton
 import triton.language as tl
@@ -54,7 +54,7 @@ def fp8_transpose_kernel(
 def transpose(
     x: Tensor, scales: Tensor, out: Tensor, unless_equal: tuple[Tensor, Tensor] | None = None
 ) -> None:
-    """Round (x / scales).T into `out`, whose further columns become zeros.
+    """Rounds (x / scales).T into `out`, whose further columns become zeros.
 
     Nothing is done if the two checksums in `unless_equal` agree.
     """

@@ -22,7 +22,7 @@ _STEPS_SURVEYED = 2000
 
 
 def fitted(plan: Plan) -> Plan:
-    """The plan with its microbatch chosen."""
+    """Returns the plan with its microbatch chosen."""
     if plan.liger and (plan.liger.get("strict") or "backend" in plan.liger):
         rewrite_report(plan)  # These two can fail, and should before the weights load.
     size, batching = plan.recipe.device_train_microbatch_size, plan.batching
@@ -33,7 +33,7 @@ def fitted(plan: Plan) -> Plan:
 
 
 def rewrite_report(plan: Plan) -> Report | None:
-    """What Liger would do to this model; None when it is off."""
+    """Returns what Liger would do to this model, or None when it is off."""
     if plan.liger is None:
         return None
     try:
@@ -46,7 +46,7 @@ def rewrite_report(plan: Plan) -> Report | None:
 
 
 def microbatch_lengths(plan: Plan, size: int) -> Iterator[np.ndarray]:
-    """The row lengths of each microbatch, on all ranks, over the first steps."""
+    """Yields the row lengths of each microbatch, on all ranks, over the first steps."""
     for step in range(1, min(plan.schedule.steps, _STEPS_SURVEYED) + 1):
         lengths = plan.train.row_lengths[plan.train.rows(step, plan.recipe.global_train_batch_size)]
         for rank in range(plan.ranks.count):
@@ -55,7 +55,7 @@ def microbatch_lengths(plan: Plan, size: int) -> Iterator[np.ndarray]:
 
 
 def largest_microbatch(plan: Plan) -> int:
-    """What `auto` means: halve the rank's batch until it should fit. A CPU gains little from more than 1."""
+    """Halves the rank's batch until it should fit, as `auto` asks. A CPU gains little from more than 1."""
     if not (card := card_size(plan)):
         return 1
     room = _USABLE_SHARE * card
@@ -66,7 +66,7 @@ def largest_microbatch(plan: Plan) -> int:
 
 
 def estimate(plan: Plan, microbatch: int, report: Report | None, room: float | None = None) -> peak.Estimate:
-    """`room` is the card's size, within which `recompute: auto` chooses."""
+    """Returns the estimate for a step. `room` is the card's size, within which `recompute: auto` chooses."""
     return peak.estimate(_step_shape(plan, microbatch, report, room))
 
 

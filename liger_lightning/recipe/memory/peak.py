@@ -1,4 +1,4 @@
-"""The peak of allocated memory in a step: what is alive at the loss, in each layer's backward, and after."""
+"""This module finds a step's peak of allocated memory: at the loss, in a layer's backward pass, or after."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,10 @@ _STATES = {"decoupled_adamw": 2, "adamw": 2, "decoupled_lionw": 1, "adafactor": 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes. The peak is less than the sum: activations are freed while gradients are made."""
+    """These sizes are in bytes.
+
+    The peak is less than the sum: activations are freed while gradients are made.
+    """
 
     weights: int
     gradients: int
@@ -37,7 +40,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class StepShape:
-    """All that the peak depends on, on one rank."""
+    """This is all that the peak depends on, on one rank."""
 
     model: Blueprint
     trainee: nn.Module  # The model on the meta device, with what an objective adds to it.
@@ -62,7 +65,7 @@ class StepShape:
 
     @property
     def work(self) -> int:
-        """The bytes of a value in the matrix products."""
+        """Returns the bytes of a value in the matrix products."""
         return 2 if self.autocasts else self.model.base_skeleton.dtype.itemsize
 
     @property
@@ -71,7 +74,7 @@ class StepShape:
 
     @property
     def stream(self) -> int:
-        """The same in the residual stream, and in the weights as the layers see them."""
+        """Returns the same for the residual stream, and for the weights as the layers see them."""
         return self.work if self.is_rounded_as_gathered else self.model.base_skeleton.dtype.itemsize
 
 
@@ -175,13 +178,13 @@ def _layers(step: StepShape, widths: Sequence[block.LayerWidths]) -> list[block.
 
 
 def _host_bytes(step: StepShape, widths: block.LayerWidths) -> int:
-    """An offloaded layer's input, and on long rows its attention's output."""
+    """Returns the pinned bytes of an offloaded layer's input, and on long rows of its attention's output."""
     mixed = widths.mixed * step.work * (keeps_attention(step.lengths) and not widths.choices)
     return sum(pinned_bytes(step.tokens * size) for size in (widths.hidden * step.stream, mixed) if size)
 
 
 def _loss(step: StepShape) -> tuple[int, int]:
-    """What the loss holds beside the layers' activations, and the size of the head's gradient afterwards."""
+    """Returns what the loss holds beside the layers' activations, and the size of the head's gradient."""
     head, tokens, work = _ends(step.model)[1].weight, step.tokens, step.work
     gradient, (classes, width) = head.nbytes * head.requires_grad, head.shape
     # The last norm's input and output, the rows that are scored and their gradient, and the head's cast.
