@@ -25,10 +25,21 @@ class AttentionSaved(Record):
     norms: list[NormSaved] | None
     gate: Tensor | None
 
-    @staticmethod
-    def values(qkv: int, mixed: int, normed: int, level: Recompute, is_long: bool) -> int:
-        """Returns how many values it holds for each token. `normed` of them pass a norm or a clip first."""
+
+@dataclass(frozen=True)
+class AttentionMemory:
+    """This is attention's `MixerMemory`."""
+
+    def saved(self, qkv: int, mixed: int, normed: int, level: Recompute, is_long: bool) -> int:
         return (mixed if is_long else 0) if level.reruns_layer else qkv + mixed + normed
+
+    def scratch(self, mixed: int) -> int:
+        return 0
+
+    def backward_bytes(self, qkv: int, mixed: int, work: int) -> int:
+        # torch's kernels sum q's gradient in fp32, and make those of grouped keys and values for every head.
+        ungrouped = 2 * mixed if qkv < 3 * mixed else 0
+        return (qkv + 2 * mixed + ungrouped) * work + 4 * mixed
 
 
 class Attention(Core[AttentionSaved]):

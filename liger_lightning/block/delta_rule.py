@@ -22,15 +22,25 @@ class DeltaRuleSaved(Record):
     convolved: Tensor | None
     mixed: Tensor  # Before the gated norm.
 
-    @staticmethod
-    def values(projected: int, convolved: int, mixed: int, level: Recompute) -> int:
-        """Returns how many values it holds for each token."""
-        return 0 if level.reruns_layer else projected + mixed + (convolved if level.keeps_activations else 0)
 
-    @staticmethod
-    def scratch(convolved: int, mixed: int, key_size: int) -> int:
-        """Returns how many more its backward pass holds at once: each chunk's state and its gradient too."""
-        return 2 * convolved + 6 * mixed + 2 * mixed * key_size // _delta_rule.CHUNK
+@dataclass(frozen=True)
+class DeltaRuleMemory:
+    """This is the delta rule's `MixerMemory`, from its convolution's width and the size of its key heads."""
+
+    convolved: int
+    key_size: int
+
+    def saved(self, qkv: int, mixed: int, normed: int, level: Recompute, is_long: bool) -> int:
+        if level.reruns_layer:
+            return 0
+        return qkv + normed + mixed + (self.convolved if level.keeps_activations else 0)
+
+    def scratch(self, mixed: int) -> int:
+        # The last term is each chunk's state, and its gradient.
+        return 2 * self.convolved + 6 * mixed + 2 * mixed * self.key_size // _delta_rule.CHUNK
+
+    def backward_bytes(self, qkv: int, mixed: int, work: int) -> int:
+        return (self.convolved + self.scratch(mixed)) * work
 
 
 class DeltaRule(Core[DeltaRuleSaved]):

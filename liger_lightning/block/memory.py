@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from .attention import AttentionSaved
+from .attention import AttentionMemory
 from .context import TILE_ROWS
-from .delta_rule import DeltaRuleSaved
 from .mlp import MlpSaved
 from .recompute import LEVELS, Recompute
 
@@ -14,23 +13,41 @@ from .recompute import LEVELS, Recompute
 SPARE_SHARE = 0.06
 
 
+class MixerMemory(Protocol):
+    """Says what one kind of mixer holds for each token. `qkv`, `mixed` and `normed` are `LayerWidths`'s."""
+
+    def saved(self, qkv: int, mixed: int, normed: int, level: Recompute, is_long: bool) -> int:
+        """Returns how many values wait for the backward pass."""
+
+    def scratch(self, mixed: int) -> int:
+        """Returns how many more its backward pass holds, if those can outweigh the MLP's activations."""
+
+    def backward_bytes(self, qkv: int, mixed: int, work: int) -> int:
+        """Returns the bytes that its backward pass holds beside the outputs of its projections and itself."""
+
+
 class LayerWidths(NamedTuple):
-    """These are the numbers of values for each token at each point of a layer."""
+    """These are the numbers of values for each token at each point of a layer.
+
+    Attributes:
+        qkv: The outputs of the mixer's input projections.
+        mixed: The input of its output projection.
+        normed: The inputs of clipping, and of norms other than the branches' first ones.
+        inner: The width of the MLP, plus those of all the experts that a token passes.
+        choices: The experts that a token passes. Such a layer's halves run apart, under its own code.
+    """
 
     hidden: int
-    qkv: int  # The outputs of the mixer's input projections.
-    mixed: int  # The input of its output projection.
-    normed: int  # The inputs of norms other than the branches' first ones, and of clipping.
-    inner: int  # Of the MLP, and of all the experts that a token passes.
+    qkv: int
+    mixed: int
+    normed: int
+    inner: int
     gated: bool
-    choices: int = 0  # The experts that a token passes. Such a layer's halves run apart, under its own code.
-    convolved: int = 0  # Of a delta rule's convolution. Zero where the mixer is attention.
-    key_size: int = 0  # Of a delta rule's heads.
+    choices: int = 0
+    mixer: MixerMemory = AttentionMemory()
 
     def mixer_values(self, level: Recompute, is_long: bool) -> int:
-        if self.convolved:
-            return DeltaRuleSaved.values(self.qkv + self.normed, self.convolved, self.mixed, level)
-        return AttentionSaved.values(self.qkv, self.mixed, self.normed, level, is_long)
+        return self.mixer.saved(self.qkv, self.mixed, self.normed, level, is_long)
 
 
 def bytes_per_token(
@@ -60,10 +77,18 @@ def bytes_per_token(
 
 
 class LayerBytes(NamedTuple):
-    kept: dict[Recompute, float]  # From the forward pass to the backward pass, at each level.
-    working: float  # While its own backward pass runs, with what it kept.
+    """These are the bytes that one layer needs.
+
+    Attributes:
+        kept: What it holds from the forward pass to the backward pass, at each level.
+        working: What it holds while its own backward pass runs, with what it kept.
+        tiled: The same, at the levels that run the MLP in tiles.
+    """
+
+    kept: dict[Recompute, float]
+    working: float
     new_grads: int
-    tiled: float | None = None  # `working`, at the levels that run the MLP in tiles.
+    tiled: float | None = None
 
     def working_at(self, level: Recompute) -> float:
         working = self.working if self.tiled is None or not level.reruns_mlp else self.tiled
@@ -88,23 +113,18 @@ def layer_bytes(
     }
     # Each chosen expert gives a token's gradient in a row of its own, before they are summed.
     working = kept[Recompute.NONE] + tokens * (2 * widths.inner + widths.choices * widths.hidden) * work
-    rule = DeltaRuleSaved.scratch(widths.convolved, widths.mixed, widths.key_size) if widths.convolved else 0
+    scratch = widths.mixer.scratch(widths.mixed)
     # The MLP has let go of its activations by then.
-    beyond = (rule - MlpSaved.values(widths.inner, widths.gated, Recompute.NONE)) * work * tokens
+    beyond = (scratch - MlpSaved.values(widths.inner, widths.gated, Recompute.NONE)) * work * tokens
     working = max(working, kept[Recompute.NONE] + beyond)
     if not fused or widths.choices or tokens < 2 * TILE_ROWS:
         return LayerBytes(kept, working, new_grads)
     # The mixer's backward pass sets the peak, or else a tile of the MLP's beside what the mixer has saved.
     mixer = widths.hidden * 3 * stream + (widths.qkv + widths.mixed + widths.normed) * work
-    # torch's kernels sum q's gradient in fp32, and make those of grouped keys and values for every head.
-    ungrouped = 2 * widths.mixed if widths.qkv < 3 * widths.mixed else 0
-    attention = tokens * (mixer + (widths.qkv + 2 * widths.mixed + ungrouped) * work + 4 * widths.mixed)
-    if widths.convolved:
-        attention = tokens * (mixer + (widths.convolved + rule) * work)
-    tile = tokens * (mixer + widths.hidden * stream) + TILE_ROWS * widths.inner * work * (
-        3 + 2 * widths.gated
-    )
-    return LayerBytes(kept, working, new_grads, casts + max(attention, tile))
+    in_the_mixer = tokens * (mixer + widths.mixer.backward_bytes(widths.qkv, widths.mixed, work))
+    tile = TILE_ROWS * widths.inner * work * (5 if widths.gated else 3)
+    in_a_tile = tokens * (mixer + widths.hidden * stream) + tile
+    return LayerBytes(kept, working, new_grads, casts + max(in_the_mixer, in_a_tile))
 
 
 def choose(

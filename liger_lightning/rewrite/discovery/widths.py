@@ -7,6 +7,7 @@ from torch import nn
 from ..._compat.modules import flattened_shapes, whole_shape
 from ..._compat.wrappers import unwrapped
 from ...block import memory
+from ...block.delta_rule import DeltaRuleMemory
 from ..modules import experts, mlp
 from ..modules.delta_rule import form as delta_rule
 from ..probing import stand_in
@@ -59,7 +60,7 @@ def widths_of(layer: nn.Module, hidden: int, config: Any) -> memory.LayerWidths:
     q_and_k = (qkv - gate + mixed) // 2
     normed = q_and_k * renormed + max(norms - 2, 0) * hidden
     widths = memory.LayerWidths(hidden, qkv, mixed, normed, inner, gated, routed)
-    return widths._replace(convolved=sum(rule.widths), key_size=rule.key_size) if rule else widths
+    return widths._replace(mixer=DeltaRuleMemory(sum(rule.widths), rule.key_size)) if rule else widths
 
 
 def main_layers(model: nn.Module) -> list[nn.Module]:
