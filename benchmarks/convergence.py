@@ -179,8 +179,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         f"{len(first['losses'])} steps, Liger on the {fused['backend']} back end "
         f"({', '.join(fused['fused'])}). Mean distance of the loss from the fp32 run's, with its standard "
         f"deviation over {len({result['seed'] for result in whole})} seeds."
-        + " On a CPU every recipe runs in fp32, so the verdict means nothing."
-        * (not first["machine"]["gib"]),
+        + (
+            ""
+            if first["machine"]["gib"]
+            else " On a CPU every recipe runs in fp32, so the verdict means nothing."
+        ),
         table(
             ["Trainer", "fp32 loss", *list(MODES)[1:], "No further, within noise"],
             [[trainer.title(), *cells] for trainer, (cells, _) in verdicts.items()],

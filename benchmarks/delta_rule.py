@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a GPU.")
-    names, rows, faults = ["ours"] + ["fla"] * bool(importlib.util.find_spec("fla")), [], 0
+    names, rows, faults = ["ours", "fla"] if importlib.util.find_spec("fla") else ["ours"], [], 0
     for batch, lengths in BATCHES.items():
         steps = [step_of(name, lengths) for name in names]
         first, *others = (step().float() for step in steps)

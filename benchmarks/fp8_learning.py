@@ -82,7 +82,8 @@ def gradients(arguments: argparse.Namespace, tokenizer: Any, rows: list[dict[str
         if PEER in errors:
             ratio = error / errors[PEER]
             cells[-1] += [f"{ratio.median():.2f}", f"{ratio.max():.2f}", f"{(ratio > 1.1).sum()}"]
-    header += ["Median over torchao's", "Worst", "Parameters over 1.1"] * (PEER in errors)
+    if PEER in errors:
+        header += ["Median over torchao's", "Worst", "Parameters over 1.1"]
     publish(
         arguments.output / "fp8_gradients.md",
         f"{machine.caption(machine.describe())}. The distance from fp32 of each of {len(names)} parameters' "

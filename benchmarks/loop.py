@@ -27,11 +27,12 @@ class Loop:
         # Counting them takes private names, which another checkout may lack.
         self.flops = None if contender.checkout else _flops(self.model, workload)
         # Gemma 3's last 64 tokens stand for images.
+        vocabulary = self.model.config.get_text_config().vocab_size
+        if workload.name == "vlm":
+            vocabulary -= 64  # Its last ids stand for images.
         self.warm_up, self.timed = (
             [on_device(contender.inputs(batch, workload), self.device) for batch in batches]
-            for batches in workload.batches(
-                self.model.config.get_text_config().vocab_size - 64 * (workload.name == "vlm")
-            )
+            for batches in workload.batches(vocabulary)
         )
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.update = contender.optimizer(self.weights)

@@ -176,7 +176,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     publish(
         arguments.output / "losses.md",
         f"{machine.caption(workers.machine)}. ms / peak GiB beyond the inputs (and their gradients)."
-        + " Toy sizes." * arguments.tiny,
+        + (" Toy sizes." if arguments.tiny else ""),
         table(["Loss", *CONTENDERS], rows),
     )
     return int(failed)

@@ -127,7 +127,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--tiny", action="store_true", help="toy sizes, to try the benchmark itself")
     arguments = parser.parse_args(argv)
     names = [name for name in CONTENDERS if name in arguments.contenders]
-    imports = ["torch._inductor.compile_fx"] * ("compile" in names) + ["liger_kernel.transformers.functional"]
+    imports = ["torch._inductor.compile_fx"] if "compile" in names else []
+    imports.append("liger_kernel.transformers.functional")
     results, failed = [], False
     with Workers(imports, arguments.timeout) as workers:
         jobs = [partial(measure, op, names, arguments.tiny) for op in arguments.only]
@@ -145,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.output / "ops.md",
         f"{machine.caption(workers.machine)}. Kernel time of forward and backward in bf16, over the floor at "
         f"{arguments.terabytes:g} TB/s and {arguments.teraflops:g} TFLOP/s. In brackets: peak memory "
-        f"beyond the inputs and their gradients.{' Toy sizes, not these shapes.' * arguments.tiny}",
+        f"beyond the inputs and their gradients.{' Toy sizes, not these shapes.' if arguments.tiny else ''}",
         table(["Op", "Shape", "Floor, ms", *names], [_row(result, names, arguments) for result in results]),
     )
     return int(failed)

@@ -77,7 +77,8 @@ def _standing(workload: str, field: Field, by_hand: bool) -> list[str] | None:
     if not peers:
         return None
     fastest = min(peers, key=lambda result: result["ms"])
-    cells = [workload + ", peers unpadded by hand" * by_hand, contender_named(fastest["contender"]).label]
+    name = f"{workload}, peers unpadded by hand" if by_hand else workload
+    cells = [name, contender_named(fastest["contender"]).label]
     for name in ("ours", "ours-torch", "ours-full"):
         cells.append(f"{fastest['ms'] / field[name]['ms']:.2f}x" if name in field else "")
         if name in field and field[name]["peak_gib"]:

@@ -197,7 +197,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     results: list[Result] = []
     # peft imports bitsandbytes, which starts CUDA, and that ends forking.
     trainers = [way if way in TRAINERS else "lightning" for way in arguments.trainers]
-    rows, imports = [], imports_for(trainers) + ["peft"] * (not find_spec("bitsandbytes"))
+    rows, imports = [], imports_for(trainers) + ([] if find_spec("bitsandbytes") else ["peft"])
     with Workers(imports, arguments.timeout) as workers:
         workers.caches = arguments.caches or workers.scratch
         for name in arguments.workloads:

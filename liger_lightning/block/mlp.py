@@ -22,7 +22,10 @@ class MlpSaved(Record):
 
         `LoraMlp` holds at "none" only what it does at "cheap".
         """
-        return 0 if level.reruns_mlp else inner * (1 + gated + level.keeps_activations)
+        if level.reruns_mlp:
+            return 0
+        projected = 2 * inner if gated else inner
+        return projected + inner if level.keeps_activations else projected
 
 
 @dataclass

@@ -216,9 +216,8 @@ def backward(
     tile, sharing = _backward_tile(width)
     most = multiprocessors(x.device) * sharing
     programs = max(1, min(most, ceil_div(rows, tile["ROWS"])))
-    partial = (
-        x.new_empty((programs * (1 + (bias is not None)), width), dtype=torch.float32) if trained else None
-    )
+    sums = programs if bias is None else 2 * programs
+    partial = x.new_empty((sums, width), dtype=torch.float32) if trained else None
     launch(
         norm_backward_kernel,
         (programs,),

@@ -55,9 +55,11 @@ def flop_costs(model: nn.Module | None) -> FlopCosts | None:
         )
         windows += [window] if isinstance(window, int) else []
         kind = kind or ("sliding_attention" if window else "full_attention")
-        per_pair += cost * (kind in ("full_attention", "attention"))
-        per_window_pair += cost * (kind == "sliding_attention")
-        if kind == "linear_attention":
+        if kind in ("full_attention", "attention"):
+            per_pair += cost
+        elif kind == "sliding_attention":
+            per_window_pair += cost
+        elif kind == "linear_attention":
             per_token += 3 * 6 * math.prod(first_setting(config, name) or 0 for name in _STATE)
     return FlopCosts(per_token, per_pair, per_window_pair, max(windows, default=None))
 
@@ -75,9 +77,8 @@ def _matrix_flops(model: nn.Module, config: object) -> float:
         is_lookup = isinstance(module, nn.Embedding) or "lora_embedding" in path
         if len(shape) >= 2 and not is_lookup and not path.endswith("bias"):
             is_routed = "experts" in path.split(".") or (len(shape) == 3 and shape[0] == experts)
-            flops += (
-                2 * (1 + passes_gradient + trainable) * math.prod(shape) * (routed_share if is_routed else 1)
-            )
+            products = 1 + (1 if passes_gradient else 0) + (1 if trainable else 0)
+            flops += 2 * products * math.prod(shape) * (routed_share if is_routed else 1)
         # No gradient flows below the first trainable weight.
         passes_gradient |= trainable
     return flops

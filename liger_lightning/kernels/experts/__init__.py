@@ -86,7 +86,9 @@ class Routes:
     ) -> tuple[Tensor, Tensor | None]:
         _, outputs, inputs = weight.shape
         out = x.new_empty((self.count, outputs))
-        activation = None if gate is None else x.new_empty((self.count, outputs // (1 + gate.gated)))
+        activation = (
+            None if gate is None else x.new_empty((self.count, outputs // 2 if gate.gated else outputs))
+        )
         tile = _tile(x, HOPPER_PRODUCT, 2**30, outputs)
         launch(
             experts_product_kernel,

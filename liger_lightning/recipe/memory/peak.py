@@ -87,8 +87,9 @@ def estimate(step: StepShape) -> Estimate:
     reached = [weight for weight in trained if weight not in idle]
     gradients = _bytes(reached)
     optimizer = _STATES[step.optimizer] * gradients
-    # DDP keeps a second copy of the gradients in its buckets.
-    steady = weights + optimizer + _bytes(trained) * (step.ranks > 1) + gradients * step.accumulates
+    buckets = _bytes(trained) if step.ranks > 1 else 0  # DDP keeps a second copy of the gradients there.
+    accumulated = gradients if step.accumulates else 0
+    steady = weights + optimizer + buckets + accumulated
 
     widths = layer_widths(step.model.skeleton)
     layers, (loss, head_gradient) = _layers(step, widths), _loss(step)
@@ -96,7 +97,7 @@ def estimate(step: StepShape) -> Estimate:
     if step.recompute.is_automatic and step.room and layers and step.shards == 1:
         planned = [x._replace(new_grads=0) for x in layers] if step.accumulates else layers
         levels = block.choose(planned, step.room - steady, loss, may_offload=True)
-    kept = [layer.kept[level] * step.keeps_activations for layer, level in zip(layers, levels, strict=True)]
+    kept = [x.kept[level] if step.keeps_activations else 0 for x, level in zip(layers, levels, strict=True)]
     working = [layer.working_at(level) for layer, level in zip(layers, levels, strict=True)]
     host = sum(_host_bytes(step, x) for x, level in zip(widths, levels, strict=True) if level.offloads)
     whole = Estimate(weights, gradients, optimizer, int(sum(kept)), loss, 0, host)
@@ -111,14 +112,15 @@ def estimate(step: StepShape) -> Estimate:
     waits = head_gradient if embedding is head or not step.accumulates else 0
     # A tied embedding adds its rows to the head's gradient if they are few, and else makes one of its own.
     is_added = step.fuses_loss and 3 * step.tokens <= len(head)
-    spare_gradients = step.accumulates + (embedding is head and not is_added)
-    extra = embedding.nbytes * embedding.requires_grad * spare_gradients
+    extra = _gradient_bytes(embedding) if step.accumulates else 0
+    if embedding is head and not is_added:
+        extra += _gradient_bytes(embedding)
     # Lion and Adafactor make temporaries of one weight at a time.
     update = 0 if "adamw" in step.optimizer else 3 * max((x.nbytes for x in reached), default=0)
     peak = steady + max(
         whole.activations + loss,
         waits + max(backward, default=0),
-        gradients * (not step.accumulates) + max(extra, update),
+        gradients - accumulated + max(extra, update),
     )
     return replace(whole, peak=int(peak))
 
@@ -132,10 +134,14 @@ def replayed_peak(step: StepShape, eager: Estimate) -> int:
     level = Recompute.CHEAP if step.recompute.is_automatic else step.recompute
     working = max((layer.working_at(level) - layer.kept[level] for layer in layers), default=0)
     piece = max(max((layer.new_grads for layer in layers), default=0), min(_PIECE_BYTES, eager.gradients))
-    copies = 1 + (step.ranks > 1)  # DDP's buckets are a second copy of the gradients.
-    steady = eager.weights + eager.optimizer + eager.activations + working + piece
-    at_the_loss = eager.loss + eager.gradients * (copies - 1 + step.accumulates)
-    return max(eager.peak, int(steady + max(at_the_loss, eager.gradients * copies)))
+    buckets = eager.gradients if step.ranks > 1 else 0
+    steady = eager.weights + eager.optimizer + buckets + eager.activations + working + piece
+    at_the_loss = eager.loss + (eager.gradients if step.accumulates else 0)
+    return max(eager.peak, int(steady + max(at_the_loss, eager.gradients)))
+
+
+def _gradient_bytes(weight: Tensor) -> int:
+    return weight.nbytes if weight.requires_grad else 0
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
@@ -179,20 +185,20 @@ def _layers(step: StepShape, widths: Sequence[block.LayerWidths]) -> list[block.
 
 def _host_bytes(step: StepShape, widths: block.LayerWidths) -> int:
     """Returns the pinned bytes of an offloaded layer's input, and on long rows of its attention's output."""
-    mixed = widths.mixed * step.work * (keeps_attention(step.lengths) and not widths.choices)
+    mixed = widths.mixed * step.work if keeps_attention(step.lengths) and not widths.choices else 0
     return sum(pinned_bytes(step.tokens * size) for size in (widths.hidden * step.stream, mixed) if size)
 
 
 def _loss(step: StepShape) -> tuple[int, int]:
     """Returns what the loss holds beside the layers' activations, and the size of the head's gradient."""
     head, tokens, work = _ends(step.model)[1].weight, step.tokens, step.work
-    gradient, (classes, width) = head.nbytes * head.requires_grad, head.shape
+    gradient, (classes, width) = _gradient_bytes(head), head.shape
     # The last norm's input and output, the rows that are scored and their gradient, and the head's cast.
-    held = 2 * tokens * width * (step.stream + work) + head.numel() * work * (work < step.stream)
+    held = 2 * tokens * width * (step.stream + work) + (head.numel() * work if work < step.stream else 0)
     if not step.fuses_loss:  # Logits, then in fp32 their log-softmax and two gradients.
         return held + tokens * classes * (work + 12), gradient
     rows = min(tokens, most_rows(width, not head.requires_grad), KERNEL_CHUNK_BYTES // (classes * work))
-    summed = gradient if tokens <= FEW_CHUNKS * rows else 4 * head.numel() * head.requires_grad
+    summed = 4 * head.numel() if head.requires_grad and tokens > FEW_CHUNKS * rows else gradient
     return held + rows * classes * work + summed, gradient
 
 
