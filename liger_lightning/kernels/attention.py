@@ -5,13 +5,13 @@ for queries and one for keys and values, so it needs no atomics and gives the sa
 """
 
 import math
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._compat.triton import Kernel
 from .attention_backward import _attention_keys_backward_kernel, _attention_queries_backward_kernel
 from .attention_tiles import VARYING, add_product, biased, capped, columns_of, find_block, pairs, tile
 from .launch import dense_like, is_hopper, launch, power_of_two, program_index
@@ -130,7 +130,7 @@ class Attention:
         else:
             self.blocks = SMALL_BLOCKS[max(width * q.itemsize, 128)]
         window = None if window is None else min(window, 2**30)
-        self.shared: tuple[Any, ...] = (
+        self.shared: tuple[object, ...] = (
             *(cu_seqlens, columns, None if slopes is None else slopes.contiguous()),
             *(self.segments, self.tokens, window, float(scale), scale * math.log2(math.e)),
             None if softcap is None else softcap / scale,
@@ -138,7 +138,9 @@ class Attention:
             *(self.heads, self.heads // k.shape[1], size, width),
         )
 
-    def _launch(self, kernel: Any, which: int, heads: int, *tensors: Tensor | None, **constants: int) -> None:
+    def _launch(
+        self, kernel: Kernel, which: int, heads: int, *tensors: Tensor | None, **constants: int
+    ) -> None:
         own, step, warps, stages = self.blocks[which]
         arguments = (*self.inputs, *tensors, *self.shared, own, step)
         grid = ((self.tokens // own + self.segments) * heads,)

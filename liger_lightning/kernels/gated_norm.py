@@ -5,13 +5,13 @@ g = dy * weight * f(gate)               dx = rstd * (g - unit * mean(g * unit))
 """
 
 from functools import cache
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._compat.triton import Kernel
 from .activation import value_and_slope
 from .launch import ceil_div, dense_last, launch, multiprocessors, power_of_two, program_index
 
@@ -113,7 +113,9 @@ def _tile(width: int) -> tuple[int, int, int]:
     return width, block, max(1, 2048 // block)
 
 
-def _launch(kernel: Any, programs: int, eps: float, kind: str, x: Tensor, gate: Tensor, *others: Any) -> None:
+def _launch(
+    kernel: Kernel, programs: int, eps: float, kind: str, x: Tensor, gate: Tensor, *others: object
+) -> None:
     (tokens, heads, width), gate = x.shape, dense_last(gate)
     sizes = (*gate.stride()[:2], heads, *_tile(width))
     launch(kernel, (programs,), x.contiguous(), gate, *others, tokens * heads, eps, kind, *sizes, num_warps=4)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._compat.triton import CAN_RELAUNCH, Relaunch, current_device
+from .._compat.triton import CAN_RELAUNCH, Build, Kernel, Relaunch, current_device
 from .toolchain import missing_tools
 
 
@@ -19,7 +19,7 @@ def program_index(axis: tl.constexpr) -> tl.tensor:
     return tl.program_id(axis).to(tl.int64)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+def launch(kernel: Kernel, grid: tuple[int, ...], *args: Any, **constants: object) -> None:
     """Runs `kernel` on the device of its first argument. An empty grid runs nothing."""
     if 0 in grid:
         return
@@ -37,10 +37,12 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         raise
 
 
-_relaunches: dict[Any, Relaunch] = {}
+_relaunches: dict[object, Relaunch] = {}
 
 
-def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+def _run(
+    kernel: Kernel, grid: tuple[int, ...], args: tuple[object, ...], constants: dict[str, object]
+) -> Build:
     if not (CAN_RELAUNCH and len(grid) == 1 and type(kernel) is triton.JITFunction):
         return kernel[grid](*args, **constants)
     if kernel.fn not in _relaunches:

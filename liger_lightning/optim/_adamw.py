@@ -23,7 +23,7 @@ from ._shards import (
     refuse_hidden_shards,
     shard_groups,
 )
-from ._unchanged import Batch, layout_of
+from ._unchanged import Bucket, layout_of
 
 _Loss = TypeVar("_Loss")
 _SETTINGS = ("max_grad_norm", "decay", "backend")
@@ -42,7 +42,7 @@ class AdamW(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     # These get the norm before the update is queued, and may set `found_inf` to cancel it.
     _after_norm: tuple[Callable[[Tensor], None], ...] = ()
-    _latest: tuple[list[object], list[Batch]] | None = None
+    _latest: tuple[list[object], list[Bucket]] | None = None
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class AdamW(torch.optim.Optimizer):
         if self.max_grad_norm is not None:
             refuse_hidden_shards(params)
         grads = [param.grad for param in params]
-        batches = self._batches(params, grads)
+        buckets = self._buckets(params, grads)
         loss_scale = getattr(self, "grad_scale", None)
         unscale = (
             None if loss_scale is None or not params else _scalar(loss_scale, params[0].device).reciprocal()
@@ -111,13 +111,13 @@ class AdamW(torch.optim.Optimizer):
         scale = (
             unscale
             if self.max_grad_norm is None or not params
-            else self._clipping(batches, params, unscale, self.max_grad_norm)
+            else self._clipping(buckets, params, unscale, self.max_grad_norm)
         )
         if self.max_grad_norm is not None and self.grad_norm is not None:
             for hook in self._after_norm:
                 hook(self.grad_norm)
         found_inf = getattr(self, "found_inf", None)
-        for number, device, _, _, tensors in batches:
+        for number, device, _, _, tensors in buckets:
             group = self.param_groups[number]
             lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
             skip = None if found_inf is None else _scalar(found_inf, device)
@@ -135,27 +135,29 @@ class AdamW(torch.optim.Optimizer):
             rate = rate / float(group["initial_lr"]) if group["initial_lr"] else 1.0
         return rate * float(group["weight_decay"])
 
-    def _batches(self, params: list[Tensor], grads: list[Tensor | None]) -> list[Batch]:
+    def _buckets(self, params: list[Tensor], grads: list[Tensor | None]) -> list[Bucket]:
         """Returns the step's launches.
 
         They are the last step's, unless someone has replaced a tensor's storage.
         """
         latest, self._latest = self._latest, None
         if latest and latest[0] == layout_of(self.param_groups, params, grads, self.state):
-            for batch in latest[1]:
-                assert not isinstance(batch.tensors, Plain)
-                batch.tensors.point_at([grad for place in batch.places if (grad := grads[place]) is not None])
+            for bucket in latest[1]:
+                assert not isinstance(bucket.tensors, Plain)
+                bucket.tensors.point_at(
+                    [grad for place in bucket.places if (grad := grads[place]) is not None]
+                )
             self._latest = latest
             return latest[1]
-        batches = self._sorted()
-        has_tables = not any(type(batch.tensors) is Plain for batch in batches)
+        buckets = self._sorted()
+        has_tables = not any(type(bucket.tensors) is Plain for bucket in buckets)
         if has_tables and not any(map(is_sharded, params)):
             layout = layout_of(self.param_groups, params, grads, self.state)
-            self._latest = None if layout is None else (layout, batches)
-        return batches
+            self._latest = None if layout is None else (layout, buckets)
+        return buckets
 
-    def _sorted(self) -> list[Batch]:
-        batches, seed, dtensor = [], 0, dtensor_types()
+    def _sorted(self) -> list[Bucket]:
+        buckets, seed, dtensor = [], 0, dtensor_types()
         may_be_flat = self.max_grad_norm is not None and has_ranks()
         writes_grads = getattr(self, "grad_scale", None) is not None  # A copy cannot then stand for one.
         for number, group in enumerate(self.param_groups):
@@ -188,10 +190,10 @@ class AdamW(torch.optim.Optimizer):
             for (device, shards, dense, _, grad_dtype), slots in kinds.items():
                 where = number, device, shards, [slot[5] - 1 for slot in slots]
                 if use_triton(self._backend, slots[0][0]) and dense and grad_dtype in KERNEL_DTYPES:
-                    batches.append(Batch(*where, kernels.adamw.Table(slots)))
+                    buckets.append(Bucket(*where, kernels.adamw.Table(slots)))
                 else:
-                    batches.append(Batch(*where, Plain(slots)))
-        return batches
+                    buckets.append(Bucket(*where, Plain(slots)))
+        return buckets
 
     def _state_of(self, param: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the moments and the step count.
@@ -219,10 +221,10 @@ class AdamW(torch.optim.Optimizer):
         return mean, square, step
 
     def _clipping(
-        self, batches: list[Batch], params: list[Tensor], unscale: Tensor | None, limit: float
+        self, buckets: list[Bucket], params: list[Tensor], unscale: Tensor | None, limit: float
     ) -> Tensor | None:
         """Sets `grad_norm`, and returns the one factor that unscales and clips every gradient."""
-        norm = norm_over_ranks(params, ((batch.shards, batch.tensors.sum_squares()) for batch in batches))
+        norm = norm_over_ranks(params, ((bucket.shards, bucket.tensors.sum_squares()) for bucket in buckets))
         self.grad_norm = norm = norm if unscale is None else norm * unscale
         if limit == math.inf:
             return unscale

@@ -15,7 +15,7 @@ _dtype, _nbytes, _is_cuda = attrgetter("dtype"), attrgetter("nbytes"), attrgette
 _tensors_of = itemgetter("exp_avg", "exp_avg_sq", "step")
 
 
-class Batch(NamedTuple):
+class Bucket(NamedTuple):
     """These are the tensors that one launch serves."""
 
     group: int

@@ -12,11 +12,12 @@ backward pass scans again for them. Nothing is atomic, so each run gives the sam
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._compat.triton import Kernel
 from ..launch import ceil_div, launch, power_of_two
 from .chunks import FACTORS, delta_chunks_kernel
 from .gradients import delta_keys_backward_kernel, delta_queries_backward_kernel
@@ -61,14 +62,14 @@ class DeltaRule:
         self.group = self.heads // key_heads
         self.shared = (qkv.shape[1], self.heads, self.group, key_size, self.key_width, chunk)
 
-    def _launch(self, kernel: Any, programs: int, stages: int, *arguments: Any) -> None:
+    def _launch(self, kernel: Kernel, programs: int, stages: int, *arguments: object) -> None:
         launch(kernel, (programs,), *arguments, *self.shared, num_warps=self.tiles.warps, num_stages=stages)
 
-    def _scan(self, kernel: Any, *tensors: Tensor | None) -> None:
+    def _scan(self, kernel: Kernel, *tensors: Tensor | None) -> None:
         arguments = (self.q, self.k, *tensors, self.cu_seqlens, self.value_size, self.tiles.step)
         self._launch(kernel, self.segments * self.heads * self.parts, self.tiles.scan_stages, *arguments)
 
-    def _gradient(self, kernel: Any, grad: Tensor, *tensors: Tensor) -> None:
+    def _gradient(self, kernel: Kernel, grad: Tensor, *tensors: Tensor) -> None:
         sizes = (self.segments, grad.stride(0), self.value_size, self.parts, self.tiles.step)
         arguments = (self.q, self.k, *tensors, self.cu_seqlens, *sizes)
         # One stage. With more, Triton 3.6 on Hopper gives a tile that is both multiplied and read into
