@@ -135,7 +135,7 @@ def compare(family: str) -> Result:
         "packs": packing is not None,
         "decoder_only": is_decoder_only(family),
         "has_experts": any("expert" in name for name, _ in fused.named_parameters()),
-        "report": f"{report}\n{session.stats.line()}",
+        "report": f"{report}\n{session.stats.line(session.options)}",
     }
 
 

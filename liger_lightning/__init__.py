@@ -19,7 +19,7 @@ _HOMES = {
     "Liger": ".lightning",
     "Options": ".rewrite.core.options",
     "Report": ".rewrite.core.report",
-    "load_forward": ".rewrite.core.patch",  # Pickles of rewritten models name it.
+    "load_forward": ".rewrite.pickles",  # Pickles of rewritten models name it.
     "apply": ".rewrite.apply",
     "revert": ".rewrite.apply",
 }

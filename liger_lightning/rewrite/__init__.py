@@ -1,5 +1,5 @@
 """Recognise modules by their behaviour, swap their forward, undo that, and report. All of it is private."""
 
-from . import earlier_pickles
+from . import pickles
 
-earlier_pickles.register()
+pickles.register()

@@ -12,13 +12,14 @@ from torch import nn
 from .._compat.wrappers import plain_name, unwrapped
 from ..ops._backend import resolve
 from .core import hub_kernels, patch
+from .core.declined import Declined
 from .core.options import Options, parse
+from .core.patch import require_unpatched
 from .core.report import Report
 from .core.stats import Stats
 from .discovery.backbone import path_to_layers, takes_a_batch
+from .discovery.leaves import rewrite_leaves
 from .modules.head import deferral, embedding
-from .modules.leaf import require_unpatched, rewrite_leaves
-from .probing.probe import Declined
 from .runtime import model as language_model
 from .runtime.backbone import FusedBackbone
 from .runtime.fp8.report import report_fp8
@@ -80,11 +81,11 @@ def rewrite(model: nn.Module, options: Options) -> Stats:
 
 
 def rewrite_quietly(model: nn.Module, options: Options) -> Stats:
-    stats = Stats(options, Report(backend=expected_backend(model, options.backend)))
+    stats = Stats(Report(backend=expected_backend(model, options.backend)), options.strict)
     _remove_patches(model)
     if hub_kernels.turn_off(model):
         stats.report.notes.append("transformers' use_kernels is off, since its kernels would replace ours.")
-    _Rewriter(model, stats).run()
+    _Rewriter(model, options, stats).run()
     return stats
 
 
@@ -99,14 +100,14 @@ def expected_backend(model: nn.Module, backend: str) -> str:
 
 
 class _Rewriter:
-    def __init__(self, model: nn.Module, stats: Stats) -> None:
-        self.model, self.stats, self.options, self.report = model, stats, stats.options, stats.report
+    def __init__(self, model: nn.Module, options: Options, stats: Stats) -> None:
+        self.model, self.stats, self.options, self.report = model, stats, options, stats.report
         self.paths = {module: path for path, module in model.named_modules() if unwrapped(module) is module}
         self.fused: Counter[str] = Counter()
         self.met: set[str] = set()
 
     def run(self) -> None:
-        for kind, path, reason in rewrite_leaves(self.model, self.stats):
+        for kind, path, reason in rewrite_leaves(self.model, self.options, self.stats):
             with self._attempt(kind, path):
                 self._count(kind, reason)
         backbones = self._backbones() if self.options.unpad or self.options._fuses_blocks else []
@@ -119,7 +120,7 @@ class _Rewriter:
                 with self._attempt("loss", path):
                     self._language_model(path, module, below)
             elif len(below) == 1 and not patch.foreign_patch(module):
-                patch.install(module, language_model.FusedWrapper(self.stats), self.options)
+                patch.install(module, language_model.FusedWrapper(self.options, self.stats), self.options)
         for backbone in backbones:
             with self._attempt("unpad and block", self.paths[backbone]):
                 self._backbone(backbone)
@@ -180,11 +181,13 @@ class _Rewriter:
             self.report.skipped.append((path, reason))
         if fuses_loss or backbones or options.verify:
             below = plain_name(backbones[0]) if len(backbones) == 1 else None
-            patch.install(model, language_model.FusedModel(model, self.stats, below, fuses_loss), options)
+            patch.install(
+                model, language_model.FusedModel(model, options, self.stats, below, fuses_loss), options
+            )
 
     def _backbone(self, backbone: nn.Module) -> None:
         require_unpatched(backbone)
-        fused = FusedBackbone(backbone, self.stats)
+        fused = FusedBackbone(backbone, self.options, self.stats)
         patch.install(backbone, fused, self.options)
         if fused.plan is None:
             raise Declined(fused.declined)

@@ -5,6 +5,7 @@ The part's weights are swapped for detached aliases, so no `.grad` and no hook o
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from torch import Tensor, nn
 from .._compat.modules import FLAT_PARAMETER, hooks_of, parameters_of
 from .._compat.wrappers import unwrapped
 from ..ops._precision import matmul_dtype
+from .core.auditing import auditing
 from .core.hooks import any_must_run
 from .core.patch import is_plain, suspended
-from .core.stats import Stats
-from .modules.delta_rule import form as delta_rule
+from .modules.registry import MIXERS
 
 # The relative error that is always allowed, by the bytes of the products' dtype. TF32 needs fp32's.
 _ALLOWED = {2: 3e-2, 4: 4e-3, 8: 4e-3}
@@ -97,7 +98,6 @@ def _nudged(x: Any, dtype: torch.dtype, seed: int) -> Any:
 
 
 def compare(
-    stats: Stats,
     real: Tensor,
     modules: Sequence[nn.Module],
     ours: Callable[..., Any],
@@ -108,7 +108,7 @@ def compare(
     if not (inputs and is_plain(inputs[0])):
         return
     dtype, differentiates = matmul_dtype(inputs[0]), not _has_units_inside(modules)
-    with stats.unaudited(), _aliased(modules if differentiates else ()) as aliases:
+    with auditing(None), _aliased(modules if differentiates else ()) as aliases:
         weights = aliases if differentiates else None
         got = _results(ours, real, inputs, weights)
         with suspended(*modules):
@@ -119,8 +119,9 @@ def compare(
             allowed, dtype = (_ALLOWED_IN_FP8, torch.float8_e4m3fn) if in_fp8 else ((usual, usual), dtype)
             errors = _errors(got, expected).items()
             suspects = {name: x for name, x in errors if not (x[0] <= allowed[0] and x[1] <= allowed[1])}
-            if suspects and any(delta_rule.is_candidate(x) for root in modules for x in root.modules()):
-                suspects = {n: x for n, x in suspects.items() if not delta_rule.is_drowned(n, got, expected)}
+            for strategy, root in product(MIXERS, modules):
+                overlooked = [n for n in suspects if strategy.original_rounds_away(root, n, got, expected)]
+                suspects = {n: x for n, x in suspects.items() if n not in overlooked}
             del got
             # Some results are mostly rounding. Those move as much when the input moves by its last bit.
             for seed in range(1, 1 + _NUDGES):

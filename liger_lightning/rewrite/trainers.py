@@ -29,7 +29,7 @@ class TrainerRewrite:
 
     def __init__(self, model: nn.Module, options: Options, device: torch.device) -> None:
         backend = resolve(options.backend, device)
-        self.stats = rewrite(model, options)
+        self.options, self.stats = options, rewrite(model, options)
         self.report: Report = self.stats.report
         self.report.backend = backend
         self.printed: list[str] | None = None
@@ -67,12 +67,12 @@ class TrainerRewrite:
             if is_rank_zero and self.stats.graphs not in (self.printed or ()):  # "auto" decides later.
                 self.announce()
             return
-        self.checked, line = True, self.stats.line()
+        self.checked, line = True, self.stats.line(self.options)
         self.report._first_step = line
         lacks_loss = "loss" in self.report.fused and not (
             "loss" in self.report.ran or self.stats.loss_is_the_trainers or self.stats.is_blank
         )
-        if self.stats.options.strict and (self.stats.causes or lacks_loss):
+        if self.options.strict and (self.stats.causes or lacks_loss):
             raise RuntimeError(f"strict=True, and not all that was fused has run. {line}")
         if is_rank_zero:
             if self.printed is not None:

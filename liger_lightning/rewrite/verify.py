@@ -13,10 +13,11 @@ from .._compat.tensors import unobserved
 from ..ops._precision import matmul_dtype
 from . import audit
 from .audit import VerificationError as VerificationError
+from .core.auditing import auditing
 from .core.batch_info import survey
 from .core.hooks import is_bound_to_a_batch
 from .core.patch import original, suspended
-from .modules.delta_rule import form as delta_rule
+from .modules.registry import mixers_as_defined
 from .probing import stand_in
 from .runtime.fp8.choice import forced
 from .runtime.model import FusedModel
@@ -116,7 +117,11 @@ def verify(fused: FusedModel, model: nn.Module, arguments: dict[str, Any]) -> No
             [examples[0][:length], examples[1][: length - 1]], packed and fused.backbone_path is not None
         )
     )
-    with _without_a_trace(model, tokens.device), stats.forward(counted=False), delta_rule.as_defined(model):
+    with (
+        _without_a_trace(model, tokens.device),
+        stats.forward(counted=False),
+        mixers_as_defined(model, in_a_probe=False),
+    ):
         try:
             with suspended(model):
                 output = original(model, **theirs, return_dict=True)
@@ -141,7 +146,7 @@ def verify(fused: FusedModel, model: nn.Module, arguments: dict[str, Any]) -> No
                 raise VerificationError(
                     f"The fused loss ({loss:.5f}) is not the original model's ({expected:.5f})"
                 )
-            if stats.options.fp8 and not in_inference:
+            if fused.options.fp8 and not in_inference:
                 with forced(stats, True):
                     _compare_parts(fused, model, theirs, True)
         except VerificationError as error:
@@ -154,8 +159,5 @@ def verify(fused: FusedModel, model: nn.Module, arguments: dict[str, Any]) -> No
 
 
 def _compare_parts(fused: FusedModel, model: nn.Module, batch: dict[str, Tensor], in_fp8: bool) -> None:
-    fused.stats.audit = partial(audit.compare, fused.stats, batch["attention_mask"] != 0, in_fp8=in_fp8)
-    try:
+    with auditing(partial(audit.compare, batch["attention_mask"] != 0, in_fp8=in_fp8)):
         fused(model, **batch, return_dict=True)
-    finally:
-        fused.stats.audit = None

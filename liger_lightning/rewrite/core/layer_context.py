@@ -1,34 +1,56 @@
 """What one call of a backbone hands to its layers and their mixers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
+from ...block.branch import Branch
 from ...block.dropout import draw_key
+from ...block.recompute import Recompute
 from ...ops._self_attention import Heads
 from .layout import Layout
 from .masks import GivenMasks
+from .options import Options
 from .stats import Stats
+
+
+class LinearConverter(Protocol):
+    def __call__(
+        self,
+        context: "LayerContext",
+        layer: nn.Module,
+        owners: tuple[nn.Module, nn.Module],
+        branch: Branch,
+        x: Tensor,
+    ) -> Branch:
+        """Returns `branch` with another kind of linear layer. `owners` are its first and last projections."""
 
 
 @dataclass(frozen=True)
 class LayerContext:
+    """It travels as an argument, so a checkpoint runs a layer again with its own batch's layout.
+
+    Attributes:
+        masks: Says whether a mask is the usual one, where code that was not probed may have built it.
+        windows: In a probe, the small window that stands for each real one.
+        key_of: In a capture, returns where on the device a module's block will find its dropout key.
+    """
+
     layout: Layout
+    options: Options
     stats: Stats
-    recompute: str = "cheap"
-    # Where the layers' masks were not made by code that was probed, this says whether each is the usual one.
+    recompute: Recompute = Recompute.CHEAP
     masks: GivenMasks | None = None
-    # In a probe: the small window that stands for each real one.
     windows: dict[int, int] | None = None
-    # In a capture: where on the device a module's block will find its dropout key.
     key_of: Callable[[nn.Module], Tensor] | None = None
+    convert_linears: LinearConverter | None = None
 
     @property
     def backend(self) -> str:
-        return self.stats.options.backend
+        return self.options.backend
 
     @property
     def is_captured(self) -> bool:
@@ -47,16 +69,16 @@ class LayerContext:
     def heads(self, heads: Heads) -> Heads:
         return heads if self.windows is None else heads._replace(window=self.window(heads.window))
 
-    def has_usual_masks(self, arguments: dict[str, Any], window: int | None) -> bool:
+    def has_usual_masks(self, arguments: Mapping[str, object], window: int | None) -> bool:
         return self.masks is None or all(
             self.masks.is_usual(arguments[name], window) for name in mask_names(arguments)
         )
 
 
-def mask_names(arguments: dict[str, Any]) -> list[str]:
+def mask_names(arguments: Mapping[str, object]) -> list[str]:
     return [name for name, value in arguments.items() if "mask" in name and value is not None]
 
 
 def blank_mask(like: Tensor) -> Tensor:
-    """An empty 4-D mask. transformers passes those on as they are, and code that used it would fail."""
+    """Returns an empty 4-D mask. transformers passes it on as it is, and code that used it would fail."""
     return like.new_empty((1, 1, 0, 0), dtype=torch.bool)

@@ -5,7 +5,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from types import MethodType
 from typing import Any
 
@@ -14,11 +13,11 @@ from torch import Tensor, nn
 
 from ..._compat.modules import calling_module, forward_slot, parameters_of
 from ..._compat.tensors import not_compiled
+from .declined import Declined
 from .options import Options
 
 # A rewrite is called with the module, then the forward's arguments.
 Rewrite = Callable[..., Any]
-_PICKLE_FORMAT = 2
 
 
 def original(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,16 +56,6 @@ class Patch:
         module: Any = self.module()
         return inspect.signature(MethodType(type(module).forward, module))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        options = self.options and dict(asdict(self.options).items() - asdict(Options()).items())
-        return load_forward, (self.module(), options, _PICKLE_FORMAT)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Only pickles of format 1 have a state: the module, and a rewrite that now loads as an inert one."""
-        old = state["rewrite"]
-        options = getattr(old, "options", None) or Options(backend=getattr(old, "backend", "auto"))
-        self.__dict__ = vars(load_forward(state["module"], None if old is original else vars(options), 1))
-
 
 @not_compiled
 def _run_given(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,28 +70,6 @@ def _run_copy(copy: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         stacklevel=1,
     )
     return original(copy, *args, **kwargs)
-
-
-def load_forward(module: nn.Module, options: dict[str, Any] | None, format_version: int) -> Patch:
-    """What a pickle of a rewritten model calls. The module is rewritten again when it first runs."""
-    if format_version > _PICKLE_FORMAT:
-        raise ValueError(
-            f"A later liger_lightning pickled this model, in format {format_version}. Upgrade to load it."
-        )
-    return Patch(module, original, None) if options is None else Patch(module, _first_run, Options(**options))
-
-
-load_forward.__module__ = "liger_lightning"
-
-
-@not_compiled
-def _first_run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    from ..apply import rewrite_quietly
-
-    patch = patch_of(module)
-    assert patch is not None and patch.options is not None
-    rewrite_quietly(module, patch.options)
-    return (rewrite_of(module) or original)(module, *args, **kwargs)
 
 
 def patch_of(module: nn.Module) -> Patch | None:
@@ -129,6 +96,11 @@ def foreign_patch(module: nn.Module) -> str | None:
     if (getattr(forward, "__module__", None) or "").startswith("liger_kernel"):
         return "Liger-Kernel has already patched it"
     return None if forward is type(module).forward else "something else has replaced its forward"
+
+
+def require_unpatched(module: nn.Module) -> None:
+    if reason := foreign_patch(module):
+        raise Declined(reason)
 
 
 def install(module: nn.Module, rewrite: Rewrite, options: Options | None) -> None:

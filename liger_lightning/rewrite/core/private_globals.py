@@ -6,7 +6,9 @@ from functools import lru_cache
 from types import CellType, FunctionType
 from typing import Any
 
-from ..probing.probe import Declined
+from torch import nn
+
+from .declined import Declined
 
 # A name, and what makes its replacement from the function's real globals.
 Overrides = tuple[tuple[str, Any], ...]
@@ -29,6 +31,13 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self.real[name]
+
+
+def call_with_globals(
+    module: nn.Module, overrides: Overrides, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Any:
+    forward = with_globals(type(module).forward, overrides) if overrides else type(module).forward
+    return forward(module, *args, **kwargs)
 
 
 @lru_cache(maxsize=256)

@@ -1,9 +1,9 @@
-"""What one rewrite's parts share: its options, and the account of what the latest training forward ran."""
+"""The record of what a rewritten model's latest training forward ran, and of why any of it was slow."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,24 +11,27 @@ from .options import Options
 from .report import Report
 
 
-class Account(NamedTuple):
+class CapturedStats(NamedTuple):
+    """What ran while a CUDA graph was captured. Each replay counts it again."""
+
     ran: dict[str, int]
     causes: dict[str, None]
 
 
 class Stats:
-    def __init__(self, options: Options, report: Report) -> None:
-        self.options, self.report = options, report
-        self.layers = 0  # In the models' backbones.
-        self.tokens = self.slots = 0  # What the layers ran on, and what the padded batch holds.
-        self.causes: dict[str, None] = {}  # Of slow paths, each with its mend.
-        self.loss_is_the_trainers = False  # As TRL's, which builds no full logits either.
-        # While `verify` runs, each rewrite hands this itself and the original to compare.
-        self.audit: Callable[..., None] | None = None
-        self.graphs = ""  # Whether the layers are replayed, and why.
+    """All parts of one rewrite write to one of these. With `strict`, a slow path is an error."""
+
+    def __init__(self, report: Report, strict: bool = False) -> None:
+        self.report, self.strict = report, strict
+        self.layers = 0  # The models' backbones have this many.
+        self.tokens = 0  # The layers ran on this many.
+        self.slots = 0  # The padded batch has room for this many.
+        self.causes: dict[str, None] = {}  # Each names a slow path and its fix.
+        self.loss_is_the_trainers = False  # TRL's loss builds no full logits either.
+        self.graphs = ""  # This sentence says whether the layers are replayed, and why.
         self._counts: dict[tuple[str, int], int] = {}
         self._warned: set[str] = set()
-        self._training: bool | None = None  # None outside a model's forward.
+        self._training: bool | None = None  # It is None outside a model's forward.
 
     @property
     def counting(self) -> bool:
@@ -37,12 +40,12 @@ class Stats:
 
     @property
     def is_blank(self) -> bool:
-        """As for a frozen model under a head that is trained."""
+        """Whether nothing was recorded, as for a frozen model under a head that is trained."""
         return not (self.report.ran or self.causes)
 
     @contextmanager
     def forward(self, counted: bool = True) -> Iterator[None]:
-        """Round a model's forward. The outermost one with gradients opens a new account."""
+        """Surrounds a model's forward. The outermost one that has gradients starts a new record."""
         outer = self._training
         if outer is None or not counted:
             self._training = counted and torch.is_grad_enabled()
@@ -55,37 +58,29 @@ class Stats:
             self._training = outer
 
     @contextmanager
-    def unaudited(self) -> Iterator[None]:
-        audit, self.audit = self.audit, None
+    def capturing(self) -> Iterator[CapturedStats]:
+        """Keeps what is recorded meanwhile apart from the forward's own record."""
+        outer, captured = (self.report.ran, self.causes, self._counts), CapturedStats({}, {})
+        self.report.ran, self.causes, self._counts = *captured, {}
         try:
-            yield
-        finally:
-            self.audit = audit
-
-    @contextmanager
-    def apart(self) -> Iterator[Account]:
-        """Keep what a capture notes in an account of its own, for each replay to `enter`."""
-        outer, account = (self.report.ran, self.causes, self._counts), Account({}, {})
-        self.report.ran, self.causes, self._counts = *account, {}
-        try:
-            yield account
+            yield captured
         finally:
             self.report.ran, self.causes, self._counts = outer
 
-    def enter(self, account: Account, owner: Any) -> None:
-        self.causes |= account.causes
-        for kind, count in account.ran.items():
+    def add_replay(self, captured: CapturedStats, owner: object) -> None:
+        self.causes |= captured.causes
+        for kind, count in captured.ran.items():
             self.note(kind, owner, count)
 
     def tell_of_graphs(self, sentence: str, passing: bool = False) -> None:
-        """The report keeps each that is not `passing`, the latest last."""
+        """The report's notes keep each sentence that is not `passing`, with the latest last."""
         if sentence != self.graphs:
             self.graphs, notes = sentence, self.report.notes
             if not passing:
                 notes[:] = [*(note for note in notes if note != sentence), sentence]
 
-    def note(self, kind: str, owner: Any, count: int = 1) -> None:
-        """`owner` has run `count` rewrites of this kind. Noting it again, as a replay does, adds nothing."""
+    def note(self, kind: str, owner: object, count: int = 1) -> None:
+        """Records that `owner` has run `count` rewrites of this kind. Recomputation is not counted twice."""
         key = kind, id(owner)
         if self._counts.get(key, 0) != count and self.counting:
             ran = self.report.ran
@@ -95,10 +90,10 @@ class Stats:
                 del ran[kind]
 
     def slow(self, cause: str, aloud: bool = True) -> None:
-        """A slow path is being taken. One that is not `aloud` waits for a trainer's first-step line."""
+        """Records a slow path. One that is not `aloud` is told only in a trainer's first-step line."""
         if self.counting:
             self.causes[cause] = None
-            if aloud and self.options.strict:
+            if aloud and self.strict:
                 raise RuntimeError(f"strict=True, and {cause}")
         if aloud:
             self.warn_once(cause)
@@ -108,15 +103,15 @@ class Stats:
             self._warned.add(message)
             warnings.warn(f"liger_lightning: {message}", stacklevel=3)
 
-    def line(self) -> str:
-        """What the latest training forward ran, and why anything was slow."""
+    def line(self, options: Options) -> str:
+        """Returns the first-step line: what the latest training forward ran, and why anything was slow."""
         ran, parts = self.report.ran, []
         if self.is_blank:
             return "In the first step, no forward with gradients went through the rewritten layers."
         if self.layers:
             halves = f" and {ran['half_block']} as half blocks" if "half_block" in ran else ""
             parts.append(f"{ran.get('block', 0)} of {self.layers} layers ran as blocks{halves}")
-        if self.options.fp8:
+        if options.fp8:
             parts.append(f"{ran.get('fp8', 0)} projections ran in FP8")
         saved = 1 - self.tokens / self.slots if self.slots else 0
         parts.append(
@@ -124,8 +119,8 @@ class Stats:
         )
         loss = "fused" if "loss" in ran else "the trainer's own" if self.loss_is_the_trainers else "not fused"
         parts.append(f"the loss was {loss}")
-        graphs = self.graphs or "No CUDA graphs, because the layers ran unfused." * (
-            self.options.graphs is True
-        )
+        graphs = self.graphs
+        if not graphs and options.graphs is True:
+            graphs = "No CUDA graphs, because the layers ran unfused."
         sentences = [f"In the first step, {', '.join(parts)}.", graphs, *(f"Slow: {x}" for x in self.causes)]
         return " ".join(filter(None, sentences))

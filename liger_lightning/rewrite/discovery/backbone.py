@@ -13,26 +13,26 @@ from torch import Tensor, nn
 from ..._compat.modules import children_of
 from ..._compat.transformers import is_two_way_under_flash, unknown_attention
 from ..._compat.wrappers import unwrapped
+from ...block.recompute import Recompute
 from ..core.batch_info import survey
-from ..core.calls import Arguments, first_of, parameter_names, tensors_in, with_first
+from ..core.calls import Arguments, first_of, map_output, parameter_names, tensors_in, with_first
+from ..core.declined import Declined
 from ..core.layer_context import LayerContext, mask_names
 from ..core.layout import plan as lay_out
 from ..core.options import Options
-from ..core.patch import install, original
+from ..core.patch import install, original, require_unpatched
 from ..core.report import Report
 from ..core.stats import Stats
 from ..modules import experts
-from ..modules.delta_rule import form as delta_rule
-from ..modules.leaf import recognise_experts, require_unpatched
+from ..modules.registry import mixers_as_defined
 from ..probing import limits, stand_in
 from ..probing.compare import TOLERANCE
 from ..probing.fingerprint import down_to_linears, fingerprint
-from ..probing.probe import Declined, any_failure_declines, is_close, leaving_no_trace, set_mode
+from ..probing.probe import any_failure_declines, is_close, leaving_no_trace, set_mode
 from ..probing.thresholds import threshold_in
 from ..probing.trace import SHAPE, DeterministicDropout, TracedCall, probe_mask, tracing
-from ..runtime.backbone_call import BackbonePlan, layers_at, map_output, run_laid_out
-from ..runtime.layer import LayerPlan
 from .layers import LayerProbe
+from .plans import BackbonePlan, Executor, LayerPlan, layers_at
 
 # Far-off positions show any scaling that sets in with length.
 _FAR = 10**6
@@ -61,7 +61,7 @@ def path_to_layers(module: nn.Module) -> tuple[str, ...] | None:
 def _stand_in(model: nn.Module) -> tuple[Any, stand_in.StandInMaker]:
     def special(module: nn.Module) -> nn.Module | None:
         with suppress(Declined):
-            if experts.is_candidate(module) and recognise_experts(module, maker.shapes):
+            if experts.is_candidate(module) and experts.recognise(module, maker.shapes):
                 return experts.TokenWise(module)
         return None
 
@@ -116,7 +116,9 @@ def _insides(
     return calls
 
 
-def _gives_the_same(twin: nn.Module, plan: BackbonePlan, context: LayerContext, trace: _Trace) -> bool:
+def _gives_the_same(
+    executor: Executor, twin: nn.Module, plan: BackbonePlan, context: LayerContext, trace: _Trace
+) -> bool:
     """Each layer's output is compared, then replaced by the traced one, lest rounding pile up."""
     expected, compact, layers = iter(trace.calls), context.layout.compact, layers_at(twin, plan.path)
 
@@ -131,7 +133,7 @@ def _gives_the_same(twin: nn.Module, plan: BackbonePlan, context: LayerContext, 
     hooks = [layer.register_forward_hook(compare) for layer in dict.fromkeys(layers)]
     try:
         with any_failure_declines(), torch.no_grad(), DeterministicDropout():
-            output = first_of(run_laid_out(twin, plan, context, trace.arguments))
+            output = first_of(executor.run_backbone(twin, plan, context, trace.arguments))
         return output.shape == trace.output.shape and is_close(
             compact(output), compact(trace.output), TOLERANCE
         )
@@ -170,7 +172,7 @@ def _layer_plans(
     kinds: list[Any],
     insides: Callable[[Any], list[TracedCall]],
     context: LayerContext,
-    blocks: bool,
+    executor: Executor,
 ) -> tuple[LayerPlan, ...]:
     """The first layer of each kind is probed, and speaks for the others."""
     known: dict[Any, LayerPlan] = {}
@@ -179,17 +181,17 @@ def _layer_plans(
         if key not in known:
             call = _call_of(calls, twin)
             with DeterministicDropout():
-                known[key] = LayerProbe(context, call, layer, blocks).plan()
+                known[key] = LayerProbe(context, call, layer, executor).plan()
                 if call.shares_state:  # Later layers must find what the padded batch left for them.
                     with any_failure_declines(), torch.no_grad():
                         call.again(call.x)
         plans.append(known[key])
-        for module in (twin, *(children_of(twin)[name] for name, _ in known[key].mixers)):
+        for module in (twin, *(children_of(twin)[mixer.name] for mixer in known[key].mixers)):
             install(module, original, None)
     return tuple(plans)
 
 
-def examine(backbone: nn.Module, path: tuple[str, ...], blocks: bool, fuses_delta_rule: bool) -> BackbonePlan:
+def examine(backbone: nn.Module, path: tuple[str, ...], options: Options, executor: Executor) -> BackbonePlan:
     for module in (backbone, *down_to_linears(layers_at(backbone, path))):
         require_unpatched(unwrapped(module))  # Its stand-in would run its class's code alone.
         if is_two_way_under_flash(module):
@@ -198,12 +200,14 @@ def examine(backbone: nn.Module, path: tuple[str, ...], blocks: bool, fuses_delt
         raise Declined(f"its attention is {name!r}")
     twin, maker = _stand_in(backbone)
     windows = limits.shrink([*maker.configs, *twin.modules()])
-    options = Options(backend="torch", block=blocks, delta_rule=fuses_delta_rule)
-    with delta_rule.in_a_probe(twin), leaving_no_trace(twin, list(layers_at(twin, path).modules())):
+    with (
+        mixers_as_defined(twin, in_a_probe=True),
+        leaving_no_trace(twin, list(layers_at(twin, path).modules())),
+    ):
         try:
-            return _examine(backbone, twin, path, windows, options, False)
+            return _examine(backbone, twin, path, windows, options, executor, False)
         except Declined:
-            return _examine(backbone, twin, path, windows, options, True)
+            return _examine(backbone, twin, path, windows, options, executor, True)
 
 
 def _examine(
@@ -212,6 +216,7 @@ def _examine(
     path: tuple[str, ...],
     windows: dict[int, int],
     options: Options,
+    executor: Executor,
     right_only: bool,
 ) -> BackbonePlan:
     layers, mask = layers_at(twin, path), probe_mask(right_only)
@@ -221,8 +226,14 @@ def _examine(
         trained = _run(twin, layers, _inputs(twin, mask, True), True)
     except Declined:  # Its positions are rows of a table.
         trained = _run(twin, layers, evaluated.arguments, True)
-    stats = Stats(options, Report())
-    context = LayerContext(lay_out(survey(SHAPE, mask, None, None, 0), True), stats, "none", None, windows)
+    context = LayerContext(
+        lay_out(survey(SHAPE, mask, None, None, 0), True),
+        options,
+        Stats(Report()),
+        Recompute.NONE,
+        None,
+        windows,
+    )
     # Without padding, transformers builds no mask, and leaves it to attention to be causal.
     dense = _run(twin, layers, _inputs(twin, torch.ones_like(mask), False), False)
     dense_context = replace(context, layout=lay_out(survey(SHAPE, None, None, None, 0), True))
@@ -241,19 +252,21 @@ def _examine(
             for x in tensors_in(call.arguments[name])
         ]
 
-    checks_masks = bool(limits.unshown(twin, masks) or threshold_in([twin], masks))
+    validates_masks = bool(limits.unshown(twin, masks) or threshold_in([twin], masks))
     counts_columns = _counts_columns(twin, layers, evaluated)
     real, insides = layers_at(backbone, path), partial(_insides, twin, layers, trained.arguments, True)
     for kinds in (_kinds(real, layers, trained), list(range(len(layers)))):
-        plans = _layer_plans(real, layers, kinds, insides, context, options.block)
-        may_skip_mask = not (checks_masks or any(plan.needs_masks for plan in plans))
+        plans = _layer_plans(real, layers, kinds, insides, context, executor)
+        may_skip_mask = not (validates_masks or any(x.needs_masks for plan in plans for x in plan.mixers))
         for skips_mask in (True, False) if may_skip_mask else (False,):
-            plan = BackbonePlan(path, plans, skips_mask, restores, right_only, checks_masks, counts_columns)
+            plan = BackbonePlan(
+                path, plans, skips_mask, restores, right_only, validates_masks, counts_columns
+            )
             # A layer whose block must be passed over, as for some adapters, runs its own code.
             unfused = replace(plan, layers=tuple(replace(x, whole=None, halves=()) for x in plans))
             runs = [(plan, context, trained), (plan, context, evaluated), (plan, dense_context, dense)]
             if all(
-                _gives_the_same(twin, *run)
+                _gives_the_same(executor, twin, *run)
                 for run in runs + [(unfused, context, trained)] * (unfused != plan)
             ):
                 _require_causal(twin, layers, plan, evaluated)
@@ -271,7 +284,7 @@ def _counts_columns(twin: nn.Module, layers: nn.ModuleList, trace: _Trace) -> bo
 
 
 def _require_causal(twin: nn.Module, layers: nn.ModuleList, plan: BackbonePlan, trace: _Trace) -> None:
-    if any(mixer.is_attention for layer in plan.layers for _, mixer in layer.mixers):
+    if any(mixer.strategy.is_attention for layer in plan.layers for mixer in layer.mixers):
         return
     tokens = trace.arguments["input_ids"].clone()
     tokens[0, -1] += 1
@@ -295,7 +308,7 @@ def label_shift(model: nn.Module, backbone_path: str) -> int | None:
     twin.get_submodule(backbone_path).register_forward_hook(lambda _, __, output: map_output(as_leaf, output))
     arguments = _inputs(twin, mask, False)
     with (
-        delta_rule.in_a_probe(twin),
+        mixers_as_defined(twin, in_a_probe=True),
         leaving_no_trace(twin, []),
         any_failure_declines(),
         DeterministicDropout(),

@@ -12,20 +12,22 @@ from torch import Tensor, nn
 from ..._compat.modules import children_of
 from ..._compat.wrappers import unwrapped
 from ..core.calls import first_of
+from ..core.declined import Declined
 from ..core.layer_context import LayerContext
 from ..core.patch import install, original
 from ..modules import mlp, norm
-from ..modules.block import BlockPattern, BranchPattern, whole_blocks
+from ..modules.block import BlockPattern, BranchForm, BranchPattern, whole_blocks
 from ..modules.experts import TokenWise
-from ..modules.mixer import DeltaRuleMixer, FusedAttention, Mixer, PaddedView
-from ..modules.registry import MixerProbe, fastest_strategy
+from ..modules.mixer import MixerProbe, MixerSignature
+from ..modules.own_code import PaddedView
+from ..modules.registry import MIXERS
 from ..probing import stand_in
 from ..probing.compare import first_alike, runs_alike
 from ..probing.fingerprint import verdict
-from ..probing.probe import Declined, any_failure_declines
+from ..probing.probe import any_failure_declines
 from ..probing.thresholds import threshold_in
 from ..probing.trace import SHAPE, TracedCall, token_axis
-from ..runtime.layer import LayerPlan
+from .plans import Executor, LayerPlan, MixerPlan
 
 
 @dataclass
@@ -33,7 +35,7 @@ class LayerProbe:
     context: LayerContext
     call: TracedCall
     real: nn.Module  # The layer that the traced one stands for. Leaves' probes look at its children.
-    blocks: bool
+    executor: Executor
 
     def plan(self) -> LayerPlan:
         call, layer = self.call, self.call.module
@@ -46,7 +48,9 @@ class LayerProbe:
         }
         mixers = {name: mixer for name, child in calls.items() if (mixer := self._mixer(name, child))}
         # Attention masks its padding out, so only there is a padded view the same as the original.
-        masked = {x for name, mixer in mixers.items() if mixer.masks for x in calls[name].module.modules()}
+        masked = {
+            x for name, mixer in mixers.items() if mixer.signature.masks for x in calls[name].module.modules()
+        }
         if reason := threshold_in(
             (x for x in layer.modules() if x not in masked), lambda: [call.again(call.x)]
         ):
@@ -60,22 +64,23 @@ class LayerProbe:
         seen = frozenset(name for name, value in call.arguments.items() if value is not None)
         has_experts = any(type(module) is TokenWise for module in layer.modules())
         plain = LayerPlan(
-            call.results, seen, tuple(reads.items()), tuple(mixers.items()), None, (), has_experts
+            call.results, seen, tuple(reads.items()), tuple(mixers.values()), None, (), has_experts
         )
         for name in mixers:
             install(children_of(layer)[name], original, None)
-        padded = tuple((name, replace(mixer, strategy=PaddedView())) for name, mixer in mixers.items())
-        halves = self._halves(calls, mixers) if self.blocks else ()
+        padded = tuple(replace(mixer, strategy=PaddedView()) for mixer in mixers.values())
+        halves = self._halves(calls, mixers) if self.context.options.block else ()
         ladder = dict.fromkeys([replace(plain, halves=halves), plain, replace(plain, mixers=padded)])
         found = next(
             (plan for plan in ladder if runs_alike(self.context, call, partial(self._layer, plan))), None
         )
         if found is None:
             raise Declined(f"{type(layer).__name__} gives other results on real tokens alone")
-        return replace(found, whole=self._whole(calls, found)) if self.blocks else found
+        return replace(found, whole=self._whole(calls, found)) if self.context.options.block else found
 
     def _layer(self, plan: LayerPlan, x: Tensor) -> Tensor:
-        return first_of(self.call.arguments.with_x(x).pass_to(plan, self.context, self.call.module))
+        arguments = self.call.arguments.with_x(x)
+        return first_of(arguments.pass_to(self.executor.run_layer, plan, self.context, self.call.module))
 
     def _crosses_tokens(self, call: TracedCall) -> bool:
         if not children_of(call.module) and "norm" in type(call.module).__name__.lower() and not call.others:
@@ -88,7 +93,7 @@ class LayerProbe:
             return bool(grad.any())
         return True
 
-    def _mixer(self, name: str, call: TracedCall) -> Mixer | None:
+    def _mixer(self, name: str, call: TracedCall) -> MixerPlan | None:
         """None for a child that takes each token on its own, and needs nothing from the backbone."""
         from_backbone = {id(x) for tensors in self.call.others.values() for x in tensors}
         passed = {name: xs for name, xs in call.others.items() if not from_backbone.isdisjoint(map(id, xs))}
@@ -104,11 +109,11 @@ class LayerProbe:
         axes = tuple(
             (name, axis) for name, xs in passed.items() if name not in masks and (axis := token_axis(xs))
         )
-        mixer = Mixer(
-            PaddedView(), (call.arguments.first, *own), axes, masks, call.results, call.shares_state
-        )
-        probe = MixerProbe(self.context, call, unwrapped(self.real.get_submodule(name)), mixer, crosses)
-        return replace(mixer, strategy=fastest_strategy(probe))
+        signature = MixerSignature((call.arguments.first, *own), axes, masks, call.results, call.shares_state)
+        probe = MixerProbe(self.context, call, unwrapped(self.real.get_submodule(name)), signature, crosses)
+        is_limited = threshold_in(call.module.modules(), lambda: [call.again(call.x)])
+        kinds = [PaddedView] if is_limited else MIXERS
+        return MixerPlan(name, signature, next(filter(None, (kind.recognise(probe) for kind in kinds))))
 
     def _norms(self, names: Iterable[str]) -> dict[str, Any]:
         found = {}
@@ -118,19 +123,13 @@ class LayerProbe:
                 found.update({name: verdict(norm.recognise, child)} if norm.is_candidate(child) else {})
         return found
 
-    def _forms(self, name: str, mixers: dict[str, Mixer]) -> list[Any]:
+    def _forms(self, name: str, mixers: dict[str, MixerPlan]) -> list[BranchForm]:
         if name not in mixers:
-            return mlp.candidates(unwrapped(self.real.get_submodule(name)))
-        strategy = mixers[name].strategy
-        if isinstance(strategy, DeltaRuleMixer):
-            return [strategy.pattern]
-        return (
-            [strategy.pattern]
-            if isinstance(strategy, FusedAttention) and strategy.pattern.norm_forms is not None
-            else []
-        )
+            return list(mlp.candidates(unwrapped(self.real.get_submodule(name))))
+        form = mixers[name].strategy.branch_form
+        return [] if form is None else [form]
 
-    def _halves(self, calls: dict[str, TracedCall], mixers: dict[str, Mixer]) -> tuple[BlockPattern, ...]:
+    def _halves(self, calls: dict[str, TracedCall], mixers: dict[str, MixerPlan]) -> tuple[BlockPattern, ...]:
         halves, every = [], [call for found in self.call.children.values() for call in found]
         for named in self._norms(calls).items():
             normed = calls[named[0]]
@@ -153,7 +152,7 @@ class LayerProbe:
         return tuple(halves)
 
     def _whole(self, calls: dict[str, TracedCall], plan: LayerPlan) -> BlockPattern | None:
-        layer, mixers = self.call.module, dict(plan.mixers)
+        layer, mixers = self.call.module, {mixer.name: mixer for mixer in plan.mixers}
         forms = [(name, form) for name in mixers for form in self._forms(name, mixers)]
         if len(mixers) != 1 or not forms or self.call.shares_state:
             return None

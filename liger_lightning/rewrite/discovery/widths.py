@@ -7,16 +7,15 @@ from torch import nn
 from ..._compat.modules import flattened_shapes, whole_shape
 from ..._compat.wrappers import unwrapped
 from ...block import memory
-from ...block.delta_rule import DeltaRuleMemory
 from ..modules import experts, mlp
-from ..modules.delta_rule import form as delta_rule
+from ..modules.registry import MIXERS
 from ..probing import stand_in
 
 
 def widths_of(layer: nn.Module, hidden: int, config: Any) -> memory.LayerWidths:
     """From the layer's structure alone, so that it also serves a model that is not rewritten."""
     qkv = mixed = inner = norms = routed = 0
-    rule, gate = None, 0
+    of_the_mixer, gate = memory.LayerWidths(0, 0, 0, 0, 0, False), 0
     gated, renormed, shapes = False, False, flattened_shapes(layer)
     choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
     pending = [(child, 1) for child in unwrapped(layer).children()]
@@ -44,9 +43,8 @@ def widths_of(layer: nn.Module, hidden: int, config: Any) -> memory.LayerWidths:
             norms, renormed = norms + (depth == 1), renormed or depth != 1
         elif isinstance(module, nn.ModuleList) and len(module) > choices:
             pending += [(expert, 2) for expert in module[:choices]]
-        elif heads := delta_rule.heads_of(module):
-            rule, mixed = heads, mixed + heads.widths[2]
-            qkv += sum(heads.widths) + heads.widths[2] + 2 * heads.value_heads
+        elif own := next(filter(None, (mixer.saved_widths(module) for mixer in MIXERS)), None):
+            of_the_mixer, qkv, mixed = own, qkv + own.qkv, mixed + own.mixed
         else:
             linears = stand_in.linear_children(module)
             outputs = [name for name, found in linears.items() if found[1] == hidden][-1:]
@@ -59,8 +57,9 @@ def widths_of(layer: nn.Module, hidden: int, config: Any) -> memory.LayerWidths:
             pending += [(child, -1 if name in outputs else 2) for name, child in module.named_children()]
     q_and_k = (qkv - gate + mixed) // 2
     normed = q_and_k * renormed + max(norms - 2, 0) * hidden
-    widths = memory.LayerWidths(hidden, qkv, mixed, normed, inner, gated, routed)
-    return widths._replace(mixer=DeltaRuleMemory(sum(rule.widths), rule.key_size)) if rule else widths
+    return of_the_mixer._replace(
+        hidden=hidden, qkv=qkv, mixed=mixed, normed=normed, inner=inner, gated=gated, choices=routed
+    )
 
 
 def main_layers(model: nn.Module) -> list[nn.Module]:

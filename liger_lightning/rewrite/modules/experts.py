@@ -10,28 +10,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._compat.modules import children_of, parameters_of
+from ..._compat.modules import children_of, parameters_of, whole_shape
 from ..._compat.transformers import group_experts_as
 from ...ops._activation import KINDS
 from ...ops._experts import ExpertActivation, Matrices, experts
+from ..core.declined import Declined
 from ..core.hooks import can_bypass
 from ..core.patch import is_plain, parameter
 from ..probing import stand_in
-from ..probing.fingerprint import class_verdict
-from ..probing.probe import Declined, agrees, in_both_modes, observe, sample
+from ..probing.fingerprint import class_verdict, forget_changed_classes, verdict
+from ..probing.probe import agrees, in_both_modes, observe, sample
+from .leaf import HiddenShapes, LeafForm, LeafKind
 from .linear.readers import active_adapter
 
 _HIDDEN, _INNER, _TOKENS, _RANK = stand_in.WIDTH, 7, 5, 2
 
 
 @dataclass(frozen=True)
-class FusedExperts:
+class FusedExperts(LeafForm):
+    """Experts that are MLPs of one form, whose matrices are stacked in two weights."""
+
     weights: tuple[str, str]  # Up, which may make the gate too, and down.
     biases: tuple[str | None, str | None]
     transposed: bool  # Each matrix is (inputs, outputs).
     gate: ExpertActivation
+    why_not_served = "experts that are quantised, sharded apart, hooked or doubly adapted run their own code."
 
     def __call__(self, module: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+        forget_changed_classes()
         found = _adapters(module)
         if found is None:
             return NotImplemented
@@ -150,7 +156,16 @@ def _gates(module: nn.Module, gated: bool) -> Iterator[ExpertActivation]:
     yield from (ExpertActivation("silu", caps=caps) for caps in product(numbers, numbers))
 
 
-def recognise(module: nn.Module, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> FusedExperts:
+def recognise(module: nn.Module, hidden_shapes: HiddenShapes) -> FusedExperts:
+    base = stand_in.base_of(module)
+    shapes = tuple(
+        (name, hidden_shapes.get((id(base), name)) or whole_shape(getattr(base, name)) or ())
+        for name in stand_in.own_weights(base)
+    )
+    return verdict(_probe, base, shapes)
+
+
+def _probe(module: nn.Module, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> FusedExperts:
     """`module` has no wrappers. `shapes` are those of its weights."""
     stand_in.require_only(module, dict(shapes))
     matrices = [(name, shape) for name, shape in shapes if len(shape) == 3]
@@ -227,3 +242,6 @@ class TokenWise(nn.Module):
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         x, index, weights = (*args, *(kwargs[name] for name in self.names[len(args) :]))
         return x.roll(1, -1) * (weights * index.cos()).sum(-1, keepdim=True)
+
+
+KIND = LeafKind("experts", is_candidate, recognise)

@@ -1,31 +1,60 @@
-"""The ways in which a child of a layer that crosses tokens, or reads their positions, runs on real tokens."""
+"""The protocol of mixers: the children of a layer that look across tokens, or read their positions."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import ClassVar
 
 from torch import Tensor, nn
 
-from ..._compat.modules import children_of
-from ..core.calls import Arguments, Proxy, as_result, first_of, map_tensors, viewed, with_first
-from ..core.layer_context import LayerContext, blank_mask, mask_names
-from ..core.patch import original, rewrite_of
-from . import convolution
-from .attention import interface
-from .leaf import Leaf, own_code
+from ...block.memory import LayerWidths
+from ..core.calls import Arguments, Result, first_of, map_tensors
+from ..core.layer_context import LayerContext
+from ..probing.compare import first_alike, runs_alike
+from ..probing.trace import TracedCall
+from .block import BranchForm
+from .leaf import LeafKind
 
-# For each argument that has a value for each token: its name, and the axis of the tokens, from the end.
+# For each argument that has a value for each token, this has its name and the tokens' axis from the end.
 TokenAxes = tuple[tuple[str, int], ...]
 
 
-class MixerStrategy(Protocol):
-    @property
-    def window(self) -> int | None: ...
+@dataclass(frozen=True)
+class MixerSignature:
+    """How a layer calls its mixer.
 
-    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any: ...
+    Attributes:
+        own: The arguments that the layer makes, which have real tokens alone.
+        passed: The arguments that come from the backbone, for the padded batch.
+        results: The length of the tuple that it returns, or None for a bare tensor.
+        shares_state: An argument lets it share tensors with other layers.
+    """
+
+    own: tuple[str, ...]
+    passed: TokenAxes
+    masks: tuple[str, ...]
+    results: int | None
+    shares_state: bool
+
+    def padded(self, context: LayerContext, arguments: Arguments) -> Arguments:
+        """Returns the arguments as the original model would give them."""
+        layout, tokens = context.layout, sum(context.layout.segments.lengths)
+
+        def from_a_layer(x: Tensor) -> Tensor:
+            # What the backbone passes may be an earlier layer's result.
+            return layout.restore(x) if x.shape[:2] == (1, tokens) and tokens != layout.shape[1] else x
+
+        changes = {name: from_a_layer for name, _ in self.passed if name in arguments}
+        changes |= dict.fromkeys(self.own, layout.restore)
+        return arguments.changed(
+            {name: map_tensors(change, arguments[name]) for name, change in changes.items()}
+        )
 
 
 def compacted(arguments: Arguments, axes: TokenAxes, context: LayerContext) -> Arguments:
+    """Returns the arguments without the padding of those that `axes` names."""
     along = context.layout.compact_along
     return arguments.changed(
         {
@@ -36,188 +65,94 @@ def compacted(arguments: Arguments, axes: TokenAxes, context: LayerContext) -> A
     )
 
 
-def _own_code(module: Any, arguments: Arguments, overrides: Any = (), children: Any = None) -> Any:
-    leaf = rewrite_of(module)
-    with viewed(module, children) as view:
-        if isinstance(leaf, Leaf) and leaf.kind == "rope":
-            return leaf.run_own_code(module, view, overrides, *arguments.split())
-        return own_code(view, overrides, *arguments.split())
+class MixerStrategy(ABC):
+    """One way to run a mixer on real tokens. A subclass is a frozen dataclass, listed in `registry.MIXERS`.
 
+    Only `recognise` and `run` must be given. The defaults of the rest are safe.
+    """
 
-@dataclass(frozen=True)
-class FusedAttention:
-    """Our RoPE and attention between the module's own projections."""
+    # Its own code runs on the padded batch, just as in the original model.
+    keeps_padding: ClassVar[bool] = False
+    # It is causal attention, which is right only where the layer's mask is the usual one.
+    is_attention: ClassVar[bool] = False
+    # It reads the examples' boundaries from `cu_seqlens` on the device, and needs no mask.
+    takes_boundaries: ClassVar[bool] = False
+    # It has a rewrite for calls that bring no layout too.
+    leaf: ClassVar[LeafKind | None] = None
 
-    pattern: Any
+    @classmethod
+    @abstractmethod
+    def recognise(cls, probe: "MixerProbe") -> "MixerStrategy | None":
+        """Returns the strategy for the probe's module, once the probe has accepted it."""
+
+    @abstractmethod
+    def run(
+        self, signature: MixerSignature, context: LayerContext, module: nn.Module, arguments: Arguments
+    ) -> Result:
+        """Returns what the module would, for the real tokens of `context.layout` as one row."""
 
     @property
     def window(self) -> int | None:
-        return self.pattern.heads.window
-
-    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any:
-        context.stats.note(
-            "rope", module, int(self.pattern.pairing is not None and context.stats.options.rope)
-        )
-        return as_result(self.pattern.run(module, arguments, context), mixer.results)
-
-
-@dataclass(frozen=True)
-class DeltaRuleMixer:
-    """Our convolution, delta rule and gated norm between the module's own projections."""
-
-    pattern: Any
-    window = None
-
-    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any:
-        return self.pattern.run(module, arguments.x, context)
-
-
-@dataclass(frozen=True)
-class AttentionInterface:
-    """The module's own code on one row of real tokens, with our function as its attention."""
-
-    window: int | None
-    caps: bool
-
-    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any:
-        masks = [
-            name
-            for name in arguments
-            if "mask" in name and (name in mixer.masks or arguments[name] is not None)
-        ]
-        service = interface.Service(
-            context, self.window, self.caps, blank_mask(arguments.x), arguments[masks[0]] if masks else None
-        )
-        token = interface.serving.set(service)
-        try:
-            arguments = compacted(arguments, mixer.passed, context).changed(
-                dict.fromkeys(masks, service.blank)
-            )
-            result = _own_code(module, arguments, interface.OVERRIDES)
-        finally:
-            interface.serving.reset(token)
-        if not service.calls:
-            raise RuntimeError(
-                f"{type(module).__name__} did not call its attention function. Use unpad=False."
-            )
-        return result
-
-
-@dataclass(frozen=True)
-class FusedConvolution:
-    """The module's own code on real tokens, where a short convolution is all that crosses them."""
-
-    function: str  # The global that it calls for that.
-    window = None
-
-    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any:
-        arguments = compacted(arguments, mixer.passed, context).changed(dict.fromkeys(mask_names(arguments)))
-        served: list[None] = []
-        token = convolution.serving.set((convolution.rows_of(context), context.backend, served))
-        try:
-            result = _own_code(module, arguments, ((self.function, convolution.replacement),))
-        finally:
-            convolution.serving.reset(token)
-        if not served:
-            raise RuntimeError(f"{type(module).__name__} did not call its convolution. Use unpad=False.")
-        return result
-
-
-@dataclass(frozen=True)
-class OnOneRow:
-    """The module's own code. One that crosses tokens is given the examples' boundaries, by these names."""
-
-    boundaries: tuple[str, ...] = ()
-    window = None
-
-    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any:
-        if context.layout.index is None:
-            return _own_code(module, arguments)
-        segments, given = context.layout.segments, dict.fromkeys(mask_names(arguments))
-        for name in self.boundaries:
-            given[name] = segments.longest if name.startswith("max") else segments.cu_seqlens
-        if "seq_idx" in given:
-            lengths = segments.cu_seqlens.diff()
-            given["seq_idx"] = lengths.repeat_interleave(output_size=len(context.layout.index)).int()[None]  # type: ignore[call-overload]
-        return _own_code(module, compacted(arguments, mixer.passed, context).changed(given))
-
-
-@dataclass(frozen=True)
-class PaddedView:
-    """The module's own code on the padded batch, made for it alone. `linears` stay on real tokens."""
-
-    linears: tuple[str, ...] = ()
-    window = None
-
-    def run(self, mixer: "Mixer", context: LayerContext, module: Any, arguments: Arguments) -> Any:
-        layout, children = context.layout, children_of(module)
-
-        def on_real_tokens(linear: nn.Module, x: Tensor) -> Tensor:
-            return layout.restore(linear(layout.compact(x)))
-
-        thin = {name: Proxy(children[name], partial(on_real_tokens, children[name])) for name in self.linears}
-        arguments = mixer.padded(context, arguments)
-        if context.masks is not None and context.masks.batch.packed:
-            masks = {name: context.masks.isolating(arguments[name]) for name in mask_names(arguments)}
-            if not masks or any(mask is None for mask in masks.values()):
-                context.stats.slow(
-                    f"packed examples may see each other in {type(module).__name__}. Do not pack."
-                )
-            arguments = arguments.changed({name: mask for name, mask in masks.items() if mask is not None})
-        return with_first(
-            _own_code(module, arguments, (), None if layout.index is None else thin), layout.compact
-        )
-
-
-@dataclass(frozen=True)
-class Mixer:
-    strategy: MixerStrategy
-    own: tuple[str, ...]  # The arguments that its layer makes, which have real tokens alone.
-    passed: TokenAxes  # Those that come from the backbone, for the padded batch.
-    masks: tuple[str, ...]
-    results: int | None
-    shares_state: bool  # With other layers, through an argument.
+        """How many tokens each one sees, if that is limited."""
+        return None
 
     @property
-    def is_attention(self) -> bool:
-        return isinstance(self.strategy, FusedAttention | AttentionInterface)
+    def crosses_tokens(self) -> bool:
+        return True
 
     @property
-    def takes_boundaries(self) -> bool:
-        """In place of a mask."""
-        return self.is_attention or isinstance(self.strategy, DeltaRuleMixer | FusedConvolution)
+    def can_be_replayed(self) -> bool:
+        """Whether a CUDA graph of it is right for any batch of the same size."""
+        return self.takes_boundaries or not self.crosses_tokens
 
-    def padded(self, context: LayerContext, arguments: Arguments) -> Arguments:
-        layout, tokens = context.layout, sum(context.layout.segments.lengths)
+    @property
+    def branch_form(self) -> BranchForm | None:
+        """What gives the block a core for this mixer, if the block can run it."""
+        return None
 
-        def from_a_layer(x: Tensor) -> Tensor:
-            """What the backbone passes may be an earlier layer's result."""
-            return layout.restore(x) if x.shape[:2] == (1, tokens) and tokens != layout.shape[1] else x
+    @staticmethod
+    def saved_widths(module: nn.Module) -> LayerWidths | None:
+        """Returns the module's part of the memory model, where its projections alone do not tell that."""
+        return None
 
-        changes = {name: from_a_layer for name, _ in self.passed if name in arguments}
-        changes |= dict.fromkeys(self.own, layout.restore)
-        return arguments.changed(
-            {name: map_tensors(change, arguments[name]) for name, change in changes.items()}
-        )
+    @staticmethod
+    def as_defined(model: nn.Module, in_a_probe: bool) -> AbstractContextManager[object]:
+        """Returns a context in which the model's own mixers of this kind can serve as the reference."""
+        return nullcontext()
 
-    def __call__(self, context: LayerContext, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        arguments, strategy = Arguments.of(module, args, kwargs), self.strategy
-        context = context.on(arguments.x.device)
-        if self.is_attention and not context.has_usual_masks(arguments, strategy.window):
-            strategy = PaddedView()
-            context.stats.slow(
-                "attention keeps its padding where its mask is not the causal one, as for images.", False
-            )
-        if context.stats.audit is not None and not (self.shares_state or isinstance(strategy, PaddedView)):
-            context.stats.audit(
-                [module],
-                lambda x: first_of(strategy.run(self, context, module, arguments.with_x(x))),
-                lambda x: self.as_original(context, module, arguments.with_x(x)),
-                arguments.x,
-            )
-            with context.stats.unaudited():
-                return strategy.run(self, context, module, arguments)
-        return strategy.run(self, context, module, arguments)
+    @staticmethod
+    def original_rounds_away(
+        part: nn.Module, name: str, ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]
+    ) -> bool:
+        """Returns whether `verify` should overlook that result, because the original loses it in rounding."""
+        return False
 
-    def as_original(self, context: LayerContext, module: Any, arguments: Arguments) -> Tensor:
-        return context.layout.compact(first_of(self.padded(context, arguments).pass_to(original, module)))
+
+@dataclass(frozen=True)
+class MixerProbe:
+    """A stand-in's traced call, on which strategies are tried.
+
+    Attributes:
+        real: The module that the traced one stands for.
+        crosses: False for a module that only reads its tokens' positions.
+    """
+
+    context: LayerContext
+    call: TracedCall
+    real: nn.Module
+    signature: MixerSignature
+    crosses: bool
+
+    def run(self, strategy: MixerStrategy, x: Tensor) -> Tensor:
+        arguments, compact = self.call.arguments, self.context.layout.compact
+        own = [name for name in self.signature.own[1:] if isinstance(arguments[name], Tensor)]
+        given = arguments.changed({name: compact(arguments[name]) for name in own})
+        return first_of(strategy.run(self.signature, self.context, self.call.module, given.with_x(x)))
+
+    def accepts(self, strategy: MixerStrategy) -> bool:
+        """Returns whether it gives the traced output. `first` is the thorough test."""
+        return runs_alike(self.context, self.call, partial(self.run, strategy))
+
+    def first(self, candidates: Iterable[MixerStrategy]) -> MixerStrategy | None:
+        """Returns the first candidate whose outputs and gradients are the module's, at several scales."""
+        return first_alike(self.context, self.call, candidates, self.run)

@@ -15,18 +15,22 @@ from ..._compat.modules import children_of
 from ..._compat.wrappers import unwrapped
 from ...block.mlp import Mlp
 from ...ops._activation import KINDS, activate, definition
+from ..core.declined import Declined
 from ..core.hooks import can_bypass
+from ..core.layer_context import LayerContext
 from ..core.patch import is_plain
 from ..probing import stand_in
 from ..probing.fingerprint import verdict
-from ..probing.probe import Declined, agrees, in_both_modes, sample
+from ..probing.probe import agrees, in_both_modes, sample
+from .block import BranchForm
+from .leaf import LeafForm, LeafKind, Recogniser, probed_once
 
 # Large values show a clamp.
 _SCALES = (1.0, 1e4)
 
 
 @dataclass(frozen=True)
-class FusedMlp:
+class FusedMlp(LeafForm, BranchForm):
     """`output(f(gate) * up)`. `inputs` names the gate and up layers, or one layer that makes both."""
 
     inputs: tuple[str, ...]
@@ -48,12 +52,17 @@ class FusedMlp:
         y = activate(gate, up, self.kind, backend) if is_plain(gate) else definition(gate, up, self.kind)
         return children[self.output](y)
 
-    def core(self, module: nn.Module, context: Any) -> Mlp:
+    def core(self, module: nn.Module, context: LayerContext | None) -> Mlp:
         return Mlp(self.kind, self.gated)
+
+    def counts(self) -> dict[str, int]:
+        return {"mlp": 1}
 
 
 @dataclass(frozen=True)
-class FusedActivation:
+class FusedActivation(LeafForm):
+    """The activation module of an MLP without a gate."""
+
     kind: str
 
     def __call__(self, module: nn.Module, backend: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -130,3 +139,11 @@ def recognise_activation(module: nn.Module) -> FusedActivation:
         if all(agrees(y, partial(definition, x, None, kind), [x]) for x, y in zip(inputs, seen, strict=True)):
             return FusedActivation(kind)
     raise Declined("it is not SiLU, GELU or squared ReLU")
+
+
+def _activation_alone(module: nn.Module) -> tuple[nn.Module, Recogniser] | None:
+    found = activation_in(module)
+    return None if found is None else (found[0], probed_once(recognise_activation))
+
+
+KIND = LeafKind("mlp", is_candidate, probed_once(recognise), part=_activation_alone)

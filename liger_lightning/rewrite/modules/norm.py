@@ -11,14 +11,18 @@ from torch import nn
 from ..._compat.modules import children_of
 from ...block.norm import BlockNorm
 from ...ops._norm import RMS_FORMS, Norm, no_weight, normalize
+from ..core.declined import Declined
 from ..core.hooks import can_bypass
 from ..core.patch import is_plain, parameter
 from ..probing import stand_in
-from ..probing.probe import Declined, agrees, in_both_modes, observe, sample
+from ..probing.probe import agrees, in_both_modes, observe, sample
+from .leaf import LeafForm, LeafKind, probed_once
 
 
 @dataclass(frozen=True)
-class FusedNorm:
+class FusedNorm(LeafForm):
+    """An RMSNorm or a LayerNorm."""
+
     norm: Norm
     weighted: bool = True
 
@@ -84,3 +88,6 @@ def _casts_alike(module: nn.Module, fused: FusedNorm) -> bool:
             if not agrees(observe(partial(twin, x)), partial(fused, twin, "torch", x), tolerance=2e-2):
                 return False
     return True
+
+
+KIND = LeafKind("norm", is_candidate, probed_once(recognise))

@@ -12,32 +12,32 @@ import torch
 from torch import Tensor, nn
 
 from ...ops._rope import PAIRINGS, fits, in_halves, is_interleaved, rotate
-from ..core.patch import is_plain
-from ..core.private_globals import Overrides, globals_used, with_globals
-from ..probing.probe import Declined, agrees, observe, sample
+from ..core.declined import Declined
+from ..core.patch import is_plain, original
+from ..core.private_globals import Overrides, call_with_globals, globals_used, with_globals
+from ..probing.probe import agrees, observe, sample
+from .leaf import Leaf, LeafForm, LeafKind, probed_once
 
-# The back end of the attention call that is running, and the rotations that it has fused.
-_running: ContextVar[tuple[str, list[None]]] = ContextVar("rope")
+
+@dataclass
+class _AttentionCall:
+    backend: str
+    was_served: bool = False
+
+
+_running: ContextVar[_AttentionCall] = ContextVar("rope")
 _HEADS_THIRD = {"unsqueeze_dim": 2}
 
 
 @dataclass(frozen=True)
-class FusedRope:
+class FusedRope(LeafForm):
+    """A rotary function, which attention finds in its globals by `name`."""
+
     name: str
     pairing: str
     takes_partial: bool
     takes_positions: bool  # The older form: whole tables of cos and sin, and then each token's row in them.
     alone: bool = False  # It takes q or k, not both, and `unsqueeze_dim` says where the heads lie.
-
-    def run(self, module: Any, backend: str, others: Overrides, args: Any, kwargs: Any) -> tuple[Any, bool]:
-        """The module's own forward with our RoPE and `others` in its globals, and whether ours served."""
-        fused: list[None] = []
-        token = _running.set((backend, fused))
-        try:
-            forward = with_globals(type(module).forward, ((self.name, _Replacement(self)), *others))
-            return forward(module, *args, **kwargs), bool(fused)
-        finally:
-            _running.reset(token)
 
     def rotate(self, space: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         theirs = space[self.name]
@@ -53,8 +53,8 @@ class FusedRope:
         cos, sin = in_halves(cos, self.pairing), in_halves(sin, self.pairing)
         if not fits(q, k, cos, sin) or (cos.shape[-1] != q.shape[-1] and not self.takes_partial):
             return theirs(*args)
-        backend, fused = _running.get()
-        fused.append(None)
+        call = _running.get()
+        call.was_served, backend = True, call.backend
         return rotate(q, k, cos, sin, is_interleaved(self.pairing), backend)
 
     def _rotate_one(self, theirs: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -63,8 +63,8 @@ class FusedRope:
         x, cos, sin = args[0].transpose(1, 2), *(in_halves(table, self.pairing) for table in args[1:])
         if not fits(x, x, cos, sin) or cos.shape[-1] != x.shape[-1]:
             return theirs(*args, **kwargs)
-        backend, fused = _running.get()
-        fused.append(None)
+        call = _running.get()
+        call.was_served, backend = True, call.backend
         # The kernel turns two tensors, so one head stands for the second.
         return rotate(x, x[:, :1].detach(), cos, sin, is_interleaved(self.pairing), backend)[0].transpose(
             1, 2
@@ -77,6 +77,39 @@ class _Replacement:
 
     def __call__(self, space: dict[str, Any]) -> Callable[..., Any]:
         return partial(self.fused.rotate, space)
+
+
+class RopeLeaf(Leaf):
+    """It runs an attention module's own code, with our RoPE in that code's globals."""
+
+    def watched_below(self, module: nn.Module) -> list[nn.Module]:
+        return []
+
+    def __call__(self, module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        if torch.compiler.is_compiling():
+            return original(module, *args, **kwargs)
+        return self.run_own_code(module, module, (), args, kwargs)
+
+    def run_own_code(
+        self,
+        module: nn.Module,
+        view: nn.Module,
+        overrides: Overrides,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> Any:
+        """Runs the forward on a view of the module, with `overrides` in its globals too."""
+        form = self.current(module)
+        if not isinstance(form, FusedRope):
+            return call_with_globals(view, overrides, args, kwargs)
+        call = _AttentionCall(self.options.backend)
+        token = _running.set(call)
+        try:
+            result = call_with_globals(view, ((form.name, _Replacement(form)), *overrides), args, kwargs)
+        finally:
+            _running.reset(token)
+        self.stats.note(self.name, self, int(call.was_served))
+        return result
 
 
 def _rotary_functions(module: nn.Module) -> dict[str, Any]:
@@ -132,3 +165,6 @@ def _matches(theirs: Callable[..., Any], pairing: str, rotary: int, takes_positi
         return rotate(q, k, *tables, is_interleaved(pairing), "torch")
 
     return agrees(seen, ours, [q, k])
+
+
+KIND = LeafKind("rope", is_candidate, probed_once(recognise), RopeLeaf)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.declined import Declined
 from ..core.layer_context import LayerContext
 from . import limits
-from .probe import Declined, agrees, any_failure_declines, is_close, observe, sample
+from .probe import agrees, any_failure_declines, is_close, observe, sample
 from .trace import TracedCall
 
 TOLERANCE = 1e-4

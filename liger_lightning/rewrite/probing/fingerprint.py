@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from ..._compat.modules import CHILDREN, HOOKS, buffers_of, children_of, is_bookkeeping, whole_shape
 from ..._compat.transformers import IMPLEMENTATIONS
 from ..._compat.wrappers import unwrapped
+from ..core.declined import Declined
 from ..core.patch import foreign_patch
 from .code import Code, class_of, code_of, held_code, is_config
-from .probe import Declined, sandbox
+from .probe import sandbox
 from .stand_in import has_bias, own_weights, widths
 
 _SCALARS = (bool, int, float, str, type(None), torch.dtype, Enum)
@@ -24,6 +25,8 @@ _SCALARS = (bool, int, float, str, type(None), torch.dtype, Enum)
 _IDLE = {"use_cache", "return_dict", "output_hidden_states", "output_attentions", "architectures", "dtype"}
 _IDLE |= {"torch_dtype", "transformers_version", "bos_token_id", "eos_token_id", "id2label", "label2id"}
 _MOST_VERDICTS = 512
+# A module that changes at every call would spend its time in probes.
+MOST_CHANGES_IN_A_ROW = 8
 
 
 class _Fingerprints:

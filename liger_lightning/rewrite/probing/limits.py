@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.declined import Declined
 from .code import code_of, is_config
-from .probe import Declined
 from .thresholds import Suspect, first_that_matters
 from .trace import SHAPE
 

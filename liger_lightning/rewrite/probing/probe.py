@@ -10,14 +10,11 @@ from torch import Tensor, nn
 
 from ..._compat.modules import buffers_of, is_bookkeeping, without_global_hooks
 from ..._compat.tensors import unobserved, without_onednn
+from ..core.declined import Declined
 from .code import class_of, code_of, mark
 from .thresholds import threshold_in
 
 Outcome = list[Tensor]
-
-
-class Declined(Exception):
-    """A module is not rewritten. The message is the reason in the report."""
 
 
 @contextmanager

@@ -19,8 +19,9 @@ from ..._compat import modules as insides
 from ..._compat.modules import buffers_of, children_of, parameters_of
 from ..._compat.transformers import run_on_a_cpu
 from ..._compat.wrappers import unwrapped
+from ..core.declined import Declined
 from .code import class_of, is_config
-from .probe import Declined, sandbox
+from .probe import sandbox
 
 # A prime, so that a module which splits its width into groups fails instead of matching by chance.
 WIDTH = 23

@@ -14,9 +14,12 @@ from torch import Tensor, nn
 from ..._compat.modules import children_of, hooks_of, is_fsdp_unit
 from ..._compat.tensors import BUILT_IN_SDPA, not_compiled
 from ..._compat.wrappers import unwrapped
+from ...block.recompute import Recompute
 from ..core import layout
+from ..core.auditing import current_audit
 from ..core.batch_info import BatchInfo
 from ..core.calls import Arguments, parameter_names
+from ..core.declined import Declined
 from ..core.forward_context import (
     ForwardContext,
     asks_for,
@@ -28,17 +31,25 @@ from ..core.forward_context import (
 from ..core.hooks import any_must_run, any_watches, is_hooked
 from ..core.layer_context import LayerContext
 from ..core.masks import GivenMasks
+from ..core.options import Options
 from ..core.patch import foreign_patch, install, original, patch_of
 from ..core.stats import Stats
 from ..discovery.backbone import examine, path_to_layers
-from ..modules.leaf import MOST_CHANGES_IN_A_ROW, rewrite_leaves
+from ..discovery.leaves import rewrite_leaves
+from ..discovery.plans import BackbonePlan, LayerPlan, layers_at
 from ..modules.linear.readers import crosses_tokens
-from ..probing.fingerprint import Watch, down_to_linears, forget_changed_classes, verdict
-from ..probing.probe import Declined
+from ..probing.fingerprint import (
+    MOST_CHANGES_IN_A_ROW,
+    Watch,
+    down_to_linears,
+    forget_changed_classes,
+    verdict,
+)
 from . import offload, recompute
-from .backbone_call import BackboneCall, BackbonePlan, layers_at, run_unpacked
+from .backbone_call import EXECUTOR, BackboneCall, run_unpacked
+from .fp8.choice import converted
 from .graphs.runner import GraphRunner
-from .layer import LEAVES_THE_BLOCK, LayerPlan, PaddedLayer
+from .layer import LEAVES_THE_BLOCK, CheckpointedLayer
 
 # Arguments whose meaning we know. Any other one, unless it is None or False, may change what attention does.
 _UNDERSTOOD = {
@@ -65,12 +76,13 @@ _NEVER = ("output_attentions", "is_causal", "use_cache", "cache", "past_key_valu
 
 
 class FusedBackbone:
-    def __init__(self, backbone: nn.Module, stats: Stats) -> None:
+    def __init__(self, backbone: nn.Module, options: Options, stats: Stats) -> None:
+        self.options = options
         self.stats, self.steady = stats, layout.SteadyShapes()
         self.plan: BackbonePlan | None = None
         self.watch: Watch | None = None
         self.planner: recompute.RecomputePlanner | None = None
-        self.graphs = GraphRunner(stats)
+        self.graphs = GraphRunner(options, stats)
         self.declined = ""
         self.changes = 0
         self.padding_is_read = self.linears_cross = False
@@ -79,17 +91,23 @@ class FusedBackbone:
         self._probe(backbone)
 
     def _probe(self, backbone: nn.Module) -> None:
-        options, path = self.stats.options, path_to_layers(backbone)
+        options, path = self.options, path_to_layers(backbone)
         self.plan = self.watch = self.planner = None
         try:
             if path is None or self.changes > MOST_CHANGES_IN_A_ROW:
                 raise Declined("it has no list of layers" if path is None else "it changes at every call")
-            self.plan = verdict(examine, backbone, path, options._fuses_blocks, options.delta_rule)
+            self.plan = verdict(
+                examine,
+                backbone,
+                path,
+                Options(backend="torch", block=options._fuses_blocks, delta_rule=options.delta_rule),
+                EXECUTOR,
+            )
         except Declined as reason:
             self.declined = str(reason)
         for number, layer in enumerate(map(unwrapped, layers_at(backbone, path)) if path else ()):
             mixers = self.plan.layers[number].mixers if self.plan else ()
-            for module in (unwrapped(children_of(layer)[name]) for name, _ in mixers):
+            for module in (unwrapped(children_of(layer)[x.name]) for x in mixers):
                 if patch_of(module) is None:
                     install(module, original, options)
             if self.plan is not None or (
@@ -97,7 +115,9 @@ class FusedBackbone:
             ):
                 install(
                     layer,
-                    original if options.recompute in ("none", "cheap") else PaddedLayer(options.recompute),
+                    original
+                    if options.recompute in ("none", "cheap")
+                    else CheckpointedLayer(Recompute(options.recompute)),
                     options,
                 )
 
@@ -129,7 +149,7 @@ class FusedBackbone:
         self.changes = 0 if self.plan is before else self.changes + 1
         if not is_first or self.plan != before:
             with self.stats.forward(counted=False):
-                list(rewrite_leaves(backbone, self.stats))
+                list(rewrite_leaves(backbone, self.options, self.stats))
         if self.plan != before:
             outcome = "were probed again" if self.plan else f"keep their padding: {self.declined}"
             self.stats.warn_once(
@@ -168,7 +188,7 @@ class FusedBackbone:
                         "layers run unfused, because the mask or the positions are not 2-D.", False
                     )
                 return original(backbone, *args, **kwargs)
-            wants_no_cache = caller.labelled or batch.packed or self.stats.options.unpad == "always"
+            wants_no_cache = caller.labelled or batch.packed or self.options.unpad == "always"
             if (
                 wants_no_cache
                 and not (batch.jumps or is_cached(arguments))
@@ -187,7 +207,7 @@ class FusedBackbone:
             return None
         if positions is None or (positions.ndim == 3 and caller.model is not None):
             positions = caller.positions
-        is_wanted = caller.labelled or self.stats.options.unpad == "always" or positions is not None
+        is_wanted = caller.labelled or self.options.unpad == "always" or positions is not None
         if not is_wanted and (self.plan is None or asks_for(backbone, arguments, "use_cache")):
             return None
         if _is_built(mask) and caller.model is not None:
@@ -230,7 +250,7 @@ class FusedBackbone:
             return "this model's tokens see the padding before them. Pad on the right"
         if self.linears_cross:
             return "an adapter or a linear layer mixes tokens, those of the padding too"
-        if self.stats.options.unpad == "always":
+        if self.options.unpad == "always":
             return None
         if self.padding_is_read:
             return "the loss reads pad positions"
@@ -247,7 +267,7 @@ class FusedBackbone:
     def _run(
         self, backbone: nn.Module, arguments: Arguments, caller: ForwardContext, batch: BatchInfo
     ) -> Any:
-        stats, plan, options = self.stats, self.plan, self.stats.options
+        stats, plan, options = self.stats, self.plan, self.options
         if obstacle := self._obstacle(backbone, arguments, batch):
             if batch.packed:
                 stats.slow(f"packed examples may attend to each other, because {obstacle}.")
@@ -255,8 +275,10 @@ class FusedBackbone:
                 stats.slow(f"layers run unfused and on their padding, because {obstacle}.", caller.labelled)
             return arguments.pass_to(original, backbone)
         is_built = _is_built(arguments.get("attention_mask"))
-        validates_mask = plan is not None and (is_built or plan.checks_masks or bool(_unusual(arguments)))
-        skips_mask = plan is not None and plan.skips_mask and not validates_mask and stats.audit is None
+        validates_mask = plan is not None and (is_built or plan.validates_masks or bool(_unusual(arguments)))
+        skips_mask = (
+            plan is not None and plan.skips_mask and not validates_mask and current_audit.get() is None
+        )
         if batch.packed and batch.pad_predicts:
             stats.warn_once(
                 "a packed row has a target that is predicted from padding. Set its label to -100."
@@ -296,7 +318,12 @@ class FusedBackbone:
             stats.tokens, stats.slots = stats.tokens + tokens, stats.slots + batch.real.size
         stats.note("unpad", self, int(drop or (bool(options.unpad) and not batch.padded)))
         context = LayerContext(
-            laid, stats, options.recompute, GivenMasks(batch, device) if validates_mask else None
+            laid,
+            options,
+            stats,
+            Recompute(options.recompute),
+            GivenMasks(batch, device) if validates_mask else None,
+            convert_linears=converted if options.fp8 else None,
         )
         plan = replace(plan, skips_mask=skips_mask, restores=plan.restores or bool(_unusual(arguments)))
         plans_memory = options.recompute in ("auto", "offload")
@@ -304,7 +331,10 @@ class FusedBackbone:
         call = BackboneCall(
             backbone, plan, context, arguments, levels, partial(_on_gradient, weakref.ref(self))
         )
-        if not (options.graphs and stats.counting and torch.is_grad_enabled()) or stats.audit is not None:
+        if (
+            not (options.graphs and stats.counting and torch.is_grad_enabled())
+            or current_audit.get() is not None
+        ):
             return call.run()
         model = caller.model if caller.model and hasattr(caller.model, "get_output_embeddings") else backbone
         return self.graphs.run(call, on_host, model, _reader(backbone, arguments, hooks))
@@ -329,8 +359,8 @@ class FusedBackbone:
         assert self.plan is not None
         layers = layers_at(backbone, self.plan.path)
         self.planner = self.planner or recompute.RecomputePlanner(backbone, layers)
-        levels = ("offload",) * len(layers)
-        if self.stats.options.recompute == "auto":
+        levels = (Recompute.OFFLOAD,) * len(layers)
+        if self.options.recompute == "auto":
             levels = self._chosen(caller.model or backbone, layers, lengths, device)
         if device.type == "cuda" and torch.is_grad_enabled():
             offload.require_room(self.planner.host_bytes(backbone, levels, lengths))
@@ -363,7 +393,7 @@ def _reader(backbone: nn.Module, arguments: Arguments, hooks: list[Any]) -> str 
 
 def _on_gradient(reference: "weakref.ref[FusedBackbone]") -> None:
     fused = reference()
-    if fused is None or fused.stats.options.unpad == "always":
+    if fused is None or fused.options.unpad == "always":
         raise RuntimeError(
             "A gradient reached a pad position, which unpad='always' never computed. Mask the padding out of "
             "the loss, or use unpad=True."
@@ -389,9 +419,7 @@ def _unusual(arguments: Arguments) -> list[str]:
 
 def _what_is_foreign(layer: nn.Module, plan: LayerPlan) -> str:
     ours = {half.patterns[0].child for half in plan.halves}
-    names = [
-        type(unwrapped(children_of(layer)[name])).__name__ for name, _ in plan.mixers if name not in ours
-    ]
+    names = [type(unwrapped(children_of(layer)[x.name])).__name__ for x in plan.mixers if x.name not in ours]
     return (
         f"{' and '.join(names)} {'run their' if names[1:] else 'runs its'} own code"
         if names

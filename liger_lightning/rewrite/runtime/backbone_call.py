@@ -1,6 +1,6 @@
 """Run a backbone's own code so that its layers get the real tokens, and its callers their own shape."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,31 +11,16 @@ from torch import Tensor, nn
 
 from ..._compat.modules import children_of
 from ..._compat.wrappers import unwrapped
-from ..core.calls import Arguments, Proxy, map_tensors, viewed, with_first
+from ...block.recompute import Recompute
+from ..core.calls import Arguments, Proxy, map_output, map_tensors, viewed, with_first
+from ..core.declined import Declined
 from ..core.layer_context import LayerContext, blank_mask
 from ..core.layout import Layout
 from ..core.patch import original
-from ..probing.probe import Declined
-from .layer import LayerPlan
+from ..discovery.plans import BackbonePlan, Executor, layers_at
+from .layer import run_layer
 from .offload import Offloader
 from .padding_guard import guard
-
-
-@dataclass(frozen=True)
-class BackbonePlan:
-    path: tuple[str, ...]  # To the list of layers.
-    layers: tuple[LayerPlan, ...]
-    skips_mask: bool = False  # It runs without its mask, which then is never built.
-    restores: bool = False  # Its own code works on the hidden states between layers.
-    right_only: bool = False  # Its mixers see padding that comes before a token.
-    checks_masks: bool = False  # Its masks depend on a setting that no probe can show.
-    counts_columns: bool = False  # Its embeddings depend on a token's column, whatever `position_ids` say.
-
-
-def layers_at(backbone: nn.Module, path: tuple[str, ...]) -> nn.ModuleList:
-    for name in path:
-        backbone = unwrapped(children_of(backbone)[name])
-    return backbone  # type: ignore[return-value]
 
 
 @dataclass
@@ -46,7 +31,7 @@ class BackboneCall:
     plan: BackbonePlan
     context: LayerContext
     arguments: Arguments
-    levels: tuple[str, ...] = ()
+    levels: tuple[Recompute, ...] = ()
     on_gradient: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
@@ -70,9 +55,9 @@ class BackboneCall:
         context = self.context if level == self.context.recompute else replace(self.context, recompute=level)
         if layout.index is not None and given.x.shape[:2] == layout.shape:
             given = given.with_x(layout.to(given.x.device).compact(given.x))
-        with self._offloader.layer(given.x.device) if level == "offload" else nullcontext():
-            result = given.pass_to(layer, liger_run=partial(self.plan.layers[number], context))
-        if level != "offload":
+        with self._offloader.layer(given.x.device) if level.offloads else nullcontext():
+            result = given.pass_to(layer, liger_run=partial(run_layer, self.plan.layers[number], context))
+        if not level.offloads:
             self._offloader.let_go()
         is_last = number == len(self._each) - 1
         return with_first(result, self._restore) if self.plan.restores or is_last else result
@@ -95,8 +80,13 @@ class BackboneCall:
         return self._restore(x[None]).flatten(0, 1) if len(x) == self.tokens else x
 
 
-def run_laid_out(backbone: nn.Module, plan: BackbonePlan, context: LayerContext, arguments: Arguments) -> Any:
+def _run_backbone(
+    backbone: nn.Module, plan: BackbonePlan, context: LayerContext, arguments: Arguments
+) -> Any:
     return BackboneCall(backbone, plan, context, arguments).run()
+
+
+EXECUTOR = Executor(run_layer, _run_backbone)
 
 
 def _run_with(module: nn.Module, path: tuple[str, ...], layers: list[Proxy], args: Any, kwargs: Any) -> Any:
@@ -106,14 +96,6 @@ def _run_with(module: nn.Module, path: tuple[str, ...], layers: list[Proxy], arg
     )
     with viewed(module, {path[0]: inner}) as view:
         return original(view, *args, **kwargs)
-
-
-def map_output(change: Callable[[Tensor], Tensor], output: Any) -> Any:
-    if not isinstance(output, Mapping):
-        return map_tensors(change, output)
-    for name, value in list(output.items()):
-        output[name] = map_tensors(change, value)  # type: ignore[index]
-    return output
 
 
 def run_unpacked(packed: Layout, arguments: Arguments, run: Callable[[Arguments, Tensor], Any]) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..._compat.host_copies import on_host
 from ..._compat.tensors import not_compiled
 from ..core.calls import Arguments, parameter_names
+from ..core.declined import Declined
 from ..core.forward_context import (
     NO_LABELS,
     ForwardContext,
@@ -20,6 +21,7 @@ from ..core.forward_context import (
     is_cached,
     read_batch_if_plain,
 )
+from ..core.options import Options
 from ..core.patch import original
 from ..core.stats import Stats
 from ..discovery.backbone import label_shift
@@ -28,7 +30,7 @@ from ..modules.linear.readers import crosses_tokens
 from ..probing import stand_in
 from ..probing.code import class_of, code_of
 from ..probing.fingerprint import Watch, forget_changed_classes, verdict
-from ..probing.probe import Declined, sandbox
+from ..probing.probe import sandbox
 
 _OWN_LOSS = "the loss is not the usual next-token one. Use unpad='always' if it reads no pad position"
 
@@ -48,7 +50,8 @@ def _without_a_cache(model: nn.Module, arguments: Arguments) -> Arguments:
 class FusedWrapper:
     """For a vision wrapper or another head. It tells the backbone of the mask that the caller gave."""
 
-    def __init__(self, stats: Stats) -> None:
+    def __init__(self, options: Options, stats: Stats) -> None:
+        self.options = options
         self.stats = stats
 
     @not_compiled
@@ -61,7 +64,7 @@ class FusedWrapper:
             caller.padding_shows = (
                 "its head is not a language model's. Use unpad='always' if it reads no pad position"
             )
-        if self.stats.options.unpad == "always" or arguments.get("labels") is not None:
+        if self.options.unpad == "always" or arguments.get("labels") is not None:
             arguments = _without_a_cache(model, arguments)
         token = current_forward.set(caller)
         try:
@@ -72,7 +75,10 @@ class FusedWrapper:
 
 
 class FusedModel:
-    def __init__(self, model: Any, stats: Stats, backbone_path: str | None, fuses_loss: bool) -> None:
+    def __init__(
+        self, model: Any, options: Options, stats: Stats, backbone_path: str | None, fuses_loss: bool
+    ) -> None:
+        self.options = options
         self.stats, self.backbone_path, self.fuses_loss = stats, backbone_path, fuses_loss
         self.before_next_batch: Callable[[FusedModel, Any, Arguments], None] | None = None
         self.loss_is_verified = False
@@ -119,7 +125,7 @@ class FusedModel:
         return output
 
     def _needs_no_cache(self, caller: ForwardContext) -> bool:
-        is_training = caller.labelled or self.stats.options.unpad == "always"
+        is_training = caller.labelled or self.options.unpad == "always"
         # Only positions pack a batch, and they jump only without a mask. So most calls need not wait here.
         if caller.positions is None or (is_training and caller.mask is not None) or caller.batch is None:
             return is_training
@@ -127,7 +133,7 @@ class FusedModel:
 
     def _account(self, caller: ForwardContext, calls: list[Any]) -> None:
         stats = self.stats
-        if not caller.reached and (stats.options.unpad or stats.options._fuses_blocks):
+        if not caller.reached and (self.options.unpad or self.options._fuses_blocks):
             packed = caller.batch is not None and caller.batch.packed
             what = "packed examples may attend to each other" if packed else "layers run on their padding"
             stats.slow(f"{what}, because this model's list of layers was not found.", packed)
@@ -195,11 +201,11 @@ class FusedModel:
         module = model.get_output_embeddings()
         try:
             forget_changed_classes()
-            deferral.prepare(module, self.stats.options)
+            deferral.prepare(module, self.options)
         except Declined as reason:
             self.stats.slow(f"the loss is not fused, because {reason}.")
             if code_of(class_of(module)).users_functions and crosses_tokens(module):
                 caller.padding_shows = "the head mixes tokens, those of the padding too"
             return nullcontext([])
         survey = caller.survey if self.has_usual_loss or has_own_targets else None
-        return deferral.deferring(module, self.stats, survey)
+        return deferral.deferring(module, self.options.backend, survey)

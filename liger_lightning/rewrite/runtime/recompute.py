@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..._compat.wrappers import local_part
 from ...block import memory
 from ...block.context import keeps_attention
-from ...block.recompute import LEVELS
+from ...block.recompute import LEVELS, Recompute
 from ...ops._chunked_head import KERNEL_CHUNK_BYTES
 from ...ops._precision import matmul_dtype
 from ..core.optimizer_steps import optimizer_steps
@@ -43,10 +43,10 @@ class RecomputePlanner:
 
     def levels(
         self, model: Any, layers: Any, fused: list[bool], lengths: tuple[int, ...], device: torch.device
-    ) -> tuple[str, ...]:
+    ) -> tuple[Recompute, ...]:
         """`model` is the outermost one that is known: the one with the head, or else the backbone."""
         if device.type != "cuda" or not torch.is_grad_enabled():
-            return ("cheap",) * len(layers)
+            return (Recompute.CHEAP,) * len(layers)
         stream = next(model.get_input_embeddings().parameters())
         tokens, is_long = sum(lengths), keeps_attention(lengths)
         work, sizes = matmul_dtype(stream).itemsize, []
@@ -58,21 +58,23 @@ class RecomputePlanner:
                     widths, tokens * _LONGER, stream.element_size(), work, is_block, casts, grads, is_long
                 )
             )
-        fits_the_host = self.host_bytes(model, ("offload",) * len(layers), lengths) < offload.host_room()
+        fits_the_host = (
+            self.host_bytes(model, (Recompute.OFFLOAD,) * len(layers), lengths) < offload.host_room()
+        )
         return memory.choose(sizes, self.room(model, device), head_bytes(model), fits_the_host)
 
     def room(self, model: nn.Module, device: torch.device) -> float:
         optimizer_steps().listeners.add(self)
         return _room_on(device, model, self.stepped)
 
-    def host_bytes(self, model: Any, levels: tuple[str, ...], lengths: tuple[int, ...]) -> int:
+    def host_bytes(self, model: Any, levels: tuple[Recompute, ...], lengths: tuple[int, ...]) -> int:
         stream, tokens = next(model.get_input_embeddings().parameters()), sum(lengths)
         attention = tokens * matmul_dtype(stream).itemsize * keeps_attention(lengths)
         return sum(
             offload.pinned_bytes(tokens * x.hidden * stream.itemsize)
             + offload.pinned_bytes(attention * x.mixed)
             for x, level in zip(self.widths, levels, strict=True)
-            if level == "offload"
+            if level.offloads
         )
 
 
@@ -92,6 +94,6 @@ def head_bytes(model: Any) -> float:
     return KERNEL_CHUNK_BYTES + 2 * sum(p.numel() * max(p.element_size(), 3) for p in head.parameters())
 
 
-def describe(levels: tuple[str, ...]) -> str:
+def describe(levels: tuple[Recompute, ...]) -> str:
     counts = ", ".join(f"{level!r} for {levels.count(level)}" for level in LEVELS if level in levels)
     return f"recompute='auto' chose {counts} of {len(levels)} layers"

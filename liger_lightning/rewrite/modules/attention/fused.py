@@ -13,13 +13,15 @@ from ....block.attention import GATE, Attention
 from ....ops._gated_norm import gated_norm
 from ....ops._rope import PAIRINGS, RopeTables, in_halves, is_interleaved, rotate
 from ....ops._self_attention import Heads, attend
-from ...core.calls import Arguments
+from ...core.calls import Arguments, Result, as_result
+from ...core.declined import Declined
 from ...core.layer_context import LayerContext
 from ...core.patch import is_plain, parameter
 from ...probing import stand_in
 from ...probing.fingerprint import verdict
-from ...probing.probe import Declined
 from .. import norm
+from ..block import BranchForm
+from ..mixer import MixerProbe, MixerSignature, MixerStrategy
 from ..norm import FusedNorm
 
 # Names only propose a reading of the module. Its behaviour decides.
@@ -36,7 +38,9 @@ _HEAD_NORMS = ("q_norm", "k_norm")
 
 
 @dataclass(frozen=True)
-class AttentionPattern:
+class AttentionForm(BranchForm):
+    """Attention of a form that our kernels know."""
+
     inputs: tuple[str, ...]
     output: str
     heads: Heads
@@ -45,7 +49,17 @@ class AttentionPattern:
     pairing: str | None  # Of RoPE, if there is any.
     sinks: str | None
 
-    def angles(self, context: LayerContext, arguments: Arguments) -> RopeTables | None:
+    @property
+    def window(self) -> int | None:
+        return self.heads.window
+
+    def counts(self) -> dict[str, int]:
+        return {"norm": len(self.norm_forms or ()), "rope": int(self.pairing is not None)}
+
+    def takes(self, arguments: Arguments) -> bool:
+        return self.pairing is None or not arguments["position_embeddings"][0].requires_grad
+
+    def rope_tables(self, context: LayerContext, arguments: Arguments) -> RopeTables | None:
         if self.pairing is None:
             return None
         cos, sin = (in_halves(table, self.pairing) for table in arguments["position_embeddings"])
@@ -62,14 +76,14 @@ class AttentionPattern:
         return None if None in norms else Attention(heads, norms, self.qk_norms == "wide", sinks)
 
     def run(self, module: Any, arguments: Arguments, context: LayerContext) -> Tensor:
-        x, options = arguments.x, context.stats.options
+        x, options = arguments.x, context.options
         q, k, v, *gates = self.heads.split([getattr(module, name)(x) for name in self.inputs])
         if self.qk_norms == "head":
             q, k = module.q_norm(q), module.k_norm(k)
         elif self.qk_norms:
             q, k = module.q_norm(q.flatten(2)).view(q.shape), module.k_norm(k.flatten(2)).view(k.shape)
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        if angles := self.angles(context, arguments):
+        if angles := self.rope_tables(context, arguments):
             cos, sin = angles.per_token(len(q))
             q, k = q[None].transpose(1, 2), k[None].transpose(1, 2)
             turned = rotate(
@@ -83,9 +97,7 @@ class AttentionPattern:
         return getattr(module, self.output)(mixed.view(*x.shape[:2], -1))
 
 
-def patterns(
-    module: Any, real: nn.Module, arguments: Arguments, windows: list[int]
-) -> Iterator[AttentionPattern]:
+def _forms(module: Any, real: nn.Module, arguments: Arguments, windows: list[int]) -> Iterator[AttentionForm]:
     """What a stand-in might be, given the arguments that its layer passes."""
     linears, weights = stand_in.linear_children(module), stand_in.own_weights(module)
     found = next(((x, y) for x, y in _PROJECTIONS if {*x, y} == linears.keys()), None)
@@ -119,4 +131,33 @@ def patterns(
         (None, *windows),
     ):
         heads = Heads(size, q_width, float(scale), clip, window, slopes, cap and float(cap), by_head, gated)
-        yield AttentionPattern(*found, heads, norms, forms, pairing, weights[0] if weights else None)
+        yield AttentionForm(*found, heads, norms, forms, pairing, weights[0] if weights else None)
+
+
+@dataclass(frozen=True)
+class FusedAttention(MixerStrategy):
+    """Our RoPE and attention run between the module's own projections."""
+
+    form: AttentionForm
+    is_attention = takes_boundaries = True
+
+    @classmethod
+    def recognise(cls, probe: MixerProbe) -> MixerStrategy | None:
+        call, windows = probe.call, list(probe.context.windows or ())
+        if call.counts_positions or call.shares_state:
+            return None
+        return probe.first(map(cls, _forms(call.module, probe.real, call.arguments, windows)))
+
+    @property
+    def window(self) -> int | None:
+        return self.form.window
+
+    @property
+    def branch_form(self) -> AttentionForm | None:
+        return None if self.form.norm_forms is None else self.form
+
+    def run(
+        self, signature: MixerSignature, context: LayerContext, module: nn.Module, arguments: Arguments
+    ) -> Result:
+        context.stats.note("rope", module, int(self.form.pairing is not None and context.options.rope))
+        return as_result(self.form.run(module, arguments, context), signature.results)

@@ -16,14 +16,15 @@ from ...._compat.wrappers import unwrapped
 from ....block.linear import Dense
 from ....block.lora import Lora
 from ....ops._precision import matmul_dtype
+from ...core.auditing import current_audit
 from ...core.batch_info import PendingBatchInfo
+from ...core.declined import Declined
 from ...core.hooks import is_hooked
 from ...core.options import Options
 from ...core.patch import foreign_patch, install, is_plain, original, rewrite_of
-from ...core.stats import Stats
 from ...probing import stand_in
 from ...probing.fingerprint import class_verdict
-from ...probing.probe import Declined, agrees, observe, sample
+from ...probing.probe import agrees, observe, sample
 from ..linear import readers as linears
 from .call import HeadCall
 from .embedding import Tie, current_tie
@@ -33,7 +34,7 @@ from .lazy_logits import defer
 @dataclass
 class _Deferral:
     head: nn.Module  # With its wrappers.
-    stats: Stats
+    backend: str
     survey: PendingBatchInfo | None  # Of the targets that are going to be scored.
     calls: list[HeadCall] = field(default_factory=list)
     tie: Tie = field(default_factory=Tie)
@@ -85,8 +86,8 @@ def lazy_forward(
     if operands is None:
         return original(module, *args)
     count = None if deferral.survey is None else deferral.survey.result.targets
-    call = HeadCall(deferral.head, *operands, deferral.stats.options.backend, count, deferral.tie)
-    call.audit = deferral.stats.audit
+    call = HeadCall(deferral.head, *operands, deferral.backend, count, deferral.tie)
+    call.audit = current_audit.get()
     deferral.calls.append(call)
     return defer(call)
 
@@ -123,8 +124,8 @@ def prepare(head: nn.Module, options: Options) -> bool:
 
 
 @contextmanager
-def deferring(head: nn.Module, stats: Stats, survey: PendingBatchInfo | None) -> Iterator[list[HeadCall]]:
-    deferral = _Deferral(head, stats, survey)
+def deferring(head: nn.Module, backend: str, survey: PendingBatchInfo | None) -> Iterator[list[HeadCall]]:
+    deferral = _Deferral(head, backend, survey)
     token, tie_token = _deferral.set(deferral), current_tie.set(deferral.tie)
     try:
         yield deferral.calls

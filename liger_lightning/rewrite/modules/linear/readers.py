@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from ...._compat.modules import children_of, parameters_of
 from ....block.linear import Dense, Linear
 from ....block.lora import Lora
+from ...core.declined import Declined
 from ...core.hooks import can_bypass
 from ...core.patch import is_plain, parameter
 from ...probing import stand_in
 from ...probing.code import class_of, code_of, mark
 from ...probing.fingerprint import class_verdict
 from ...probing.probe import (
-    Declined,
     agrees,
     any_failure_declines,
     in_both_modes,

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...._compat.modules import children_of
 from ....block.branch import Branch
 from ....block.fp8.fused import in_fp8
 from ....block.fp8.weights import Weights
@@ -59,32 +58,33 @@ def forced(stats: Stats, on: bool) -> Iterator[None]:
 
 @contextmanager
 def without_fp8(model: nn.Module) -> Iterator[None]:
-    ledgers: set[Any] = {getattr(rewrite_of(module), "stats", None) for module in model.modules()}
+    every: set[Any] = {getattr(rewrite_of(module), "stats", None) for module in model.modules()}
     with ExitStack() as stack:
-        for stats in ledgers - {None}:
+        for stats in every - {None}:
             stack.enter_context(forced(stats, False))
         yield
 
 
-def converted(layer: nn.Module, pattern: Any, branch: Branch, x: Tensor, context: LayerContext) -> Branch:
-    """`branch`, which `pattern` has read from `layer`, in FP8 as far as that suits it."""
+def converted(
+    context: LayerContext, layer: nn.Module, owners: tuple[nn.Module, nn.Module], branch: Branch, x: Tensor
+) -> Branch:
+    """Returns `branch` in FP8, as far as that suits it. This is a `LinearConverter`."""
     require_card(x.device)
-    stats, inside = context.stats, children_of(children_of(layer)[pattern.child])
+    stats = context.stats
     if _forced.get(stats) is False:
         return branch
     is_short = x.is_cuda and x.shape[:-1].numel() < LEAST_TOKENS and stats not in _forced
 
-    def weights_of(linears: list[Linear], name: str) -> Weights | None:
+    def weights_of(linears: list[Linear], owner: nn.Module) -> Weights | None:
         obstacle = obstacle_for(linears, x.device)
         if obstacle is not None:
             stats.slow(f"some projections stay out of FP8, because {obstacle}.")
         elif is_short and stats.counting:
             stats.warn_once(f"batches of under {LEAST_TOKENS} tokens stay out of FP8, which would not gain.")
-        stats.note("fp8", inside[name], 0 if obstacle or is_short else len(linears))
+        stats.note("fp8", owner, 0 if obstacle or is_short else len(linears))
         if obstacle or is_short:
             return None
         weights = [base_of(linear).weight for linear in linears]  # type: ignore[attr-defined]
-        return Weights(weights, None if stats in _forced else kept_for(context, layer, inside[name], weights))
+        return Weights(weights, None if stats in _forced else kept_for(context, layer, owner, weights))
 
-    inputs, output = pattern.form.inputs[0], pattern.form.output
-    return in_fp8(branch, weights_of(branch.inputs, inputs), weights_of([branch.output], output))
+    return in_fp8(branch, weights_of(branch.inputs, owners[0]), weights_of([branch.output], owners[1]))

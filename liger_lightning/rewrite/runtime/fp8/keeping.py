@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ...._compat.modules import is_fsdp_unit
 from ....block.fp8.weights import Kept
+from ....block.recompute import Recompute
 from ...core.layer_context import LayerContext
 from ...core.optimizer_steps import optimizer_steps
 from ...core.stats import Stats
@@ -69,7 +70,7 @@ def kept_for(context: LayerContext, layer: nn.Module, owner: nn.Module, weights:
     """None wherever the user has asked to save memory, and in a graph, which casts for itself."""
     stats = context.stats
     if (
-        stats.options.recompute not in ("none", "cheap")
+        Recompute(context.options.recompute).saves_memory
         or is_fsdp_unit(layer)
         or getattr(layer, "gradient_checkpointing", False)
         or context.key_of is not None
@@ -78,4 +79,4 @@ def kept_for(context: LayerContext, layer: nn.Module, owner: nn.Module, weights:
         return None
     if stats not in _keepers:
         _keepers[stats] = _Keeper()
-    return _keepers[stats].kept_for(owner, weights, stats.options.recompute == "none")
+    return _keepers[stats].kept_for(owner, weights, context.recompute.keeps_activations)

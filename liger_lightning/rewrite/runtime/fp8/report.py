@@ -11,9 +11,8 @@ from ...._compat.wrappers import unwrapped
 from ....ops._fp8 import require_card
 from ...core.patch import rewrite_of
 from ...core.stats import Stats
+from ...discovery.plans import LayerPlan, layers_at
 from ..backbone import FusedBackbone
-from ..backbone_call import layers_at
-from ..layer import LayerPlan
 from .choice import obstacle_for
 
 _NOTE = (

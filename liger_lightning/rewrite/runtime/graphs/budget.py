@@ -21,19 +21,19 @@ class MemoryBudget:
         self.grads = max(sum(x.nbytes for x in group.weights) for group in groups)
         self.free = float("inf")  # For activations, in the pool or not, as of the latest capture.
 
-    def _bytes(self, tokens: int, levels: tuple[str, ...]) -> float:
+    def _bytes(self, tokens: int, levels: tuple[Recompute, ...]) -> float:
         kept = working = 0.0
         for layer, widths, casts, level in zip(
             self.layers, self.planner.widths, self.casts, levels, strict=True
         ):
             is_fused = layer.is_block or layer.plan.kind(len(layer.plan.halves)) == "block"
             size = memory.layer_bytes(widths, tokens, *self.itemsizes, is_fused, casts)
-            level = Recompute.FULL if user_checkpoints(layer.module) else Recompute(level)
+            level = Recompute.FULL if user_checkpoints(layer.module) else level
             kept, working = kept + size.kept[level], max(working, size.working_at(level) - size.kept[level])
         return kept + working + self.grads
 
     def claim(
-        self, model: nn.Module, tokens: int, levels: tuple[str, ...], held: int, insists: bool
+        self, model: nn.Module, tokens: int, levels: tuple[Recompute, ...], held: int, insists: bool
     ) -> float | None:
         """The bytes that a capture needs, if there is room for them. The pool has `held` already."""
         size = self._bytes(tokens, levels)
@@ -47,6 +47,6 @@ class MemoryBudget:
         is_spare = 2 * size <= self.free and size - held <= torch.cuda.mem_get_info(self.device)[0]
         return size if is_spare else None
 
-    def fits_beside(self, pool: int, tokens: int, levels: tuple[str, ...]) -> bool:
+    def fits_beside(self, pool: int, tokens: int, levels: tuple[Recompute, ...]) -> bool:
         """Whether an eager pass has room while the pool is held."""
         return pool + self._bytes(tokens, levels) <= self.free

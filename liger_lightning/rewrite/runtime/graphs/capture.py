@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from ...._compat.graphs import TorchDispatchMode
 from ...._compat.modules import parameters_of
 from ...._compat.tensors import tree_leaves
+from ....block.recompute import Recompute
 from ....ops._attention import Segments
 from ...core.calls import first_of
+from ...core.declined import Declined
 from ...core.layer_context import LayerContext, blank_mask
 from ...core.layout import Layout
-from ...probing.probe import Declined
-from ..layer import user_checkpoints
+from ..layer import run_layer, user_checkpoints
 from .capacity import Capacity, Table
 from .inputs import MASK, Inputs, Layer, Slots
 from .pool import Pool
@@ -103,14 +104,14 @@ class Capture:
         layers: list[Layer],
         modules: list[nn.Module],
         inputs: Inputs,
-        steps: list[LayerContext],
+        contexts: list[LayerContext],
     ) -> None:
-        """`size` is about what the pool will need. `steps` has each layer's."""
+        """`size` is about what the pool will need. `contexts` has each layer's."""
         device, tokens = inputs.x.device, self.capacity.tokens
         self.table = table = Table.empty(self.capacity, 2 * len(layers), device)
         layout = Layout((1, tokens), None, Segments(table.cu_seqlens, (tokens,), tokens, None, False, True))
         ends: list[tuple[Tensor, Tensor]] = []
-        with _apart_from_training(modules) as aliases, steps[0].stats.apart() as self.account:
+        with _apart_from_training(modules) as aliases, contexts[0].stats.capturing() as self.stats:
             with pool.capture() as self.forward:
                 pool.grow_to(size)
                 # These stay to the end, so that the forward pass can be replayed once more on them.
@@ -124,7 +125,7 @@ class Capture:
                     if not layers[group.layers.start].is_block:  # Its code may work in place.
                         y = x.clone()
                     for number in group.layers:
-                        context = replace(steps[number], layout=layout, masks=None, key_of=self._key_of)
+                        context = replace(contexts[number], layout=layout, masks=None, key_of=self._key_of)
                         y = _run(layers[number], context, inputs, number, [y, *sources[1:]])
                     ends.append((x, y))
                 dy: Tensor | None
@@ -165,10 +166,10 @@ def _run(layer: Layer, context: LayerContext, inputs: Inputs, number: int, sourc
     }
     arguments, plan = inputs.calls[number].changed(given).with_x(sources[0]), layer.plan
     if user_checkpoints(layer.module):
-        context = replace(context, recompute="full")
+        context = replace(context, recompute=Recompute.FULL)
     if not layer.is_block:
         with _OnlyReplayable():
-            return first_of(arguments.pass_to(plan, context, layer.module))
+            return first_of(arguments.pass_to(run_layer, plan, context, layer.module))
     assert plan.whole is not None
     y = plan.whole.run(layer.module, arguments.x, arguments, context)
     if y is None:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ...._compat.graphs import is_observed
 from ...core.calls import Arguments, as_result, tensors_in
+from ...core.declined import Declined
 from ...core.layer_context import LayerContext
-from ...probing.probe import Declined
-from ..layer import IDLE, LayerPlan
+from ...discovery.plans import IDLE, LayerPlan
 
 _CONSTANTS = (type(None), bool, int, float, str)
 MASK = object()
@@ -39,10 +39,10 @@ class Layer:
     @classmethod
     def of(cls, module: nn.Module, plan: LayerPlan) -> "Layer":
         is_block = plan.whole is not None and plan.whole.can_run(module)
-        axes = dict(plan.reads + tuple(axis for _, mixer in plan.mixers for axis in mixer.passed))
+        axes = dict(plan.reads + tuple(axis for mixer in plan.mixers for axis in mixer.signature.passed))
         if is_block:
             axes = {name: axis for name, axis in axes.items() if name == "position_embeddings"}
-        return cls(module, plan, is_block, axes, frozenset(mixer.strategy.window for _, mixer in plan.mixers))
+        return cls(module, plan, is_block, axes, frozenset(mixer.strategy.window for mixer in plan.mixers))
 
 
 class DeferredLayers:
@@ -78,7 +78,8 @@ class Inputs:
 
     def _read(self, layer: Layer, call: Arguments, context: LayerContext) -> dict[str, Any]:
         if context.masks is not None and (
-            layer.plan.surprise(call) or not all(context.has_usual_masks(call, x) for x in layer.windows)
+            layer.plan.unseen_argument(call)
+            or not all(context.has_usual_masks(call, x) for x in layer.windows)
         ):
             raise Declined("the call has a mask or an input of its own, as for images")
         found: dict[str, Any] = {}

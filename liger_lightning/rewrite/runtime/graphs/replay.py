@@ -9,8 +9,8 @@ from ...._compat.graphs import backward_keeps_its_graph, copies_of
 from ...._compat.tensors import reshaped_apart
 from ....block.dropout import draw_key
 from ....ops._rows import place_rows
+from ...core.declined import Declined
 from ...core.layout import Layout
-from ...probing.probe import Declined
 from .capture import Capture, LayerGroup
 from .inputs import Inputs
 from .snapshot import Snapshot

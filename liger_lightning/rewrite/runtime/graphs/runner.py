@@ -16,12 +16,12 @@ from ...._compat.wrappers import unwrapped
 from ....ops._backend import resolve
 from ....ops._precision import matmul_dtype
 from ...core.calls import Arguments, first_of
+from ...core.declined import Declined
 from ...core.hooks import can_bypass
 from ...core.layout import Layout
+from ...core.options import Options
 from ...core.stats import Stats
-from ...modules.leaf import MOST_CHANGES_IN_A_ROW
-from ...modules.mixer import OnOneRow
-from ...probing.probe import Declined
+from ...probing.fingerprint import MOST_CHANGES_IN_A_ROW
 from ..backbone_call import BackboneCall
 from .budget import MemoryBudget
 from .capacity import Capacity
@@ -60,9 +60,9 @@ class _Stack:
         if any(x.device != device for module in modules for x in module.parameters(False)):
             return "the layers are not all on one device"
         for layer in self.layers:
-            for name, mixer in () if layer.is_block else layer.plan.mixers:
-                if mixer.shares_state or not (mixer.takes_boundaries or mixer.strategy == OnOneRow()):
-                    return f"{type(layer.module.get_submodule(name)).__name__} runs its own code"
+            for mixer in () if layer.is_block else layer.plan.mixers:
+                if mixer.signature.shares_state or not mixer.strategy.can_be_replayed:
+                    return f"{type(layer.module.get_submodule(mixer.name)).__name__} runs its own code"
         return None
 
     def may_hold(self, call: BackboneCall) -> bool:
@@ -77,7 +77,8 @@ class _Stack:
 class GraphRunner:
     """For one backbone."""
 
-    def __init__(self, stats: Stats) -> None:
+    def __init__(self, options: Options, stats: Stats) -> None:
+        self.options = options
         self.stats, self.pace = stats, HostBoundDetector()
         self.stack: _Stack | None = None
         self.changes = 0
@@ -87,7 +88,7 @@ class GraphRunner:
 
     @property
     def insists(self) -> bool:
-        return self.stats.options.graphs is True
+        return self.options.graphs is True
 
     @property
     def pool_bytes(self) -> int:
@@ -155,7 +156,7 @@ class GraphRunner:
             return "they need a CUDA device and the Triton back end"
         if call.plan.restores:
             return "the backbone's own code works on the hidden states between layers"
-        if "offload" in call.levels:
+        if any(level.offloads for level in call.levels):
             return "the layers' inputs are offloaded"
         if call.context.layout.segments.columns is not None:
             return "a row has padding between its tokens"
@@ -214,7 +215,7 @@ class GraphRunner:
 
     def _entered(self, call: BackboneCall, replay: Replay, y: Tensor) -> Tensor:
         self.latest, self.changes = weakref.ref(replay), 0
-        self.stats.enter(replay.capture.account, self)
+        self.stats.add_replay(replay.capture.stats, self)
         self.stats.note("graphs", self, len(call.levels))
         self.stats.tell_of_graphs(
             f"CUDA graphs replay the layers{'' if self.insists else ', because the host was the limit'}."

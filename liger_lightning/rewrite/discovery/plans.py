@@ -1,0 +1,94 @@
+"""What discovery has learned of a backbone. A plan is data: runtime/ runs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from torch import Tensor, nn
+
+from ..._compat.modules import children_of
+from ..._compat.wrappers import unwrapped
+from ..core.calls import Arguments, Result
+from ..core.layer_context import LayerContext
+from ..modules.block import BlockPattern
+from ..modules.mixer import MixerSignature, MixerStrategy, TokenAxes
+
+# Layers hand these arguments on without reading them.
+IDLE = {"position_ids", "cache_position", "labels", "shift_labels", "logits_to_keep", "num_items_in_batch"}
+
+
+@dataclass(frozen=True)
+class MixerPlan:
+    name: str
+    signature: MixerSignature
+    strategy: MixerStrategy
+
+    @property
+    def needs_masks(self) -> bool:
+        strategy = self.strategy
+        return not strategy.takes_boundaries and (strategy.crosses_tokens or bool(self.signature.masks))
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    """How one layer can run on real tokens.
+
+    Attributes:
+        results: The length of the tuple that its forward returns, or None for a bare tensor.
+        seen: The arguments that it had in the probe.
+        reads: The arguments that its own code reads for each token.
+        whole: The block that can replace all of it.
+        halves: The branches that can run as half blocks, under its own code.
+    """
+
+    results: int | None
+    seen: frozenset[str]
+    reads: TokenAxes
+    mixers: tuple[MixerPlan, ...]
+    whole: BlockPattern | None = None
+    halves: tuple[BlockPattern, ...] = ()
+    has_experts: bool = False
+
+    def kind(self, halves: int) -> str | None:
+        """Returns what the report calls this layer when so many of its halves are ours."""
+        return None if not halves else "block" if halves + self.has_experts >= 2 else "half_block"
+
+    def unseen_argument(self, arguments: Arguments) -> str | None:
+        """Returns the name of a tensor that the probe did not give the layer, if the call has one."""
+        unseen = (name for name in arguments.keys() - self.seen - IDLE if "mask" not in name)
+        return next((name for name in unseen if isinstance(arguments[name], Tensor | tuple | list)), None)
+
+
+@dataclass(frozen=True)
+class BackbonePlan:
+    """How a backbone's layers can run on real tokens.
+
+    Attributes:
+        path: The names that lead from the backbone to its list of layers.
+        skips_mask: It runs without its mask, which then is never built.
+        restores: Its own code works on the hidden states between layers, so they get their padding back.
+        right_only: Its mixers see padding that comes before a token.
+        validates_masks: Its masks depend on something that no probe can show, so each is checked.
+        counts_columns: Its embeddings depend on a token's column, whatever `position_ids` say.
+    """
+
+    path: tuple[str, ...]
+    layers: tuple[LayerPlan, ...]
+    skips_mask: bool = False
+    restores: bool = False
+    right_only: bool = False
+    validates_masks: bool = False
+    counts_columns: bool = False
+
+
+class Executor(NamedTuple):
+    """The functions that run plans. Discovery is given them, so that it tests the very code that will run."""
+
+    run_layer: Callable[..., Result]
+    run_backbone: Callable[[nn.Module, BackbonePlan, LayerContext, Arguments], Result]
+
+
+def layers_at(backbone: nn.Module, path: tuple[str, ...]) -> nn.ModuleList:
+    for name in path:
+        backbone = unwrapped(children_of(backbone)[name])
+    return cast(nn.ModuleList, backbone)
