@@ -1,59 +1,75 @@
 """The example of docs/architecture.md, as the page has it."""
 
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from liger_lightning.rewrite.modules.linear import readers as linears
-from tests.block.test_block import with_lora
-from tests.models import assert_trains_alike, batch, pair, tiny
+from liger_lightning.rewrite.modules.registry import MIXERS
+from tests.accuracy import DEVICE
+from tests.models import VOCABULARY, assert_same, assert_trains_alike, batch, loss_and_gradients, pair, tiny
+from tests.rewrite.runtime.test_unpadding import packed
 
 PAGE = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
 
 
-class Int8Linear(nn.Linear):
-    def forward(self, x):
-        return x @ self.weight.to(x.dtype).T * self.scales
+class Shift(nn.Module):
+    def __init__(self, share):
+        super().__init__()
+        self.share, self.out = share, nn.Linear(32, 32)
+
+    def forward(self, hidden_states, **_):
+        return self.out(hidden_states + self.share * F.pad(hidden_states, (0, 0, 1, -1))), None
 
 
-class Clamped(Int8Linear):
-    def forward(self, x):
-        return super().forward(x.clamp(-1, 1))
+class Clamped(Shift):
+    def forward(self, hidden_states, **_):
+        return super().forward(hidden_states.clamp(-20, 20))
 
 
-def in_int8(kind):
+def strategies(kind, share):
+    """Returns the two models, and what runs the rewritten one's mixers."""
     model = tiny()
-    for module in model.model.layers.modules():
-        if type(module) is nn.Linear:
-            scales, module.__class__ = module.weight.detach().abs().amax(1) / 127, kind
-            module.weight = nn.Parameter((module.weight / scales[:, None]).to(torch.int8), False)
-            module.scales = nn.Parameter(scales, False)
-    return model
+    for layer in model.model.layers:
+        layer.self_attn = kind(share).to(DEVICE)
+    reference, fused = pair(model)
+    layers = fused.model.forward.rewrite.watched.plan.layers
+    return reference, fused, {type(mixer.strategy).__name__ for layer in layers for mixer in layer.mixers}
 
 
-def add_the_example(monkeypatch):
+@pytest.fixture
+def example(monkeypatch):
     (code,) = re.findall(r"^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
-    exec(code, names := {})
-    readers = eval(re.search(r"`READERS = (.*?)`", PAGE)[1], vars(linears) | names)
-    assert readers[:-1] == linears.READERS
-    monkeypatch.setattr(linears, "READERS", readers)
+    monkeypatch.setitem(sys.modules, "token_shift", module := ModuleType("token_shift"))
+    exec(code, vars(module))
+    MIXERS.insert(0, module.TokenShift)
+    yield
+    MIXERS.remove(module.TokenShift)
 
 
-@pytest.mark.parametrize(("adapted", "recompute"), [(False, "cheap"), (True, "full")])
-def test_the_example_makes_blocks_that_train_alike(monkeypatch, adapted, recompute):
-    model = with_lora(in_int8(Int8Linear)) if adapted else in_int8(Int8Linear)
-    assert "block" not in pair(model)[1].report.fused
-    add_the_example(monkeypatch)
-    reference, fused = pair(model, recompute=recompute)
+def test_without_the_example_the_mixer_keeps_its_padding():
+    assert strategies(Shift, 0.25)[2] == {"PaddedView"}
+
+
+def test_the_example_skips_padding_and_parts_packed_examples(example):
+    reference, fused, names = strategies(Shift, 0.5)
+    assert names == {"TokenShift"}
     assert_trains_alike(reference, fused, batch())
-    assert fused.report.ran["block"] == 2
+    examples = [torch.randint(VOCABULARY, (1, length)).to(DEVICE) for length in (7, 9)]
+
+    def alone(model):
+        return sum(model(input_ids=x, labels=x, num_items_in_batch=14).loss for x in examples)
+
+    row = packed([x[0].cpu() for x in examples])
+    assert_same(loss_and_gradients(fused, row), loss_and_gradients(reference, alone))
 
 
-def test_its_probe_declines_a_layer_that_does_more(monkeypatch):
-    add_the_example(monkeypatch)
-    reference, fused = pair(in_int8(Clamped))
+def test_its_probe_declines_a_mixer_that_does_more(example):
+    reference, fused, names = strategies(Clamped, 0.5)
+    assert names == {"PaddedView"}
     assert_trains_alike(reference, fused, batch())
-    assert "block" not in fused.report.ran

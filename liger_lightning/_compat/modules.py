@@ -10,13 +10,14 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as _module
 
+HookTable = dict[int, Callable[..., object]]
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 FLAT_PARAMETER = "_flat_param"
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 children_of: Callable[[Any], dict[str, Any]] = attrgetter(CHILDREN)
 parameters_of: Callable[[Any], dict[str, Any]] = attrgetter(PARAMETERS)
 buffers_of: Callable[[Any], dict[str, Any]] = attrgetter(BUFFERS)
-hooks_of: Callable[[Any], tuple[dict[int, Any], ...]] = attrgetter(*HOOKS)
+hooks_of: Callable[[nn.Module], tuple[HookTable, ...]] = attrgetter(*HOOKS)
 GLOBAL_HOOKS = itemgetter(*(f"_global{name}" for name in HOOKS))(vars(_module))
 
 # What a call goes through before it reaches the class's forward.
@@ -97,3 +98,8 @@ def is_flattened(weight: Any) -> bool:
 
 def is_fsdp_unit(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Returns whether FSDP or ZeRO-3 gathers this module's weights from other ranks for each call."""
+    return is_fsdp_unit(module) or any(hasattr(x, "ds_id") for x in parameters_of(module).values())

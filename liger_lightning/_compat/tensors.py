@@ -52,6 +52,27 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def backward_fills_grad() -> bool:
+    """Returns whether the running backward pass writes every `.grad`, which `autograd.grad` does not."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+@contextmanager
+def outside_of_dispatch() -> Iterator[None]:
+    """Lets code that a `__torch_dispatch__` calls use autocast, views and tensor subclasses as usual."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.Python, keys.PythonTLSSnapshot, keys.PythonDispatcher, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor):
+        excluded = excluded.remove(key)
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch._C._EnableTorchFunction(),
+    ):
+        yield
+
+
 @contextmanager
 def with_autograd() -> Iterator[None]:
     """For the body of a custom operator, which runs below autograd."""

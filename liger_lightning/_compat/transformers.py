@@ -52,3 +52,8 @@ def checkpoint_function(layer: Any) -> Callable[..., Any]:
 
 def uses_hub_kernels(module: Any) -> bool:
     return bool(vars(module).get("_use_kernels"))
+
+
+def builds_square_masks(config: object) -> bool:
+    """Returns whether the layers get masks with a row for each query, as eager attention and SDPA do."""
+    return vars(config).get(_ATTENTION) in ("eager", "sdpa", None)

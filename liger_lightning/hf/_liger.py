@@ -28,7 +28,7 @@ def lay_out_for_trl(model: Any, args: tuple[object, ...], kwargs: dict[str, Any]
     if isinstance(backbone, FusedBackbone) and not adds_tokens:
         targets = kwargs.get("shift_labels")
         targets = F.pad(kwargs["labels"][:, 1:], (0, 1), value=-100) if targets is None else targets
-        backbone.announced = fused.caller(base, Arguments(kwargs), targets)
+        backbone.announced = fused.read_call(base, Arguments(kwargs), targets)
 
 
 lay_out_for_trl.__module__ = "liger_lightning.hf"  # A pickle of a model with this hook names it there.

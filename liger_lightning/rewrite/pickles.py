@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from .._compat.tensors import not_compiled
-from .apply import rewrite_quietly
+from .apply import Rewriter
 from .core.options import Options
 from .core.patch import Patch, original, patch_of, rewrite_of
 from .core.report import Report
@@ -42,7 +42,7 @@ def _reduce(patch: Patch) -> tuple[Any, ...]:
 def _first_run(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     patch = patch_of(module)
     assert patch is not None and patch.options is not None
-    rewrite_quietly(module, patch.options)
+    Rewriter(module, patch.options).run()
     return (rewrite_of(module) or original)(module, *args, **kwargs)
 
 

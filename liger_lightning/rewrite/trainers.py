@@ -72,7 +72,7 @@ class TrainerRewrite:
         lacks_loss = "loss" in self.report.fused and not (
             "loss" in self.report.ran or self.stats.loss_is_the_trainers or self.stats.is_blank
         )
-        if self.options.strict and (self.stats.causes or lacks_loss):
+        if self.options.strict and (any(self.stats.causes.values()) or lacks_loss):
             raise RuntimeError(f"strict=True, and not all that was fused has run. {line}")
         if is_rank_zero:
             if self.printed is not None:

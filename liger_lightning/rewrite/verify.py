@@ -14,7 +14,7 @@ from ..ops._precision import matmul_dtype
 from . import audit
 from .audit import VerificationError as VerificationError
 from .core.auditing import auditing
-from .core.batch_info import survey
+from .core.batch_info import start_reading
 from .core.hooks import is_bound_to_a_batch
 from .core.patch import original, suspended
 from .modules.registry import mixers_as_defined
@@ -28,14 +28,12 @@ _LONGEST, _SHORT, _LEAST = 8192, 64, 16
 
 def _examples(arguments: dict[str, Any]) -> tuple[list[Tensor], bool]:
     """The batch's longest example and another, and whether they were packed."""
-    tokens, mask, positions = (
-        arguments["input_ids"],
-        arguments.get("attention_mask"),
-        arguments.get("position_ids"),
-    )
+    tokens, mask = arguments["input_ids"], arguments.get("attention_mask")
     mask = mask if getattr(mask, "shape", None) == tokens.shape else None
-    positions = positions if getattr(positions, "shape", ())[1:] == tokens.shape[1:] else None
-    batch = survey(tokens.shape, mask, positions, None, 0)
+    pending = start_reading(tokens.shape, mask, arguments.get("position_ids"), None)
+    pending = pending or start_reading(tokens.shape, mask, None, None)
+    assert pending is not None
+    batch = pending.result
     examples: list[Tensor] = []
     for row, real, restarts in zip(tokens.cpu(), batch.real, batch.restarts, strict=True):
         examples += row[torch.from_numpy(real)].tensor_split(restarts[real].nonzero()[0].tolist())

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
 
-from liger_lightning._compat import graphs, modules, tensors, transformers
+from liger_lightning._compat import graphs, modules, operators, tensors, transformers
 from tests.models import BEFORE_4_53, tiny
 
 
@@ -77,3 +77,27 @@ def test_transformers():
     assert transformers.unknown_attention(model.config) == "theirs"
     transformers.run_on_a_cpu(model.config)
     assert model.config._attn_implementation == "eager"
+
+
+def test_what_operators_say_of_themselves():
+    aten, x = torch.ops.aten, torch.ones(3)
+    assert operators.arguments_by_name(aten.cat.default, ([x],), {})["dim"] == 0
+    assert operators.reads_values(aten.nonzero.default, (x,), {})
+    assert operators.reads_values(aten.index.Tensor, (x, [x > 0]), {})
+    assert not operators.reads_values(aten.index.Tensor, (x, [x.long()]), {})
+
+
+def test_a_backward_pass_says_whether_it_fills_grad():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda _: seen.append(tensors.backward_fills_grad()))
+    y.backward(retain_graph=True)
+    torch.autograd.grad(y, x)
+    assert seen == [True, False]
+
+
+def test_flash_attention_takes_other_masks():
+    config = tiny().config
+    assert transformers.builds_square_masks(config)
+    config._attn_implementation = "flash_attention_2"
+    assert not transformers.builds_square_masks(config)

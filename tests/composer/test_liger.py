@@ -1,3 +1,5 @@
+import types
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -140,3 +142,37 @@ def test_a_wrapper_that_scores_the_logits_itself(change, monkeypatch):
     (_, expected, _), (_, weights, built) = fit(), fit(Liger(verify=False))
     assert_same(weights, expected)
     assert change or not built
+
+
+def usual_loss(outputs, inputs):
+    return torch.nn.functional.cross_entropy(
+        outputs.logits[:, :-1].flatten(0, 1), inputs["labels"][:, 1:].flatten()
+    )
+
+
+def by_a_setting(self, outputs, inputs):
+    return usual_loss(outputs, inputs) * self.weight
+
+
+def by_an_object(self, outputs, inputs):
+    return usual_loss(outputs, inputs) * self.schedule.weight
+
+
+def by_a_column(self, outputs, inputs):
+    return usual_loss(outputs, inputs) * (0.5 if "attention_mask" in inputs else 1)
+
+
+def by_the_length(self, outputs, inputs):
+    return usual_loss(outputs, inputs) * (0.5 if outputs.logits.shape[1] > 8 else 1)
+
+
+@pytest.mark.filterwarnings("ignore:liger_lightning")
+@pytest.mark.parametrize("loss", [by_a_setting, by_an_object, by_a_column, by_the_length])
+def test_a_wrappers_loss_that_only_looks_like_the_usual_one_at_first(loss):
+    model, inputs = type("Own", (HuggingFaceModel,), {"loss": loss})(tiny().cpu()), rows()
+    model.weight, model.schedule = 1.0, types.SimpleNamespace(weight=1.0)
+    inputs = torch.utils.data.default_collate(inputs)
+    expected = usual_loss(model(inputs), inputs) / 2
+    composer.Trainer(model=model, algorithms=[Liger(verify=False)], device="cpu", progress_bar=False).close()
+    model.weight = model.schedule.weight = 0.5
+    torch.testing.assert_close(model.loss(model(inputs), inputs), expected)

@@ -132,7 +132,6 @@ def test_every_autograd_function_has_the_guard():
     unguarded = [
         node.name
         for path in root.rglob("*.py")
-        if root / "rewrite" not in path.parents
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.ClassDef)
         and any(

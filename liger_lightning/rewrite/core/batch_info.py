@@ -12,6 +12,8 @@ from torch import Tensor
 from ..._compat.transfers import Readout
 
 Flags = NDArray[np.bool_]
+# M-RoPE gives a token its time, row and column. A fourth axis, which comes first, is its place in the text.
+_IMAGE_AXES = 3
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,11 @@ class BatchInfo:
     targets: int | None  # How many positions are scored. None without labels, or if one is no class.
     pad_predicts: bool  # Whether a target is predicted from a pad position.
     jumps: bool  # Whether an unmasked row's positions break off to anything but 0.
+
+    @classmethod
+    def of_rows(cls, real: Flags, pad_predicts: bool = False) -> "BatchInfo":
+        """Returns a batch that has one example in each row."""
+        return cls(real, np.zeros_like(real), 0, pad_predicts, False)
 
     @cached_property
     def packed(self) -> bool:
@@ -74,18 +81,23 @@ class PendingBatchInfo:
         mask: Tensor | None,
         positions: Tensor | None,
         targets: Tensor | None,
-        classes: int,
+        classes: int | None,
     ) -> None:
         """`targets` are the labels, shifted to the positions that predict them."""
         questions = {}
         if mask is not None:
             questions["real"] = mask != 0
-        if positions is not None:
-            questions["zero"] = (positions == 0).expand(shape)
-            questions["step"] = F.pad(positions.diff() == 1, (1, 0), value=True).expand(shape)
+        if positions is not None and positions.ndim == 3 and len(positions) == _IMAGE_AXES:
+            questions["zero"] = (
+                (positions == 0).all(0).expand(shape)
+            )  # They may jump, as they do at an image.
+        elif positions is not None:
+            in_text = positions[0] if positions.ndim == 3 else positions
+            questions["zero"] = (in_text == 0).expand(shape)
+            questions["step"] = F.pad(in_text.diff() == 1, (1, 0), value=True).expand(shape)
         if targets is not None:
             questions["scored"] = targets != -100
-            questions["bad"] = questions["scored"] & ((targets < 0) | (targets >= classes))
+            questions["bad"] = questions["scored"] & ((targets < 0) | (targets >= (classes or 2**62)))
         self._shape, self._names, self._answers = shape, list(questions), None
         if questions:
             device = next(iter(questions.values())).device
@@ -103,15 +115,26 @@ class PendingBatchInfo:
             restarts=answers["zero"] & real & ~_first_of_each_row(real) if has_positions else nothing,
             targets=None if "bad" not in answers or answers["bad"].any() else int(np.count_nonzero(scored)),
             pad_predicts=bool((scored & ~real).any()),
-            jumps=has_positions and not has_mask and not (answers["step"] | answers["zero"]).all(),
+            jumps="step" in answers and not has_mask and not (answers["step"] | answers["zero"]).all(),
         )
 
 
-def survey(
+def start_reading(
     shape: tuple[int, int],
-    mask: Tensor | None,
-    positions: Tensor | None,
+    mask: object,
+    positions: object,
     targets: Tensor | None,
-    classes: int,
-) -> BatchInfo:
-    return PendingBatchInfo(shape, mask, positions, targets, classes).result
+    classes: int | None = None,
+) -> PendingBatchInfo | None:
+    """Returns None unless the mask and the positions have one value for each token."""
+    if not (mask is None or (isinstance(mask, Tensor) and mask.shape == shape)):
+        return None
+    if not (positions is None or (isinstance(positions, Tensor) and _fit(positions, shape))):
+        return None
+    fitting = targets if targets is not None and targets.shape == shape else None
+    return PendingBatchInfo(shape, mask, positions, fitting, classes)
+
+
+def _fit(positions: Tensor, shape: tuple[int, int]) -> bool:
+    has_its_axes = positions.shape[:-2] in ((), (1,), (_IMAGE_AXES,), (_IMAGE_AXES + 1,))
+    return has_its_axes and positions.shape[-2:] in (shape, (1, shape[1]))

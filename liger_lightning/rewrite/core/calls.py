@@ -26,6 +26,15 @@ def parameter_names(module: nn.Module) -> frozenset[str]:
     return _parameters(type(module).forward)[1]
 
 
+def embedding_of(model: nn.Module) -> nn.Module:
+    return cast("Callable[[], nn.Module]", model.get_input_embeddings)()
+
+
+def head_of(model: nn.Module) -> nn.Module:
+    """Returns the module that makes a Hugging Face model's logits. It is None for a model without one."""
+    return cast("Callable[[], nn.Module]", model.get_output_embeddings)()
+
+
 class Arguments(dict[str, Any]):
     """A call's arguments by name. Those that were given by position are passed on by position."""
 
@@ -89,7 +98,8 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: _T) -> _T:
     if type(value) is tuple or type(value) is list:
-        return cast(_T, type(value)(map_tensors(change, item) for item in value))
+        items = [map_tensors(change, item) for item in cast("list[object]", value)]
+        return cast(_T, items if type(value) is list else tuple(items))
     return cast(_T, change(value)) if isinstance(value, Tensor) else value
 
 

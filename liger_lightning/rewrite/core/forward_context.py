@@ -1,69 +1,69 @@
 """What the model round a backbone knows of the batch, and of what will read the backbone's output."""
 
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .batch_info import BatchInfo, PendingBatchInfo
+from .reasons import Reason
 
-_CACHES = ("cache", "past_key_values", "cache_params")
-NO_LABELS = (
-    "the call has no labels for a language model's loss. Pass them, or use unpad='always' if nothing reads "
-    "pad positions"
-)
+CACHES = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass
 class ForwardContext:
+    """The outermost rewritten model makes one for each call, and its backbone reads it.
+
+    Attributes:
+        mask, positions: As the caller gave them, before a wrapper has built anything from them.
+        targets: The labels, shifted to the positions that predict them.
+        pads_are_read: Why the values at pad positions may be read at once. None if they can wait.
+        reached: A backbone has taken the call.
+        skipped: The batch, if the backbone has skipped padding in it.
+        revision: A number that the backbone raises whenever its modules have changed.
+    """
+
     model: nn.Module | None = None
-    mask: Any = None
-    positions: Any = None
+    mask: Tensor | None = None
+    positions: Tensor | None = None
     targets: Tensor | None = None
-    survey: PendingBatchInfo | None = None
+    pending: PendingBatchInfo | None = None
     labelled: bool = False
-    padding_shows: str | None = NO_LABELS  # Why the values at pad positions may matter.
-    reached: bool = False  # Whether a backbone has taken it.
+    pads_are_read: Reason | None = Reason.NO_LABELS
+    reached: bool = False
+    skipped: BatchInfo | None = None
+    revision: int = 0
 
     @property
     def batch(self) -> BatchInfo | None:
         """The first read waits for the device, so it should come late."""
-        return None if self.survey is None else self.survey.result
+        return None if self.pending is None else self.pending.result
 
 
 # It is read on the way into the backbone, and never by a layer.
-current_forward: ContextVar[ForwardContext | None] = ContextVar("intent", default=None)
+current_forward: ContextVar[ForwardContext | None] = ContextVar("forward", default=None)
 
 
-def inputs_of(arguments: dict[str, Any]) -> Tensor | None:
+def inputs_of(arguments: Mapping[str, object]) -> Tensor | None:
+    """Returns the tokens or their embeddings, if the call has any."""
     inputs = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
-    return (
-        inputs
-        if isinstance(inputs, Tensor) and inputs.ndim > 1 and inputs.numel() and not inputs.is_meta
-        else None
-    )
+    if isinstance(inputs, Tensor) and inputs.ndim > 1 and inputs.numel() and not inputs.is_meta:
+        return inputs
+    return None
 
 
-def is_cached(arguments: dict[str, Any]) -> bool:
-    return bool(arguments.get("use_cache")) or any(arguments.get(name) is not None for name in _CACHES)
+def is_cached(arguments: Mapping[str, object]) -> bool:
+    return bool(arguments.get("use_cache")) or any(arguments.get(name) is not None for name in CACHES)
 
 
-def asks_for(module: nn.Module, arguments: dict[str, Any], name: str) -> Any:
+def is_generating(arguments: Mapping[str, object]) -> bool:
+    return not torch.is_grad_enabled() and arguments.get("labels") is None and is_cached(arguments)
+
+
+def asks_for(module: nn.Module, arguments: Mapping[str, object], name: str) -> bool:
+    """Returns whether the call turns this switch on, or leaves it to a config that does."""
     value = arguments.get(name)
-    return getattr(getattr(module, "config", None), name, False) if value is None else value
-
-
-def read_batch_if_plain(
-    shape: Any, mask: Any, positions: Any, targets: Tensor | None, classes: int
-) -> PendingBatchInfo | None:
-    """None unless the mask and the positions have one value for each token."""
-    if mask is not None and getattr(mask, "shape", None) != shape:
-        return None
-    if positions is not None and positions.ndim == 3:  # With four axes, the first is the place in the text.
-        positions = positions[0] if len(positions) == 4 else None
-    if positions is not None and positions.shape not in (shape, (1, shape[1])):
-        return None
-    return PendingBatchInfo(
-        shape, mask, positions, targets if getattr(targets, "shape", None) == shape else None, classes
-    )
+    return bool(getattr(getattr(module, "config", None), name, False) if value is None else value)

@@ -56,6 +56,10 @@ class LayerContext:
     def is_captured(self) -> bool:
         return self.key_of is not None
 
+    @property
+    def keeps_padding(self) -> bool:
+        return self.masks is not None and self.masks.keeps_padding
+
     def on(self, device: torch.device) -> "LayerContext":
         layout = self.layout.to(device)
         return self if layout is self.layout else replace(self, layout=layout)
@@ -70,9 +74,11 @@ class LayerContext:
         return heads if self.windows is None else heads._replace(window=self.window(heads.window))
 
     def has_usual_masks(self, arguments: Mapping[str, object], window: int | None) -> bool:
-        return self.masks is None or all(
-            self.masks.is_usual(arguments[name], window) for name in mask_names(arguments)
-        )
+        """Returns whether our attention, which computes no pad position, gives what these masks ask for."""
+        if self.masks is None:
+            return True
+        given = (arguments[name] for name in mask_names(arguments))
+        return not self.keeps_padding and all(self.masks.is_usual(mask, window) for mask in given)
 
 
 def mask_names(arguments: Mapping[str, object]) -> list[str]:

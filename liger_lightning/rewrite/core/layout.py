@@ -68,8 +68,8 @@ class SteadyShapes:
         return shape in self.known
 
 
-def plan(batch: BatchInfo, drop_padding: bool, steady: SteadyShapes | None = None) -> Layout:
-    """On the host. Where the padding is kept, it forms segments of its own, which no real token sees."""
+def lay_out(batch: BatchInfo, drop_padding: bool, steady: SteadyShapes | None = None) -> Layout:
+    """Returns a layout on the host. Padding that is kept belongs to the example before it."""
     rows, length = batch.real.shape
     index = columns = None
     if drop_padding and batch.padded:
@@ -79,8 +79,7 @@ def plan(batch: BatchInfo, drop_padding: bool, steady: SteadyShapes | None = Non
         index, starts = torch.from_numpy(np.flatnonzero(real)), starts[real]
         columns = (index % length).int() if batch.has_holes else None
     else:
-        # Padding on the right may share its row's segment: causal attention already hides it.
-        starts = batch.restarts | batch.run_starts
+        starts = batch.restarts.copy()
         starts[:, 0] = True
     bounds = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
     cu_seqlens, lengths = torch.from_numpy(bounds), tuple(np.diff(bounds).tolist())

@@ -1,8 +1,8 @@
-"""Masks that a wrapper has built, which may let tokens see more than the causal mask does, as images' do."""
+"""Masks that other code has built, which may let tokens see more than the causal mask does, as images' do."""
 
 from functools import cached_property
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,17 +11,19 @@ from .batch_info import BatchInfo
 
 
 class GivenMasks:
-    def __init__(self, batch: BatchInfo, device: torch.device) -> None:
-        self.batch, self.device = batch, device
-        self.seen: list[tuple[Any, int | None, bool]] = []
+    """It judges the masks of one batch. With `keeps_padding`, pad positions must get their own values too."""
+
+    def __init__(self, batch: BatchInfo, device: torch.device, keeps_padding: bool = False) -> None:
+        self.batch, self.device, self.keeps_padding = batch, device, keeps_padding
+        self.seen: list[tuple[object, int | None, bool]] = []
 
     @cached_property
     def examples(self) -> Tensor:
-        """Which example of its row each token belongs to, from 1; and 0 for padding."""
+        """The number of each token's example in its row, from 1. Padding has 0."""
         return send(torch.from_numpy(self.batch.starts.cumsum(1) * self.batch.real).int(), self.device)
 
-    def is_usual(self, mask: Any, window: int | None) -> bool:
-        """Whether each real token sees just its example's tokens in the window. Waits once a mask."""
+    def is_usual(self, mask: object, window: int | None) -> bool:
+        """Returns whether each real token sees just its example's in the window. It waits once a mask."""
         if isinstance(mask, Tensor) and mask.ndim == 2:
             return True
         for earlier, its_window, verdict in self.seen:
@@ -31,7 +33,7 @@ class GivenMasks:
         self.seen.append((mask, window, self._compare(mask, window)))
         return self.seen[-1][2]
 
-    def _compare(self, mask: Any, window: int | None) -> bool:
+    def _compare(self, mask: object, window: int | None) -> bool:
         length = self.batch.real.shape[1]
         if not (isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[2:] == (length, length)):
             return False
@@ -39,27 +41,26 @@ class GivenMasks:
             seen, hidden = mask == 0, mask < -1e4
         else:
             seen, hidden = mask != 0, mask == 0
-        queries, keys = (
-            self.examples.to(mask.device)[:, None, :, None],
-            self.examples.to(mask.device)[:, None, None],
-        )
+        examples = self.examples.to(mask.device)
+        queries, keys = examples[:, None, :, None], examples[:, None, None]
         reach = torch.ones((length, length), dtype=torch.bool, device=mask.device).tril_()
         reach = reach if window is None else reach.triu_(1 - window)
         is_right = torch.where(reach & (keys > 0), seen, hidden)
         return bool((is_right | (queries == 0) | ((keys > 0) & (keys != queries))).all())
 
-    def isolating(self, mask: Any) -> Tensor | None:
-        """`mask`, with packed examples hidden from each other. None if it is of a kind that cannot say so."""
+    def isolating(self, mask: object) -> Tensor | None:
+        """Returns `mask` with packed examples hidden from each other, or None if its kind cannot say that."""
         if not (isinstance(mask, Tensor) and mask.ndim == 4):
             return None
-        examples = self.examples.to(mask.device)
-        apart = (examples[:, None, :, None] != examples[:, None, None]) & (examples[:, None, :, None] > 0)
-        return (
-            torch.where(apart, torch.finfo(mask.dtype).min, mask)
-            if mask.is_floating_point()
-            else mask & ~apart
-        )
+        examples = send(torch.from_numpy(self.batch.restarts.cumsum(1)), mask.device)
+        apart = examples[:, None, :, None] != examples[:, None, None]
+        if mask.is_floating_point():
+            return torch.where(apart, torch.finfo(mask.dtype).min, mask)
+        # Some models mark what is seen, and some what is hidden. A real token always sees itself.
+        row, column = np.argwhere(self.batch.real)[0]
+        seen = mask[min(row, len(mask) - 1), 0, min(column, mask.shape[2] - 1), column]
+        return torch.where(apart, seen.logical_not().to(mask.dtype), mask)
 
 
-def _same_memory(a: Any, b: Any) -> bool:
+def _same_memory(a: object, b: object) -> bool:
     return isinstance(a, Tensor) and isinstance(b, Tensor) and a.is_set_to(b)

@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
@@ -18,10 +19,25 @@ from .options import Options
 
 # A rewrite is called with the module, then the forward's arguments.
 Rewrite = Callable[..., Any]
+_is_unfused: ContextVar[bool] = ContextVar("unfused", default=False)
 
 
 def original(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
+
+
+def run_unfused(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    """Runs the original code of the module and of all that it calls. No other thread is affected.
+
+    A decoding step is bound by the host, and our kernels' checks would cost it more than they save.
+    """
+    if torch.compiler.is_compiling():
+        return original(module, *args, **kwargs)
+    token = _is_unfused.set(True)
+    try:
+        return original(module, *args, **kwargs)
+    finally:
+        _is_unfused.reset(token)
 
 
 class Patch:
@@ -42,6 +58,8 @@ class Patch:
             # A module of another class has only borrowed the forward, as a bound method would be.
             if shares and (module is None or isinstance(caller, type(module))):
                 return _run_copy(caller, args, kwargs)
+            if _is_unfused.get() and module is not None:
+                return type(module).forward(module, *args, **kwargs)
         if "liger_run" in kwargs:
             return _run_given(module, args, kwargs)
         if module is None:

@@ -10,12 +10,15 @@ import torch
 from .options import Options
 from .report import Report
 
+_BLOCKS_ARE_OFF = "blocks are off. Turn block, norm, rope and mlp on."
+_NO_BLOCKS = "the layers were not called through their model. Call the model, with labels or unpad='always'."
+
 
 class CapturedStats(NamedTuple):
     """What ran while a CUDA graph was captured. Each replay counts it again."""
 
     ran: dict[str, int]
-    causes: dict[str, None]
+    causes: dict[str, bool]
 
 
 class Stats:
@@ -26,7 +29,8 @@ class Stats:
         self.layers = 0  # The models' backbones have this many.
         self.tokens = 0  # The layers ran on this many.
         self.slots = 0  # The padded batch has room for this many.
-        self.causes: dict[str, None] = {}  # Each names a slow path and its fix.
+        # Each names a slow path and its fix. It has False if the user has asked for it.
+        self.causes: dict[str, bool] = {}
         self.loss_is_the_trainers = False  # TRL's loss builds no full logits either.
         self.graphs = ""  # This sentence says whether the layers are replayed, and why.
         self._counts: dict[tuple[str, int], int] = {}
@@ -92,11 +96,16 @@ class Stats:
     def slow(self, cause: str, aloud: bool = True) -> None:
         """Records a slow path. One that is not `aloud` is told only in a trainer's first-step line."""
         if self.counting:
-            self.causes[cause] = None
+            self.causes[cause] = True
             if aloud and self.strict:
                 raise RuntimeError(f"strict=True, and {cause}")
         if aloud:
             self.warn_once(cause)
+
+    def explain(self, cause: str) -> None:
+        """Records a slow path that the user has asked for. Only a trainer's first-step line tells of it."""
+        if self.counting:
+            self.causes[cause] = False
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -122,5 +131,8 @@ class Stats:
         graphs = self.graphs
         if not graphs and options.graphs is True:
             graphs = "No CUDA graphs, because the layers ran unfused."
-        sentences = [f"In the first step, {', '.join(parts)}.", graphs, *(f"Slow: {x}" for x in self.causes)]
+        causes = list(self.causes)
+        if self.layers and not (causes or "block" in ran):
+            causes.append(_NO_BLOCKS if options._fuses_blocks else _BLOCKS_ARE_OFF)
+        sentences = [f"In the first step, {', '.join(parts)}.", graphs, *(f"Slow: {x}" for x in causes)]
         return " ".join(filter(None, sentences))

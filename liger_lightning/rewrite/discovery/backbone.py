@@ -1,12 +1,12 @@
 """Find the module that owns a decoder's layers, and learn on a stand-in how they can run on real tokens."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,22 +14,23 @@ from ..._compat.modules import children_of
 from ..._compat.transformers import is_two_way_under_flash, unknown_attention
 from ..._compat.wrappers import unwrapped
 from ...block.recompute import Recompute
-from ..core.batch_info import survey
-from ..core.calls import Arguments, first_of, map_output, parameter_names, tensors_in, with_first
+from ..core.batch_info import BatchInfo
+from ..core.calls import Arguments, Result, first_of, parameter_names, tensors_in, with_first
 from ..core.declined import Declined
 from ..core.layer_context import LayerContext, mask_names
-from ..core.layout import plan as lay_out
+from ..core.layout import lay_out
 from ..core.options import Options
 from ..core.patch import install, original, require_unpatched
 from ..core.report import Report
 from ..core.stats import Stats
-from ..modules import experts
+from ..modules import experts, norm
 from ..modules.registry import mixers_as_defined
 from ..probing import limits, stand_in
+from ..probing.branches import require_no_branch
+from ..probing.code import first_foreign
 from ..probing.compare import TOLERANCE
 from ..probing.fingerprint import down_to_linears, fingerprint
-from ..probing.probe import any_failure_declines, is_close, leaving_no_trace, set_mode
-from ..probing.thresholds import threshold_in
+from ..probing.probe import any_failure_declines, is_close, keeping_nothing, set_mode
 from ..probing.trace import SHAPE, DeterministicDropout, TracedCall, probe_mask, tracing
 from .layers import LayerProbe
 from .plans import BackbonePlan, Executor, LayerPlan, layers_at
@@ -46,7 +47,7 @@ def takes_a_batch(module: nn.Module) -> bool:
 
 
 def path_to_layers(module: nn.Module) -> tuple[str, ...] | None:
-    """The longest list of layers that a backbone has, or that a child of it has."""
+    """Returns the path to the longest list of layers that a backbone has, or that a child of it has."""
     if not takes_a_batch(module) or any(takes_a_batch(inner) for inner in list(module.modules())[1:]):
         return None
     lists = {
@@ -58,7 +59,13 @@ def path_to_layers(module: nn.Module) -> tuple[str, ...] | None:
     return max(lists, key=lambda path: len(list(lists[path].modules())), default=None)
 
 
-def _stand_in(model: nn.Module) -> tuple[Any, stand_in.StandInMaker]:
+def final_norms(backbone: nn.Module) -> list[nn.Module]:
+    return [child for child in map(unwrapped, backbone.children()) if norm.is_candidate(child)]
+
+
+def stand_in_for(model: nn.Module) -> tuple[nn.Module, stand_in.StandInMaker]:
+    """Returns a whole model's stand-in, in which small modules stand for the experts, and its maker."""
+
     def special(module: nn.Module) -> nn.Module | None:
         with suppress(Declined):
             if experts.is_candidate(module) and experts.recognise(module, maker.shapes):
@@ -69,7 +76,7 @@ def _stand_in(model: nn.Module) -> tuple[Any, stand_in.StandInMaker]:
     return maker.whole(model), maker
 
 
-def _inputs(twin: nn.Module, mask: Tensor, positions: bool) -> Arguments:
+def probe_inputs(twin: nn.Module, mask: Tensor, positions: bool) -> Arguments:
     tokens = torch.randint(3, 12, SHAPE, generator=torch.Generator().manual_seed(0))
     given = {"input_ids": tokens, "attention_mask": mask, "use_cache": False}
     given |= {"position_ids": torch.arange(SHAPE[1])[None] + _FAR} if positions else {}
@@ -92,16 +99,16 @@ def _run(twin: nn.Module, layers: nn.ModuleList, arguments: Arguments, training:
 
 
 class _SeenEnough(BaseException):
-    """Not an Exception, which a model's own code might catch."""
+    """It ends a trace early. It is no `Exception`, which a model's own code might catch."""
 
 
 def _insides(
     twin: nn.Module, layers: nn.ModuleList, arguments: Arguments, training: bool, wanted: set[nn.Module]
 ) -> list[TracedCall]:
-    """The calls as far as the last layer that is `wanted`. Only those hold their insides, which are large."""
+    """Returns the calls up to the last `wanted` layer. Only those hold their insides, which are large."""
     waiting = set(wanted)
 
-    def count(layer: nn.Module, *_: Any) -> None:
+    def count(layer: nn.Module, *_: object) -> None:
         waiting.discard(layer)
         if not waiting:
             raise _SeenEnough
@@ -122,7 +129,7 @@ def _gives_the_same(
     """Each layer's output is compared, then replaced by the traced one, lest rounding pile up."""
     expected, compact, layers = iter(trace.calls), context.layout.compact, layers_at(twin, plan.path)
 
-    def compare(layer: nn.Module, args: Any, result: Any) -> Any:
+    def compare(layer: nn.Module, args: object, result: Result) -> Result:
         theirs = compact(next(expected).y)
         if not is_close(first_of(result), theirs, TOLERANCE):
             raise Declined("a layer differs")
@@ -151,9 +158,9 @@ def _call_of(calls: list[TracedCall], layer: nn.Module) -> TracedCall:
     return call
 
 
-def _kinds(real: Any, layers: Any, trace: _Trace) -> list[Any]:
-    """Equal for layers that differ only in number and get the same masks."""
-    kinds = []
+def _kinds(real: nn.ModuleList, layers: nn.ModuleList, trace: _Trace) -> list[Hashable]:
+    """Returns a key for each layer. Layers that differ only in number and get the same masks share one."""
+    kinds: list[Hashable] = []
     for layer, twin in zip(map(unwrapped, real), layers, strict=True):
         call = _call_of(trace.calls, twin)
         shapes = tuple((name, tuple(x.shape for x in tensors)) for name, tensors in call.others.items())
@@ -167,15 +174,15 @@ def _kinds(real: Any, layers: Any, trace: _Trace) -> list[Any]:
 
 
 def _layer_plans(
-    real: Any,
-    layers: Any,
-    kinds: list[Any],
-    insides: Callable[[Any], list[TracedCall]],
+    real: nn.ModuleList,
+    layers: nn.ModuleList,
+    kinds: Sequence[Hashable],
+    insides: Callable[[set[nn.Module]], list[TracedCall]],
     context: LayerContext,
     executor: Executor,
 ) -> tuple[LayerPlan, ...]:
     """The first layer of each kind is probed, and speaks for the others."""
-    known: dict[Any, LayerPlan] = {}
+    known: dict[Hashable, LayerPlan] = {}
     plans, calls = [], insides({layers[kinds.index(kind)] for kind in kinds})
     for layer, twin, key in zip(map(unwrapped, real), layers, kinds, strict=True):
         if key not in known:
@@ -198,12 +205,13 @@ def examine(backbone: nn.Module, path: tuple[str, ...], options: Options, execut
             raise Declined("its tokens see later ones, so it is no decoder")
     if name := unknown_attention(getattr(backbone, "config", backbone)):
         raise Declined(f"its attention is {name!r}")
-    twin, maker = _stand_in(backbone)
+    twin, maker = stand_in_for(backbone)
     windows = limits.shrink([*maker.configs, *twin.modules()])
-    with (
-        mixers_as_defined(twin, in_a_probe=True),
-        leaving_no_trace(twin, list(layers_at(twin, path).modules())),
-    ):
+    # A library's rotary embedding may keep a cache. It gets the batch as it is, so that does no harm.
+    strict = [*layers_at(twin, path).modules(), *final_norms(twin)]
+    if first_foreign([twin]) is not None:
+        strict.append(twin)
+    with mixers_as_defined(twin, in_a_probe=True), keeping_nothing(twin, strict):
         try:
             return _examine(backbone, twin, path, windows, options, executor, False)
         except Declined:
@@ -221,13 +229,13 @@ def _examine(
 ) -> BackbonePlan:
     layers, mask = layers_at(twin, path), probe_mask(right_only)
     # Without positions, a model may work them out from its mask.
-    evaluated = _run(twin, layers, _inputs(twin, mask, False), False)
+    evaluated = _run(twin, layers, probe_inputs(twin, mask, False), False)
     try:
-        trained = _run(twin, layers, _inputs(twin, mask, True), True)
+        trained = _run(twin, layers, probe_inputs(twin, mask, True), True)
     except Declined:  # Its positions are rows of a table.
         trained = _run(twin, layers, evaluated.arguments, True)
     context = LayerContext(
-        lay_out(survey(SHAPE, mask, None, None, 0), True),
+        lay_out(BatchInfo.of_rows(mask.numpy() != 0), True),
         options,
         Stats(Report()),
         Recompute.NONE,
@@ -235,12 +243,21 @@ def _examine(
         windows,
     )
     # Without padding, transformers builds no mask, and leaves it to attention to be causal.
-    dense = _run(twin, layers, _inputs(twin, torch.ones_like(mask), False), False)
-    dense_context = replace(context, layout=lay_out(survey(SHAPE, None, None, None, 0), True))
+    dense = _run(twin, layers, probe_inputs(twin, torch.ones_like(mask), False), False)
+    dense_context = replace(context, layout=lay_out(BatchInfo.of_rows(np.ones(SHAPE, bool)), True))
     calls = trained.calls
-    restores = [call.module for call in calls] != list(layers) or any(
-        later.arguments.x is not first_of(earlier.result) or not torch.equal(later.x, earlier.y)
-        for earlier, later in itertools.pairwise(calls)
+    for module in final_norms(twin):
+        if first_foreign(module.modules()) is not None:
+            require_no_branch(module, (calls[-1].y,), {}, SHAPE)
+    # A foreign backbone may branch, so it gets the states that it expects, and its masks are checked.
+    is_foreign = first_foreign([twin]) is not None
+    restores = (
+        is_foreign
+        or [call.module for call in calls] != list(layers)
+        or any(
+            later.arguments.x is not first_of(earlier.result) or not torch.equal(later.x, earlier.y)
+            for earlier, later in itertools.pairwise(calls)
+        )
     )
 
     def masks() -> list[Tensor]:
@@ -252,7 +269,7 @@ def _examine(
             for x in tensors_in(call.arguments[name])
         ]
 
-    validates_masks = bool(limits.unshown(twin, masks) or threshold_in([twin], masks))
+    validates_masks = is_foreign or limits.unshown(twin, masks) is not None
     counts_columns = _counts_columns(twin, layers, evaluated)
     real, insides = layers_at(backbone, path), partial(_insides, twin, layers, trained.arguments, True)
     for kinds in (_kinds(real, layers, trained), list(range(len(layers)))):
@@ -265,17 +282,16 @@ def _examine(
             # A layer whose block must be passed over, as for some adapters, runs its own code.
             unfused = replace(plan, layers=tuple(replace(x, whole=None, halves=()) for x in plans))
             runs = [(plan, context, trained), (plan, context, evaluated), (plan, dense_context, dense)]
-            if all(
-                _gives_the_same(executor, twin, *run)
-                for run in runs + [(unfused, context, trained)] * (unfused != plan)
-            ):
+            if unfused != plan:
+                runs.append((unfused, context, trained))
+            if all(_gives_the_same(executor, twin, *run) for run in runs):
                 _require_causal(twin, layers, plan, evaluated)
                 return plan
     raise Declined("it gives other results on real tokens alone than on the padded batch")
 
 
 def _counts_columns(twin: nn.Module, layers: nn.ModuleList, trace: _Trace) -> bool:
-    """Whether one token at position 0 reaches the first layer in two forms."""
+    """Returns whether one token at position 0 reaches the first layer in two forms."""
     same = {"input_ids": torch.full(SHAPE, 5), "attention_mask": torch.ones(SHAPE, dtype=torch.long)}
     if "position_ids" in parameter_names(twin):
         same["position_ids"] = torch.zeros(SHAPE, dtype=torch.long)
@@ -291,34 +307,3 @@ def _require_causal(twin: nn.Module, layers: nn.ModuleList, plan: BackbonePlan, 
     other = _run(twin, layers, trace.arguments.changed({"input_ids": tokens}), False).output
     if not is_close(other[0, 2:-1], trace.output[0, 2:-1], TOLERANCE):
         raise Declined("its tokens see later ones, so it is no decoder")
-
-
-def label_shift(model: nn.Module, backbone_path: str) -> int | None:
-    """How far ahead of a position its label lies, if a language model's loss reads no pad position."""
-    twin, maker = _stand_in(model)
-    limits.shrink([*maker.configs, *twin.modules()])
-    mask, leaves = probe_mask(False), []
-
-    def as_leaf(x: Tensor) -> Tensor:
-        if not x.is_floating_point() or x.numel() % mask.numel():
-            return x
-        leaves.append(x.detach().requires_grad_())
-        return leaves[-1].clone()
-
-    twin.get_submodule(backbone_path).register_forward_hook(lambda _, __, output: map_output(as_leaf, output))
-    arguments = _inputs(twin, mask, False)
-    with (
-        mixers_as_defined(twin, in_a_probe=True),
-        leaving_no_trace(twin, []),
-        any_failure_declines(),
-        DeterministicDropout(),
-    ):
-        for shift in (1, 0):
-            leaves.clear()
-            labels = arguments["input_ids"].masked_fill(mask.roll(shift, 1) == 0, -100)
-            output = arguments.pass_to(twin, labels=labels)
-            loss = output.loss if hasattr(output, "loss") else output[0]
-            grads = torch.autograd.grad(loss, leaves, materialize_grads=True)
-            if grads[0].any() and not any(x.reshape(*SHAPE, -1)[mask == 0].any() for x in grads):
-                return shift
-    return None

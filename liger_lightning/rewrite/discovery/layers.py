@@ -1,10 +1,9 @@
 """Find the fastest way in which one traced layer gives the same results on real tokens alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,19 +18,36 @@ from ..modules import mlp, norm
 from ..modules.block import BlockPattern, BranchForm, BranchPattern, whole_blocks
 from ..modules.experts import TokenWise
 from ..modules.mixer import MixerProbe, MixerSignature
+from ..modules.norm import FusedNorm
 from ..modules.own_code import PaddedView
 from ..modules.registry import MIXERS
 from ..probing import stand_in
+from ..probing.branches import require_no_branch
+from ..probing.code import first_foreign
 from ..probing.compare import first_alike, runs_alike
 from ..probing.fingerprint import verdict
-from ..probing.probe import any_failure_declines
-from ..probing.thresholds import threshold_in
+from ..probing.probe import any_failure_declines, set_mode
 from ..probing.trace import SHAPE, TracedCall, token_axis
 from .plans import Executor, LayerPlan, MixerPlan
 
 
+def _require_no_branch(call: TracedCall, overlooked: Sequence[nn.Module] = ()) -> None:
+    """Declines a module with foreign code that may act otherwise on one row of real tokens."""
+    inside = {module for root in overlooked for module in root.modules()}
+    if first_foreign(x for x in call.module.modules() if x not in inside) is None:
+        return
+    try:
+        for training in (False, True):
+            set_mode(call.module, training)
+            require_no_branch(call.module, *call.arguments.with_x(call.x).split(), SHAPE, overlooked)
+    finally:
+        set_mode(call.module, True)
+
+
 @dataclass
 class LayerProbe:
+    """It makes the plan for one layer, from its stand-in's traced call."""
+
     context: LayerContext
     call: TracedCall
     real: nn.Module  # The layer that the traced one stands for. Leaves' probes look at its children.
@@ -47,14 +63,7 @@ class LayerProbe:
             if len(found) == 1 and found[0].is_on_tokens
         }
         mixers = {name: mixer for name, child in calls.items() if (mixer := self._mixer(name, child))}
-        # Attention masks its padding out, so only there is a padded view the same as the original.
-        masked = {
-            x for name, mixer in mixers.items() if mixer.signature.masks for x in calls[name].module.modules()
-        }
-        if reason := threshold_in(
-            (x for x in layer.modules() if x not in masked), lambda: [call.again(call.x)]
-        ):
-            raise Declined(reason)
+        _require_no_branch(call, [calls[name].module for name in mixers])
         handed_on = {id(x) for name in mixers for tensors in calls[name].others.values() for x in tensors}
         reads = {
             name: axis
@@ -94,7 +103,7 @@ class LayerProbe:
         return True
 
     def _mixer(self, name: str, call: TracedCall) -> MixerPlan | None:
-        """None for a child that takes each token on its own, and needs nothing from the backbone."""
+        """Returns None for a child that takes each token on its own, and needs nothing from the backbone."""
         from_backbone = {id(x) for tensors in self.call.others.values() for x in tensors}
         passed = {name: xs for name, xs in call.others.items() if not from_backbone.isdisjoint(map(id, xs))}
         masks = tuple(name for name in call.others if "mask" in name)
@@ -111,11 +120,16 @@ class LayerProbe:
         )
         signature = MixerSignature((call.arguments.first, *own), axes, masks, call.results, call.shares_state)
         probe = MixerProbe(self.context, call, unwrapped(self.real.get_submodule(name)), signature, crosses)
-        is_limited = threshold_in(call.module.modules(), lambda: [call.again(call.x)])
-        kinds = [PaddedView] if is_limited else MIXERS
+        kinds = MIXERS
+        try:
+            _require_no_branch(call)
+        except Declined:
+            if not masks:  # Attention masks its padding out, so only there is a padded view the original.
+                raise
+            kinds = [PaddedView]
         return MixerPlan(name, signature, next(filter(None, (kind.recognise(probe) for kind in kinds))))
 
-    def _norms(self, names: Iterable[str]) -> dict[str, Any]:
+    def _norms(self, names: Iterable[str]) -> dict[str, FusedNorm]:
         found = {}
         for name in names:
             child = unwrapped(self.real.get_submodule(name))

@@ -53,6 +53,11 @@ class LayerPlan:
         """Returns what the report calls this layer when so many of its halves are ours."""
         return None if not halves else "block" if halves + self.has_experts >= 2 else "half_block"
 
+    @property
+    def is_known(self) -> bool:
+        """Whether both of its branches are of a form that the block can run."""
+        return self.whole is not None or self.kind(len(self.halves)) == "block"
+
     def unseen_argument(self, arguments: Arguments) -> str | None:
         """Returns the name of a tensor that the probe did not give the layer, if the call has one."""
         unseen = (name for name in arguments.keys() - self.seen - IDLE if "mask" not in name)
@@ -79,6 +84,10 @@ class BackbonePlan:
     right_only: bool = False
     validates_masks: bool = False
     counts_columns: bool = False
+
+    @property
+    def has_only_attention(self) -> bool:
+        return all(x.strategy.is_attention for layer in self.layers for x in layer.mixers)
 
 
 class Executor(NamedTuple):

@@ -43,8 +43,8 @@ def widths_of(layer: nn.Module, hidden: int, config: Any) -> memory.LayerWidths:
             norms, renormed = norms + (depth == 1), renormed or depth != 1
         elif isinstance(module, nn.ModuleList) and len(module) > choices:
             pending += [(expert, 2) for expert in module[:choices]]
-        elif own := next(filter(None, (mixer.saved_widths(module) for mixer in MIXERS)), None):
-            of_the_mixer, qkv, mixed = own, qkv + own.qkv, mixed + own.mixed
+        elif its := next(filter(None, (mixer.saved_widths(module) for mixer in MIXERS)), None):
+            of_the_mixer, qkv, mixed = its, qkv + its.qkv, mixed + its.mixed
         else:
             linears = stand_in.linear_children(module)
             outputs = [name for name, found in linears.items() if found[1] == hidden][-1:]

@@ -19,7 +19,7 @@ from ..core.hooks import can_bypass
 from ..core.patch import is_plain, parameter
 from ..probing import stand_in
 from ..probing.fingerprint import class_verdict, forget_changed_classes, verdict
-from ..probing.probe import agrees, in_both_modes, observe, sample
+from ..probing.probe import agrees, observe, observe_module, sample
 from .leaf import HiddenShapes, LeafForm, LeafKind
 from .linear.readers import active_adapter
 
@@ -213,7 +213,7 @@ def _first_alike(twin: nn.Module, count: int, options: Iterator[FusedExperts]) -
     for scale in (1.0, 10.0, 1e4):  # Large values show a clamp.
         leaves = [sample(_TOKENS, _HIDDEN, scale=scale), weights, *twin.parameters()]
         try:
-            cases.append((leaves, in_both_modes(twin, partial(twin, leaves[0], index, weights), leaves)))
+            cases.append((leaves, observe_module(twin, [leaves[0], index, weights], leaves)))
         except Declined:
             return None
     for option in options:

@@ -14,7 +14,8 @@ from ..core.declined import Declined
 from ..core.options import Options
 from ..core.patch import original
 from ..core.stats import Stats
-from ..probing.fingerprint import MOST_CHANGES_IN_A_ROW, Watch, down_to_linears, verdict
+from ..probing.fingerprint import down_to_linears, verdict
+from ..probing.watch import MOST_CHANGES_IN_A_ROW, Watch
 
 # FSDP1 hides its weights' shapes. These are the real ones, by the id of their module and their name.
 HiddenShapes = Mapping[tuple[int, str], tuple[int, ...]]

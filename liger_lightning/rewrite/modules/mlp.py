@@ -21,7 +21,7 @@ from ..core.layer_context import LayerContext
 from ..core.patch import is_plain
 from ..probing import stand_in
 from ..probing.fingerprint import verdict
-from ..probing.probe import agrees, in_both_modes, sample
+from ..probing.probe import agrees, observe_module, sample
 from .block import BranchForm
 from .leaf import LeafForm, LeafKind, Recogniser, probed_once
 
@@ -119,7 +119,7 @@ def recognise(module: nn.Module) -> FusedMlp:
     if found:
         twin = stand_in.of(module)
         inputs = [sample(2, 3, widths[found[0].output][1], scale=scale) for scale in _SCALES]
-        seen = [in_both_modes(twin, partial(twin, x), [x]) for x in inputs]
+        seen = [observe_module(twin, [x], [x]) for x in inputs]
         for layout in found:
             if all(
                 agrees(y, partial(layout, twin, "torch", x), [x]) for x, y in zip(inputs, seen, strict=True)
@@ -134,7 +134,7 @@ def recognise_activation(module: nn.Module) -> FusedActivation:
         stand_in.shell(module),
         [sample(2, 3, stand_in.WIDTH, scale=2 * scale) for scale in _SCALES],
     )
-    seen = [in_both_modes(twin, partial(twin, x), [x]) for x in inputs]
+    seen = [observe_module(twin, [x], [x]) for x in inputs]
     for kind in KINDS:
         if all(agrees(y, partial(definition, x, None, kind), [x]) for x, y in zip(inputs, seen, strict=True)):
             return FusedActivation(kind)

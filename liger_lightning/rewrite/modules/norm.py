@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..._compat.modules import children_of
 from ...block.norm import BlockNorm
@@ -15,8 +15,10 @@ from ..core.declined import Declined
 from ..core.hooks import can_bypass
 from ..core.patch import is_plain, parameter
 from ..probing import stand_in
-from ..probing.probe import agrees, in_both_modes, observe, sample
+from ..probing.probe import agrees, observe, observe_module, sample
 from .leaf import LeafForm, LeafKind, probed_once
+
+_FP32_EPS = torch.finfo(torch.float32).eps
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class FusedNorm(LeafForm):
         weight = parameter(module, "weight") if self.weighted else no_weight(args[0])
         if not is_plain(weight) or weight.shape != args[0].shape[-1:]:
             return NotImplemented
+        if self._has_the_wrong_eps(args[0]):
+            return NotImplemented
         return normalize(args[0], weight, self.bias(module), self.norm, backend)
 
     def in_block(self, module: nn.Module) -> BlockNorm | None:
@@ -41,8 +45,12 @@ class FusedNorm(LeafForm):
             (is_plain(weight) if self.weighted else weight is None)
             and can_bypass(module)
             and not children_of(module)
+            and not self._has_the_wrong_eps(weight)
         )
         return BlockNorm(self.norm, weight, self.bias(module)) if usable else None
+
+    def _has_the_wrong_eps(self, x: Tensor | None) -> bool:
+        return self.norm.eps == _FP32_EPS and (x is None or x.dtype == torch.float64)
 
     def bias(self, module: nn.Module) -> torch.Tensor | None:
         return parameter(module, "bias") if self.norm.centered else None
@@ -67,9 +75,10 @@ def recognise(module: nn.Module) -> FusedNorm:
     twin = stand_in.with_vectors(module, stand_in.WIDTH)
     # Small values show eps, and large ones show a clamp.
     inputs = [sample(2, 3, stand_in.WIDTH, scale=scale) for scale in (1e-6, 1e-3, 1.0, 1e5)]
-    seen = [in_both_modes(twin, partial(twin, x), [x, *twin.parameters()]) for x in inputs]
+    seen = [observe_module(twin, [x], [x, *twin.parameters()]) for x in inputs]
     for form in (*RMS_FORMS, "layer"):
-        for eps in epsilons(module) or (1e-5, 1e-6):  # Some have it in their code.
+        # Some have it in their code, and torch's own RMSNorm takes that of the dtype in which it computes.
+        for eps in epsilons(module) or (1e-5, 1e-6, _FP32_EPS):
             fused = FusedNorm(Norm(form, eps), weighted)
             if all(
                 agrees(theirs, partial(fused, twin, "torch", x), [x, *twin.parameters()])

@@ -15,6 +15,8 @@ from ...ops._rope import PAIRINGS, fits, in_halves, is_interleaved, rotate
 from ..core.declined import Declined
 from ..core.patch import is_plain, original
 from ..core.private_globals import Overrides, call_with_globals, globals_used, with_globals
+from ..probing.branches import require_no_branch
+from ..probing.code import stateless_code
 from ..probing.probe import agrees, observe, sample
 from .leaf import Leaf, LeafForm, LeafKind, probed_once
 
@@ -26,6 +28,7 @@ class _AttentionCall:
 
 
 _running: ContextVar[_AttentionCall] = ContextVar("rope")
+_Rotary = Callable[..., Any]
 _HEADS_THIRD = {"unsqueeze_dim": 2}
 
 
@@ -37,6 +40,7 @@ class FusedRope(LeafForm):
     pairing: str
     takes_partial: bool
     takes_positions: bool  # The older form: whole tables of cos and sin, and then each token's row in them.
+    takes_four_axes: bool = False  # Those whole tables may have two leading axes of size 1.
     alone: bool = False  # It takes q or k, not both, and `unsqueeze_dim` says where the heads lie.
 
     def rotate(self, space: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -47,6 +51,12 @@ class FusedRope(LeafForm):
             return theirs(*args, **kwargs)
         q, k, cos, sin = args[:4]
         if self.takes_positions:
+            if (
+                self.takes_four_axes
+                and cos.ndim == sin.ndim == 4
+                and cos.shape[:2] == sin.shape[:2] == (1, 1)
+            ):
+                cos, sin = cos[0, 0], sin[0, 0]
             if cos.ndim != 2 or sin.ndim != 2:
                 return theirs(*args)
             cos, sin = cos[args[4]], sin[args[4]]
@@ -57,7 +67,7 @@ class FusedRope(LeafForm):
         call.was_served, backend = True, call.backend
         return rotate(q, k, cos, sin, is_interleaved(self.pairing), backend)
 
-    def _rotate_one(self, theirs: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _rotate_one(self, theirs: _Rotary, args: Any, kwargs: dict[str, Any]) -> Any:
         if kwargs != _HEADS_THIRD or len(args) != 3 or not all(map(is_plain, args)) or args[0].ndim != 4:
             return theirs(*args, **kwargs)
         x, cos, sin = args[0].transpose(1, 2), *(in_halves(table, self.pairing) for table in args[1:])
@@ -134,24 +144,35 @@ def recognise(module: nn.Module) -> FusedRope:
     for name, theirs in _rotary_functions(module).items():
         if (getattr(theirs, "__module__", None) or "").startswith("liger_kernel"):
             raise Declined("Liger-Kernel has already patched its RoPE")
-        for pairing, positions in product(PAIRINGS, (False, True)):
-            if _matches(theirs, pairing, 8, positions):
-                fused = FusedRope(name, pairing, _matches(theirs, pairing, 4, positions), positions)
-                with_globals(type(module).forward, ((name, _Replacement(fused)),))
-                return fused
-        for pairing in PAIRINGS:
-            if _matches(partial(_one_by_one, theirs), pairing, 8, False):
-                fused = FusedRope(name, pairing, False, False, True)
-                with_globals(type(module).forward, ((name, _Replacement(fused)),))
-                return fused
+        if fused := _form_of(name, theirs, stateless_code(theirs).is_foreign):
+            with_globals(type(module).forward, ((name, _Replacement(fused)),))
+            return fused
     raise Declined("its RoPE is not a form that we know")
 
 
-def _one_by_one(theirs: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+def _form_of(name: str, theirs: _Rotary, is_foreign: bool) -> FusedRope | None:
+    matches = partial(_matches, is_foreign)
+    for pairing, positions in product(PAIRINGS, (False, True)):
+        if matches(theirs, pairing, 8, positions):
+            four_axes = positions and matches(partial(_with_four_axes, theirs), pairing, 8, True)
+            return FusedRope(name, pairing, matches(theirs, pairing, 4, positions), positions, four_axes)
+    for pairing in PAIRINGS:
+        if matches(partial(_one_by_one, theirs), pairing, 8, False):
+            return FusedRope(name, pairing, False, False, alone=True)
+    return None
+
+
+def _with_four_axes(
+    theirs: _Rotary, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor
+) -> object:
+    return theirs(q, k, cos[None, None], sin[None, None], positions)
+
+
+def _one_by_one(theirs: _Rotary, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     return [theirs(x.transpose(1, 2), cos, sin, **_HEADS_THIRD).transpose(1, 2) for x in (q, k)]
 
 
-def _matches(theirs: Callable[..., Any], pairing: str, rotary: int, takes_positions: bool) -> bool:
+def _matches(is_foreign: bool, theirs: _Rotary, pairing: str, rotary: int, takes_positions: bool) -> bool:
     q, k, positions = sample(2, 6, 5, 8), sample(2, 3, 5, 8), torch.randint(9, (2, 5))
     cos, sin = sample(2, 9, rotary // 2 if pairing.endswith("short table") else rotary).detach()
     angles = (cos, sin, positions) if takes_positions else (cos[positions], sin[positions])
@@ -164,7 +185,11 @@ def _matches(theirs: Callable[..., Any], pairing: str, rotary: int, takes_positi
         tables = in_halves(cos[positions], pairing), in_halves(sin[positions], pairing)
         return rotate(q, k, *tables, is_interleaved(pairing), "torch")
 
-    return agrees(seen, ours, [q, k])
+    if not agrees(seen, ours, [q, k]):
+        return False
+    if is_foreign:
+        require_no_branch(theirs, (q, k, *angles), {}, positions.shape)
+    return True
 
 
 KIND = LeafKind("rope", is_candidate, probed_once(recognise), RopeLeaf)

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..core.declined import Declined
-from .code import code_of, is_config
-from .thresholds import Suspect, first_that_matters
+from .code import code_of
+from .origin import is_config
 from .trace import SHAPE
 
 _SMALLEST = 3
@@ -59,15 +59,25 @@ def shrink(holders: Iterable[Any]) -> dict[int, int]:
 
 
 def unshown(module: nn.Module, run: Callable[[], list[Tensor]]) -> str | None:
-    """A large number of any name that the module's code reads, and that changes `run` when it is small."""
+    """Returns the name of a large setting that the module reads, and that changes `run` when it is small."""
     names = code_of(type(module)).names
-    holders = [module, *filter(is_config, vars(module).values())]
-    suspects: list[Suspect] = [
-        (name, partial(vars(holder).__setitem__, name), value, _SMALLEST)
-        for holder in holders
-        for name in names & vars(holder).keys()
-        if type(value := vars(holder)[name]) is int and value > SHAPE[1]
+    suspects = [
+        (settings, name, value)
+        for settings in map(vars, (module, *filter(is_config, vars(module).values())))
+        for name in sorted(names & settings.keys())
+        if type(value := settings[name]) is int and value > SHAPE[1]
         if not re.search("layer|_id$|heads|hidden_size|vocab", name)
     ]
     with torch.no_grad():
-        return first_that_matters(suspects, run)
+        before = run() if suspects else []
+        for settings, name, value in suspects:
+            settings[name] = _SMALLEST
+            try:
+                after = run()
+            except Exception:  # The setting is a size.
+                continue
+            finally:
+                settings[name] = value
+            if len(after) != len(before) or not all(map(torch.equal, after, before)):
+                return name
+    return None

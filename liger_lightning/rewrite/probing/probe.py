@@ -1,25 +1,29 @@
 """Run a stand-in's own forward beside one of our definitions, and say whether they are the same function."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from ..._compat.modules import buffers_of, is_bookkeeping, without_global_hooks
-from ..._compat.tensors import unobserved, without_onednn
+from ..._compat.tensors import unobserved, version_of, without_onednn
 from ..core.declined import Declined
-from .code import class_of, code_of, mark
-from .thresholds import threshold_in
+from .branches import require_no_branch
+from .code import class_of, first_foreign, require_stateless
+from .origin import is_config
 
+# A call's outputs, and then the gradients that it sends back.
 Outcome = list[Tensor]
+Function = Callable[[], object]
 
 
 @contextmanager
 def sandbox() -> Iterator[None]:
-    """Probe on the CPU, with gradients, whatever the caller has set, and leave its random state alone."""
+    """Probes run on the CPU and with gradients, whatever the caller has set. Its random state stays."""
     threads = torch.get_num_threads()
     try:
         torch.set_num_threads(1)  # The work is small, and threads on a busy host would wait for each other.
@@ -56,12 +60,12 @@ def any_failure_declines() -> Iterator[None]:
         raise Declined(f"its forward failed on a stand-in ({type(error).__name__}: {error!s:.80})") from error
 
 
-def observe(function: Callable[[], Any], leaves: Sequence[Tensor] = ()) -> Outcome:
-    """What `function` returns, and the gradients that it sends to `leaves`."""
+def observe(function: Function, leaves: Sequence[Tensor] = ()) -> Outcome:
+    """Returns what `function` does, and the gradients that it sends to `leaves`."""
     state = torch.get_rng_state()
     with any_failure_declines():
         result = function()
-        outputs = [result] if isinstance(result, Tensor) else list(result)
+        outputs = [result] if isinstance(result, Tensor) else list(cast("Iterable[Tensor]", result))
         upstream = [
             torch.arange(y.numel(), dtype=torch.float32).cos().view(y.shape).to(y.dtype) for y in outputs
         ]
@@ -79,7 +83,7 @@ def is_close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
 
 
 def agrees(
-    theirs: Outcome, function: Callable[[], Any], leaves: Sequence[Tensor] = (), tolerance: float = 2e-5
+    theirs: Outcome, function: Function, leaves: Sequence[Tensor] = (), tolerance: float = 2e-5
 ) -> bool:
     try:
         ours = observe(function, leaves)
@@ -90,57 +94,66 @@ def agrees(
     )
 
 
-def _state(module: nn.Module) -> dict[str, Any]:
+def mark(value: object) -> object:
+    """Returns something that is equal for as long as a value, or what it contains, is unchanged."""
+    if isinstance(value, Tensor):
+        return id(value), version_of(value)
+    if isinstance(value, dict | list | set):
+        return [mark(item) for item in (value.values() if isinstance(value, dict) else value)]
+    if is_config(value):
+        return mark(vars(value))
+    return repr(value) if isinstance(value, bool | int | float | str) else id(value)
+
+
+def _state(module: nn.Module) -> dict[str, object]:
     return {name: x for name, x in (vars(module) | buffers_of(module)).items() if not is_bookkeeping(name)}
 
 
-def _put_back(container: Any, contents: Any) -> None:
-    if isinstance(container, Tensor):
-        container.detach().copy_(contents)
-    else:
-        container.clear()
-        container.extend(contents) if type(container) is list else container.update(contents)
+def keeping_nothing(
+    twin: nn.Module, modules: Iterable[nn.Module] | None = None
+) -> AbstractContextManager[None]:
+    """Declines if the stand-in's modules, or just those given, keep anything from their calls meanwhile.
+
+    It declines at once if foreign code may keep anything outside the stand-in, so such code never runs here.
+    """
+    require_stateless(twin.modules())
+    return leaving_unchanged(twin.modules() if modules is None else modules)
 
 
 @contextmanager
-def leaving_no_trace(twin: nn.Module, strictly: Sequence[nn.Module] | None = None) -> Iterator[None]:
-    """Declines if the stand-in's modules, or those of `strictly`, keep anything from their calls.
-
-    Lists and the like outside the stand-in are the user's, and get their contents back.
-    """
-    modules = list(twin.modules() if strictly is None else strictly)
-    codes = {kind: code_of(kind) for kind in map(class_of, twin.modules())}
-    shared = [x for code in codes.values() for x in code.containers]
-    outside = [(x, mark(x), x.detach().clone() if isinstance(x, Tensor) else x.copy()) for x in shared]
+def leaving_unchanged(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Declines if an attribute or a buffer of these modules changes meanwhile."""
+    modules = list(modules)
     states = [_state(module) for module in modules]  # These also keep the ids from being used again.
     marks = [mark(state) for state in states]
-    try:
-        yield
-        keepers = {kind for kind, code in codes.items() if not code.holds()}
-    finally:
-        for now, earlier, contents in outside:
-            if mark(now) != earlier:
-                _put_back(now, contents)
+    yield
     for module, earlier in zip(modules, marks, strict=True):
-        if class_of(module) in keepers or mark(_state(module)) != earlier:
+        if mark(_state(module)) != earlier:
             raise Declined(f"{class_of(module).__name__} keeps something from each call")
 
 
-def in_both_modes(twin: nn.Module, function: Callable[[], Any], leaves: Sequence[Tensor] = ()) -> Outcome:
-    """`observe`, for a stand-in that must do the same in train and in eval mode, and keep nothing."""
-    with leaving_no_trace(twin):
-        seen = observe(function, leaves)
+def observe_module(
+    twin: nn.Module, inputs: Sequence[object], leaves: Sequence[Tensor] = (), **kwargs: object
+) -> Outcome:
+    """Like `observe`, for a stand-in that is to be replaced.
+
+    It must do the same in train and in eval mode and keep nothing. If it is foreign, it must not branch.
+    """
+    call, is_foreign = partial(twin, *inputs, **kwargs), first_foreign(twin.modules()) is not None
+    with keeping_nothing(twin):
+        seen = observe(call, leaves)
         set_mode(twin, False)
-        same = agrees(seen, function, leaves, 0.0)
-        set_mode(twin, True)
-    if not same:
+        is_same = agrees(seen, call, leaves, 0.0)
+        for training in (False, True):
+            set_mode(twin, training)
+            if is_foreign:
+                require_no_branch(twin, tuple(inputs), kwargs, cast(Tensor, inputs[0]).shape[:-1])
+    if not is_same:
         raise Declined("it computes something else in eval mode")
-    if reason := threshold_in(twin.modules(), lambda: observe(function)):
-        raise Declined(reason)
     return seen
 
 
 def set_mode(twin: nn.Module, training: bool) -> None:
-    """A class's own `train` may do much more."""
+    """Sets the flag alone, since a class's own `train` may do much more."""
     for module in twin.modules():
         module.__dict__["training"] = training

@@ -20,7 +20,8 @@ from ..._compat.modules import buffers_of, children_of, parameters_of
 from ..._compat.transformers import run_on_a_cpu
 from ..._compat.wrappers import unwrapped
 from ..core.declined import Declined
-from .code import class_of, is_config
+from .code import class_of, codes_of
+from .origin import is_config
 from .probe import sandbox
 
 # A prime, so that a module which splits its width into groups fails instead of matching by chance.
@@ -52,13 +53,18 @@ def _is_no_router(module: nn.Module) -> bool:
     kind = class_of(module)
     if kind not in _returns_a_tensor:
         _returns_a_tensor[kind] = True
-        if isinstance(module, nn.Linear) and kind not in (nn.Linear, LowRankLinear):
+        # Code that may hold state must not run on a stand-in, since it could change that state.
+        if isinstance(module, nn.Linear) and kind not in (nn.Linear, LowRankLinear) and _is_stateless(module):
             with sandbox():
                 twin = shell(module)
                 parameters_of(twin).update(weight=random_weight(module.out_features, WIDTH), bias=None)
                 with suppress(Exception):  # Quantised layers need their own kind of weight.
                     _returns_a_tensor[kind] = isinstance(twin(torch.randn(2, WIDTH)), Tensor)
     return _returns_a_tensor[kind]
+
+
+def _is_stateless(module: nn.Module) -> bool:
+    return all(code.state is None for _, code in codes_of([module]))
 
 
 def has_bias(linear: nn.Module) -> bool:

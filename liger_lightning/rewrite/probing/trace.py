@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.calls import Arguments, first_of, tensors_in
 from .stand_in import LowRankLinear
-from .thresholds import PROBE_LENGTH
 
-SHAPE = (2, PROBE_LENGTH)
+# The length is a prime, so that no other axis of a tensor is likely to have that size.
+SHAPE = (2, 13)
 
 
 def probe_mask(right_only: bool) -> Tensor:

@@ -4,28 +4,27 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..._compat.modules import children_of
 from ..._compat.wrappers import unwrapped
 from ...block.recompute import Recompute
-from ..core.calls import Arguments, Proxy, map_output, map_tensors, viewed, with_first
-from ..core.declined import Declined
+from ..core.calls import Arguments, Proxy, Result, map_output, viewed, with_first
 from ..core.layer_context import LayerContext, blank_mask
-from ..core.layout import Layout
 from ..core.patch import original
 from ..discovery.plans import BackbonePlan, Executor, layers_at
-from .layer import run_layer
+from .layer import CheckpointedLayer, run_layer
 from .offload import Offloader
 from .padding_guard import guard
 
 
 @dataclass
 class BackboneCall:
-    """`levels` has each layer's `recompute`. `on_gradient` is called if a gradient reaches a pad position."""
+    """One call of a backbone, by a plan.
+
+    `levels` has each layer's `recompute`. `on_gradient` is called if a gradient reaches a pad position.
+    """
 
     backbone: nn.Module
     plan: BackbonePlan
@@ -40,8 +39,8 @@ class BackboneCall:
         self.levels = self.levels or (self.context.recompute,) * len(self.layers)
         self._each, self._offloader = list(self.layers), Offloader()
 
-    def run(self, call_layer: Callable[..., Any] | None = None) -> Any:
-        """The backbone's own code, whose layers' calls go to `call_layer` with their number first."""
+    def run(self, call_layer: Callable[..., Result] | None = None) -> Result:
+        """Runs the backbone's own code, whose layers' calls go to `call_layer` with their number first."""
         arguments, call_layer = self.arguments, call_layer or self.call_layer
         if self.plan.skips_mask:
             arguments = arguments.changed({"attention_mask": blank_mask(self.layout.segments.cu_seqlens)})
@@ -49,7 +48,7 @@ class BackboneCall:
         output = _run_with(self.backbone, self.plan.path, proxies, *arguments.split())
         return output if self.layout.index is None else map_output(self._spread, output)
 
-    def call_layer(self, number: int, /, *args: Any, **kwargs: Any) -> Any:
+    def call_layer(self, number: int, /, *args: object, **kwargs: object) -> Result:
         layout, layer, level = self.layout, self._each[number], self.levels[number]
         given = Arguments.of(unwrapped(layer), args, kwargs)
         context = self.context if level == self.context.recompute else replace(self.context, recompute=level)
@@ -82,14 +81,20 @@ class BackboneCall:
 
 def _run_backbone(
     backbone: nn.Module, plan: BackbonePlan, context: LayerContext, arguments: Arguments
-) -> Any:
+) -> Result:
     return BackboneCall(backbone, plan, context, arguments).run()
 
 
 EXECUTOR = Executor(run_layer, _run_backbone)
 
 
-def _run_with(module: nn.Module, path: tuple[str, ...], layers: list[Proxy], args: Any, kwargs: Any) -> Any:
+def _run_with(
+    module: nn.Module,
+    path: tuple[str, ...],
+    layers: list[Proxy],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> Result:
     child = children_of(module)[path[0]]
     inner = (
         layers if len(path) == 1 else Proxy(child, lambda *a, **kw: _run_with(child, path[1:], layers, a, kw))
@@ -98,41 +103,8 @@ def _run_with(module: nn.Module, path: tuple[str, ...], layers: list[Proxy], arg
         return original(view, *args, **kwargs)
 
 
-def run_unpacked(packed: Layout, arguments: Arguments, run: Callable[[Arguments, Tensor], Any]) -> Any:
-    """Give each packed example a row of its own, for code that takes no boundaries.
-
-    `packed` is on the host, without its padding. `run` also gets the new rows' mask there.
-    """
-    lengths, slots = torch.tensor(packed.segments.lengths), packed.shape[0] * packed.shape[1]
-    real = torch.arange(packed.segments.longest) < lengths[:, None]
-    index = torch.arange(slots) if packed.index is None else packed.index
-    apart = Layout((len(real), real.shape[1]), real.flatten().nonzero()[:, 0], packed.segments)
-    packed = replace(packed, index=index)
-
-    def move(x: Tensor, source: Layout, target: Layout) -> Tensor:
-        source, target = source.to(x.device), target.to(x.device)
-        rows = x.flatten(0, 1).index_select(0, source.index)  # type: ignore[arg-type]
-        whole = rows.new_zeros((target.shape[0] * target.shape[1], *x.shape[2:]))
-        return whole.index_copy(0, target.index, rows).unflatten(0, target.shape)  # type: ignore[arg-type]
-
-    def unpack(x: Tensor) -> Tensor:
-        if x.shape[1:] == packed.shape and not x.is_floating_point():  # Positions along several axes.
-            return torch.stack([unpack(axis) for axis in x])
-        if x.ndim < 2 or x.shape[1] != packed.shape[1] or len(x) not in (1, packed.shape[0]):
-            return x
-        return move(x.expand(packed.shape[0], *x.shape[1:]), packed, apart)
-
-    def pack(x: Tensor) -> Tensor:
-        if x.ndim > 2 and x.shape[:2] == apart.shape:
-            return move(x, apart, packed)
-        if x.ndim == 2 and len(x) == real.numel():
-            return move(x.unflatten(0, apart.shape), apart, packed).flatten(0, 1)
-        if x.ndim > 2 and len(x) == apart.shape[0] and x.shape[1] % apart.shape[1] == 0:
-            raise Declined("this model returns several rows for each token")
-        return x
-
-    given = {name: map_tensors(unpack, value) for name, value in arguments.items() if "mask" not in name}
-    device = next(x.device for x in given.values() if isinstance(x, Tensor))
-    return map_output(
-        pack, run(arguments.changed(given | {"attention_mask": real.to(device, torch.long)}), real)
-    )
+def run_checkpointed(backbone: nn.Module, path: tuple[str, ...], arguments: Arguments) -> Result:
+    """Runs the backbone's own code on the batch as it is, and keeps only each layer's input."""
+    run = CheckpointedLayer(Recompute.FULL)
+    layers = [Proxy(layer, partial(layer, liger_run=run)) for layer in layers_at(backbone, path)]
+    return _run_with(backbone, path, layers, *arguments.split())

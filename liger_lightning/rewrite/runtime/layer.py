@@ -18,15 +18,12 @@ from ..core.calls import Arguments, Proxy, Result, as_result, first_of, viewed, 
 from ..core.layer_context import LayerContext
 from ..core.patch import original
 from ..discovery.plans import LayerPlan, MixerPlan
+from ..discovery.watched import LEAVES_THE_BLOCK
 from ..modules.block import BlockPattern
 from ..modules.mixer import compacted
 from .mixer import run_as_original, run_mixer
 
-LEAVES_THE_BLOCK = (
-    "a child is hooked or wrapped, has 8-bit weights or a dtype of its own, or has adapters that we "
-    "cannot fuse (DoRA, several at once)"
-)
-_LEFT_THE_BLOCK = f"layers leave the block where {LEAVES_THE_BLOCK}."
+_LEFT_THE_BLOCK = f"layers leave the block where {LEAVES_THE_BLOCK}. Remove that."
 
 
 def run_layer(
@@ -91,8 +88,10 @@ def _by_own_code(plan: LayerPlan, context: LayerContext, layer: nn.Module, argum
     result = _checkpointed(layer, context.recompute, arguments, proxies, context.is_captured)
     if kind := plan.kind(len(ran)):
         stats.note(kind, layer)
-    if plan.whole is None and plan.kind(len(plan.halves)) != "block" and context.options._fuses_blocks:
-        stats.slow("parts that the report lists as skipped run their own code.", aloud=False)
+    if not plan.is_known and context.options._fuses_blocks:
+        stats.slow(
+            "parts that the report lists as skipped run their own code. No option changes that.", aloud=False
+        )
     for name, mixer in mixers.items():
         if mixer.strategy.keeps_padding and context.layout.index is not None:
             kind = type(unwrapped(children[name])).__name__
@@ -131,7 +130,7 @@ class _HalfBlock:
                 return given.pass_to(original, child)
             return run_as_original(mixer, context, child, given)
 
-        is_usual = context.has_usual_masks(arguments, self.half.window)
+        is_usual = mixer is None or context.has_usual_masks(arguments, self.half.window)
         y = run(arguments.x) if is_usual else None
         if y is None:
             if is_usual:

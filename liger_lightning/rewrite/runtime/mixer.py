@@ -15,7 +15,9 @@ def run_mixer(
 ) -> Result:
     arguments, strategy, signature = Arguments.of(module, args, kwargs), plan.strategy, plan.signature
     context = context.on(arguments.x.device)
-    if strategy.is_attention and not context.has_usual_masks(arguments, strategy.window):
+    if context.keeps_padding:
+        strategy = PaddedView()
+    elif strategy.is_attention and not context.has_usual_masks(arguments, strategy.window):
         strategy = PaddedView()
         context.stats.slow(
             "attention keeps its padding where its mask is not the causal one, as for images.", aloud=False

@@ -1,23 +1,28 @@
 """`recompute="auto"`: measure the card and a batch, for the memory model to choose from."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from ..._compat.modules import is_fsdp_unit
 from ..._compat.wrappers import local_part
 from ...block import memory
 from ...block.context import keeps_attention
 from ...block.recompute import LEVELS, Recompute
 from ...ops._chunked_head import KERNEL_CHUNK_BYTES
 from ...ops._precision import matmul_dtype
+from ..core.calls import embedding_of, head_of
 from ..core.optimizer_steps import optimizer_steps
+from ..core.stats import Stats
+from ..discovery.watched import WatchedBackbone
 from ..discovery.widths import widths_of
 from ..probing import stand_in
 from . import offload
 
 # Batches are planned as if this much longer, so that the choice does not flicker at the edge.
 _LONGER = 1.05
+_CHOSE = "recompute='auto' chose"
 
 
 def _local_bytes(tensor: Tensor) -> int:
@@ -25,29 +30,34 @@ def _local_bytes(tensor: Tensor) -> int:
 
 
 def cast_bytes(layer: nn.Module, work: int) -> int:
-    """Of the copies of its weights in the products' dtype, whose values take `work` bytes."""
+    """Returns the size of its weights' copies in the products' dtype, whose values take `work` bytes."""
     return sum(x.numel() * work for x in layer.parameters() if x.is_floating_point() and x.itemsize != work)
 
 
 class RecomputePlanner:
-    """For one backbone."""
+    """It applies the memory model to one backbone's layers."""
 
-    def __init__(self, backbone: Any, layers: nn.ModuleList) -> None:
-        hidden: Any = stand_in.base_of(backbone.get_input_embeddings()).embedding_dim
+    def __init__(self, backbone: nn.Module, layers: Sequence[nn.Module]) -> None:
+        hidden = vars(stand_in.base_of(embedding_of(backbone)))["embedding_dim"]
         self.widths = [widths_of(layer, hidden, getattr(backbone, "config", None)) for layer in layers]
-        self.weights = {id(parameter) for parameter in layers.parameters()}
+        self.weights = {id(parameter) for layer in layers for parameter in layer.parameters()}
         self.stepped = False
 
     def on_step(self, updated: set[int]) -> None:
         self.stepped = self.stepped or not self.weights.isdisjoint(updated)
 
     def levels(
-        self, model: Any, layers: Any, fused: list[bool], lengths: tuple[int, ...], device: torch.device
+        self,
+        model: nn.Module,
+        layers: Sequence[nn.Module],
+        fused: list[bool],
+        lengths: tuple[int, ...],
+        device: torch.device,
     ) -> tuple[Recompute, ...]:
         """`model` is the outermost one that is known: the one with the head, or else the backbone."""
         if device.type != "cuda" or not torch.is_grad_enabled():
             return (Recompute.CHEAP,) * len(layers)
-        stream = next(model.get_input_embeddings().parameters())
+        stream = next(embedding_of(model).parameters())
         tokens, is_long = sum(lengths), keeps_attention(lengths)
         work, sizes = matmul_dtype(stream).itemsize, []
         for layer, widths, is_block in zip(layers, self.widths, fused, strict=True):
@@ -67,8 +77,8 @@ class RecomputePlanner:
         optimizer_steps().listeners.add(self)
         return _room_on(device, model, self.stepped)
 
-    def host_bytes(self, model: Any, levels: tuple[Recompute, ...], lengths: tuple[int, ...]) -> int:
-        stream, tokens = next(model.get_input_embeddings().parameters()), sum(lengths)
+    def host_bytes(self, model: nn.Module, levels: tuple[Recompute, ...], lengths: tuple[int, ...]) -> int:
+        stream, tokens = next(embedding_of(model).parameters()), sum(lengths)
         attention = tokens * matmul_dtype(stream).itemsize * keeps_attention(lengths)
         return sum(
             offload.pinned_bytes(tokens * x.hidden * stream.itemsize)
@@ -79,7 +89,7 @@ class RecomputePlanner:
 
 
 def _room_on(device: torch.device, model: nn.Module, stepped: bool) -> float:
-    """Bytes left for a step. Until an optimizer has stepped, AdamW's two moments are counted as taken."""
+    """Returns the bytes left for a step. Until an optimizer has stepped, AdamW's moments count as taken."""
     free, total = torch.cuda.mem_get_info(device)
     limit = min(
         free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device)
@@ -88,12 +98,48 @@ def _room_on(device: torch.device, model: nn.Module, stepped: bool) -> float:
     return limit * (1 - memory.SPARE_SHARE) - torch.cuda.memory_allocated(device) - state
 
 
-def head_bytes(model: Any) -> float:
-    """A chunk of logits, and the head's gradient twice: for its sum in fp32, or a tied embedding's."""
-    head = model.get_output_embeddings() or model.get_input_embeddings()
+def head_bytes(model: nn.Module) -> float:
+    """Counts a chunk of logits, and the head's gradient twice: for an fp32 sum, or a tied embedding."""
+    head = head_of(model) or embedding_of(model)
     return KERNEL_CHUNK_BYTES + 2 * sum(p.numel() * max(p.element_size(), 3) for p in head.parameters())
 
 
-def describe(levels: tuple[Recompute, ...]) -> str:
-    counts = ", ".join(f"{level!r} for {levels.count(level)}" for level in LEVELS if level in levels)
-    return f"recompute='auto' chose {counts} of {len(levels)} layers"
+class RecomputeLevels:
+    """It turns one backbone's `recompute` option into a level for each layer and batch."""
+
+    def __init__(self, recompute: Recompute, stats: Stats) -> None:
+        self.recompute, self.stats = recompute, stats
+        self._planner: RecomputePlanner | None = None
+        self._revision = 0
+
+    def choose(
+        self,
+        backbone: nn.Module,
+        watched: WatchedBackbone,
+        model: nn.Module | None,
+        lengths: tuple[int, ...],
+        device: torch.device,
+    ) -> tuple[Recompute, ...]:
+        """Returns nothing where every layer simply takes the option's level."""
+        if not self.recompute.plans_memory:
+            return ()
+        layers, plans = zip(*watched.layers(backbone), strict=True)
+        if self._planner is None or self._revision != watched.revision:
+            self._planner, self._revision = RecomputePlanner(backbone, layers), watched.revision
+        levels = (self.recompute,) * len(layers)
+        if self.recompute.is_automatic:
+            fused = [
+                plan.whole is not None and (is_fsdp_unit(layer) or plan.whole.can_run(layer))
+                for layer, plan in zip(layers, plans, strict=True)
+            ]
+            levels = self._planner.levels(model or backbone, layers, fused, lengths, device)
+            self._note(levels)
+        if device.type == "cuda" and torch.is_grad_enabled():
+            offload.require_room(self._planner.host_bytes(backbone, levels, lengths))
+        return levels
+
+    def _note(self, levels: tuple[Recompute, ...]) -> None:
+        counts = ", ".join(f"{level!r} for {levels.count(level)}" for level in LEVELS if level in levels)
+        notes, choice = self.stats.report.notes, f"{_CHOSE} {counts} of {len(levels)} layers"
+        if self.stats.counting and choice not in notes:
+            notes[:] = [*(note for note in notes if not note.startswith(_CHOSE)), choice]

@@ -5,7 +5,16 @@ import torch
 import transformers
 
 from tests.accuracy import DEVICE
-from tests.models import BEFORE_5, SIZES, VOCABULARY, assert_trains_alike, batch, pair
+from tests.models import (
+    BEFORE_5,
+    SIZES,
+    VOCABULARY,
+    assert_same,
+    assert_trains_alike,
+    batch,
+    loss_and_gradients,
+    pair,
+)
 from tests.peaks import full_logits
 
 IMAGE = VOCABULARY - 1
@@ -57,3 +66,56 @@ def test_a_wrapper_builds_its_masks_before_the_host_waits(readouts):
     with pytest.warns(UserWarning, match="a hook"):
         fused(**inputs)
     assert seen == [0] and len(readouts) == 1
+
+
+def qwen(family):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    tower |= {"patch_size": 2, "temporal_patch_size": 1, "fullatt_block_indexes": [0], "window_size": 8}
+    tower |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    config = transformers.AutoConfig.for_model(
+        family, text_config=SIZES | {"rope_parameters": rope}, vision_config=tower, image_token_id=IMAGE
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config).to(DEVICE).train()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.1)
+    return model
+
+
+def with_a_picture(before, after):
+    """An example whose picture has four tokens, with its positions on four axes."""
+    tokens = torch.randint(3, IMAGE, (1, before + 4 + after))
+    tokens[0, before : before + 4] = IMAGE
+    in_the_picture = before + torch.tensor([[0, 0, 0, 0], [0, 0, 1, 1], [0, 1, 0, 1]])
+    text = torch.arange(before + 2 + after).expand(3, -1)
+    three = torch.cat([text[:, :before], in_the_picture, text[:, before + 2 :]], 1)
+    example = {
+        "input_ids": tokens,
+        "labels": tokens.masked_fill(torch.arange(tokens.shape[1]) < before + 4, -100),
+        "position_ids": torch.cat([torch.arange(tokens.shape[1])[None], three])[:, None],
+        "pixel_values": torch.randn(16, 12),
+        "image_grid_thw": torch.tensor([[1, 4, 4]]),
+    }
+    return {name: x.to(DEVICE) for name, x in example.items()}
+
+
+@pytest.mark.skipif(BEFORE_5, reason="its configs are laid out otherwise")
+@pytest.mark.filterwarnings("error:liger_lightning")
+@pytest.mark.parametrize("axes", [3, 4])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_packed_examples_with_pictures_are_as_if_alone(family, axes):
+    (reference, fused), examples = pair(qwen(family)), [with_a_picture(2, 5), with_a_picture(0, 3)]
+    for example in examples:
+        example["position_ids"] = example["position_ids"][-axes:]
+    axis = {"input_ids": 1, "labels": 1, "position_ids": 2}
+    row = {name: torch.cat([x[name] for x in examples], axis.get(name, 0)) for name in examples[0]}
+
+    def alone(model):
+        return sum(
+            model(**x, use_cache=False).loss * share
+            for x, share in zip(examples, (5 / 8, 3 / 8), strict=True)
+        )
+
+    assert_same(loss_and_gradients(fused, row), loss_and_gradients(reference, alone), 1e-4)
+    assert fused.report.ran["block"] == 2

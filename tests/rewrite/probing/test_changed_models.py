@@ -133,7 +133,7 @@ def test_a_module_that_keeps_something_still_keeps_it():
 
     model = tiny()
     model.model.layers[0].mlp.__class__ = Keeps
-    assert "keeps something from each call" in str(apply(model))
+    assert "uses `kept`, which may hold state" in str(apply(model))
     model(**batch())
     assert kept == [(3, 12, 32)]
 

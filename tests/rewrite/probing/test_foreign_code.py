@@ -1,6 +1,7 @@
 """Code whose results rest on what one short probe would not show: outside state, length, or one expert."""
 
 import copy
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from liger_lightning import apply
 from tests.accuracy import DEVICE
+from tests.block.test_block import with_lora
 from tests.models import BEFORE_4_53, BEFORE_5, assert_trains_alike, batch, loss_and_gradients, pair, tiny
 from tests.rewrite.modules.test_experts import mixture
 from tests.rewrite.probing.test_changed_models import assert_as_original
@@ -86,6 +88,62 @@ def test_a_schedule_outside_the_module_is_followed(keep):
     assert_as_original(model, inputs)
 
 
+@pytest.mark.parametrize("part", ["mlp", "input_layernorm", "mlp.up_proj", "mlp.act_fn"])
+def test_what_a_module_collects_is_the_originals(part):
+    model, inputs, seen = tiny(), batch(), []
+    subclass(model.model.layers[0].get_submodule(part), lambda self, y: seen.append(y.square().mean()) or y)
+    reference, fused = pair(model)
+    assert not seen
+    assert_trains_alike(reference, fused, lambda x: x(**inputs).loss + seen.pop())
+    assert not seen
+
+
+@pytest.mark.parametrize("part", ["mlp", "input_layernorm", "mlp.up_proj"])
+def test_a_module_that_draws_from_pythons_generator(part):
+    model, inputs = tiny(), batch()
+    subclass(model.model.layers[0].get_submodule(part), lambda self, y: y * (random.random() > 0.14))
+    reference, fused = pair(model)
+    for seed in (0, 1):  # The second draws a number below that.
+        assert_trains_alike(reference, fused, lambda x, seed=seed: random.seed(seed) or x(**inputs).loss)
+
+
+@pytest.mark.parametrize("part", ["mlp", "input_layernorm", "self_attn", "mlp.up_proj", ""])
+def test_a_subclass_with_no_state_and_no_branch_stays_in_the_block(part):
+    model = tiny()
+    subclass(model.model.layers[0].get_submodule(part), lambda self, y: y)
+    reference, fused = pair(model)
+    assert_trains_alike(reference, fused, batch())
+    assert fused.report.ran["block"] == 2
+
+
+def test_a_rotary_function_that_branches_is_left_alone(monkeypatch):
+    rotate = llama.apply_rotary_pos_emb
+
+    def damped(q, k, cos, sin):
+        return rotate(q / 2 if q.shape[2] > 40 else q, k, cos, sin)
+
+    monkeypatch.setattr(llama, "apply_rotary_pos_emb", damped)
+    assert_trains_alike(*pair(tiny()), batch((50, 20)))
+
+
+def test_a_loss_function_with_a_schedule_reads_the_originals_padding():
+    model, inputs, schedule = tiny(), batch(), SimpleNamespace(weight=0.0)
+    usual = model.loss_function
+    model.loss_function = lambda logits, **given: usual(logits, **given) + schedule.weight * logits.std()
+    reference, fused = pair(model)
+    for schedule.weight in (0.0, 1.0):
+        assert_trains_alike(reference, fused, inputs)
+
+
+def test_a_lora_scale_that_is_a_tensor_gets_its_gradient():
+    model = with_lora(tiny())
+    model.scale = nn.Parameter(torch.tensor(0.7, device=DEVICE))
+    for module in model.modules():
+        if hasattr(module, "lora_A"):
+            module.scaling["default"] = model.scale
+    assert_trains_alike(*pair(model), batch())
+
+
 def test_a_probe_leaves_a_users_tensor_as_it_was():
     model, calls = tiny(), torch.zeros(())
     subclass(model.model.layers[0].mlp, lambda self, y: y + 0 * calls.add_(1))
@@ -107,12 +165,22 @@ def by_an_attribute(self, y):
     return y / 2 if y.shape[1] > self.longest else y
 
 
-@pytest.mark.parametrize("damp", [by_a_constant, by_a_global, by_an_attribute])
-@pytest.mark.parametrize("part", ["mlp", "input_layernorm", "self_attn"])
+def by_a_default(self, y, longest=40):
+    return y / 2 if y.shape[1] > longest else y
+
+
+def by_the_rows(self, y):
+    return y if len(y) > 1 else y / 2
+
+
+@pytest.mark.parametrize("damp", [by_a_constant, by_a_global, by_an_attribute, by_a_default, by_the_rows])
+@pytest.mark.parametrize("part", ["mlp", "input_layernorm", "self_attn", "mlp.up_proj", ""])
 def test_code_that_changes_with_the_length(part, damp):
     model = tiny()
+    if BEFORE_5 and not part:
+        pytest.skip("layers returned tuples")
     forward = (lambda self, y: (damp(self, y[0]), y[1])) if part == "self_attn" else damp
-    subclass(getattr(model.model.layers[0], part), forward, longest=40)
+    subclass(model.model.layers[0].get_submodule(part), forward, longest=40)
     reference, fused = pair(model)
     for lengths in ((50, 20), (30, 25)):  # The second is over the limit only once its rows are joined.
         assert_trains_alike(reference, fused, batch(lengths))

@@ -19,7 +19,7 @@ from ...core.declined import Declined
 from ...probing import limits, stand_in
 from ...probing.code import class_of, code_of
 from ...probing.fingerprint import fingerprint
-from ...probing.probe import agrees, in_both_modes, observe, sample
+from ...probing.probe import agrees, observe, observe_module, sample
 from ...probing.trace import SHAPE, probe_mask
 from ..norm import epsilons
 from .depthwise import QuickDepthwise
@@ -85,7 +85,7 @@ def _gated_norms(norm: nn.Module, size: int) -> Iterator[tuple[str, float]]:
         (sample(3, size, scale=scale), sample(3, size, scale=max(scale, 1))) for scale in (1e-4, 1, 1e4)
     ]
     leaves = [[*pair, *norm.parameters()] for pair in inputs]
-    seen = [in_both_modes(norm, partial(norm, *own[:2]), own) for own in leaves]
+    seen = [observe_module(norm, own[:2], own) for own in leaves]
     for kind, eps in product(GATES, epsilons(norm)):
         if all(
             agrees(theirs, partial(gated_norm, own[0], own[1], own[2], eps, kind, "torch"), own)
@@ -123,18 +123,18 @@ def _passes_a_trial(fused: DeltaRuleForm, twin: Any, width: int) -> bool:
 
 def _probe(twin: Any, heads: DeltaHeads, inputs: tuple[str, ...], width: int) -> DeltaRuleForm:
     norms = list(_gated_norms(twin.norm, heads.value_size))
-    run, weights = partial(twin, attention_mask=probe_mask(False)), list(twin.parameters())
+    mask, weights = probe_mask(False), list(twin.parameters())
     # Small values show the eps of q's and k's norms, and large ones show a clamp.
     trials = [sample(*SHAPE, width, scale=scale) for scale in (1.0, 1e-3, 30.0)]
-    seen = [in_both_modes(twin, partial(run, x), [x, *weights]) for x in trials] if norms else []
+    seen = [observe_module(twin, [x], [x, *weights], attention_mask=mask) for x in trials] if norms else []
     for (gate, eps), activation in product(norms, KINDS):
         fused = DeltaRuleForm(inputs, _OUTPUT, DeltaMixer(heads, activation, len(inputs) == 2), gate, eps)
-        ours = partial(fused, twin, "torch", attention_mask=probe_mask(False))
+        ours = partial(fused, twin, "torch", attention_mask=mask)
         if all(
             agrees(theirs, partial(ours, x), [x, *weights], tolerance)
             for theirs, x, tolerance in zip(seen, trials, (1e-4, 1e-4, 2e-3), strict=True)
         ):
-            if name := limits.unshown(twin, lambda: [run(trials[0])]):
+            if name := limits.unshown(twin, lambda: [twin(trials[0], attention_mask=mask)]):
                 raise Declined(f"{name} may be a limit that a probe cannot show")
             return fused
     raise Declined("it is not a gated delta rule that we know")

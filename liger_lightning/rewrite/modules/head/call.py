@@ -41,7 +41,7 @@ class HeadCall:
         # A hand-written update through `.data` shows neither in the version nor in an optimizer's hook.
         self.first_column = weight.detach()[:, 0].clone()
         self.built_for: str | None = None  # The operation that needed real logits.
-        self.causes: dict[str, None] | None = None  # The slow paths of the step that made it.
+        self.causes: dict[str, bool] | None = None  # The slow paths of the step that made it.
         self.audit: Callable[..., None] | None = None
         self.scored: tuple[Tensor, Criterion, Scores] | None = None
         optimizer_steps().listeners.add(self)
@@ -60,7 +60,7 @@ class HeadCall:
         return torch.allclose(self.weight.detach()[:, 0], self.first_column, rtol=0, atol=0, equal_nan=True)
 
     def run(self, task: Task) -> Tensor:
-        """TracedCall `task(hidden, weight, bias)` in the precision of the first call."""
+        """Calls `task(hidden, weight, bias)` in the precision of the first call."""
 
         def cast_task(hidden: Tensor) -> Tensor:
             mixed = self.dtype != self.weight.dtype or self.dtype != self.hidden.dtype

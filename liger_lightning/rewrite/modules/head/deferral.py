@@ -24,7 +24,7 @@ from ...core.options import Options
 from ...core.patch import foreign_patch, install, is_plain, original, rewrite_of
 from ...probing import stand_in
 from ...probing.fingerprint import class_verdict
-from ...probing.probe import agrees, observe, sample
+from ...probing.probe import agrees, observe, observe_module, sample
 from ..linear import readers as linears
 from .call import HeadCall
 from .embedding import Tie, current_tie
@@ -35,7 +35,7 @@ from .lazy_logits import defer
 class _Deferral:
     head: nn.Module  # With its wrappers.
     backend: str
-    survey: PendingBatchInfo | None  # Of the targets that are going to be scored.
+    pending: PendingBatchInfo | None  # It counts the targets that are going to be scored.
     calls: list[HeadCall] = field(default_factory=list)
     tie: Tie = field(default_factory=Tie)
 
@@ -85,7 +85,7 @@ def lazy_forward(
     operands = _operands(module, args[0]) if unembeds and is_plain(args[0]) else None
     if operands is None:
         return original(module, *args)
-    count = None if deferral.survey is None else deferral.survey.result.targets
+    count = None if deferral.pending is None else deferral.pending.result.targets
     call = HeadCall(deferral.head, *operands, deferral.backend, count, deferral.tie)
     call.audit = current_audit.get()
     deferral.calls.append(call)
@@ -96,8 +96,8 @@ def _unembeds(embedding: nn.Module) -> bool:
     """Whether `embedding(x, True)` is a linear layer with its weight, as in llm-foundry's tied MPT."""
     twin, x = stand_in.shell(embedding), sample(2, 3, stand_in.WIDTH)
     twin.weight = stand_in.random_weight(7, stand_in.WIDTH)
-    leaves: list[Any] = [x, twin.weight]
-    return agrees(observe(partial(twin, x, True), leaves), partial(F.linear, *leaves), leaves)
+    leaves = [x, twin.weight]
+    return agrees(observe_module(twin, [x, True], leaves), partial(F.linear, x, twin.weight), leaves)
 
 
 def prepare(head: nn.Module, options: Options) -> bool:
@@ -124,8 +124,8 @@ def prepare(head: nn.Module, options: Options) -> bool:
 
 
 @contextmanager
-def deferring(head: nn.Module, backend: str, survey: PendingBatchInfo | None) -> Iterator[list[HeadCall]]:
-    deferral = _Deferral(head, backend, survey)
+def deferring(head: nn.Module, backend: str, pending: PendingBatchInfo | None) -> Iterator[list[HeadCall]]:
+    deferral = _Deferral(head, backend, pending)
     token, tie_token = _deferral.set(deferral), current_tie.set(deferral.tie)
     try:
         yield deferral.calls

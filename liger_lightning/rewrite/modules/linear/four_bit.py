@@ -13,7 +13,7 @@ from ....block.linear import Linear
 from ...core.hooks import can_bypass
 from ...probing import stand_in
 from ...probing.fingerprint import class_verdict
-from ...probing.probe import agrees, any_failure_declines, observe, sample
+from ...probing.probe import agrees, any_failure_declines, observe_module, sample
 
 _WIDTH = 64
 
@@ -27,7 +27,7 @@ def _unpacks_alike(module: Any, kind: str, nested: bool) -> bool:
     parameters_of(twin).update(weight=weight, bias=stand_in.random_weight(16))
     vars(twin).update(compute_dtype=torch.float32, quant_state=weight.quant_state)
     matrix = definition(weight.data, weight.quant_state, torch.float32)
-    return agrees(observe(partial(twin, x), [x]), partial(F.linear, x, matrix, twin.bias), [x])
+    return agrees(observe_module(twin, [x], [x]), partial(F.linear, x, matrix, twin.bias), [x])
 
 
 def four_bit(module: nn.Module) -> Linear | None:

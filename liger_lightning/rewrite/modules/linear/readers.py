@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,38 +18,26 @@ from ...core.declined import Declined
 from ...core.hooks import can_bypass
 from ...core.patch import is_plain, parameter
 from ...probing import stand_in
-from ...probing.code import class_of, code_of, mark
+from ...probing.code import class_of, code_of
 from ...probing.fingerprint import class_verdict
-from ...probing.probe import (
-    agrees,
-    any_failure_declines,
-    in_both_modes,
-    is_close,
-    leaving_no_trace,
-    sample,
-    set_mode,
-)
+from ...probing.probe import agrees, observe_module, sample
 from ...probing.stand_in import WIDTH, LowRankLinear
 from .four_bit import four_bit
 
 _OUTPUTS = 11
+_LINEAR_SETTINGS = {"training", "forward", "weight", "bias", "in_features", "out_features", "nf", "nx"}
 
 
 def _matches(twin: nn.Module, definition: Callable[[Tensor], Tensor]) -> bool:
     for scale in (1.0, 1e4):  # Large values show a clamp.
         leaves = [sample(2, 3, WIDTH, scale=scale), *twin.parameters()]
-        if not agrees(
-            in_both_modes(twin, partial(twin, leaves[0]), leaves), partial(definition, leaves[0]), leaves
-        ):
+        if not agrees(observe_module(twin, leaves[:1], leaves), partial(definition, leaves[0]), leaves):
             return False
     return True
 
 
 def _orientation(module: nn.Module) -> str:
     stand_in.require_only(module, ("weight", "bias"))
-    # A subclass's settings may differ from one instance to the next.
-    if any(not (name.startswith("_") or name in _LINEAR_SETTINGS) for name in vars(module)):
-        raise Declined("it has settings of its own")
     twin, transposed = stand_in.shell(module), "nf" in vars(module)
     weight = stand_in.random_weight(*((WIDTH, _OUTPUTS) if transposed else (_OUTPUTS, WIDTH)))
     parameters_of(twin).update(weight=weight, bias=stand_in.random_weight(_OUTPUTS))
@@ -58,11 +47,14 @@ def _orientation(module: nn.Module) -> str:
     return "transposed" if transposed else "plain"
 
 
-_LINEAR_SETTINGS = {"training", "forward", "weight", "bias", "in_features", "out_features", "nf", "nx"}
-
-
 def _as_linear(module: nn.Module) -> str:
-    is_stock = class_of(module).forward is nn.Linear.forward  # type: ignore[attr-defined]
+    kind = class_of(module)
+    if code_of(kind).is_foreign:
+        return _orientation(module)
+    is_stock = kind.forward is nn.Linear.forward
+    # One probe speaks for all instances of a library's class, so they must have no settings of their own.
+    if not (is_stock or all(name.startswith("_") or name in _LINEAR_SETTINGS for name in vars(module))):
+        raise Declined("it has settings of its own")
     return _orientation(stand_in.linear(WIDTH, _OUTPUTS) if is_stock else module)
 
 
@@ -123,7 +115,9 @@ def active_adapter(module: Any) -> tuple[bool, str | None]:
         )
         return module.disable_adapters or all(x.keys().isdisjoint(module.active_adapters) for x in held), None
     varies = active[0] in state.get("lora_variant", ()) or state.get("use_dora", {}).get(active[0])
-    return len(active) == 1 and not varies, active[0]
+    # A scale that is a tensor may need a gradient, or change in place.
+    has_a_number = type(state["scaling"].get(active[0])) in (float, int, np.float64)
+    return len(active) == 1 and has_a_number and not varies, active[0]
 
 
 def lora_parts(module: Any) -> tuple[Linear, nn.Module | None] | None:
@@ -156,36 +150,6 @@ def _chance(dropout: Any) -> float | None:
 def lora(module: nn.Module) -> Linear | None:
     found = lora_parts(module)
     return None if found is None or (found[1] is not None and not found[0].draws) else found[0]
-
-
-def _mixes_rows(module: nn.Module, settings: str) -> bool:
-    twin, (inputs, _) = stand_in.StandInMaker().opened(module), stand_in.widths(module) or (0, 0)
-    set_mode(twin, False)
-    x = torch.randn(2, 3, inputs)
-    others = torch.randn_like(x) * 50
-    others[0, 0] = x[0, 0]
-    with leaving_no_trace(twin, []), any_failure_declines():
-        if not is_close(twin(others)[0, 0], twin(x)[0, 0], 1e-5):
-            return True
-        # What a training call leaves in a buffer is a statistic of the batch.
-        set_mode(twin, True)
-        marks = mark(buffers := list(twin.buffers()))
-        twin(x)
-        return not marks == mark(buffers) == mark(list(twin.buffers()))
-
-
-def crosses_tokens(module: nn.Module) -> bool:
-    """Whether a linear layer's adapter, or a user's code in it, lets one token's result see the others."""
-    children, state = children_of(module), vars(module)
-    variants = [x for name, x in state.get("lora_variant", {}).items() if not state["use_dora"].get(name)]
-    is_other_adapter = "base_layer" in children and ("lora_A" not in children or variants)
-    if not (is_other_adapter or code_of(class_of(module)).users_functions):
-        return False
-    # A quantised layer's kernels must not be given random bytes.
-    is_dense = all(x.is_floating_point() for x in parameters_of(module).values() if x is not None)
-    choices = [x for own in state.values() if type(own) is dict for x in own.values() if type(x) is str]
-    settings = repr([*map(type, variants), *choices])
-    return is_dense and bool(stand_in.widths(module) and class_verdict(_mixes_rows, module, settings))
 
 
 class _LowRank(Linear):

@@ -1,18 +1,15 @@
 """What the report says of FP8 before the first forward."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
 
 from ...._compat.modules import is_fsdp_unit
-from ...._compat.wrappers import unwrapped
+from ....block.linear import Linear
 from ....ops._fp8 import require_card
-from ...core.patch import rewrite_of
 from ...core.stats import Stats
-from ...discovery.plans import LayerPlan, layers_at
-from ..backbone import FusedBackbone
+from ...discovery.plans import LayerPlan
 from .choice import obstacle_for
 
 _NOTE = (
@@ -21,14 +18,8 @@ _NOTE = (
 )
 
 
-def _layers(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, LayerPlan]]:
-    for module in modules:
-        if isinstance(fused := rewrite_of(module), FusedBackbone) and (plan := fused.plan):
-            yield from zip(map(unwrapped, layers_at(module, plan.path)), plan.layers, strict=True)
-
-
-def _groups(layer: nn.Module, plan: LayerPlan) -> Iterator[tuple[str, list[Any]]]:
-    """The name and the siblings of each product in those of the layer's branches that are ours."""
+def _groups(layer: nn.Module, plan: LayerPlan) -> Iterator[tuple[str, list[Linear]]]:
+    """Yields the name and the siblings of each product in those of the layer's branches that are ours."""
     for block in [plan.whole] if plan.whole and plan.whole.can_run(layer) else plan.halves:
         for pattern in block.patterns:
             if branch := pattern.branch(layer, None):
@@ -36,14 +27,16 @@ def _groups(layer: nn.Module, plan: LayerPlan) -> Iterator[tuple[str, list[Any]]
                 yield f"{pattern.child}.{pattern.form.output}", [branch.output]
 
 
-def report_fp8(stats: Stats, paths: dict[nn.Module, str]) -> None:
-    """Say what will run in FP8 among these modules, which have just been rewritten."""
+def report_fp8(
+    stats: Stats, paths: dict[nn.Module, str], layers: Iterable[tuple[nn.Module, LayerPlan]]
+) -> None:
+    """Says what will run in FP8 among these modules, which have just been rewritten."""
     devices = {parameter.device for module in paths for parameter in module.parameters(recurse=False)}
     cards = [device for device in devices if device.type == "cuda"]
     for card in cards:
         require_card(card)
     count, is_unknown = 0, False
-    for layer, plan in _layers(paths):
+    for layer, plan in layers:
         if is_fsdp_unit(layer):  # Its weights can be read only inside its own call.
             is_unknown = True
             continue

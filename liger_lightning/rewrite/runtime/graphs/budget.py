@@ -14,8 +14,10 @@ from .inputs import Layer
 
 
 class MemoryBudget:
+    """It estimates what a capture or an eager pass of some layers needs."""
+
     def __init__(self, call: BackboneCall, layers: list[Layer], groups: list[LayerGroup], x: Tensor) -> None:
-        self.planner, self.device = recompute.RecomputePlanner(call.backbone, call.layers), x.device
+        self.planner, self.device = recompute.RecomputePlanner(call.backbone, list(call.layers)), x.device
         self.layers, self.itemsizes = layers, (x.element_size(), matmul_dtype(x).itemsize)
         self.casts = [recompute.cast_bytes(layer.module, self.itemsizes[1]) for layer in layers]
         self.grads = max(sum(x.nbytes for x in group.weights) for group in groups)
@@ -35,7 +37,7 @@ class MemoryBudget:
     def claim(
         self, model: nn.Module, tokens: int, levels: tuple[Recompute, ...], held: int, insists: bool
     ) -> float | None:
-        """The bytes that a capture needs, if there is room for them. The pool has `held` already."""
+        """Returns the bytes that a capture needs, if there is room for them. The pool has `held` already."""
         size = self._bytes(tokens, levels)
         if self.device.type != "cuda":
             return size
@@ -48,5 +50,5 @@ class MemoryBudget:
         return size if is_spare else None
 
     def fits_beside(self, pool: int, tokens: int, levels: tuple[Recompute, ...]) -> bool:
-        """Whether an eager pass has room while the pool is held."""
+        """Returns whether an eager pass has room while the pool is held."""
         return pool + self._bytes(tokens, levels) <= self.free

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...._compat.graphs import TorchDispatchMode
 from ...._compat.modules import parameters_of
+from ...._compat.operators import OpOverload, reads_values
 from ...._compat.tensors import tree_leaves
 from ....block.recompute import Recompute
 from ....ops._attention import Segments
@@ -25,64 +26,68 @@ from .pool import Pool
 # A piece's gradients are copied out of the pool before the next piece runs, so the pool holds few of them,
 # and DDP can start on the first ones early.
 GROUP_BYTES = 2**28
-_WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 @dataclass
 class LayerGroup:
-    """Some layers in a row."""
+    """Some layers in a row, whose backward pass is one graph. `slots` say where their trained weights are."""
 
     layers: range
-    weights: list[Tensor]  # Those that are trained.
+    slots: list[tuple[dict[str, Tensor], str]]
     backward: Callable[[], None] | None = None
     grads: tuple[Tensor | None, ...] = ()
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [holder[name] for holder, name in self.slots]
 
 
 def groups_of(layers: list[Layer]) -> list[LayerGroup]:
     groups: list[LayerGroup] = []
     for number, layer in enumerate(layers):
-        trained: list[Tensor] = [x for x in layer.module.parameters() if x.requires_grad]
-        if groups and sum(x.nbytes for x in (*groups[-1].weights, *trained)) <= GROUP_BYTES:
+        holders = list(map(parameters_of, layer.module.modules()))
+        first, slots = number, {x: (own, name) for own in holders for name, x in own.items() if _trains(x)}
+        if groups and sum(x.nbytes for x in (*groups[-1].weights, *slots)) <= GROUP_BYTES:
             last = groups.pop()
-            groups.append(
-                LayerGroup(range(last.layers.start, number + 1), list(dict.fromkeys(last.weights + trained)))
-            )
-        else:
-            groups.append(LayerGroup(range(number, number + 1), trained))
+            first, slots = last.layers.start, dict(zip(last.weights, last.slots, strict=True)) | slots
+        groups.append(LayerGroup(range(first, number + 1), list(slots.values())))
     return groups
 
 
-class _OnlyReplayable(TorchDispatchMode):
-    """Stops a layer's own code before it voids the capture, or builds a value of this one call into it."""
+def _trains(weight: Tensor | None) -> bool:
+    return weight is not None and weight.requires_grad
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+
+class _OnlyReplayable(TorchDispatchMode):
+    """It stops a layer's own code before it voids the capture, or builds a value of this one call into it."""
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             raise Declined("a layer's own code draws random numbers, as dropout does")
-        waits = not _WAITS.isdisjoint(func.tags) and "output_size" not in kwargs
-        if name in ("index", "index_put", "index_put_"):  # Only a boolean index has to be counted.
-            waits = any(x is not None and x.dtype == torch.bool for x in args[1])
         devices = {x.device.type for x in tensors if x.ndim or "copy" in name}
         devices |= {torch.device(kwargs["device"]).type} if kwargs.get("device") and "copy" in name else set()
-        if waits or len(devices) > 1:
+        if reads_values(func, args, kwargs) or len(devices) > 1:
             raise Declined(f"a layer's own code waits for the device, in {name}")
         return func(*args, **kwargs)
 
 
 @contextmanager
-def _apart_from_training(modules: list[nn.Module]) -> Iterator[dict[Tensor, Tensor]]:
+def _apart_from_training(modules: list[nn.Module]) -> Iterator[None]:
     """Trained weights are swapped for aliases, which have no hooks and belong to no other stream."""
     aliases: dict[Tensor, Tensor] = {}
     found = [(x, name, weight) for x in map(parameters_of, modules) for name, weight in x.items()]
-    found = [(x, name, weight) for x, name, weight in found if weight is not None and weight.requires_grad]
+    found = [(x, name, weight) for x, name, weight in found if _trains(weight)]
     caches_casts = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)
         for holder, name, weight in found:
             holder[name] = aliases.setdefault(weight, nn.Parameter(weight.detach()))
         with torch.autograd.set_multithreading_enabled(False):
-            yield aliases
+            yield
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
         for holder, name, weight in found:
@@ -111,7 +116,7 @@ class Capture:
         self.table = table = Table.empty(self.capacity, 2 * len(layers), device)
         layout = Layout((1, tokens), None, Segments(table.cu_seqlens, (tokens,), tokens, None, False, True))
         ends: list[tuple[Tensor, Tensor]] = []
-        with _apart_from_training(modules) as aliases, contexts[0].stats.capturing() as self.stats:
+        with _apart_from_training(modules), contexts[0].stats.capturing() as self.stats:
             with pool.capture() as self.forward:
                 pool.grow_to(size)
                 # These stay to the end, so that the forward pass can be replayed once more on them.
@@ -135,7 +140,7 @@ class Capture:
             del x, y
             with torch.autocast(device.type, enabled=False):
                 for group in reversed(self.groups):
-                    dy = self._record_backward(pool, group, *ends.pop(), dy, aliases)
+                    dy = self._record_backward(pool, group, *ends.pop(), dy)
             self.dx = None if dy is None else pool.lent(dy)
 
     def _record_backward(
@@ -145,14 +150,13 @@ class Capture:
         x: Tensor,
         y: Tensor,
         dy: Tensor | None,
-        aliases: dict[Tensor, Tensor],
     ) -> Tensor | None:
         if not y.requires_grad:
             return None
-        leaves = [aliases[weight] for weight in group.weights] + [x] * x.requires_grad
+        leaves = [*group.weights, x] if x.requires_grad else group.weights
         with pool.capture() as group.backward:
             grads = torch.autograd.grad(y, leaves, dy, allow_unused=True)
-        group.grads = tuple(None if x is None else pool.lent(x) for x in grads[: len(group.weights)])
+        group.grads = tuple(None if x is None else pool.lent(x) for x in grads[: len(group.slots)])
         return grads[-1] if x.requires_grad else None
 
     def _key_of(self, owner: nn.Module) -> Tensor:

@@ -1,13 +1,12 @@
 """Run a capture on a batch, as nodes of autograd. Nothing that leaves here lies in the graphs' memory."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ...._compat.graphs import backward_keeps_its_graph, copies_of
 from ...._compat.tensors import reshaped_apart
 from ....block.dropout import draw_key
+from ....ops._autograd import Context, FusedFunction, Gradients
 from ....ops._rows import place_rows
 from ...core.declined import Declined
 from ...core.layout import Layout
@@ -20,16 +19,25 @@ class Replay:
     """One forward pass. The pool is its own until its last backward pass, or until nothing holds it."""
 
     def __init__(self, capture: Capture, snapshot: Snapshot, layout: Layout) -> None:
-        self.capture: Any = capture
-        self.snapshot: Any = snapshot
+        self._held: tuple[Capture, Snapshot] | None = capture, snapshot
         self.layout, self.tokens, self.is_spent = layout, sum(layout.segments.lengths), False
 
     @property
     def is_over(self) -> bool:
-        return self.capture is None
+        return self._held is None
+
+    @property
+    def capture(self) -> Capture:
+        assert self._held is not None
+        return self._held[0]
+
+    @property
+    def snapshot(self) -> Snapshot:
+        assert self._held is not None
+        return self._held[1]
 
     def forward(self, inputs: Inputs, on_host: Layout) -> Tensor:
-        """The last layer's output, in the batch's own shape. Declines if the layers have changed."""
+        """Returns the last layer's output in the batch's shape. It declines if the layers have changed."""
         capture, x = self.capture, inputs.x
         generator = torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
         random_state = generator.get_state()
@@ -65,7 +73,7 @@ class Replay:
         capture.table.gather(dy, 1, self.layout.shape, capture.dy)
         capture.dy[0, self.tokens :].zero_()
 
-    def backward(self, group: LayerGroup, dy: Tensor, wants_input: bool) -> tuple[Tensor | None, ...]:
+    def backward(self, group: LayerGroup, dy: Tensor, wants_input: bool) -> Gradients:
         capture = self.capture
         if group is capture.groups[-1]:
             self._begin_backward(dy)
@@ -75,29 +83,28 @@ class Replay:
             iter(copies_of([x for x in group.grads if x is not None])),
             group is capture.groups[0],
         )
-        dx = None if not wants_input else self.padded(capture.dx) if is_first else dy.new_empty(0)
+        dx = dy.new_empty(0) if wants_input else None
+        if wants_input and is_first:
+            assert capture.dx is not None
+            dx = self.padded(capture.dx)
         if (is_first or not wants_input) and not backward_keeps_its_graph():
-            self.capture = self.snapshot = None
+            self._held = None
         return dx, *(None if x is None else next(copies) for x in group.grads)
 
 
-class _Node(torch.autograd.Function):
+class _Node(FusedFunction):
     """Between two pieces, an empty tensor stands for the hidden states, which stay in the pool."""
 
     @staticmethod
-    def forward(ctx: Any, replay: Replay, group: LayerGroup, x: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Context, replay: Replay, group: LayerGroup, x: Tensor, *weights: Tensor) -> Tensor:
         groups = replay.capture.groups
         ctx.replay, ctx.number = replay, next(n for n, other in enumerate(groups) if other is group)
-        # So that a change in place, and a second pass without retain_graph, are the usual errors.
+        # This makes a change in place, and a second pass without retain_graph, the usual errors.
         ctx.save_for_backward(x.new_empty(0), *weights)
         return replay.padded(replay.capture.y) if group is groups[-1] else x.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "A fused block has no second derivative. Use block=False, unpad=False for create_graph."
-            )
+    def backward(ctx: Context, dy: Tensor) -> Gradients:
         ctx.saved_tensors  # noqa: B018
         group = ctx.replay.capture.groups[ctx.number]
         return None, None, *ctx.replay.backward(group, dy, ctx.needs_input_grad[2])

@@ -1,90 +1,62 @@
 """Decide for each training forward whether a backbone's layers are replayed, and say why not."""
 
+import math
 import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...._compat.graphs import is_observed
-from ...._compat.modules import is_fsdp_unit
-from ...._compat.wrappers import unwrapped
 from ....ops._backend import resolve
 from ....ops._precision import matmul_dtype
-from ...core.calls import Arguments, first_of
+from ...core.calls import Arguments, Result, first_of
 from ...core.declined import Declined
-from ...core.hooks import can_bypass
+from ...core.forward_context import inputs_of, is_cached
 from ...core.layout import Layout
 from ...core.options import Options
 from ...core.stats import Stats
-from ...probing.fingerprint import MOST_CHANGES_IN_A_ROW
+from ...probing.watch import MOST_CHANGES_IN_A_ROW
 from ..backbone_call import BackboneCall
 from .budget import MemoryBudget
 from .capacity import Capacity
-from .capture import Capture, groups_of
+from .capture import Capture
 from .host_bound import HostBoundDetector
-from .inputs import DeferredLayers, Inputs, Layer
+from .inputs import DeferredLayers, Inputs
 from .pool import Pool
 from .replay import Replay
-from .snapshot import Snapshot
+from .stack import LayerStack
 
-# For one backbone's captures but the first, which may compile kernels. Later batches take a capture that is
-# large enough, or run eagerly.
+# This limits one backbone's captures but the first, which may compile kernels. Later batches take a capture
+# that is large enough, or run eagerly.
 CAPTURE_SECONDS = 8.0
+# A pool that was released after at least so many steps earns this share of their time for new captures.
+_STEPS_THAT_EARN, _EARNED_SHARE = 10, 0.05
 _NO_ROOM = "the card has no room for them"
+_runners: "weakref.WeakSet[GraphRunner]" = weakref.WeakSet()
 
 
-class _Stack:
-    """The layers as they were at one time, and all that was captured of them."""
-
-    def __init__(self, call: BackboneCall) -> None:
-        self.plans, self.snapshot = call.plan.layers, Snapshot(call.layers)
-        self.layers = list(map(Layer.of, map(unwrapped, call.layers), self.plans))
-        self.obstacle = self._obstacle(call.device)
-        self.groups = [] if self.obstacle else groups_of(self.layers)
-        self.room: MemoryBudget | None = None
-        self.pool: Pool | None = None
-        self.captures: dict[Hashable, dict[int, Capture]] = {}
-        self.latest: Capacity | None = None
-
-    def _obstacle(self, device: torch.device) -> str | None:
-        modules = self.snapshot.modules
-        if any(is_fsdp_unit(x) or unwrapped(x) is not x for x in modules):
-            return "the layers are sharded or wrapped"
-        if not all(map(can_bypass, modules)):
-            return "something has replaced the forward of a module in the layers"
-        if any(x.device != device for module in modules for x in module.parameters(False)):
-            return "the layers are not all on one device"
-        for layer in self.layers:
-            for mixer in () if layer.is_block else layer.plan.mixers:
-                if mixer.signature.shares_state or not mixer.strategy.can_be_replayed:
-                    return f"{type(layer.module.get_submodule(mixer.name)).__name__} runs its own code"
-        return None
-
-    def may_hold(self, call: BackboneCall) -> bool:
-        """Enough to launch a replay. The whole check takes milliseconds, so it is made meanwhile."""
-        is_safe = self.plans is call.plan.layers and not self.snapshot.has_moved()
-        return is_safe and (self.obstacle is None or self.snapshot.holds())
-
-    def let_go(self) -> None:
-        self.pool, self.captures = None, {}
+def release_pools() -> bool:
+    """Frees the graphs' memory of every rewritten model. Returns whether there was any."""
+    return any([runner.release() for runner in _runners])  # noqa: C419
 
 
 class GraphRunner:
-    """For one backbone."""
+    """It runs one backbone's layers in training, as graphs or eagerly."""
 
     def __init__(self, options: Options, stats: Stats) -> None:
-        self.options = options
-        self.stats, self.pace = stats, HostBoundDetector()
-        self.stack: _Stack | None = None
+        self.options, self.stats, self.detector = options, stats, HostBoundDetector()
+        self.stack: LayerStack | None = None
         self.changes = 0
-        self.seconds: list[float] = []  # Of each capture.
+        self.capture_seconds: float | None = None  # The first capture is not counted.
         self.given_up: str | None = None
         self.latest: Callable[[], Replay | None] = lambda: None
+        self.most_slots = 0  # The largest training batch has had room for so many tokens.
+        self.forwards, self.released_at = 0, time.perf_counter()
+        _runners.add(self)
 
     @property
     def insists(self) -> bool:
@@ -94,11 +66,29 @@ class GraphRunner:
     def pool_bytes(self) -> int:
         return self.stack.pool.bytes if self.stack and self.stack.pool else 0
 
-    def run(self, call: BackboneCall, on_host: Layout, model: nn.Module, obstacle: str | None) -> Any:
+    def release(self) -> bool:
+        """Lets the graphs go, and with them their pool. Returns whether there was one."""
+        if self.stack is None:
+            return False
+        had_a_pool, now = self.stack.pool is not None, time.perf_counter()
+        if self.capture_seconds and self.forwards >= _STEPS_THAT_EARN:
+            self.capture_seconds = max(self.capture_seconds - _EARNED_SHARE * (now - self.released_at), 0.0)
+        self.stack, self.changes, self.forwards, self.released_at = None, 0, 0, now
+        return had_a_pool
+
+    def before_forward(self, is_training: bool, arguments: Arguments) -> None:
+        """Gives way to an evaluation. A reference's pass within a training step is not one."""
+        if torch.is_grad_enabled() or (inputs := inputs_of(arguments)) is None or self.stack is None:
+            return
+        if not is_training or is_cached(arguments) or inputs.shape[:2].numel() > self.most_slots:
+            release_pools()
+
+    def run(self, call: BackboneCall, on_host: Layout, model: nn.Module, obstacle: str | None) -> Result:
         """`obstacle` is what the caller knows against a replay. `model` is the outermost one."""
         if not (Pool.serves(call.device) or self.insists):
             self.stack = None
             return call.run()
+        self.forwards, self.most_slots = self.forwards + 1, max(self.most_slots, math.prod(on_host.shape))
         try:
             stack = self._ready(call, obstacle)
         except Declined as reason:
@@ -116,15 +106,15 @@ class GraphRunner:
             self.given_up, self.stack = f"of the backbone's own code: {why}", None
         return self.run(call, on_host, model, obstacle)
 
-    def _ready(self, call: BackboneCall, obstacle: str | None) -> _Stack | None:
-        """None while it is too early to replay, or not worth it."""
+    def _ready(self, call: BackboneCall, obstacle: str | None) -> LayerStack | None:
+        """Returns None while it is too early to replay, or not worth it."""
         if reason := self.given_up or obstacle or self._obstacle(call):
             raise Declined(reason)
-        is_wanted = self.insists or call.tokens <= self.pace.limit
-        if self.pace.steps and not is_wanted:
-            if not self.pace.limit and not self.pace.slow:
-                self.stack = None  # It would keep weights alive that have been replaced.
-                if self.pace.is_settled:
+        is_wanted = self.insists or call.tokens <= self.detector.limit
+        if self.detector.steps and not is_wanted:
+            if not self.detector.limit and not self.detector.slow:
+                self.stack = None  # It would keep modules alive that have been replaced.
+                if self.detector.is_settled:
                     self.stats.tell_of_graphs("No CUDA graphs, because the host keeps ahead of the device.")
             return None
         stack = self.stack
@@ -139,7 +129,7 @@ class GraphRunner:
         """An eager step comes first. It compiles the kernels, and fills caches that a capture must not."""
         self.stack, self.changes = None, self.changes + is_wanted
         try:
-            self.stack = _Stack(call)
+            self.stack = LayerStack(call)
         except RuntimeError:
             self.given_up = "the layers hold a tensor that has no address"
         reason = self.stack.obstacle if self.stack else None
@@ -178,18 +168,18 @@ class GraphRunner:
         if (
             stack
             and stack.pool
-            and stack.room
-            and not stack.room.fits_beside(stack.pool.bytes, call.tokens, call.levels)
+            and stack.budget
+            and not stack.budget.fits_beside(stack.pool.bytes, call.tokens, call.levels)
         ):
             stack.let_go()
 
-    def _eagerly(self, call: BackboneCall) -> Any:
+    def _eagerly(self, call: BackboneCall) -> Result:
         self._make_room(call)
         is_decided = self.insists or self.given_up or _is_capturing(call.device)
-        return call.run() if is_decided else self.pace.run(call)
+        return call.run() if is_decided else self.detector.run(call)
 
     def _run_layers(
-        self, stack: _Stack, call: BackboneCall, on_host: Layout, model: nn.Module, calls: list[Arguments]
+        self, stack: LayerStack, call: BackboneCall, on_host: Layout, model: nn.Module, calls: list[Arguments]
     ) -> Tensor:
         earlier = self.latest()
         try:
@@ -223,13 +213,13 @@ class GraphRunner:
         return call.guarded(y)
 
     def _capture_for(
-        self, stack: _Stack, call: BackboneCall, model: nn.Module, inputs: Inputs, needed: Capacity
+        self, stack: LayerStack, call: BackboneCall, model: nn.Module, inputs: Inputs, needed: Capacity
     ) -> Capture:
         key = inputs.signature(), call.levels
         known = stack.captures.get(key, {})
         if (found := known.get(needed.tokens)) and found.capacity.holds(needed):
             return found
-        if self.seconds and sum(self.seconds[1:]) >= CAPTURE_SECONDS:
+        if self.capture_seconds is not None and self.capture_seconds >= CAPTURE_SECONDS:
             fitting = [x for _, x in sorted(known.items()) if x.capacity.holds(needed)]
             if fitting and fitting[0].capacity.tokens <= 2 * needed.tokens:
                 return fitting[0]
@@ -237,17 +227,19 @@ class GraphRunner:
         if not stack.snapshot.holds():
             raise Declined("the layers have changed")
         began, capture = time.perf_counter(), Capture(needed.widened(stack.latest), stack.groups)
-        steps = [replace(call.context, recompute=level) for level in call.levels]
+        contexts = [replace(call.context, recompute=level) for level in call.levels]
         size = None
         try:
-            stack.room = stack.room or MemoryBudget(call, stack.layers, stack.groups, inputs.x)
-            size = stack.room.claim(model, needed.tokens, call.levels, self.pool_bytes, self.insists)
+            stack.budget = stack.budget or MemoryBudget(call, stack.layers, stack.groups, inputs.x)
+            size = stack.budget.claim(model, needed.tokens, call.levels, self.pool_bytes, self.insists)
             if size is not None:
                 stack.pool = stack.pool or Pool(call.device)
-                capture.record(stack.pool, size, stack.layers, stack.snapshot.modules, inputs, steps)
+                capture.record(stack.pool, size, stack.layers, stack.snapshot.modules, inputs, contexts)
         except Exception as error:
             stack.obstacle = _reason(error)
-        self.seconds += [] if size is None else [time.perf_counter() - began]
+        if size is not None:
+            spent = self.capture_seconds
+            self.capture_seconds = 0.0 if spent is None else spent + time.perf_counter() - began
         if stack.obstacle:
             del capture
             stack.let_go()

@@ -89,8 +89,8 @@ def test_trained_weights_are_kept_within_a_step_that_accumulates(roomy):
         assert len(keepers(fused)) == expected
         optimizer.step()
     # From here on with the kernels, which alone can keep a cast.
-    stats = fused.model.forward.rewrite.stats
-    stats.options = replace(stats.options, backend="triton")
+    backbone = fused.model.forward.rewrite
+    backbone.options = replace(backbone.options, backend="triton")
     fused(**inputs)
     for weight in fused.parameters():
         weight.data.mul_(1.1)

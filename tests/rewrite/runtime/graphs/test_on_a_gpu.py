@@ -14,7 +14,7 @@ from liger_lightning.rewrite.runtime.fp8 import choice
 from liger_lightning.rewrite.runtime.graphs import capture, pool
 from tests.accuracy import distance
 from tests.models import gradients, loss_and_gradients
-from tests.rewrite.runtime.graphs.test_replay import director_of
+from tests.rewrite.runtime.graphs.test_replay import runner_of
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -205,7 +205,7 @@ def test_capacities_share_one_pool_even_as_they_grow():
         for length in lengths:
             loss_and_gradients(model, on_device(workload.batch([length, 9], 500, draw), CUDA))
         assert model.report.ran["graphs"] == 8
-        sizes.append(director_of(model).pool_bytes)
+        sizes.append(runner_of(model).pool_bytes)
     print(f"MiB for one capacity, and for eleven: {[size >> 20 for size in sizes]}")
     assert 0 < sizes[1] <= 1.5 * sizes[0]
 

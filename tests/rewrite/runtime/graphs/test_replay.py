@@ -4,6 +4,7 @@ import copy
 import gc
 import random
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,9 +15,7 @@ from liger_lightning import Options, apply
 from liger_lightning.block import context
 from liger_lightning.ops import _activation, _norm, _rope
 from liger_lightning.rewrite.core.patch import rewrite_of
-from liger_lightning.rewrite.runtime.graphs import capture
-from liger_lightning.rewrite.runtime.graphs import host_bound as pace
-from liger_lightning.rewrite.runtime.graphs import runner as director
+from liger_lightning.rewrite.runtime.graphs import capture, host_bound, runner
 from liger_lightning.rewrite.runtime.graphs.capacity import rounded_up
 from liger_lightning.rewrite.trainers import TrainerRewrite
 from tests.accuracy import DEVICE
@@ -43,7 +42,7 @@ OPTIONS = {"backend": "triton", "loss": False}
 def graphs_anywhere(monkeypatch):
     monkeypatch.setattr(capture, "GROUP_BYTES", 1)  # A piece for each layer.
     if DEVICE == "cpu":
-        monkeypatch.setattr(director, "Pool", TapedPool)
+        monkeypatch.setattr(runner, "Pool", TapedPool)
         backends = context.backends_for(torch.empty(0), "triton")._replace(  # For speed.
             norm=_norm.TorchNorm(), activation=_activation.TorchActivation(), rope=_rope.TorchRope()
         )
@@ -63,7 +62,7 @@ def twins(model, **options):
     return eager, replayed
 
 
-def director_of(model):
+def runner_of(model):
     return next(x.graphs for module in model.modules() if hasattr(x := rewrite_of(module), "graphs"))
 
 
@@ -94,7 +93,7 @@ def test_capacities_are_few_and_waste_little():
 
 
 def test_auto_waits_for_three_slow_steps_in_a_row():
-    seen = pace.HostBoundDetector()
+    seen = host_bound.HostBoundDetector()
     for tokens, waits in [(900, True), (900, True), (5000, False), (700, True), (800, True)]:
         seen.observe(tokens, waits)
     assert seen.limit == 0
@@ -116,13 +115,13 @@ def test_auto_wants_graphs_only_if_the_device_waits_in_both_passes(idle_in, froz
     for module in (model.model.embed_tokens, *model.model.layers[:frozen]):
         module.requires_grad_(False)
     apply(model, **OPTIONS)
-    monkeypatch.setattr(pace, "current_stream", lambda device: Stream())
+    monkeypatch.setattr(host_bound, "current_stream", lambda device: Stream())
     for _ in range(3):
         now = "forward"
         loss = model(**batch((3, 2))).loss
         now = "backward"
         loss.backward()
-    assert director_of(model).pace.limit == (10 if len(idle_in) == 2 else 0)
+    assert runner_of(model).detector.limit == (10 if len(idle_in) == 2 else 0)
 
 
 def test_ragged_batches_share_a_capture_and_nothing_held_is_overwritten():
@@ -134,7 +133,7 @@ def test_ragged_batches_share_a_capture_and_nothing_held_is_overwritten():
     for inputs in (batch((3, 7, 5), "left"), batch((12, 7)), packed, batch((8, 8))):
         assert_alike(eager, replayed, inputs)
     assert all(torch.equal(first[name], before[name]) for name in first)
-    (captures,) = director_of(replayed).stack.captures.values()
+    (captures,) = runner_of(replayed).stack.captures.values()
     assert sorted(captures) == [16, 32] and "CUDA graphs replay the layers." in replayed.report.notes
 
 
@@ -307,6 +306,7 @@ def test_hooks_and_checkpoints_run_eagerly():
     with replayed.model.layers[0].register_forward_hook(lambda *_: seen.append(1)):
         replayed(**inputs)
     assert seen == [1] and "graphs" not in replayed.report.ran
+    assert_alike(eager, replayed, inputs, 0)  # The pool has given way to the unfused layers.
     replayed.model.layers[0].mlp.up_proj.weight.register_hook(seen.append)
     assert_alike(eager, replayed, inputs, 1)
     assert len(seen) == 2
@@ -339,17 +339,17 @@ def test_a_capture_that_fails_leaves_the_run_whole(monkeypatch):
 def test_captures_stop_when_their_time_is_spent(monkeypatch):
     eager, replayed = twins(narrow(num_hidden_layers=1))
     replayed(**batch((17,)))
-    monkeypatch.setattr(director, "CAPTURE_SECONDS", 0)
+    monkeypatch.setattr(runner, "CAPTURE_SECONDS", 0)
     assert_alike(eager, replayed, batch((3, 4)), 1)
     with pytest.warns(UserWarning, match="time for captures is spent"):
         replayed(**batch((33,)))
-    assert [list(captures) for captures in director_of(replayed).stack.captures.values()] == [[32]]
+    assert [list(captures) for captures in runner_of(replayed).stack.captures.values()] == [[32]]
 
 
 def test_deleting_the_model_frees_it():
     _, replayed = twins(narrow(num_hidden_layers=1))
     loss_and_gradients(replayed, batch((3,)))
-    pool, layer = weakref.ref(director_of(replayed).stack.pool), weakref.ref(replayed.model.layers[0])
+    pool, layer = weakref.ref(runner_of(replayed).stack.pool), weakref.ref(replayed.model.layers[0])
     gc.disable()
     try:
         del replayed
@@ -379,3 +379,84 @@ def test_true_says_why_it_cannot_and_strict_holds_it():
         apply(model, graphs="always")
     with pytest.raises(ValueError, match="Turn block or unpad on"):
         apply(model, graphs=True, block=False, unpad=False)
+
+
+class Adapted(torch.nn.Linear):
+    """A user's own adapter, whose scale a script changes."""
+
+    def forward(self, x):
+        return super().forward(x) + self.settings.scale * x.sin()
+
+
+@pytest.mark.filterwarnings("ignore:liger_lightning")
+def test_foreign_code_is_never_recorded():
+    model = narrow(num_hidden_layers=1)
+    linear = model.model.layers[0].mlp.up_proj
+    linear.__class__, linear.settings = Adapted, SimpleNamespace(scale=1.0)
+    (eager, replayed), inputs = twins(model), batch((5, 5))
+    for scale in (1.0, 1.0, 0.25):
+        for twin in (eager, replayed):
+            twin.model.layers[0].mlp.up_proj.settings.scale = scale
+        assert_alike(eager, replayed, inputs, 0)
+    assert "would skip the code of Adapted" in str(replayed.report)
+
+
+@pytest.mark.filterwarnings("ignore:liger_lightning")
+def test_a_trained_tensor_that_is_no_parameter_is_never_recorded():
+    eager, replayed = twins(with_lora(narrow(num_hidden_layers=1)))
+    scales, inputs = [torch.tensor(0.5, device=DEVICE, requires_grad=True) for _ in range(2)], batch((5, 3))
+    for model, scale in zip((eager, replayed), scales, strict=True):
+        model.base_model.model.model.layers[0].mlp.up_proj.scaling["default"] = scale
+    for _ in range(3):
+        assert_alike(eager, replayed, inputs, 0)
+    assert_same({"scale": scales[1].grad}, {"scale": scales[0].grad})
+
+
+@pytest.mark.parametrize(
+    ("run", "keeps_the_pool"),
+    [
+        (lambda model: model.eval()(**batch((3,))), False),
+        (lambda model: model(**batch((30,))), False),
+        (lambda model: model.generate(batch((3,))["input_ids"], max_new_tokens=2), False),
+        (lambda model: model(**batch((3,))), True),  # A reference's pass is part of the step.
+    ],
+)
+def test_the_pool_gives_way_to_an_evaluation_and_comes_back(run, keeps_the_pool):
+    (eager, replayed), inputs = twins(narrow(num_hidden_layers=1)), batch((5, 3))
+    assert_alike(eager, replayed, inputs, 1)
+    pool = weakref.ref(runner_of(replayed).stack.pool)
+    with torch.no_grad():
+        run(replayed)
+    assert (pool() is not None) == keeps_the_pool
+    replayed.train()(**inputs)
+    assert_alike(eager, replayed, inputs, 1)
+
+
+def test_a_forward_of_any_model_that_runs_out_of_memory_takes_the_pool():
+    eager, replayed = twins(narrow(num_hidden_layers=1))
+    assert_alike(eager, replayed, batch((5, 3)), 1)
+    pool = weakref.ref(runner_of(replayed).stack.pool)
+
+    def allocate(*_):
+        if pool() is not None:
+            raise torch.OutOfMemoryError
+
+    eager.get_input_embeddings().register_forward_hook(allocate)
+    assert eager(**batch()).loss.isfinite() and pool() is None
+
+
+def test_a_weight_that_is_replaced_is_freed_at_once():
+    eager, replayed = twins(narrow(num_hidden_layers=1))
+    assert_alike(eager, replayed, batch((5, 3)), 1)
+    earlier = weakref.ref(replayed.model.layers[0].mlp.up_proj.weight)
+    replayed.load_state_dict(copy.deepcopy(eager.state_dict()), assign=True)
+    gc.collect()
+    assert earlier() is None
+
+
+def test_a_second_derivative_is_refused_with_advice():
+    replayed = twins(narrow(num_hidden_layers=1))[1]
+    weight = replayed.model.layers[0].mlp.up_proj.weight
+    with pytest.raises(RuntimeError, match=r"no second derivative.*revert"):
+        (grad,) = torch.autograd.grad(replayed(**batch((5, 3))).loss, weight, create_graph=True)
+        grad.square().sum().backward()

@@ -1,0 +1,46 @@
+"""Why a batch does not take the fast path. This table is the one place that puts those reasons in words."""
+
+from enum import Enum
+
+_ALWAYS = "unpad='always' if nothing reads pad positions"
+
+
+class Reason(Enum):
+    """Each value completes "because ...", and then names the fix. `{}` stands for a detail."""
+
+    # With these, the backbone's own code must get the call as it is.
+    NOT_FLAT = "the mask or the positions do not have one value for each token. Pass a 2-D attention_mask"
+    POSITIONS_JUMP = "position_ids break off to something other than 0. Start each packed example at 0"
+    CACHE = f"a cache is expected. Pass labels or use_cache=False, or use {_ALWAYS}"
+    ATTENTION_WEIGHTS = "the config asks for attention weights. Turn output_attentions off"
+    ARGUMENT = "the call has the argument {}. Leave it out"
+    ATTENTION_REPLACED = "something has replaced PyTorch's attention function. Undo that patch"
+    NOT_RECOGNISED = "they were not recognised: {}"
+    # With these, values at pad positions matter inside the model.
+    LAYERS_HOOKED = "a hook watches them. Remove it"
+    PAD_PREDICTS = (
+        "a target is predicted from a pad position. Set to -100 the labels of the padding, and that of a "
+        "left-padded row's first token"
+    )
+    LEFT_PADDING = "this model's tokens see the padding before them. Pad on the right"
+    LINEAR = "{}. Use another kind of adapter or linear layer, or batches without padding"
+    # With these, something may read the values at pad positions afterwards.
+    UNPAD_OFF = "unpad=False, and a block does not compute pad positions. Use unpad=True"
+    KEEP_LOGITS = f"full logits are kept, those at pad positions too. Use {_ALWAYS}"
+    NO_LABELS = f"the call has no labels for a language model's loss. Pass them, or use {_ALWAYS}"
+    OWN_LOSS = f"the loss is not the usual next-token one. Use {_ALWAYS}"
+    OTHER_HEAD = f"its head is not a language model's. Use {_ALWAYS}"
+    HEAD_MIXES = "the head may mix tokens, those of the padding too. Use a plain linear head"
+    LABELS_DO_NOT_FIT = "the labels do not fit the batch. Give each token a class or -100"
+    OUTPUT_HOOKED = f"a hook reads their output. Use {_ALWAYS}"
+    HIDDEN_STATES = f"hidden states are asked for. Use {_ALWAYS}"
+    LOSS_READS_PADDING = "the loss reads pad positions. Mask the padding out of it"
+    RERUN = "the values at pad positions were asked for"
+
+    @property
+    def was_asked_for(self) -> bool:
+        """Whether the user has chosen this, so that it is worth neither a warning nor `strict`'s error."""
+        return self in (Reason.UNPAD_OFF, Reason.KEEP_LOGITS, Reason.RERUN)
+
+    def words(self, detail: str = "") -> str:
+        return self.value.format(detail)

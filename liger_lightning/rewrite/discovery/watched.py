@@ -1,0 +1,134 @@
+"""A backbone's plan, kept up to date as its modules change."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from ..._compat.modules import HookTable, children_of, hooks_of, is_fsdp_unit
+from ..._compat.wrappers import unwrapped
+from ...block.recompute import Recompute
+from ..core.calls import embedding_of
+from ..core.declined import Declined
+from ..core.options import Options
+from ..core.patch import Rewrite, foreign_patch, install, original, patch_of
+from ..core.stats import Stats
+from ..modules.linear.padding import require_tokenwise
+from ..probing import stand_in
+from ..probing.code import codes_of
+from ..probing.fingerprint import down_to_linears, verdict
+from ..probing.watch import MOST_CHANGES_IN_A_ROW, Watch
+from .backbone import examine, final_norms, path_to_layers
+from .leaves import rewrite_leaves
+from .plans import BackbonePlan, Executor, LayerPlan, layers_at
+
+LEAVES_THE_BLOCK = (
+    "a child is hooked or wrapped, has 8-bit weights or a dtype of its own, or has adapters that we "
+    "cannot fuse (DoRA, several at once, a scale that is a tensor)"
+)
+
+
+class WatchedBackbone:
+    """It probes the backbone at once, and again whenever something that the plan rests on has changed.
+
+    Attributes:
+        plan: None if the backbone was declined, for the reason in `declined`.
+        linear_needs_padding: Why one of its linear layers cannot be given the real tokens alone, if so.
+        revision: It grows whenever the backbone is probed again.
+    """
+
+    def __init__(
+        self, backbone: nn.Module, options: Options, stats: Stats, executor: Executor, idle_layer: Rewrite
+    ) -> None:
+        """`idle_layer` is a layer's rewrite in the calls that bring no layout."""
+        self.options, self.stats, self.executor, self.idle_layer = options, stats, executor, idle_layer
+        self.plan: BackbonePlan | None = None
+        self.watch: Watch | None = None
+        self.declined = self.linear_needs_padding = ""
+        self._hooks: list[HookTable] = []
+        self.revision = self._new_plans = self._changes = 0
+        self._probe(backbone)
+
+    def hooks_in_use(self) -> list[HookTable]:
+        """Returns the hooks of all modules in the backbone but its embedding."""
+        return list(filter(None, self._hooks))
+
+    def _probe(self, backbone: nn.Module) -> None:
+        options, path = self.options, path_to_layers(backbone)
+        self.plan, self.watch, self.revision = None, None, self.revision + 1
+        try:
+            if path is None or self._new_plans > MOST_CHANGES_IN_A_ROW:
+                raise Declined("it has no list of layers" if path is None else "it changes at every call")
+            in_a_probe = Options(backend="torch", block=options._fuses_blocks, delta_rule=options.delta_rule)
+            self.plan = verdict(examine, backbone, path, in_a_probe, self.executor)
+        except Declined as reason:
+            self.declined = str(reason)
+        saves_memory = Recompute(options.recompute).saves_memory
+        for number, layer in enumerate(map(unwrapped, layers_at(backbone, path)) if path else ()):
+            for mixer in self.plan.layers[number].mixers if self.plan else ():
+                if patch_of(module := unwrapped(children_of(layer)[mixer.name])) is None:
+                    install(module, original, options)
+            if self.plan is not None or (saves_memory and not foreign_patch(layer)):
+                install(layer, self.idle_layer, options)
+
+    def refresh(self, backbone: nn.Module) -> None:
+        if self.plan is None or (self.watch is not None and self.watch.holds(backbone)):
+            self._new_plans = self._changes = 0
+            return
+        before, is_first = self.plan, self.watch is None
+        self._probe(backbone)
+        self._new_plans, self._changes = 0 if self.plan is before else self._new_plans + 1, self._changes + 1
+        if not is_first or self.plan != before:
+            with self.stats.forward(counted=False):
+                list(rewrite_leaves(backbone, self.options, self.stats))
+        if self.plan != before:
+            outcome = "were probed again" if self.plan else f"keep their padding: {self.declined}"
+            self.stats.warn_once(
+                f"the model's layers or their settings have changed since the rewrite, and {outcome}."
+            )
+        if self.plan is not None:
+            self._start_watching(backbone, layers_at(backbone, self.plan.path))
+
+    def _start_watching(self, backbone: nn.Module, layers: nn.ModuleList) -> None:
+        embedding = embedding_of(backbone)
+        inside = [x for child in backbone.children() if child is not embedding for x in child.modules()]
+        self._hooks = [table for module in inside for table in hooks_of(module)]
+        # The last norm is given zeros at pad positions. Embeddings and RoPE's tables get the batch itself.
+        probed = [module for part in (*final_norms(backbone), layers) for module in down_to_linears(part)]
+        foreign = {module for module, code in codes_of(inside) if code.is_foreign or foreign_patch(module)}
+        self.linear_needs_padding, linears = "", [x for x in inside if stand_in.widths(x)]
+        own_code = {x: list(down_to_linears(x)) for x in linears} if foreign else {}
+        own_code = {x: parts for x, parts in own_code.items() if not foreign.isdisjoint(parts)}
+        try:
+            if own_code and self._changes > MOST_CHANGES_IN_A_ROW:
+                raise Declined("the settings of a linear layer change at every call")
+            for module in linears:
+                require_tokenwise(module, may_be_foreign=module in own_code)
+            probed += [part for parts in own_code.values() for part in parts]
+        except Declined as reason:
+            self.linear_needs_padding = str(reason)
+        self.watch = Watch(backbone, probed, list(set(inside) - set(probed)))
+
+    def layers(self, backbone: nn.Module) -> Iterator[tuple[nn.Module, LayerPlan]]:
+        if self.plan is not None:
+            yield from zip(map(unwrapped, layers_at(backbone, self.plan.path)), self.plan.layers, strict=True)
+
+    def outcomes(self, backbone: nn.Module) -> Iterator[tuple[nn.Module, str | None, str | None]]:
+        """Yields each layer, what the report calls it, and what keeps it from being a block."""
+        for layer, plan in self.layers(backbone):
+            # Outside its own call, an FSDP unit's weights are shards, which the block would refuse.
+            usable = [
+                x for x in (plan.whole, *plan.halves) if x and (is_fsdp_unit(layer) or x.can_run(layer))
+            ]
+            kind = "block" if plan.whole in usable else plan.kind(len(usable))
+            if kind == "block":
+                yield layer, kind, None
+            else:
+                yield layer, kind, LEAVES_THE_BLOCK if plan.is_known else _what_is_unknown(layer, plan)
+
+
+def _what_is_unknown(layer: nn.Module, plan: LayerPlan) -> str:
+    ours = {half.patterns[0].child for half in plan.halves}
+    names = [type(unwrapped(children_of(layer)[x.name])).__name__ for x in plan.mixers if x.name not in ours]
+    if not names:
+        return "it is not a layer that we know"
+    return f"{' and '.join(names)} {'run their' if names[1:] else 'runs its'} own code"

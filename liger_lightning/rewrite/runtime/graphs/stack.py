@@ -1,0 +1,69 @@
+"""A backbone's layers as they were at one time: whether they may be recorded, and what has been."""
+
+from collections.abc import Hashable
+
+import torch
+
+from ...._compat.modules import is_fsdp_unit
+from ...._compat.wrappers import unwrapped
+from ...core.hooks import can_bypass
+from ...probing.code import class_of, first_foreign
+from ...probing.origin import is_foreign_name
+from ..backbone_call import BackboneCall
+from .budget import MemoryBudget
+from .capacity import Capacity
+from .capture import Capture, groups_of
+from .inputs import Layer
+from .pool import Pool
+from .snapshot import Snapshot
+
+
+class LayerStack:
+    """`obstacle` says why the layers cannot be replayed, if they cannot."""
+
+    def __init__(self, call: BackboneCall) -> None:
+        self.plans, self.snapshot = call.plan.layers, Snapshot(call.layers)
+        self.layers = list(map(Layer.of, map(unwrapped, call.layers), self.plans))
+        self.obstacle = self._obstacle(call.device)
+        self.groups = [] if self.obstacle else groups_of(self.layers)
+        self.budget: MemoryBudget | None = None
+        self.pool: Pool | None = None
+        self.captures: dict[Hashable, dict[int, Capture]] = {}
+        self.latest: Capacity | None = None
+
+    def _obstacle(self, device: torch.device) -> str | None:
+        modules, tensors = self.snapshot.modules, self.snapshot.tensors()
+        if any(is_fsdp_unit(x) or unwrapped(x) is not x for x in modules):
+            return "the layers are sharded or wrapped"
+        if not all(map(can_bypass, modules)):
+            return "something has replaced the forward of a module in the layers"
+        for layer in self.layers:
+            if obstacle := None if layer.is_block else _in_own_code(layer):
+                return obstacle
+        registered = {id(x) for module in modules for x in module.parameters(recurse=False)}
+        if any(x.requires_grad and id(x) not in registered for x in tensors):
+            return "the layers train a tensor that is not one of their parameters"
+        if kind := next((type(x) for x in tensors if is_foreign_name(type(x).__module__)), None):
+            return f"the layers hold a {kind.__name__}, whose code a replay would skip"
+        # A kernel takes a value on the host as a constant.
+        if any(x.device != device for x in tensors):
+            return "the layers' tensors are not all on one device"
+        return None
+
+    def may_hold(self, call: BackboneCall) -> bool:
+        """This is enough to launch a replay. The whole check takes milliseconds, so it is made meanwhile."""
+        is_safe = self.plans is call.plan.layers and not self.snapshot.has_moved()
+        return is_safe and (self.obstacle is None or self.snapshot.holds())
+
+    def let_go(self) -> None:
+        self.pool, self.captures = None, {}
+
+
+def _in_own_code(layer: Layer) -> str | None:
+    """Returns what forbids recording a layer's own code. A replay runs no Python, so none may be foreign."""
+    if (module := first_foreign(layer.module.modules())) is not None:
+        return f"a replay would skip the code of {class_of(module).__name__}, which is not a known library's"
+    for mixer in layer.plan.mixers:
+        if mixer.signature.shares_state or not mixer.strategy.can_be_replayed:
+            return f"{type(layer.module.get_submodule(mixer.name)).__name__} runs its own code"
+    return None
