@@ -21,6 +21,7 @@ def work(tmp_path, monkeypatch, capsys, request):
     pytest.importorskip("lightning")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setattr("sys.path", sys.path[:])
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(Ranks, "from_environment", lambda: Ranks(0, 1, 1, torch.device("cpu")))

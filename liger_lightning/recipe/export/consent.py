@@ -58,7 +58,7 @@ def settle(recipe: Recipe, run_dir: Path, typed: Collection[str], trusts: bool) 
         return Consent(run_dir if trusts else Path(folders[-1]))
     if trusts:
         return Consent(run_dir)
-    for key, problem in _needed_code(recipe):
+    for key, problem in _needed_code(recipe, run_dir):
         if key not in typed:
             raise RecipeError(f"{problem}, and this run was not trained here as it now stands. {_HINT}")
     # Recipes often set these out of habit, so the export is tried without them.
@@ -73,7 +73,7 @@ def settle(recipe: Recipe, run_dir: Path, typed: Collection[str], trusts: bool) 
     return Consent(Path.cwd(), tuple(withheld))
 
 
-def _needed_code(recipe: Recipe) -> Iterator[tuple[str, str]]:
+def _needed_code(recipe: Recipe, run_dir: Path) -> Iterator[tuple[str, str]]:
     """Yields each key that cannot be honoured without running code, and how it would."""
     for key, function in _functions(recipe):
         yield key, f"`{key}: {function}` runs Python code"
@@ -81,20 +81,36 @@ def _needed_code(recipe: Recipe) -> Iterator[tuple[str, str]]:
         if source.hf_name == "pandas":
             yield f"{key}.hf_name", f"`{key}.hf_name: pandas` reads pickles"
     model = recipe.model
-    if "/" in (model.attn_implementation or ""):
-        yield "model.attn_implementation", "`model.attn_implementation` runs a kernel from the Hub"
     if (model.peft_config or {}).get("megatron_config"):
         yield "model.peft_config.megatron_config", "`model.peft_config.megatron_config` imports a module"
-    if not (base := model.pretrained_model_name_or_path) or not (path := find_file(model, "config.json")):
+    base, started_with = model.pretrained_model_name_or_path, run_dir / snapshot.FOLDER / "config.json"
+    config = _read_config(find_file(model, "config.json") if base else None) | model.config_overrides
+    if "/" in (model.attn_implementation or ""):
+        yield "model.attn_implementation", "`model.attn_implementation` runs a kernel from the Hub"
+    if _names_a_hub_kernel(config) or _names_a_hub_kernel(_read_config(started_with)):
+        yield "model.config_overrides", "the model's config runs a kernel from the Hub"
+    if not (base and config):
         return
-    try:
-        config = dict(json.loads(path.read_bytes())) | model.config_overrides
-    except (ValueError, TypeError):
-        raise RecipeError(f"{path} is not a model's config. Restore it.") from None
     if model.trust_remote_code and "auto_map" in config:
         yield "model.trust_remote_code", f"`model.trust_remote_code` runs the code that comes with {base}"
     if model.pretrained and not _is_all_safetensors(recipe, config):
         yield "model.pretrained_model_name_or_path", f"the weights of {base} may be pickles"
+
+
+def _read_config(path: Path | None) -> dict[str, object]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path and path.is_file() else {}
+    except (ValueError, TypeError):
+        raise RecipeError(f"{path} is not a model's config. Restore it.") from None
+
+
+def _names_a_hub_kernel(config: dict[str, object]) -> bool:
+    """Returns whether a setting such as `attn_implementation` names a repository, at any depth."""
+    return any(
+        ("implementation" in str(key) and "/" in str(value))
+        or (isinstance(value, dict) and _names_a_hub_kernel(value))
+        for key, value in config.items()
+    )
 
 
 def _is_all_safetensors(recipe: Recipe, config: dict[str, object]) -> bool:

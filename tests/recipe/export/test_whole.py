@@ -1,0 +1,118 @@
+"""An export holds all that its base did, with the tokenizer and config that the run trained with."""
+
+import json
+import shutil
+from functools import partial
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from liger_lightning.recipe.config.schema import Model
+from liger_lightning.recipe.errors import RecipeError
+from liger_lightning.recipe.model import pretrained as hub_files
+from tests.models import BEFORE_5
+from tests.recipe.export.hub import serving
+from tests.recipe.export.support import assert_scores_as_trained, lora, train
+from tests.recipe.support import TINY, data, pretrained, tokenizer
+
+IN_BF16 = "callbacks.hf_checkpointer.precision=bfloat16"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def all_weights(folder):
+    return {name: x for path in folder.glob("*.safetensors") for name, x in load_file(path).items()}
+
+
+def edit(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+@pytest.mark.parametrize(
+    ("setting", "number"),
+    [(lora(), 2), ("model.config_overrides.num_hidden_layers=1", 1)],
+    ids=["adapters", "a layer fewer"],
+)
+def test_tensors_that_have_no_module_are_carried_over(work, llama, setting, number):
+    base = shutil.copytree(llama, work.path / "base")
+    own, fc, norm = all_weights(base), torch.randn(32, 64).bfloat16(), torch.randn(32)
+    extras = {"mtp.fc.weight": fc, "model.layers.2.enorm.weight": norm}
+    save_file(own | extras, base / "model.safetensors", {"format": "pt"})
+    run = train(work, base, setting)
+    assert_scores_as_trained(run)
+    exported = all_weights(run / "hf")
+    assert torch.equal(exported.pop("mtp.fc.weight"), fc)
+    assert torch.equal(exported.pop(f"model.layers.{number}.enorm.weight"), norm)
+    assert exported.keys() == {name for name in own if f".layers.{number}." not in name}
+
+
+@pytest.mark.skipif(BEFORE_5, reason="needs transformers 5")
+@pytest.mark.parametrize("master", ["bfloat16", "float32"])
+def test_what_the_base_kept_in_fp32_stays_so(work, master):
+    """transformers itself knows of the routing bias, but not of the norm."""
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    shape = TINY["qwen2"] | experts | {"first_k_dense_replace": 0, "vocab_size": 512, "head_dim": 16}
+    config = transformers.AutoConfig.for_model("glm4_moe", **shape)
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained("base")
+    tokenizer().save_pretrained(base := work.path / "base")
+    stored = all_weights(base)
+    wide = {
+        x: 7 + torch.rand(stored[x].shape) / 20 for x in stored if x.endswith(("bias", "model.norm.weight"))
+    }
+    save_file(stored | wide, base / "model.safetensors", {"format": "pt"})
+    exported = all_weights(train(work, base, lora(), IN_BF16, f"model.master_weights_dtype={master}") / "hf")
+    assert len(wide) == 3 and exported.keys() == stored.keys()
+    torch.testing.assert_close({name: exported.pop(name) for name in wide}, wide, rtol=0, atol=0)
+    assert {x.dtype for name, x in exported.items() if "proj" in name} == {torch.bfloat16}
+
+
+def test_a_later_export_has_the_template_tokenizer_and_config_that_were_trained_with(work, llama):
+    base, words = shutil.copytree(llama, work.path / "base"), tokenizer()
+    words.chat_template = TEMPLATE
+    words.save_pretrained(base)
+    turns = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "Four."}]
+    rows = data(work.write("rows.jsonl", [{"messages": turns}] * 8))
+    run = work.train(*pretrained(base), f"tokenizer.name={base}", rows, lora(), "save_interval=3ba")
+    words.chat_template = TEMPLATE.replace(":", " says ")
+    words.add_tokens("<new>")
+    words.save_pretrained(base)
+    edit(base / "config.json", rms_norm_eps=0.5)
+    assert work.command("export", run, "--output", "later") == 0, work.err
+    later = transformers.AutoTokenizer.from_pretrained("later")
+    assert later.chat_template == TEMPLATE and later.get_vocab() == tokenizer().get_vocab()
+    assert transformers.AutoConfig.from_pretrained("later").rms_norm_eps == 1e-6
+
+
+@pytest.mark.parametrize("failures", [0, 2, 1000])
+def test_an_outage_is_tried_again_and_is_never_taken_for_a_missing_file(work, monkeypatch, failures):
+    name, model = "preprocessor_config.json", Model(pretrained_model_name_or_path="someone/model")
+    served = work.write(f"served/{name}", '{"patch_size": 14}')
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(work.path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    model.use_auth_token = False
+    with serving(served.parent, {name: failures}, is_mirror=not failures) as address:
+        monkeypatch.setattr(
+            hub_files, "hf_hub_download", partial(hub_files.hf_hub_download, endpoint=address)
+        )
+        assert hub_files.find_file(model, "processor_config.json") is None
+        if failures < 1000:
+            assert hub_files.find_file(model, name).read_text() == served.read_text()
+        else:
+            with pytest.raises(RecipeError, match=f"{name} of someone/model could not be fetched.*503"):
+                hub_files.find_file(model, name)
+
+
+def test_a_finished_run_that_is_started_again_keeps_what_its_user_added(work):
+    run = work.train("autoresume=true", run="run")
+    added, card = work.write("run/hf/model.gguf", "mine"), work.write("run/hf/README.md", "My card")
+    work.train("autoresume=true", run="run")
+    assert (added.read_text(), card.read_text()) == ("mine", "My card")
+    work.train("autoresume=true", "max_duration=4ba", run="run")
+    assert (added.read_text(), (run / "hf/README.md.kept").read_text()) == ("mine", "My card")
+    assert "4 of 4" in card.read_text()
