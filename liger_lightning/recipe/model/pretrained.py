@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 import torch
@@ -32,7 +33,9 @@ def find_file(settings: Model, name: str) -> Path | None:
     except LocalEntryNotFoundError as error:
         # The cache remembers which files a repository lacked.
         is_known = try_to_load_from_cache(source, name, revision=options["revision"]) is not None
-        if is_known or constants.HF_HUB_OFFLINE:
+        # A mirror answers 404 without the header by which the Hub's client knows a missing file.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if is_known or status == HTTPStatus.NOT_FOUND or constants.HF_HUB_OFFLINE:
             return None
         problem = first_line(error.__cause__ or error)
     except EntryNotFoundError:
@@ -41,7 +44,7 @@ def find_file(settings: Model, name: str) -> Path | None:
         problem = first_line(error)
     raise RecipeError(
         f"{name} of {source} could not be fetched from the Hub ({problem}). Check the name, the network and "
-        "`hf auth login`, then try again."
+        "`hf auth login`, then try again. If the model is all in the cache, set HF_HUB_OFFLINE=1."
     )
 
 
