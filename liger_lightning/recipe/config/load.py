@@ -12,7 +12,7 @@ from . import mpt
 from .data import Loader, Source
 from .data_rules import settle_data
 from .document import read_document
-from .parse import Notices, parse
+from .parse import Notices, parse, unquote
 from .schedule import parse_duration
 from .schema import Recipe
 from .values import SHARDS_INDEX
@@ -75,6 +75,8 @@ def _settle_model(recipe: Recipe, folder: Path) -> None:
             "`model.pretrained` is true, but no weights are named. Set "
             "`model.pretrained_model_name_or_path`, or `model.pretrained: false` for random weights."
         )
+    if model.peft_config:  # peft checks no types, and would take the text "false" for true.
+        model.peft_config = {k: x if k == "revision" else unquote(x) for k, x in model.peft_config.items()}
     recipe.tokenizer.name = locate(recipe.tokenizer.name, folder) or source
     if recipe.tokenizer.name is None:
         raise RecipeError("`tokenizer.name` is missing. Set it to a Hub name or a folder.")

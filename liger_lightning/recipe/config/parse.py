@@ -1,5 +1,6 @@
 """Turns plain YAML values into the schema's dataclasses, strictly: `true` is never a number."""
 
+import contextlib
 import dataclasses
 import math
 import types
@@ -57,8 +58,8 @@ def parse(kind: Any, value: Any, path: str, notices: Notices) -> Any:
 
 def _convert(kind: Any, value: Any, path: str, notices: Notices) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if isinstance(value, str) and kind in (int, float, bool):
-        value = _unquote(value)
+    if kind in (int, float, bool):
+        value = unquote(value)
     is_number = type(value) in (int, float) and math.isfinite(value)
     if kind is Any:
         return value
@@ -89,12 +90,14 @@ def _convert(kind: Any, value: Any, path: str, notices: Notices) -> Any:
     raise _Mismatch
 
 
-def _unquote(text: str) -> Any:
-    """Quoted values, and all that `${oc.env:NAME}` gives, arrive as text."""
-    try:
-        return float(text)
-    except ValueError:
-        return {"true": True, "false": False}.get(text.lower(), text)
+def unquote(value: object) -> object:
+    """Returns the number or flag that a text spells. All that `${oc.env:NAME}` gives is text."""
+    if not isinstance(value, str):
+        return value
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(value)
+    return {"true": True, "false": False}.get(value.lower(), value)
 
 
 def _section(cls: Any, given: dict[Any, Any], path: str, notices: Notices) -> Any:

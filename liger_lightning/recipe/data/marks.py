@@ -110,14 +110,19 @@ def take_listed_marks(row: Row, messages: list[Row]) -> None:
     replies = [message for message in messages if message["role"] == "assistant"]
     for name in [name for name in row if _SOUNDS_LIKE_A_MARK.search(name)]:
         values = parsed(row[name])
-        if not (isinstance(values, list) and values and all(isinstance(x, int | float) for x in values)):
+        if not (
+            isinstance(values, list)
+            and any(isinstance(x, int | float) or verdict(x) is not None for x in values)
+        ):
             continue
         stem = _stem(name) if _stem(name) in _ON_TURNS else _stem(name).removesuffix("s")
         if stem not in _ON_TURNS or len(values) not in (len(messages), len(replies)):
             raise _unclear(f"the column `{name[:60]}`")
         del row[name]
         for message, value in zip(messages if len(values) > len(replies) else replies, values, strict=True):
-            if message["role"] == "assistant" and _says_learn(stem, message.get(stem, _ON_TURNS[stem])):
+            if message["role"] != "assistant" or is_blank(value):
+                continue
+            if _says_learn(stem, message.get(stem, _ON_TURNS[stem])):
                 message[stem] = value
 
 

@@ -74,10 +74,10 @@ def take_token_marks(
     if notes.is_legacy:
         masks = [mask for name in _FIRST_MASKS if (mask := _per_token(row, name, length)) is not None]
         return real, np.all([labelled, *masks], axis=0), ()
-    lists = {name: x for name, value in row.items() if _is_numbers(x := parsed(value))}
+    lists = {name: x for name, value in row.items() if _may_mark_tokens(name, x := parsed(value))}
     learned = labelled.copy()
     for name in filter(_TARGET_MASK.fullmatch, lists):
-        if not set(lists[name]) <= {0, 1}:
+        if not all(x in (0, 1) for x in lists[name]):
             raise RecipeError(f"`{name}` holds other numbers than 0 and 1. A token is a target or is none.")
         learned &= _whole_numbers(row.pop(name), name, length) != 0
     # Each of these numbers the tokens by the example that they belong to.
@@ -102,8 +102,12 @@ def take_token_marks(
     return real, learned, tuple((np.flatnonzero(is_start) + 1).tolist())
 
 
-def _is_numbers(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], int | float)
+def _may_mark_tokens(name: str, value: object) -> bool:
+    """Returns whether a cell is a list of numbers, or any list under a name that is known as a mark."""
+    if not (isinstance(value, list) and value):
+        return False
+    is_known = any(pattern.fullmatch(name) for pattern in (_TARGET_MASK, _LENGTHS, _OFFSETS))
+    return is_known or any(isinstance(x, int | float) for x in value)
 
 
 def _is_padding(owners: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from ..config import mpt
 from ..config.data import Tokenizer
-from ..config.parse import Notices
+from ..config.parse import Notices, unquote
 from ..config.redaction import is_secret, redact
 from ..config.schema import Model
 from ..errors import RecipeError, unknown_key
@@ -71,7 +71,8 @@ def load_config(model: Model, notices: Notices) -> Any:
         values = _override(config_class, stored, overrides, notices)
     else:
         config_class = _builtin_config_class(model_type, stored)
-        stored.pop("auto_map", None)
+        if not model.trust_remote_code:  # Otherwise the model's class may be its own, beside a usual config.
+            stored.pop("auto_map", None)
         if model_type == "mpt":
             values = mpt.settle(stored, overrides, foundry_mpt, notices)
         else:
@@ -107,11 +108,16 @@ def _builtin_config_class(model_type: str | None, stored: dict[str, Any]) -> Any
 
 def _override(config_class: Any, stored: dict, overrides: dict[str, Any], notices: Notices) -> dict:
     values = dict(stored)
-    known = {*config_class().to_dict(), *config_class.attribute_map, *stored}
+    usual = config_class().to_dict() | stored
+    known = {*usual, *config_class.attribute_map}
     if "rope_parameters" in known:
         known.update(_OLDER_ROPE_KEYS)
     for key, value in overrides.items():
         path = f"model.config_overrides.{key}"
+        if key == "rope_theta" or isinstance(
+            usual.get(config_class.attribute_map.get(key, key)), int | float
+        ):
+            value = unquote(value)
         if key not in known and key in _MPT_ONLY_KEYS:
             notices.add(path, "no effect: only MPT has this setting")
         elif key not in known:

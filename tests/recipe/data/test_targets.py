@@ -78,6 +78,7 @@ def test_each_word_that_switches_a_reply_off(chat):
         rows.append(with_marks(content=[{"type": "text", "text": "A", "train": is_learned}]))
         rows.append(with_marks(weight=int(is_learned), train=True))
         rows.append(with_marks() | {"loss_mask": [0, int(is_learned), 0, 1]})
+        rows.append(with_marks() | {"loss_mask": [None, str(int(is_learned)), None, None]})
         rows.append(with_marks() | {"weights": f"[{is_learned:d}, 1]"})
         assert chat(rows) == [BOTH if is_learned else SECOND] * len(rows)
         assert not chat.notes
@@ -102,6 +103,9 @@ def test_a_row_that_is_switched_off_is_left_out(chat):
         ({"input_ids": [5, 6, 7], "seq_lengths": [1, 1]}, "does not divide"),
         ({"input_ids": [5, 6, 7], "cu_seqlens": [0, 2, 9]}, "does not divide"),
         ({"input_ids": [5, 6, 7], "loss_weights": [0, 0.5, 1]}, "other numbers than 0 and 1"),
+        ({"input_ids": [5, 6, 7], "loss_mask": [None, 0, 1]}, "other numbers than 0 and 1"),
+        ({"input_ids": [5, 6, 7], "completion_mask": ["0", "0", "1"]}, "other numbers than 0 and 1"),
+        ({"input_ids": [5, 6, 7], "seq_lengths": ["2", "1"]}, "`seq_lengths` holds something"),
         ({"input_ids": [5, 6, 7], "prompt_mask": [1, 1, 0]}, "the column `prompt_mask`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -151,3 +151,14 @@ def test_an_attention_that_cannot_run_is_named(work):
     assert "attn_implementation" in work.refusal("model.attn_implementation=fastest", command="check")
     assert work.command("check", SMOKE, *SHORT, "model.attn_implementation=flash_attention_2") == 0
     assert "needs a GPU and flash-attn" in work.out
+
+
+def test_numbers_and_flags_that_arrive_as_text_are_read(work, monkeypatch):
+    monkeypatch.setenv("RANK_OF_LORA", "3")
+    plan = work.plan(
+        "model.peft_config={target_modules: [q_proj], r: '${oc.env:RANK_OF_LORA}', use_dora: 'false'}",
+        "model.config_overrides={vocab_size: '512', tie_word_embeddings: 'false', rms_norm_eps: '1e-3'}",
+    )
+    adapters, config = plan.skeleton.active_peft_config, plan.config
+    assert (adapters.r, adapters.use_dora) == (3, False)
+    assert (config.vocab_size, config.tie_word_embeddings, config.rms_norm_eps) == (512, False, 1e-3)
