@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ..._compat.checkpoints import ignored_patterns, loaded_names
+from ..._compat.checkpoints import as_published, ignored_patterns, loaded_names
 from ..config.parse import Notices
 from ..model import models, quantisation
 from ..model.blueprint import Blueprint
@@ -37,6 +37,21 @@ class BaseFiles:
     def kept_in_fp32(self, name: str) -> bool:
         """Says whether the files have this tensor of the model in fp32, and most others in less."""
         return name in self._in_fp32
+
+    def nested_keys(self, model: nn.Module) -> dict[str, str]:
+        """Returns the files' key for each tensor of `model` that transformers would save one level higher.
+
+        Version 5 drops `vision_model` from a tower's keys, and version 4 would then leave it random.
+        """
+        own = model.state_dict()
+        saved, nested = as_published(model, own).keys(), {}
+        for key, name in loaded_names(model, self.files.stored.keys() - saved).items():
+            parts = key.split(".")
+            if name in own and any(
+                ".".join(parts[:n] + parts[n + 1 :]) in saved for n in range(1, len(parts))
+            ):
+                nested[name] = key
+        return nested
 
     def extras(self, depth: int | None, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Yields the tensors that transformers has no module for, to stand beside `depth` layers.

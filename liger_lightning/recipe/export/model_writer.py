@@ -43,7 +43,8 @@ class ModelWriter:
             size = sum(x.nbytes for x in self._skeleton.parameters())
             share = size // (placement.shards * _FILES_FOR_EACH_SHARD)
             file_bytes = min(max(share, _SMALLEST_FILE), _LARGEST_FILE)
-        self._files = WeightFiles(self._skeleton, folder, file_bytes)
+        nested_keys = self._base.nested_keys(self._skeleton) if self._base else {}
+        self._files = WeightFiles(self._skeleton, folder, file_bytes, nested_keys)
 
         # Under adapters that are kept apart, 4-bit weights are written as they are.
         self._packed = {

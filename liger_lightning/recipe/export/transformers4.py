@@ -10,27 +10,49 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 _ROPE_NAMES = (
     "rope_theta",
     "rope_local_base_freq",
+    "global_rope_theta",
+    "local_rope_theta",
     "rotary_emb_base",
     "partial_rotary_factor",
     "rotary_pct",
 )
+_MAMBA_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}  # Version 5 reads both names.
 _MARK = 0.515625  # This is a valid base and a valid fraction, and no model's default.
 _GENERIC_TOKENIZER = {"TokenizersBackend": "PreTrainedTokenizerFast"}
 _NAMED_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 
 
 def extend_config(folder: Path, config: PretrainedConfig) -> None:
-    """Adds the keys that version 4 reads in place of `rope_parameters`, for which it would take defaults."""
+    """Adds version 4's names for the settings that version 5 has renamed, or it would take defaults."""
     path = folder / "config.json"
-    values = json.loads(path.read_bytes())
-    _add_rope_keys(values, config)
+    values = json.loads(path.read_bytes(), object_hook=_untagged)
+    _add_older_keys(values, config)
+    if isinstance(text := values.get("text_config"), dict) and "tie_word_embeddings" in values:
+        text["tie_word_embeddings"] = values["tie_word_embeddings"]  # Version 4 looks there.
     _write(path, values)
 
 
-def _add_rope_keys(values: dict, config: PretrainedConfig) -> None:
+def _untagged(value: dict) -> dict | float:
+    """Returns the number for version 5's `{"__float__": "Infinity"}`. Both versions read a bare Infinity."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+def _add_older_keys(values: dict, config: PretrainedConfig) -> None:
     for name, part in vars(config).items():
         if isinstance(part, PretrainedConfig) and isinstance(values.get(name), dict):
-            _add_rope_keys(values[name], part)
+            _add_older_keys(values[name], part)
+    for alias, name in config.attribute_map.items():
+        if "expert" in alias and name in values:  # Qwen3-MoE's `num_experts` is saved as `num_local_experts`.
+            values.setdefault(alias, values[name])
+    if any(name.startswith("mamba") for name in values):
+        for name in values.keys() & {"layer_types", "layers_block_type"}:
+            older = values[name] and [_MAMBA_LAYERS.get(kind, kind) for kind in values[name]]
+            if getattr(_read(type(config), values | {name: older}), name, None) == values[name]:
+                values[name] = older
+    _add_rope_keys(values, config)
+
+
+def _add_rope_keys(values: dict, config: PretrainedConfig) -> None:
     if not (tables := _rope_tables(values.get("rope_parameters"))):
         return
     kind, older = type(config), {}
@@ -40,6 +62,8 @@ def _add_rope_keys(values: dict, config: PretrainedConfig) -> None:
         for layers, table in marked.items():
             for key in tables.get(layers, {}).keys() & {key for key in table if table[key] == _MARK}:
                 older.setdefault(name, tables[layers][key])
+    if "rope_theta" in tables.get("", ()):  # A family with a whole table for its default ignores the mark.
+        older.setdefault("rope_theta", tables[""]["rope_theta"])
     for table in tables.values():
         scaling = {key: value for key, value in table.items() if key not in _ROPE_NAMES}
         if any(value != "default" for value in scaling.values()):
@@ -50,12 +74,15 @@ def _add_rope_keys(values: dict, config: PretrainedConfig) -> None:
             values[name] = value
 
 
-def _read_rope(kind: type[PretrainedConfig], values: dict) -> dict[str, dict]:
+def _read(kind: type[PretrainedConfig], values: dict) -> PretrainedConfig | None:
     try:
-        config = kind.from_dict(copy.deepcopy(values))
+        return kind.from_dict(copy.deepcopy(values))
     except Exception:  # A config refuses a value with errors of many types.
-        return {}
-    return _rope_tables(json.loads(json.dumps(getattr(config, "rope_parameters", None))))
+        return None
+
+
+def _read_rope(kind: type[PretrainedConfig], values: dict) -> dict[str, dict]:
+    return _rope_tables(json.loads(json.dumps(getattr(_read(kind, values), "rope_parameters", None))))
 
 
 def _rope_tables(parameters: dict | None) -> dict[str, dict]:

@@ -1,5 +1,6 @@
 """Writes a model's safetensors files one after another, so that the host holds one file's tensors at most."""
 
+import itertools
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,9 +16,15 @@ from .adapters import Tensors
 
 
 class WeightFiles:
-    """`skeleton` writes them, with its config, and gives the tensors the names that its family publishes."""
+    """Writes the files through `skeleton`, which gives the tensors the keys that its family publishes.
 
-    def __init__(self, skeleton: PreTrainedModel, folder: Path, file_bytes: int) -> None:
+    The tensors that `keys` names get those keys instead.
+    """
+
+    def __init__(
+        self, skeleton: PreTrainedModel, folder: Path, file_bytes: int, keys: dict[str, str]
+    ) -> None:
+        self._keys, self._renamed = keys, dict[str, Tensor]()
         self._skeleton, self._folder, self._file_bytes = skeleton, folder, file_bytes
         self._waiting: Tensors = {}
         self._files: list[Path] = []
@@ -39,12 +46,13 @@ class WeightFiles:
         else:  # An adapter or a trained copy has moved one of them.
             config = self._skeleton.config
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-        self._waiting |= tensors
+        self._waiting |= {name: x for name, x in tensors.items() if name not in self._keys}
+        self._renamed |= {self._keys[name]: x for name, x in tensors.items() if name in self._keys}
 
     def finish(self, extras: Iterable[tuple[str, Tensor]]) -> None:
         """Adds `extras` under the very names that they have, then names the files and writes their index."""
         self._flush()
-        for key, value in extras:
+        for key, value in itertools.chain(self._renamed.items(), extras):
             if self._waiting and _bytes(self._waiting) + value.nbytes > self._file_bytes:
                 self._flush(as_named=True)
             self._waiting[key] = value

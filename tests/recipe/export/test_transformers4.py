@@ -16,14 +16,22 @@ LINEAR = {"rope_type": "linear", "factor": 8.0}
 OLDER_KEYS = {
     "llama": {"rope_theta": 5e5},
     "qwen2": {"rope_theta": 1e6, "rope_scaling": YARN, "max_position_embeddings": 2048},
+    "apertus": {"rope_theta": 1.2e7},
     "phi": {"rope_theta": 2e4, "partial_rotary_factor": 0.25},
     "gpt_neox": {"rotary_emb_base": 3e4, "rotary_pct": 0.5},
+    "qwen3_moe": {"num_experts": 16},
+    "granitemoehybrid": {
+        "rope_theta": 7e4,
+        "num_hidden_layers": 2,
+        "layer_types": ["mamba", "attention"],
+        "time_step_limit": [0.0, float("inf")],
+    },
     "gemma3_text": {"rope_theta": 2e6, "rope_local_base_freq": 4e4, "rope_scaling": LINEAR},
 }
 
 
 @pytest.mark.parametrize("family", [*OLDER_KEYS, "gemma3"])
-def test_the_config_names_its_rotary_settings_for_both_versions(tmp_path, family):
+def test_the_config_names_its_settings_for_both_versions(tmp_path, family):
     older = OLDER_KEYS.get(family, OLDER_KEYS["gemma3_text"])
     given = json.loads(json.dumps({"text_config": older} if family == "gemma3" else older))
     config = transformers.AutoConfig.for_model(family, **given)
@@ -32,7 +40,16 @@ def test_the_config_names_its_rotary_settings_for_both_versions(tmp_path, family
     stored = json.loads((tmp_path / "config.json").read_text())
     assert {key: stored.get("text_config", stored).get(key) for key in older} == older
     loaded = transformers.AutoConfig.from_pretrained(tmp_path)
-    assert loaded.get_text_config().rope_parameters == config.get_text_config().rope_parameters
+    for name in ("rope_parameters", "layer_types", "time_step_limit", "num_experts"):
+        assert getattr(loaded.get_text_config(), name, None) == getattr(config.get_text_config(), name, None)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_wrappers_language_model_says_whether_its_head_is_tied(tmp_path, is_tied):
+    config = transformers.AutoConfig.for_model("qwen3_vl_moe", tie_word_embeddings=is_tied)
+    config.save_pretrained(tmp_path)
+    extend_config(tmp_path, config)
+    assert json.loads((tmp_path / "config.json").read_text())["text_config"]["tie_word_embeddings"] is is_tied
 
 
 def test_the_tokenizer_names_its_class_and_special_tokens_for_both_versions(tmp_path):

@@ -1,6 +1,7 @@
 """An export holds all that its base did, with the tokenizer and config that the run trained with."""
 
 import json
+import re
 import shutil
 from functools import partial
 
@@ -16,7 +17,7 @@ from liger_lightning.recipe.model import pretrained as hub_files
 from tests.models import BEFORE_5
 from tests.recipe.export.hub import serving
 from tests.recipe.export.support import assert_scores_as_trained, lora, train
-from tests.recipe.support import TINY, data, pretrained, tokenizer
+from tests.recipe.support import TINY, data, pretrained, save_tiny_model, tokenizer
 
 IN_BF16 = "callbacks.hf_checkpointer.precision=bfloat16"
 TEMPLATE = (
@@ -69,6 +70,18 @@ def test_what_the_base_kept_in_fp32_stays_so(work, master):
     assert len(wide) == 3 and exported.keys() == stored.keys()
     torch.testing.assert_close({name: exported.pop(name) for name in wide}, wide, rtol=0, atol=0)
     assert {x.dtype for name, x in exported.items() if "proj" in name} == {torch.bfloat16}
+
+
+def test_a_tower_keeps_the_keys_that_it_was_published_with(work):
+    base = save_tiny_model(work.path / "base", "gemma3")
+    tower = re.compile(r"vision_tower\.(vision_model\.)?")
+    stored = {tower.sub("vision_tower.vision_model.", name): x for name, x in all_weights(base).items()}
+    save_file(stored, base / "model.safetensors", {"format": "pt"})
+    run = train(work, base)
+    assert_scores_as_trained(run)
+    exported = all_weights(run / "hf")
+    assert exported.keys() == stored.keys()
+    assert all(torch.equal(exported[name], stored[name]) for name in filter(tower.match, stored))
 
 
 def test_a_later_export_has_the_template_tokenizer_and_config_that_were_trained_with(work, llama):
