@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from ..block.memory import SPARE_SHARE
 from . import memory
 from .config.parse import Notices
 from .config.redaction import scrub
@@ -17,7 +16,7 @@ def check(recipe: Recipe, path: Path, notices: Notices, show: int = 0) -> str:
     check_setting(recipe, ranks, notices)
     plan = memory.fitted(make_plan(recipe, path.resolve().parent, ranks, notices))
     report = memory.rewrite_report(plan)
-    lines = [*summary(plan, notices), _padding(plan), _memory(plan, report)]
+    lines = [*summary(plan, notices), _padding(plan), memory.describe(plan, report)]
     lines.append(f"Rewrites:\n{report}" if report else "Rewrites: none")
     feed, tokenizer = plan.train, plan.tokenizer
     lines.append(
@@ -59,17 +58,3 @@ def _padding(plan: Plan) -> str:
     batches = list(memory.microbatch_lengths(plan, plan.batching.microbatch))
     slots = sum(len(rows) * rows.max() for rows in batches)
     return f"Padding: {1 - sum(rows.sum() for rows in batches) / slots:.1%} of the microbatches' slots"
-
-
-def _memory(plan: Plan, report: object) -> str:
-    card = memory.card_size(plan)
-    estimate = memory.estimate(plan, plan.batching.microbatch, report, card and card * (1 - SPARE_SHARE))
-    sizes = {name: size / memory.GIB for name, size in vars(estimate).items()}
-    peak, host = sizes.pop("peak"), sizes.pop("host")
-    parts = ", ".join(f"{name} {size:.1f}" for name, size in sizes.items())
-    lines = [f"Memory for each GPU: about {peak:.1f} GiB at the peak ({parts}; not all at once)"]
-    if host:
-        lines.append(f"  Offloaded activations take {host:.1f} GiB of the host's memory for each GPU")
-    if (plan.liger or {}).get("recompute") == "auto" and not (card and plan.placement.shards == 1):
-        lines.append("  That is at `recompute: cheap`; `auto` recomputes more where the card lacks the room")
-    return "\n".join(lines)
