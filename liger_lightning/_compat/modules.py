@@ -1,4 +1,4 @@
-"""The insides of `nn.Module`, and the marks that FSDP, DeepSpeed, accelerate and transformers leave there."""
+"""This module reads `nn.Module`'s insides, and the marks of FSDP, DeepSpeed, accelerate and transformers."""
 
 import sys
 from collections import OrderedDict
@@ -20,7 +20,7 @@ buffers_of: Callable[[Any], dict[str, Any]] = attrgetter(BUFFERS)
 hooks_of: Callable[[nn.Module], tuple[HookTable, ...]] = attrgetter(*HOOKS)
 GLOBAL_HOOKS = itemgetter(*(f"_global{name}" for name in HOOKS))(vars(_module))
 
-# What a call goes through before it reaches the class's forward.
+# A call goes through these before it reaches the class's forward.
 CALL_OVERRIDES = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
 BOOKKEEPING = frozenset({*vars(nn.Module()), *CALL_OVERRIDES, "gradient_checkpointing"})
 _MARKS: tuple[str, ...] = (
@@ -39,22 +39,22 @@ _CALLS = ("_call_impl", "inner")
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Whether an attribute is a framework's own, and says nothing of what the module computes."""
+    """Returns whether an attribute is a framework's own, and says nothing of what the module computes."""
     return name in BOOKKEEPING or name.startswith(_MARKS)
 
 
 def blank_state() -> dict[str, Any]:
-    """The attributes of a new module: no weights, children or hooks."""
+    """Returns the attributes of a new module: no weights, children or hooks."""
     return vars(nn.Module()) | {"gradient_checkpointing": False}
 
 
 def forward_slot(module: nn.Module) -> str:
-    """accelerate's device hooks take over `forward` and call the earlier one by another name."""
+    """Returns the name of the attribute that holds the module's forward. accelerate's device hooks take over `forward` and call the earlier one by another name."""
     return "_old_forward" if "_hf_hook" in module.__dict__ else "forward"
 
 
 def calling_module() -> Any:
-    """The module whose `__call__` has called the caller of this, or None if something else has."""
+    """Returns the module whose `__call__` has called the caller of this, or None if something else has."""
     frame = sys._getframe(2)
     if frame.f_globals is vars(_module) and frame.f_code.co_name in _CALLS:
         return frame.f_locals["self"]
@@ -74,7 +74,7 @@ def without_global_hooks() -> Iterator[None]:
 
 
 def flattened_shapes(model: nn.Module) -> dict[tuple[int, str], tuple[int, ...]]:
-    """The shapes of the weights that FSDP1 has flattened, by the id of their module and their name."""
+    """Returns the shapes of the weights that FSDP1 has flattened, by the id of their module and their name."""
     handles: Any = (vars(module).get("_handle") for module in model.modules())
     flats = [handle.flat_param for handle in handles if hasattr(handle, "flat_param")]
     return {
@@ -85,14 +85,14 @@ def flattened_shapes(model: nn.Module) -> dict[tuple[int, str], tuple[int, ...]]
 
 
 def whole_shape(weight: Any) -> tuple[int, ...] | None:
-    """None for FSDP1's slice of a weight, which does not know it."""
+    """Returns the weight's shape before sharding, or None for FSDP1's slice of it, which does not know that."""
     if is_flattened(weight) and weight.ndim == 1:
         return None
     return tuple(getattr(weight, "ds_shape", weight.shape))
 
 
 def is_flattened(weight: Any) -> bool:
-    """Whether FSDP1 holds it in a flat parameter."""
+    """Returns whether FSDP1 holds it in a flat parameter."""
     return getattr(weight, "_fsdp_flattened", False)
 
 

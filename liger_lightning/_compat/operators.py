@@ -1,4 +1,4 @@
-"""What torch's private schemas and tags say about an operator that a dispatch mode is given."""
+"""This module reads torch's private schemas and tags of an operator that a dispatch mode is given."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""torch's private functions on tensors, autograd and dispatch."""
+"""This module wraps torch's private functions on tensors, autograd and dispatch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ BUILT_IN_SDPA = torch._C._nn.scaled_dot_product_attention
 
 
 def reshaped_apart(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A reshaped `x` that autograd does not take for a view. Nothing else may hold `x`."""
+    """Returns a reshaped `x` that autograd does not take for a view. Nothing else may hold `x`."""
     return UNSAFE_VIEW(x, shape)
 
 
@@ -75,7 +75,7 @@ def outside_of_dispatch() -> Iterator[None]:
 
 @contextmanager
 def with_autograd() -> Iterator[None]:
-    """For the body of a custom operator, which runs below autograd."""
+    """Turns autograd on in the body of a custom operator, which runs below it."""
     keys = torch._C.DispatchKey
     excluded = torch._C._dispatch_tls_local_exclude_set()
     for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
@@ -89,14 +89,17 @@ def with_autograd() -> Iterator[None]:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Hide the work from dispatch modes, such as a FLOP counter, and from a checkpoint's hooks."""
+    """Hides the work from dispatch modes, such as a FLOP counter, and from a checkpoint's hooks."""
     with _disable_current_modes(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
         yield
 
 
 @contextmanager
 def without_onednn() -> Iterator[None]:
-    """Under `set_float32_matmul_precision("medium")`, oneDNN multiplies fp32 in bf16 on some processors."""
+    """Turns oneDNN off for a while.
+
+    Under `set_float32_matmul_precision("medium")`, oneDNN multiplies fp32 in bf16 on some processors.
+    """
     was_enabled = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
     try:

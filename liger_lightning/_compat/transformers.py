@@ -1,14 +1,14 @@
-"""transformers' private names. It is never imported here: these act on objects that it made."""
+"""This module reads transformers' private names on objects that it made, and never imports it."""
 
 from collections.abc import Callable
 from typing import Any
 
-# The registry through which an attention module finds its function, and the function that it falls back on.
+# An attention module finds its function through this registry, and falls back on this function.
 ATTENTION_REGISTRY, EAGER_ATTENTION = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 _ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
-# Private settings of a config that change what a model computes.
+# These private settings of a config change what a model computes.
 IMPLEMENTATIONS = (_ATTENTION, _EXPERTS)
-# The entries of those tables that a probe may run.
+# A probe may run these entries of transformers' registries.
 REGISTRY_KEYS = ("eager", "sdpa", "batched_mm", "ForCausalLM")
 _KNOWN_ATTENTION = ("eager", "sdpa", "flex_attention", None)
 
@@ -19,13 +19,16 @@ def unknown_attention(config: Any) -> str | None:
 
 
 def is_two_way_under_flash(module: Any) -> bool:
-    """Flash attention obeys a module's `is_causal`. The eager attention of a stand-in does not."""
+    """Returns whether flash attention lets the module's tokens see later ones.
+
+    Flash attention obeys a module's `is_causal`. The eager attention of a stand-in does not.
+    """
     name = vars(vars(module).get("config", module)).get(_ATTENTION) or ""
     return "flash" in name and vars(module).get("is_causal") is False
 
 
 def run_on_a_cpu(config: Any) -> None:
-    """Change a copy of a config so that its model needs no kernels."""
+    """Changes a copy of a config so that its model needs no kernels."""
     if vars(config).get(_ATTENTION) not in ("sdpa", None):
         vars(config)[_ATTENTION] = "eager"
     if _EXPERTS in vars(config):
@@ -33,13 +36,16 @@ def run_on_a_cpu(config: Any) -> None:
 
 
 def group_experts_as(original: Any, config: Any) -> None:
-    """The grouped implementations read other methods than the eager one. The batched one stands for them."""
+    """Makes `config` use batched experts if `original` groups them.
+
+    The grouped implementations read other methods than the eager one. The batched one stands for them.
+    """
     if vars(original).get(_EXPERTS) not in ("eager", None):
         vars(config)[_EXPERTS] = "batched_mm"
 
 
 def registry_tables(registry: Any) -> list[dict[str, Any]]:
-    """The tables behind an attention or experts interface, or the one of losses."""
+    """Returns the tables behind an attention or experts interface, or the one of losses."""
     if type(registry) is dict:
         return [registry] if "ForCausalLM" in registry else []
     tables = getattr(type(registry), "_global_mapping", None)

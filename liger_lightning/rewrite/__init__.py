@@ -1,4 +1,4 @@
-"""Recognise modules by their behaviour, swap their forward, undo that, and report. All of it is private."""
+"""This private package recognises modules by behaviour, swaps their forward, undoes that, and reports."""
 
 from . import pickles
 

@@ -35,7 +35,7 @@ _PACKING = "Packed examples (position_ids that restart at 0) never attend to eac
 
 
 def apply(model: nn.Module, **options: object) -> Report:
-    """Rewrite `model`, or the models that it holds, onto fused kernels. See `Options` for the keywords.
+    """Rewrites `model`, or the models that it holds, onto fused kernels. See `Options` for the keywords.
 
     Only the `forward` of module instances changes: parameters, state-dict keys and classes stay as they are.
     A second call replaces the first.
@@ -44,7 +44,7 @@ def apply(model: nn.Module, **options: object) -> Report:
 
 
 def revert(model: nn.Module) -> None:
-    """Undo `apply`. Outputs are the original's again, bit for bit."""
+    """Undoes `apply`. Outputs are the original's again, bit for bit."""
     _remove_patches(_checked(model))
     hub_kernels.turn_back_on(model)
 
@@ -160,7 +160,10 @@ class Rewriter:
             raise Declined(reason)
 
     def _backbones(self) -> list[nn.Module]:
-        """An encoder's and a decoder's batches differ, so a model that has both keeps its padding."""
+        """Returns the backbones to rewrite.
+
+        An encoder's and a decoder's batches differ, so a model that has both keeps its padding.
+        """
         found = [x for x in self.paths if path_to_layers(x) and not is_language_model(x)]
         for module in filter(takes_a_batch, self.paths):
             inside = set(module.modules()) & set(found)

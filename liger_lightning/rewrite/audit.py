@@ -1,4 +1,4 @@
-"""Compare one rewritten part with the original, outputs and gradients, on the input that it was just given.
+"""This module compares a rewritten part's outputs and gradients with the original's, on its latest input.
 
 The part's weights are swapped for detached aliases, so no `.grad` and no hook of DDP's or FSDP's is touched.
 """
@@ -21,7 +21,7 @@ from .modules.registry import MIXERS
 
 # The relative error that is always allowed, by the bytes of the products' dtype. TF32 needs fp32's.
 _ALLOWED = {2: 3e-2, 4: 4e-3, 8: 4e-3}
-# For FP8: the distance, and the part of it that is a wrong scale. Rounding adds far more to the first.
+# FP8 may be so far off in distance, and in the part that is a wrong scale. Rounding adds far more to the first.
 _ALLOWED_IN_FP8 = 0.25, 0.08
 # A gradient that is one number in effect may happen to move little in any one trial.
 _NUDGES = 8
@@ -50,7 +50,7 @@ def _aliased(modules: Sequence[nn.Module]) -> Iterator[dict[str, Tensor]]:
 
 
 def _has_units_inside(modules: Sequence[nn.Module]) -> bool:
-    """A backward pass through a sharded unit would reduce its gradients."""
+    """Returns whether a sharded unit may be inside, whose gradients a backward pass would reduce."""
     inside = [module for root in modules for module in list(root.modules())[1:]]
     return any(unwrapped(module) is not module or any_must_run(hooks_of(module)) for module in inside)
 
@@ -58,7 +58,7 @@ def _has_units_inside(modules: Sequence[nn.Module]) -> bool:
 def _results(
     function: Any, real: Tensor, inputs: Sequence[Any], weights: dict[str, Tensor] | None
 ) -> dict[str, Tensor] | None:
-    """Without `weights`, the output alone."""
+    """Returns the function's output and its gradients by name. Without `weights`, there are no gradients."""
     floats = {
         n: x.detach().requires_grad_() for n, x in enumerate(inputs) if is_plain(x) and x.is_floating_point()
     }
@@ -80,7 +80,7 @@ def _results(
 
 
 def _errors(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, list[float]]:
-    """For each result, relative to the original's: the distance, and the part of it that is a wrong scale."""
+    """Returns for each result its relative distance from the original's, and the part that is a wrong scale."""
     rows = []
     for name, expected in theirs.items():
         expected, gap = expected.float(), ours[name].float() - expected

@@ -1,4 +1,4 @@
-"""What the trainers' `Liger` classes do, apart from when."""
+"""This module has what the trainers' `Liger` classes do, apart from when."""
 
 import warnings
 from typing import Any
@@ -18,14 +18,14 @@ from .verify import verify
 
 
 def _rewritten(model: nn.Module) -> list[tuple[nn.Module, Any]]:
-    """Each module, and the ledger of its rewrite if that has one."""
+    """Returns each module, and the `Stats` of its rewrite if that has any."""
     # Wrappers are left out: a trainer may add them after the rewrite.
     modules = (module for module in model.modules() if unwrapped(module) is module)
     return [(module, getattr(rewrite_of(module), "stats", None)) for module in modules]
 
 
 class TrainerRewrite:
-    """One model, rewritten for one trainer."""
+    """It holds one model, rewritten for one trainer."""
 
     def __init__(self, model: nn.Module, options: Options, device: torch.device) -> None:
         backend = resolve(options.backend, device)
@@ -40,7 +40,7 @@ class TrainerRewrite:
             fused.before_next_batch = verify
 
     def holds(self, model: nn.Module) -> bool:
-        """Whether `model` is still the one that was rewritten, with nothing swapped, added or reverted."""
+        """Returns whether `model` is still the one that was rewritten, with nothing swapped, added or reverted."""
         return _rewritten(model) == self.rewritten
 
     @property
@@ -53,7 +53,7 @@ class TrainerRewrite:
         )
 
     def announce(self) -> None:
-        """Print the report once, and afterwards any note that is new."""
+        """Prints the report once, and afterwards any note that is new."""
         if self.printed is None:
             print(self.report, flush=True)
         else:
@@ -89,7 +89,7 @@ class TrainerRewrite:
 
 
 class LigerBase:
-    """The base of each trainer's `Liger`."""
+    """It is the base of each trainer's `Liger`."""
 
     @takes_options
     def __init__(self, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""Compare a rewritten model with the original on examples of its first batch: each part, then the loss."""
+"""This module compares a rewritten model with the original on its first batch: each part, then the loss."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ _LONGEST, _SHORT, _LEAST = 8192, 64, 16
 
 
 def _examples(arguments: dict[str, Any]) -> tuple[list[Tensor], bool]:
-    """The batch's longest example and another, and whether they were packed."""
+    """Returns the batch's longest example and another, and whether they were packed."""
     tokens, mask = arguments["input_ids"], arguments.get("attention_mask")
     mask = mask if getattr(mask, "shape", None) == tokens.shape else None
     pending = start_reading(tokens.shape, mask, arguments.get("position_ids"), None)
@@ -45,7 +45,10 @@ def _examples(arguments: dict[str, Any]) -> tuple[list[Tensor], bool]:
 
 
 def _longest_that_fits(model: Any, device: torch.device) -> int:
-    """For two padded rows of the original, with full logits and eager attention, in half the free memory."""
+    """Returns the length at which two padded rows of the original fit in half the free memory.
+
+    That counts full logits and eager attention.
+    """
     if device.type == "cuda":
         room = (
             torch.cuda.mem_get_info(device)[0]
@@ -64,7 +67,10 @@ def _longest_that_fits(model: Any, device: torch.device) -> int:
 
 
 def _batches(examples: list[Tensor], packs: bool) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """What the rewrite and the original are given. Every token is a target, since prompts seldom have any."""
+    """Returns what the rewrite and the original are given.
+
+    Every token is a target, since prompts seldom have any.
+    """
     labels = pad_sequence(examples, batch_first=True, padding_value=-100)
     alone = {"input_ids": labels.clamp_min(0), "attention_mask": (labels != -100).long(), "labels": labels}
     if not packs:

@@ -1,4 +1,4 @@
-"""The hook through which `verify` compares each rewritten part with the original while a forward runs."""
+"""Through this hook, `verify` compares each rewritten part with the original while a forward runs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +9,8 @@ from torch import nn
 
 
 class Audit(Protocol):
+    """An audit compares a rewritten part with the original, on the input that it was just given."""
+
     def __call__(
         self,
         modules: Sequence[nn.Module],

@@ -1,4 +1,4 @@
-"""Read a batch's padding, examples and targets, with one wait for the device."""
+"""This module reads a batch's padding, examples and targets, with one wait for the device."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,13 +18,16 @@ _IMAGE_AXES = 3
 
 @dataclass(frozen=True)
 class BatchInfo:
-    """Its arrays are (batch, length) booleans. NumPy reads them soonest, while the device idles."""
+    """It says where a batch's padding and examples are.
+
+    Its arrays are (batch, length) booleans, which NumPy reads soonest, while the device idles.
+    """
 
     real: Flags
-    restarts: Flags  # Real tokens at position 0 that are not the first real token of their row.
-    targets: int | None  # How many positions are scored. None without labels, or if one is no class.
-    pad_predicts: bool  # Whether a target is predicted from a pad position.
-    jumps: bool  # Whether an unmasked row's positions break off to anything but 0.
+    restarts: Flags  # These real tokens are at position 0, but are not the first real token of their row.
+    targets: int | None  # This many positions are scored. It is None without labels, or if one is no class.
+    pad_predicts: bool  # A target is predicted from a pad position.
+    jumps: bool  # An unmasked row's positions break off to anything but 0.
 
     @classmethod
     def of_rows(cls, real: Flags, pad_predicts: bool = False) -> "BatchInfo":
@@ -37,19 +40,19 @@ class BatchInfo:
 
     @property
     def starts(self) -> Flags:
-        """The first token of each example."""
+        """Returns flags for the first token of each example."""
         return self.restarts | _first_of_each_row(self.real)
 
     @cached_property
     def run_starts(self) -> Flags:
-        """Real tokens that follow padding, or begin their row."""
+        """Returns flags for the real tokens that follow padding, or begin their row."""
         starts = self.real.copy()
         starts[:, 1:] &= ~self.real[:, :-1]
         return starts
 
     @cached_property
     def padded_on_the_right(self) -> bool:
-        """Whether no padding comes before a real token of its row."""
+        """Returns whether no padding comes before a real token of its row."""
         return not self.run_starts[:, 1:].any()
 
     @cached_property
@@ -58,7 +61,7 @@ class BatchInfo:
 
     @cached_property
     def has_holes(self) -> bool:
-        """Whether some row has padding between real tokens."""
+        """Returns whether some row has padding between real tokens."""
         return bool(np.count_nonzero(self.run_starts) > np.count_nonzero(self.real.any(1)))
 
 
@@ -88,9 +91,8 @@ class PendingBatchInfo:
         if mask is not None:
             questions["real"] = mask != 0
         if positions is not None and positions.ndim == 3 and len(positions) == _IMAGE_AXES:
-            questions["zero"] = (
-                (positions == 0).all(0).expand(shape)
-            )  # They may jump, as they do at an image.
+            # They may jump, as they do at an image.
+            questions["zero"] = (positions == 0).all(0).expand(shape)
         elif positions is not None:
             in_text = positions[0] if positions.ndim == 3 else positions
             questions["zero"] = (in_text == 0).expand(shape)
@@ -126,7 +128,10 @@ def start_reading(
     targets: Tensor | None,
     classes: int | None = None,
 ) -> PendingBatchInfo | None:
-    """Returns None unless the mask and the positions have one value for each token."""
+    """Starts to read a batch.
+
+    Returns None unless the mask and the positions have one value for each token.
+    """
     if not (mask is None or (isinstance(mask, Tensor) and mask.shape == shape)):
         return None
     if not (positions is None or (isinstance(positions, Tensor) and _fit(positions, shape))):

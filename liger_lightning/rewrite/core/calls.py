@@ -1,4 +1,4 @@
-"""A module's call: its arguments by name, and its own code run with some children called in another way."""
+"""This module names a call's arguments, and runs a module's own code with some children taken over."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -36,7 +36,7 @@ def head_of(model: nn.Module) -> nn.Module:
 
 
 class Arguments(dict[str, Any]):
-    """A call's arguments by name. Those that were given by position are passed on by position."""
+    """It holds a call's arguments by name. Those that were given by position are passed on by position."""
 
     positional = 0
     first = "hidden_states"
@@ -56,7 +56,7 @@ class Arguments(dict[str, Any]):
 
     @property
     def x(self) -> Any:
-        """The first argument, which for a layer or a mixer is the hidden states."""
+        """Returns the first argument, which for a layer or a mixer is the hidden states."""
         return self.get(self.first)
 
     def changed(self, values: Mapping[str, object]) -> "Arguments":

@@ -1,4 +1,4 @@
-"""The exception with which any part of the rewrite leaves a module alone."""
+"""With this exception, any part of the rewrite leaves a module alone."""
 
 
 class Declined(Exception):

@@ -1,4 +1,4 @@
-"""What the model round a backbone knows of the batch, and of what will read the backbone's output."""
+"""This module holds what the model round a backbone knows of the batch, and of who will read the output."""
 
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -39,7 +39,7 @@ class ForwardContext:
 
     @property
     def batch(self) -> BatchInfo | None:
-        """The first read waits for the device, so it should come late."""
+        """Returns what is known of the batch. The first read waits for the device, so it should come late."""
         return None if self.pending is None else self.pending.result
 
 

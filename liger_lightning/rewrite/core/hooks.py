@@ -1,4 +1,4 @@
-"""Whether a hook would notice that a module's work is done in another way."""
+"""This module says whether a hook would notice that a module's work is done in another way."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -28,7 +28,7 @@ def _any_but(known: tuple[str, ...], tables: Iterable[dict[int, Any]]) -> bool:
 
 
 def any_watches(tables: list[dict[int, Any]]) -> bool:
-    """Whether one of these hooks, or a global one, may look at what goes into or out of a module."""
+    """Returns whether one of these hooks, or a global one, may look at what goes into or out of a module."""
     return (any(tables) or any(GLOBAL_HOOKS)) and _any_but(_HARMLESS, (*tables, *GLOBAL_HOOKS))
 
 
@@ -41,13 +41,13 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def is_bound_to_a_batch(module: nn.Module) -> bool:
-    """For aLoRA and for mixed batches, peft hands each adapter a value for each row through a hook."""
+    """Returns whether a hook of peft's hands an adapter a value for each row, as for aLoRA or mixed batches."""
     hooks = (getattr(hook, "func", hook) for table in hooks_of(module) for hook in table.values())
     return any((getattr(hook, "__module__", None) or "").startswith("peft.tuners") for hook in hooks)
 
 
 def can_bypass(module: nn.Module) -> bool:
-    """Whether doing the module's work without calling it leaves nothing out."""
+    """Returns whether doing the module's work without calling it leaves nothing out."""
     forward = module.__dict__.get("forward")
     if forward is not None and type(forward) is not Patch:
         return False

@@ -1,5 +1,4 @@
-"""transformers can put kernels from the Hub on a model's modules, and puts them back at each `train()` or
-`eval()`, over whatever is there. So they are off while a model is rewritten."""
+"""This module keeps transformers' kernels from the Hub off while a model is rewritten. transformers puts them back on a model's modules at each `train()` or `eval()`, over whatever is there."""
 
 from torch import nn
 
@@ -9,7 +8,7 @@ _MARK = "_liger_turned_off_hub_kernels"
 
 
 def turn_off(model: nn.Module) -> bool:
-    """Whether any were on."""
+    """Turns the model's Hub kernels off. Returns whether any were on, now or before an earlier rewrite."""
     found = False
     for module in model.modules():
         if uses_hub_kernels(module):

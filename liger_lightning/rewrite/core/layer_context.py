@@ -1,4 +1,4 @@
-"""What one call of a backbone hands to its layers and their mixers."""
+"""This module holds what one call of a backbone hands to its layers and their mixers."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +18,8 @@ from .stats import Stats
 
 
 class LinearConverter(Protocol):
+    """A converter changes how a branch's projections multiply, as FP8 does."""
+
     def __call__(
         self,
         context: "LayerContext",

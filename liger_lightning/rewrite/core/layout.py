@@ -1,4 +1,4 @@
-"""Where a batch's sequences lie: as the host plans it, and as tensors on the device."""
+"""A layout says where a batch's sequences lie: as the host plans it, and as tensors on the device."""
 
 from dataclasses import dataclass, replace
 
@@ -15,12 +15,14 @@ from .batch_info import BatchInfo
 
 @dataclass(frozen=True)
 class Layout:
+    """It moves tensors between the padded batch and one row of its real tokens."""
+
     shape: tuple[int, int]
-    index: Tensor | None  # The real tokens' places in the flattened batch. None where nothing is dropped.
+    index: Tensor | None  # It has the real tokens' places in the flat batch, or is None if none is dropped.
     segments: Segments
 
     def to(self, device: torch.device) -> "Layout":
-        """The host does not wait for the copy."""
+        """Returns the layout on `device`. The host does not wait for the copy."""
         segments = self.segments
         if segments.cu_seqlens.device == device:
             return self
@@ -30,21 +32,24 @@ class Layout:
         return Layout(self.shape, send(self.index, device), moved)
 
     def compact(self, x: Tensor) -> Tensor:
-        """What the layers work on: the real tokens as one row. `x` may be that already."""
+        """Returns what the layers work on: the real tokens as one row. `x` may be that already."""
         if self.index is None or x.shape[:2] != self.shape:
             return x
         return take_rows(x.flatten(0, 1), self.index)[None]
 
     def restore(self, x: Tensor) -> Tensor:
-        """The caller's shape again, with zeros for the padding. `x` may have it already."""
+        """Returns `x` in the caller's shape, with zeros for the padding. It may have that shape already."""
         if self.index is None or x.shape[:2] == self.shape:
             return x
         rows = place_rows(x.flatten(0, 1), self.index, self.shape[0] * self.shape[1])
-        # Not a view, from which an in-place change would drop FSDP's backward hook.
+        # It is not a view, from which an in-place change would drop FSDP's backward hook.
         return reshaped_apart(rows, (*self.shape, *x.shape[2:]))
 
     def compact_along(self, x: Tensor, axis: int) -> Tensor:
-        """`compact` for something that each token has, such as its angles. All rows may share it."""
+        """Compacts something that each token has along `axis`, such as a RoPE table.
+
+        All rows may share it.
+        """
         rows, length = self.shape
         axis += x.ndim
         if self.index is None or axis < 0 or x.shape[axis] != length:
@@ -55,7 +60,7 @@ class Layout:
 
 
 class SteadyShapes:
-    """Which dense shapes are worth the tenth of a second that cuDNN spends on each new one."""
+    """It says which dense shapes are worth the tenth of a second that cuDNN spends on each new one."""
 
     def __init__(self) -> None:
         self.known: set[tuple[int, int]] = set()

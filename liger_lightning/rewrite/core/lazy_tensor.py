@@ -21,11 +21,11 @@ _KEEPS = {"detach", "clone", "cpu", "__getitem__"}
 
 
 class Padding(Protocol):
-    """The pad positions that a forward has skipped."""
+    """It stands for the pad positions that a forward has skipped."""
 
     @property
     def real(self) -> Tensor:
-        """A flag for each position of the batch, on the host."""
+        """Returns a flag for each position of the batch, on the host."""
 
     def can_fill(self) -> bool:
         """Returns whether their values can still be computed."""
@@ -33,7 +33,7 @@ class Padding(Protocol):
 
 @dataclass(eq=False)
 class Values:
-    """What a derived tensor holds of its source, in place of the tensor.
+    """A derived tensor holds this in place of its source tensor.
 
     Autograd saves an alias of tanh's output in that output's own node. An alias that held the output would
     close a cycle through C++, which no garbage collector frees.

@@ -1,4 +1,4 @@
-"""Masks that other code has built, which may let tokens see more than the causal mask does, as images' do."""
+"""This module checks masks that other code has built, which may let tokens see more, as images' do."""
 
 from functools import cached_property
 
@@ -19,7 +19,7 @@ class GivenMasks:
 
     @cached_property
     def examples(self) -> Tensor:
-        """The number of each token's example in its row, from 1. Padding has 0."""
+        """Returns the number of each token's example in its row, from 1. Padding has 0."""
         return send(torch.from_numpy(self.batch.starts.cumsum(1) * self.batch.real).int(), self.device)
 
     def is_usual(self, mask: object, window: int | None) -> bool:

@@ -1,4 +1,4 @@
-"""Learn of optimizer steps through torch's global hook: fused optimizers do not bump a tensor's version."""
+"""torch's global hook tells us of optimizer steps, since fused optimizers do not bump a tensor's version."""
 
 import weakref
 from functools import cache
@@ -8,11 +8,13 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 
 class OptimizerSteps:
+    """It tells its listeners of every optimizer's step, and does not keep them alive."""
+
     def __init__(self) -> None:
         self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __call__(self, optimizer: Optimizer, *_: Any) -> None:
-        """Give each listener's `on_step` the ids of the optimizer's parameters."""
+        """Gives each listener's `on_step` the ids of the optimizer's parameters."""
         if self.listeners:
             updated = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
             for listener in self.listeners:

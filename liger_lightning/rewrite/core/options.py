@@ -1,4 +1,4 @@
-"""The options that `apply`, both `Liger` classes and a recipe's `algorithms.liger` share."""
+"""This module has the options that `apply`, both `Liger` classes and a recipe's `algorithms.liger` share."""
 
 import inspect
 from collections.abc import Callable
@@ -12,13 +12,13 @@ _CHOICES = {
     "recompute": ("none", "cheap", "mlp", "full", "offload", "auto"),
     "backend": ("auto", "triton", "torch"),
 }
-# What a switch takes beside True and False.
+# These switches take a third value beside True and False.
 _THIRD = {"unpad": "always", "graphs": "auto"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What to rewrite, and how.
+    """The options say what to rewrite, and how.
 
     Attributes:
         norm: Fuse RMSNorm and LayerNorm.
@@ -89,7 +89,7 @@ class Options:
 
 
 def parse(given: dict[str, Any]) -> Options:
-    """`Options` from keywords, where a misspelt one is an error that names the nearest."""
+    """Returns the `Options` for these keywords. A misspelt one is an error that names the nearest."""
     names = [field.name for field in fields(Options)]
     for name in given.keys() - names:
         nearest = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, names, 1))
@@ -98,7 +98,7 @@ def parse(given: dict[str, Any]) -> Options:
 
 
 def takes_options(init: _Init) -> _Init:
-    """Give `__init__(self, **options)` the options' signature, which LightningCLI and `help` read."""
+    """Gives `__init__(self, **options)` the options' signature, which LightningCLI and `help` read."""
     self, *options = inspect.signature(Options.__init__).parameters.values()
     init.__signature__ = inspect.Signature([self, *options], return_annotation=None)  # type: ignore[attr-defined]
     init.__annotations__ = {field.name: field.type for field in fields(Options)}

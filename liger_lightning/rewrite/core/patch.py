@@ -1,4 +1,4 @@
-"""Swap the forward of one module instance, and see through the wrappers that others put round it."""
+"""This module swaps the forward of one module instance, and sees through others' wrappers round it."""
 
 import inspect
 import warnings
@@ -41,7 +41,7 @@ def run_unfused(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, o
 
 
 class Patch:
-    """Stands as an instance's `forward`. It holds the module weakly, so that `del model` frees it.
+    """It stands as an instance's `forward`. It holds the module weakly, so that `del model` frees it.
 
     A caller may pass `liger_run`, a rewrite for that one call. That is how a batch's layout reaches a layer:
     as an argument, which checkpointing hands over again when it replays the call.
@@ -81,7 +81,7 @@ def _run_given(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _run_copy(copy: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A shallow copy shares the patch, but may have weights of its own."""
+    """Runs a shallow copy unfused. It shares the patch, but may have weights of its own."""
     warnings.warn(
         "liger_lightning: shallow copies of a model, such as DataParallel's replicas, run unfused. "
         "Use DistributedDataParallel.",
@@ -91,7 +91,7 @@ def _run_copy(copy: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def patch_of(module: nn.Module) -> Patch | None:
-    """Our patch, even where a decorator or a closure has since been put round it."""
+    """Returns our patch, even where a decorator or a closure has since been put round it."""
     forward = module.__dict__.get(forward_slot(module))
     while forward is not None and not isinstance(forward, Patch):
         for cell in getattr(forward, "__closure__", None) or ():
@@ -108,7 +108,7 @@ def rewrite_of(module: nn.Module) -> Any:
 
 
 def foreign_patch(module: nn.Module) -> str | None:
-    """Why this module's forward is not ours to replace, if it is not."""
+    """Returns why this module's forward is not ours to replace, if it is not."""
     own = None if patch_of(module) else module.__dict__.get(forward_slot(module))
     forward = getattr(own, "__func__", own) or type(module).forward
     if (getattr(forward, "__module__", None) or "").startswith("liger_kernel"):
@@ -142,7 +142,7 @@ def remove(module: nn.Module) -> None:
 
 @contextmanager
 def suspended(*models: nn.Module) -> Iterator[None]:
-    """Run the models' original code for a while."""
+    """Makes the models run their original code for a while."""
     modules = [module for model in models for module in model.modules()]
     patches = [(patch, patch.rewrite) for module in modules if (patch := patch_of(module))]
     try:
@@ -155,11 +155,11 @@ def suspended(*models: nn.Module) -> Iterator[None]:
 
 
 def parameter(module: nn.Module, name: str) -> Any:
-    """`getattr(module, name, None)`, without the microseconds of `nn.Module.__getattr__`."""
+    """Returns `getattr(module, name, None)`, without the microseconds of `nn.Module.__getattr__`."""
     own = parameters_of(module)
     return own[name] if name in own and name not in module.__dict__ else getattr(module, name, None)
 
 
 def is_plain(tensor: Any) -> bool:
-    """False for tensor-parallel shards, quantised weights and other tensors that a kernel cannot read."""
+    """Returns whether a kernel can read it, unlike a tensor-parallel shard or a quantised weight."""
     return type(tensor) is nn.Parameter or type(tensor) is Tensor

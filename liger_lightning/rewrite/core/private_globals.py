@@ -1,4 +1,4 @@
-"""Replace module-level names for one instance: it runs its class's code with globals of its own."""
+"""This module replaces global names for one instance, which runs its class's code with globals of its own."""
 
 import inspect
 from contextlib import suppress
@@ -10,7 +10,7 @@ from torch import nn
 
 from .declined import Declined
 
-# A name, and what makes its replacement from the function's real globals.
+# Each pair has a name, and what makes its replacement from the function's real globals.
 Overrides = tuple[tuple[str, Any], ...]
 
 
@@ -21,7 +21,10 @@ def globals_used(forward: Any) -> dict[str, Any]:
 
 
 class _Globals(dict[str, Any]):
-    """Every other name is read from the real globals at each use, so that none goes stale."""
+    """It holds the replaced names.
+
+    Every other name is read from the real globals at each use, so that none goes stale.
+    """
 
     def __init__(self, real: dict[str, Any]) -> None:
         super().__init__(

@@ -1,4 +1,4 @@
-"""Why a batch does not take the fast path. This table is the one place that puts those reasons in words."""
+"""This table is the one place that puts in words why a batch does not take the fast path."""
 
 from enum import Enum
 
@@ -39,7 +39,7 @@ class Reason(Enum):
 
     @property
     def was_asked_for(self) -> bool:
-        """Whether the user has chosen this, so that it is worth neither a warning nor `strict`'s error."""
+        """Returns whether the user has chosen this, so that it earns no warning and no `strict` error."""
         return self in (Reason.UNPAD_OFF, Reason.KEEP_LOGITS, Reason.RERUN)
 
     def words(self, detail: str = "") -> str:

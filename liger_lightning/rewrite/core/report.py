@@ -1,4 +1,4 @@
-"""What a rewrite did, and what it left alone."""
+"""A report says what a rewrite did, and what it left alone."""
 
 import re
 from collections import Counter
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Report:
-    """The outcome of `apply`. It prints as a short table.
+    """It is the outcome of `apply`. It prints as a short table.
 
     Attributes:
         fused: How many modules each rewrite took. Leaves inside a fused block count too.
@@ -22,7 +22,7 @@ class Report:
     backend: str = "torch"
     notes: list[str] = field(default_factory=list)
     ran: dict[str, int] = field(default_factory=dict)
-    _first_step = ""  # The line that a trainer has printed.
+    _first_step = ""  # A trainer has printed this line.
 
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update({"ran": {}} | state)  # Earlier releases pickled none.

@@ -1,4 +1,4 @@
-"""The record of what a rewritten model's latest training forward ran, and of why any of it was slow."""
+"""This module records what a rewritten model's latest training forward ran, and why any of it was slow."""
 
 import warnings
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _NO_BLOCKS = "the layers were not called through their model. Call the model, wi
 
 
 class CapturedStats(NamedTuple):
-    """What ran while a CUDA graph was captured. Each replay counts it again."""
+    """It records what ran while a CUDA graph was captured. Each replay counts it again."""
 
     ran: dict[str, int]
     causes: dict[str, bool]
@@ -44,7 +44,7 @@ class Stats:
 
     @property
     def is_blank(self) -> bool:
-        """Whether nothing was recorded, as for a frozen model under a head that is trained."""
+        """Returns whether nothing was recorded, as for a frozen model under a head that is trained."""
         return not (self.report.ran or self.causes)
 
     @contextmanager

@@ -1,1 +1,1 @@
-"""Find a model's backbone and layers, and learn how each can run on real tokens."""
+"""This package finds a model's backbone and layers, and learns how each can run on real tokens."""

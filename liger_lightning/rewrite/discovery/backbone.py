@@ -1,4 +1,4 @@
-"""Find the module that owns a decoder's layers, and learn on a stand-in how they can run on real tokens."""
+"""This module finds a decoder's backbone, and learns on a stand-in how its layers can run on real tokens."""
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -85,6 +85,8 @@ def probe_inputs(twin: nn.Module, mask: Tensor, positions: bool) -> Arguments:
 
 @dataclass
 class _Trace:
+    """It records one run of a stand-in: its arguments, its layers' calls and its output."""
+
     arguments: Arguments
     training: bool
     calls: list[TracedCall]
@@ -126,7 +128,10 @@ def _insides(
 def _gives_the_same(
     executor: Executor, twin: nn.Module, plan: BackbonePlan, context: LayerContext, trace: _Trace
 ) -> bool:
-    """Each layer's output is compared, then replaced by the traced one, lest rounding pile up."""
+    """Returns whether the plan gives the traced results.
+
+    Each layer's output is compared, then replaced by the traced one, lest rounding pile up.
+    """
     expected, compact, layers = iter(trace.calls), context.layout.compact, layers_at(twin, plan.path)
 
     def compare(layer: nn.Module, args: object, result: Result) -> Result:
@@ -181,7 +186,7 @@ def _layer_plans(
     context: LayerContext,
     executor: Executor,
 ) -> tuple[LayerPlan, ...]:
-    """The first layer of each kind is probed, and speaks for the others."""
+    """Returns each layer's plan. The first layer of each kind is probed, and speaks for the others."""
     known: dict[Hashable, LayerPlan] = {}
     plans, calls = [], insides({layers[kinds.index(kind)] for kind in kinds})
     for layer, twin, key in zip(map(unwrapped, real), layers, kinds, strict=True):

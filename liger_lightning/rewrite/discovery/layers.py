@@ -1,4 +1,4 @@
-"""Find the fastest way in which one traced layer gives the same results on real tokens alone."""
+"""This module finds the fastest way in which one traced layer gives the same results on real tokens alone."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -50,7 +50,7 @@ class LayerProbe:
 
     context: LayerContext
     call: TracedCall
-    real: nn.Module  # The layer that the traced one stands for. Leaves' probes look at its children.
+    real: nn.Module  # The traced layer stands for this one. Leaves' probes look at its children.
     executor: Executor
 
     def plan(self) -> LayerPlan:

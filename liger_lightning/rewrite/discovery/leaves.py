@@ -1,4 +1,4 @@
-"""Find the single modules of a model that can be rewritten, and rewrite them."""
+"""This module finds the single modules of a model that can be rewritten, and rewrites them."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Learn whether a language model's own forward, round its backbone, reads pad positions."""
+"""This module learns whether a language model's own forward, round its backbone, reads pad positions."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""What discovery has learned of a backbone. A plan is data: runtime/ runs it."""
+"""A plan holds what discovery has learned of a backbone. A plan is data: runtime/ runs it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ IDLE = {"position_ids", "cache_position", "labels", "shift_labels", "logits_to_k
 
 @dataclass(frozen=True)
 class MixerPlan:
+    """It says how one child of a layer is called, and by which strategy it runs on real tokens."""
+
     name: str
     signature: MixerSignature
     strategy: MixerStrategy
@@ -31,7 +33,7 @@ class MixerPlan:
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """How one layer can run on real tokens.
+    """It says how one layer can run on real tokens.
 
     Attributes:
         results: The length of the tuple that its forward returns, or None for a bare tensor.
@@ -55,7 +57,7 @@ class LayerPlan:
 
     @property
     def is_known(self) -> bool:
-        """Whether both of its branches are of a form that the block can run."""
+        """Returns whether both of its branches are of a form that the block can run."""
         return self.whole is not None or self.kind(len(self.halves)) == "block"
 
     def unseen_argument(self, arguments: Arguments) -> str | None:
@@ -66,7 +68,7 @@ class LayerPlan:
 
 @dataclass(frozen=True)
 class BackbonePlan:
-    """How a backbone's layers can run on real tokens.
+    """It says how a backbone's layers can run on real tokens.
 
     Attributes:
         path: The names that lead from the backbone to its list of layers.
@@ -91,7 +93,7 @@ class BackbonePlan:
 
 
 class Executor(NamedTuple):
-    """The functions that run plans. Discovery is given them, so that it tests the very code that will run."""
+    """These functions run plans. Discovery is given them, so that it tests the very code that will run."""
 
     run_layer: Callable[..., Result]
     run_backbone: Callable[[nn.Module, BackbonePlan, LayerContext, Arguments], Result]

@@ -1,4 +1,4 @@
-"""A backbone's plan, kept up to date as its modules change."""
+"""This module keeps a backbone's plan up to date as its modules change."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Measure a model's layers for the memory model, which `recompute="auto"`, graphs and `check` share."""
+"""This module measures layers for the memory model, which `recompute="auto"`, graphs and `check` share."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..probing import stand_in
 
 
 def widths_of(layer: nn.Module, hidden: int, config: Any) -> memory.LayerWidths:
-    """From the layer's structure alone, so that it also serves a model that is not rewritten."""
+    """Returns the layer's widths from its structure alone, so the model need not be rewritten."""
     qkv = mixed = inner = norms = routed = 0
     of_the_mixer, gate = memory.LayerWidths(0, 0, 0, 0, 0, False), 0
     gated, renormed, shapes = False, False, flattened_shapes(layer)
@@ -63,7 +63,7 @@ def widths_of(layer: nn.Module, hidden: int, config: Any) -> memory.LayerWidths:
 
 
 def main_layers(model: nn.Module) -> list[nn.Module]:
-    """The model's largest list of them."""
+    """Returns the model's list of layers that has the most parameters."""
     lists = [list(module) for module in model.modules() if type(module) is nn.ModuleList]
     return max(lists, key=lambda x: sum(p.numel() for layer in x for p in layer.parameters()), default=[])
 

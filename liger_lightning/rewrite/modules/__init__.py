@@ -1,1 +1,1 @@
-"""Each kind of module that can be rewritten: how it is recognised, and what runs in its place."""
+"""For each kind of module that can be rewritten, this package recognises it and has what runs in its place."""

@@ -1,4 +1,4 @@
-"""Which children of a layer play which part in a block, and the block's run on them."""
+"""This module says which children of a layer play which part in a block, and runs the block on them."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -34,7 +34,7 @@ _NORM_ROLES: dict[int, list[tuple[tuple[str, ...], bool]]] = {
 
 
 class BranchForm(ABC):
-    """A module that is input projections, a core and an output projection, such as attention or an MLP."""
+    """It describes input projections, a core and an output projection, as attention or an MLP has."""
 
     inputs: tuple[str, ...]
     output: str
@@ -61,7 +61,7 @@ class BranchForm(ABC):
 
 @dataclass(frozen=True)
 class BranchPattern:
-    """A child of a layer, with the norms before and after it and the scale of what it adds."""
+    """It names a child of a layer, with the norms before and after it and the scale of what it adds."""
 
     child: str
     form: BranchForm
@@ -94,7 +94,7 @@ class BranchPattern:
 
 @dataclass(frozen=True)
 class BlockPattern:
-    """Two branches and their residuals, or one branch alone. `idle` children change nothing."""
+    """It has two branches and their residuals, or one branch alone. `idle` children change nothing."""
 
     patterns: tuple[BranchPattern, ...]
     parallel: bool = False
@@ -106,7 +106,7 @@ class BlockPattern:
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        """How many rewrites of each kind it has inside."""
+        """Returns how many rewrites of each kind it has inside."""
         norms = {named[0] for x in self.patterns for named in (x.norm, x.post) if named}
         return dict(sum((Counter(x.form.counts()) for x in self.patterns), Counter(norm=len(norms))))
 

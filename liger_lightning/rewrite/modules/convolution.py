@@ -21,6 +21,8 @@ from .own_code import run_own_code
 
 @dataclass
 class _MixerCall:
+    """It holds what our convolution needs during one call of a mixer."""
+
     segments: DeltaSegments
     backend: str
     was_served: bool = False
@@ -56,7 +58,10 @@ def _replacement(space: Mapping[str, object]) -> Callable[..., Tensor]:
 
 @dataclass(frozen=True)
 class FusedConvolution(MixerStrategy):
-    """`function` names the global that the module calls for its convolution."""
+    """The module runs its own code with our convolution.
+
+    `function` names the global that the module calls for its convolution.
+    """
 
     function: str
     takes_boundaries = True

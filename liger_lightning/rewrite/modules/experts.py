@@ -1,4 +1,4 @@
-"""Recognise a module that runs tokens through the experts that a router chose, and peft's adapters on it."""
+"""This module recognises and fuses the experts that a router chooses among, and peft's adapters on them."""
 
 import inspect
 from collections.abc import Iterator
@@ -28,9 +28,9 @@ _HIDDEN, _INNER, _TOKENS, _RANK = stand_in.WIDTH, 7, 5, 2
 
 @dataclass(frozen=True)
 class FusedExperts(LeafForm):
-    """Experts that are MLPs of one form, whose matrices are stacked in two weights."""
+    """It runs experts that are MLPs of one form, whose matrices are stacked in two weights."""
 
-    weights: tuple[str, str]  # Up, which may make the gate too, and down.
+    weights: tuple[str, str]  # These are up, which may make the gate too, and down.
     biases: tuple[str | None, str | None]
     transposed: bool  # Each matrix is (inputs, outputs).
     gate: ExpertActivation
@@ -77,12 +77,14 @@ class FusedExperts(LeafForm):
 
 
 def _factors(a: Tensor, b: Tensor, scale: float, swapped: bool, count: int) -> tuple[Tensor, Tensor]:
-    """Two tensors whose product is what a peft adapter adds to the stored weight."""
+    """Returns two tensors whose product is what a peft adapter adds to the stored weight."""
     left, right = b.unflatten(1, (-1, count)).permute(2, 0, 1) * scale, a.unflatten(0, (count, -1))
     return (right.mT, left.mT) if swapped else (left, right)
 
 
 class _Reader(nn.Module):
+    """It returns its stored weight, which shows what an adapter has added to that."""
+
     stored: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
@@ -90,7 +92,7 @@ class _Reader(nn.Module):
 
 
 def _adapter_order(wrapper: Any, name: str | None, *_: Any) -> str:
-    """Which way round this class of wrapper multiplies its factors."""
+    """Returns which way round this class of wrapper multiplies its factors."""
     for order, shape in (("plain", (3, _INNER, _HIDDEN)), ("swapped", (3, _HIDDEN, _INNER))):
         twin, base = stand_in.shell(wrapper), _Reader()
         base.stored = stored = stand_in.random_weight(*shape)
@@ -108,7 +110,7 @@ def _adapter_order(wrapper: Any, name: str | None, *_: Any) -> str:
 
 
 def _adapters(module: Any) -> tuple[nn.Module, dict[str, Any]] | None:
-    """The experts inside peft's wrappers, one for each weight, and what makes each adapter's factors."""
+    """Returns the experts inside peft's wrappers, one for each weight, and what makes each adapter's factors."""
     adapters: dict[str, Any] = {}
     while "base_layer" in children_of(module):
         is_simple, name = active_adapter(module)
@@ -132,7 +134,10 @@ def _parameter_names(module: nn.Module) -> list[str]:
 
 
 def is_candidate(module: nn.Module) -> bool:
-    """Whether it takes tokens, choices and their weights. The weights' shapes may be hidden in a shard."""
+    """Returns whether it takes tokens, choices and their weights.
+
+    The weights' shapes may be hidden in a shard.
+    """
     base = stand_in.base_of(module)
     if len(stand_in.own_weights(base)) < 2 or "original_module" in children_of(module):
         return False
@@ -166,7 +171,7 @@ def recognise(module: nn.Module, hidden_shapes: HiddenShapes) -> FusedExperts:
 
 
 def _probe(module: nn.Module, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> FusedExperts:
-    """`module` has no wrappers. `shapes` are those of its weights."""
+    """Returns the form of these experts. `module` has no wrappers. `shapes` are those of its weights."""
     stand_in.require_only(module, dict(shapes))
     matrices = [(name, shape) for name, shape in shapes if len(shape) == 3]
     vectors = [(name, shape[1]) for name, shape in shapes if len(shape) == 2]
@@ -233,7 +238,7 @@ def _holds_for_every_expert(twin: nn.Module, count: int, option: FusedExperts) -
 
 
 class TokenWise(nn.Module):
-    """Stands for recognised experts in a larger stand-in, where their real size would be slow."""
+    """It stands for recognised experts in a larger stand-in, where their real size would be slow."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The rewrite of a single module, such as a norm. It holds only while the module is as it was probed."""
+"""A leaf is the rewrite of a single module, such as a norm. It holds while the module is as it was probed."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ HiddenShapes = Mapping[tuple[int, str], tuple[int, ...]]
 
 
 class LeafForm:
-    """What a module was recognised as. A subclass is called with the module, a back end and its arguments.
+    """A form is what a module was recognised as. It is called with the module, a back end and its arguments.
 
     It returns `NotImplemented` for a call that it cannot serve, and the module's own code then runs.
     """
@@ -95,7 +95,7 @@ class Leaf:
 
 @dataclass(frozen=True)
 class LeafKind:
-    """A kind of module that is rewritten on its own.
+    """It describes a kind of module that is rewritten on its own.
 
     Attributes:
         name: The switch in `Options`, and the key in the report.

@@ -1,4 +1,4 @@
-"""The protocol of mixers: the children of a layer that look across tokens, or read their positions."""
+"""Mixers are the children of a layer that look across tokens, or read positions. This is their protocol."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -23,7 +23,7 @@ TokenAxes = tuple[tuple[str, int], ...]
 
 @dataclass(frozen=True)
 class MixerSignature:
-    """How a layer calls its mixer.
+    """It says how a layer calls its mixer.
 
     Attributes:
         own: The arguments that the layer makes, which have real tokens alone.
@@ -66,7 +66,7 @@ def compacted(arguments: Arguments, axes: TokenAxes, context: LayerContext) -> A
 
 
 class MixerStrategy(ABC):
-    """One way to run a mixer on real tokens. A subclass is a frozen dataclass, listed in `registry.MIXERS`.
+    """A strategy runs a mixer on real tokens. A subclass is a frozen dataclass, listed in `registry.MIXERS`.
 
     Only `recognise` and `run` must be given. The defaults of the rest are safe.
     """
@@ -93,7 +93,7 @@ class MixerStrategy(ABC):
 
     @property
     def window(self) -> int | None:
-        """How many tokens each one sees, if that is limited."""
+        """Returns how many tokens each one sees, if that is limited."""
         return None
 
     @property
@@ -102,12 +102,12 @@ class MixerStrategy(ABC):
 
     @property
     def can_be_replayed(self) -> bool:
-        """Whether a CUDA graph of it is right for any batch of the same size."""
+        """Returns whether a CUDA graph of it is right for any batch of the same size."""
         return self.takes_boundaries or not self.crosses_tokens
 
     @property
     def branch_form(self) -> BranchForm | None:
-        """What gives the block a core for this mixer, if the block can run it."""
+        """Returns what gives the block a core for this mixer, if the block can run it."""
         return None
 
     @staticmethod
@@ -130,7 +130,7 @@ class MixerStrategy(ABC):
 
 @dataclass(frozen=True)
 class MixerProbe:
-    """A stand-in's traced call, on which strategies are tried.
+    """It tries strategies on a stand-in's traced call.
 
     Attributes:
         real: The module that the traced one stands for.

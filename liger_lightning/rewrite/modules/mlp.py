@@ -1,4 +1,4 @@
-"""Recognise an MLP and fuse its activation. Its linear layers are still called as modules."""
+"""This module recognises an MLP and fuses its activation. Its linear layers are still called as modules."""
 
 import inspect
 from collections.abc import Iterator
@@ -31,7 +31,10 @@ _SCALES = (1.0, 1e4)
 
 @dataclass(frozen=True)
 class FusedMlp(LeafForm, BranchForm):
-    """`output(f(gate) * up)`. `inputs` names the gate and up layers, or one layer that makes both."""
+    """It computes `output(f(gate) * up)`.
+
+    `inputs` names the gate and up layers, or one layer that makes both.
+    """
 
     inputs: tuple[str, ...]
     output: str
@@ -61,7 +64,7 @@ class FusedMlp(LeafForm, BranchForm):
 
 @dataclass(frozen=True)
 class FusedActivation(LeafForm):
-    """The activation module of an MLP without a gate."""
+    """It runs the activation module of an MLP without a gate."""
 
     kind: str
 
@@ -72,7 +75,7 @@ class FusedActivation(LeafForm):
 
 
 def layouts(module: nn.Module) -> Iterator[FusedMlp]:
-    """Every MLP that the widths of the module's linear children allow."""
+    """Yields every MLP that the widths of the module's linear children allow."""
     linears = stand_in.linear_children(module)
     for *inputs, output in permutations(linears) if len(linears) in (2, 3) else ():
         inner, hidden = linears[output]
@@ -91,7 +94,7 @@ def is_candidate(module: nn.Module) -> bool:
 
 
 def activation_in(module: nn.Module) -> tuple[nn.Module, FusedActivation] | None:
-    """A plain MLP's activation module. It is rewritten alone, whatever else the MLP does."""
+    """Returns a plain MLP's activation module. It is rewritten alone, whatever else the MLP does."""
     for child in () if any(layout.gated for layout in layouts(module)) else map(unwrapped, module.children()):
         if not (children_of(child) or stand_in.own_weights(child) or getattr(child, "inplace", False)):
             with suppress(Declined):
@@ -100,7 +103,10 @@ def activation_in(module: nn.Module) -> tuple[nn.Module, FusedActivation] | None
 
 
 def candidates(module: nn.Module) -> list[FusedMlp]:
-    """For the block. A whole layer is too coarse a probe to tell the two GELUs apart, so a leaf's decides."""
+    """Returns the forms that the block may try for this module.
+
+    A whole layer is too coarse a probe to tell the two GELUs apart, so a leaf's decides.
+    """
     if not is_candidate(module):
         return []
     if found := activation_in(module):

@@ -1,4 +1,4 @@
-"""Recognise and fuse RMSNorm and LayerNorm."""
+"""This module recognises and fuses RMSNorm and LayerNorm."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _FP32_EPS = torch.finfo(torch.float32).eps
 
 @dataclass(frozen=True)
 class FusedNorm(LeafForm):
-    """An RMSNorm or a LayerNorm."""
+    """It runs an RMSNorm or a LayerNorm."""
 
     norm: Norm
     weighted: bool = True
@@ -39,7 +39,7 @@ class FusedNorm(LeafForm):
         return normalize(args[0], weight, self.bias(module), self.norm, backend)
 
     def in_block(self, module: nn.Module) -> BlockNorm | None:
-        """None if the module must be called."""
+        """Returns the norm for the block, or None if the module must be called."""
         weight = parameter(module, "weight")
         usable = (
             (is_plain(weight) if self.weighted else weight is None)

@@ -1,4 +1,4 @@
-"""The strategies that serve any mixer, since they run its own code."""
+"""These strategies serve any mixer, since they run its own code."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

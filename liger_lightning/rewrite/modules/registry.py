@@ -1,4 +1,7 @@
-"""Every kind of mixer and of single module that can be rewritten. Nothing else names one."""
+"""This module lists every kind of mixer and of single module that can be rewritten.
+
+Nothing else names one.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,4 @@
-"""Fuse RoPE, a module-level function, for one attention instance."""
+"""This module fuses RoPE, a module-level function, for one attention instance."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -23,6 +23,8 @@ from .leaf import Leaf, LeafForm, LeafKind, probed_once
 
 @dataclass
 class _AttentionCall:
+    """It holds what our RoPE needs during one call of an attention module."""
+
     backend: str
     was_served: bool = False
 
@@ -34,12 +36,12 @@ _HEADS_THIRD = {"unsqueeze_dim": 2}
 
 @dataclass(frozen=True)
 class FusedRope(LeafForm):
-    """A rotary function, which attention finds in its globals by `name`."""
+    """It replaces a rotary function, which attention finds in its globals by `name`."""
 
     name: str
     pairing: str
     takes_partial: bool
-    takes_positions: bool  # The older form: whole tables of cos and sin, and then each token's row in them.
+    takes_positions: bool  # The older form takes whole tables of cos and sin, then each token's row in them.
     takes_four_axes: bool = False  # Those whole tables may have two leading axes of size 1.
     alone: bool = False  # It takes q or k, not both, and `unsqueeze_dim` says where the heads lie.
 
@@ -83,6 +85,8 @@ class FusedRope(LeafForm):
 
 @dataclass(frozen=True)
 class _Replacement:
+    """It makes our rotary function from attention's real globals. It is hashable, so that can be cached."""
+
     fused: FusedRope
 
     def __call__(self, space: dict[str, Any]) -> Callable[..., Any]:
@@ -123,7 +127,7 @@ class RopeLeaf(Leaf):
 
 
 def _rotary_functions(module: nn.Module) -> dict[str, Any]:
-    """The global functions that the module's forward uses and that may rotate."""
+    """Returns the global functions that the module's forward uses and that may rotate."""
     return {name: x for name, x in globals_used(type(module).forward).items() if _may_rotate(name, x)}
 
 

@@ -1,1 +1,1 @@
-"""What every probe shares: stand-ins, traces, comparisons, and all that a verdict rests on."""
+"""This package has what probes share: stand-ins, traces, comparisons, and all that a verdict rests on."""

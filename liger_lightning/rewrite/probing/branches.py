@@ -1,4 +1,4 @@
-"""Show that foreign code does the same thing for every batch, which a numeric probe cannot.
+"""This module shows that foreign code does the same thing for every batch, which a numeric probe cannot.
 
 The code runs on two batches of different shapes. Its tensors give it their sizes as opaque objects, which it
 may pass to a reshape or compare with each other. Every other use of a size is recorded, and so is the size of
@@ -45,7 +45,7 @@ _SAME_AT_ANY_SIZE = {"_softmax", "_log_softmax", "_safe_softmax", "permute", "sq
 
 
 class _Use(NamedTuple):
-    """A place in the code, and the size that it learned there."""
+    """It names a place in the code, and the size that it learned there."""
 
     function: str
     line: int
@@ -54,17 +54,19 @@ class _Use(NamedTuple):
 
 
 class _Record(list[_Use]):
+    """It lists, in order, the sizes that foreign code has learned."""
+
     def add(self, frame: FrameType, *sizes: int) -> None:
         self.extend(_Use(frame.f_code.co_name, frame.f_lineno, frame.f_lasti, size) for size in sizes)
 
     def forget_call_at(self, frame: FrameType) -> None:
-        """torch's parser converts sizes to integers before we learn which function they are for."""
+        """Drops what was just recorded at this place. torch's parser converts sizes to integers before we learn which function they are for."""
         while self and self[-1][:3] == (frame.f_code.co_name, frame.f_lineno, frame.f_lasti):
             self.pop()
 
 
 class _Size:
-    """A size that records what is learned from it. Sums and products of sizes are sizes too."""
+    """It is a size that records what is learned from it. Sums and products of sizes are sizes too."""
 
     def __init__(self, value: int, record: _Record) -> None:
         self.value, self.record = value, record
@@ -148,6 +150,8 @@ class _Operators(TorchDispatchMode):
 
 
 class _Trace(TorchFunctionMode):
+    """It hands foreign code opaque sizes, and records how that code uses them."""
+
     def __init__(self, is_a_loss: bool) -> None:
         super().__init__()
         self.record, self.is_a_loss, self.is_paused = _Record(), is_a_loss, False

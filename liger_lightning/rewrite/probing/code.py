@@ -1,4 +1,4 @@
-"""What a module's forward reaches: whether that is still the same, is foreign, or holds state."""
+"""This module finds what a forward reaches, and whether that is still the same, is foreign, or holds state."""
 
 import dis
 import sys
@@ -78,7 +78,7 @@ def _items(container: object) -> Iterable[object]:
 
 
 class Code:
-    """All that some functions reach. One object stands for a class until one of its bindings changes.
+    """It holds all that some functions reach. One object stands for a class until a binding changes.
 
     Attributes:
         names: Every attribute and global that the code reads.
@@ -252,7 +252,10 @@ class Code:
         return not (has_a_backward or is_stateful_name(kind.__module__))
 
     def _read_setting(self, value: object, name: str) -> None:
-        """An instance may also hold containers, tensors and configs: a stand-in has copies of those."""
+        """Follows an instance's attribute.
+
+        An instance may also hold containers, tensors and configs: a stand-in has copies of those.
+        """
         if type(value) in (list, tuple, set, dict):
             for item in _items(value):
                 self._read_setting(item, name)

@@ -1,4 +1,4 @@
-"""Whether a traced call's result comes out the same from real tokens alone."""
+"""This module tests whether a traced call's result comes out the same from real tokens alone."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -20,7 +20,7 @@ TOLERANCE = 1e-4
 def runs_alike(
     context: LayerContext, call: TracedCall, run: Callable[[Tensor], Any], x: Tensor | None = None
 ) -> bool:
-    """The quick test: the traced input, and no gradients."""
+    """Returns whether `run` gives the traced output. This quick test compares no gradients."""
     compact = context.layout.compact
     with suppress(Declined), any_failure_declines(), torch.no_grad():
         return is_close(compact(run(compact(call.x if x is None else x))), compact(call.y), TOLERANCE)
@@ -30,7 +30,7 @@ def runs_alike(
 def first_alike(
     context: LayerContext, call: TracedCall, candidates: Iterable[Any], run: Callable[[Any, Tensor], Any]
 ) -> Any:
-    """The first candidate for which `run(candidate, x)` is what the module returns, for any x."""
+    """Returns the first candidate for which `run(candidate, x)` is what the module returns, for any x."""
     compact = context.layout.compact
     # The large input shows clamps and caps. Its softmax is too sharp for gradients to be compared.
     x, large = sample(*call.x.shape), sample(*call.x.shape, scale=50)

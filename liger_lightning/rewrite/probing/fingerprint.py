@@ -30,7 +30,7 @@ _MOST_VERDICTS = 512
 
 
 class _Fingerprints:
-    """`indices` is False to overlook which layer of its model a module is."""
+    """It makes fingerprints. `indices` is False to overlook which layer of its model a module is."""
 
     def __init__(self, indices: bool) -> None:
         self.indices = indices
@@ -130,7 +130,10 @@ _class_verdicts: dict[object, tuple[Code, object]] = {}
 
 
 def forget_changed_classes() -> None:
-    """Runs once for each forward of a model, so that reading a layer stays cheap."""
+    """Drops the verdicts on classes whose code has changed.
+
+    It runs once for each forward of a model, so that reading a layer stays cheap.
+    """
     for key in [key for key, (code, _) in _class_verdicts.items() if not code.holds()]:
         del _class_verdicts[key]
 

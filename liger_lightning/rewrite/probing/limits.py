@@ -1,4 +1,4 @@
-"""Settings that limit how far a token sees. Probes are short, so a stand-in has small ones."""
+"""This module shrinks a stand-in's settings that limit how far a token sees, since probes are short."""
 
 import re
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""Whose code a function is, and which values can change without our seeing it.
+"""This module says whose code a function is, and which values can change without our seeing it.
 
 A numeric probe is evidence enough for the libraries that the family sweep covers. All other code is
 *foreign*: a subclass, remote code or a patch. It must also be shown to hold no state (`code.py`), and not to

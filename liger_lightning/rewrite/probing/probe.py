@@ -1,4 +1,4 @@
-"""Run a stand-in's own forward beside one of our definitions, and say whether they are the same function."""
+"""This module runs a stand-in's forward beside one of our definitions, and says whether they agree."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ from .branches import require_no_branch
 from .code import class_of, first_foreign, require_stateless
 from .origin import is_config
 
-# A call's outputs, and then the gradients that it sends back.
+# An outcome has a call's outputs, and then the gradients that it sends back.
 Outcome = list[Tensor]
 Function = Callable[[], object]
 
@@ -135,7 +135,7 @@ def leaving_unchanged(modules: Iterable[nn.Module]) -> Iterator[None]:
 def observe_module(
     twin: nn.Module, inputs: Sequence[object], leaves: Sequence[Tensor] = (), **kwargs: object
 ) -> Outcome:
-    """Like `observe`, for a stand-in that is to be replaced.
+    """Returns what `observe` does, for a stand-in that is to be replaced.
 
     It must do the same in train and in eval mode and keep nothing. If it is foreign, it must not branch.
     """

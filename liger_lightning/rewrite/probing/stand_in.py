@@ -1,4 +1,4 @@
-"""Copies of modules that have their code, settings and shapes, but cheap random weights.
+"""A stand-in is a copy of a module that has its code, settings and shapes, but cheap random weights.
 
 Real weights may be sharded, quantised or on `meta`, so none is read.
 """
@@ -24,14 +24,14 @@ from .code import class_of, codes_of
 from .origin import is_config
 from .probe import sandbox
 
-# A prime, so that a module which splits its width into groups fails instead of matching by chance.
+# It is a prime, so that a module which splits its width into groups fails instead of matching by chance.
 WIDTH = 23
 _RANK, _MOST_VALUES = 8, 2**19
 _returns_a_tensor: dict[type, bool] = {}
 
 
 def base_of(module: nn.Module) -> nn.Module:
-    """The module inside FSDP's, checkpointing's and peft's wrappers."""
+    """Returns the module inside FSDP's, checkpointing's and peft's wrappers."""
     module = unwrapped(module)
     children = children_of(module)
     for name in ("base_layer", "original_module"):
@@ -41,7 +41,7 @@ def base_of(module: nn.Module) -> nn.Module:
 
 
 def widths(module: nn.Module) -> tuple[int, int] | None:
-    """The input and output width of a linear layer of any kind: adapted, quantised or GPT-2's."""
+    """Returns the input and output width of a linear layer of any kind: adapted, quantised or GPT-2's."""
     module = base_of(module)
     state = vars(module)
     found = state.get("in_features", state.get("nx")), state.get("out_features", state.get("nf"))
@@ -49,7 +49,7 @@ def widths(module: nn.Module) -> tuple[int, int] | None:
 
 
 def _is_no_router(module: nn.Module) -> bool:
-    """Some routers are subclasses of `nn.Linear` that return their choices too."""
+    """Returns False for a router that is a subclass of `nn.Linear`, but returns its choices too."""
     kind = class_of(module)
     if kind not in _returns_a_tensor:
         _returns_a_tensor[kind] = True
@@ -76,7 +76,7 @@ def linear_children(module: nn.Module) -> dict[str, tuple[int, int]]:
 
 
 def own_weights(module: nn.Module) -> list[str]:
-    """Names of the module's own parameters. FSDP1 may have turned them into plain attributes."""
+    """Returns the names of the module's own parameters. FSDP1 may have turned them into plain attributes."""
     own = parameters_of(module)
     names = [name for name, x in own.items() if x is not None and name != insides.FLAT_PARAMETER]
     return names + [
@@ -110,7 +110,7 @@ def _noise(count: int) -> Tensor:
 
 
 def random_weight(*shape: int, scale: float | None = None) -> nn.Parameter:
-    """A large one's rows overlap in memory."""
+    """Returns a random parameter. A large one's rows overlap in memory."""
     scale = scale or (0.5 if len(shape) < 2 else shape[-1] ** -0.5)
     if math.prod(shape) <= _MOST_VALUES:
         return nn.Parameter((_noise(math.prod(shape)) * scale).view(shape))
@@ -126,7 +126,7 @@ def linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
 
 
 class LowRankLinear(nn.Linear):
-    """A linear layer of low rank. Its `weight` is another matrix, so that code which reads it stands out."""
+    """It is a linear layer of low rank. Its `weight` is another matrix, so code that reads it stands out."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         self.__dict__.update(
@@ -146,7 +146,7 @@ class LowRankLinear(nn.Linear):
 
 
 class StandInMaker:
-    """Makes stand-ins. `special` may supply the one for any module."""
+    """It makes stand-ins. `special` may supply the one for any module."""
 
     def __init__(self, special: Callable[[nn.Module], nn.Module | None] | None = None) -> None:
         self.special = special
@@ -159,7 +159,7 @@ class StandInMaker:
         return self._module(module)
 
     def opened(self, linear: nn.Module) -> Any:
-        """A linear layer with its own code, where `whole` would put a `LowRankLinear` for it."""
+        """Returns a stand-in with the linear layer's own code, where `whole` would give a `LowRankLinear`."""
         return self._module(linear, True)
 
     def _module(self, module: nn.Module | None, opens: bool = False) -> Any:
@@ -187,7 +187,7 @@ class StandInMaker:
         return twin
 
     def shell(self, module: nn.Module) -> Any:
-        """The module's class and settings, in train mode, with no weights, children, hooks or patches."""
+        """Copies the module's class and settings, in train mode, with no weights, children, hooks or patches."""
         twin: Any = object.__new__(class_of(module))
         self.made[id(module)] = twin
         weights = own_weights(module)
@@ -232,7 +232,10 @@ def _buffer(value: Tensor) -> Tensor:
 
 
 def _size_on_first_call(twin: nn.Module, names: list[str]) -> None:
-    """FSDP1's root hides its weights' shapes. A norm's are its input's width; anything else will fail."""
+    """Makes these weights when the stand-in first runs.
+
+    FSDP1's root hides its weights' shapes. A norm's are its input's width; anything else will fail.
+    """
 
     def size(module: nn.Module, args: tuple[Any, ...]) -> None:
         handle.remove()
@@ -252,7 +255,7 @@ def shell(module: nn.Module) -> Any:
 
 
 def with_vectors(module: nn.Module, width: int) -> Any:
-    """A shell whose own weights are random vectors of this width, as a norm's are."""
+    """Returns a shell whose own weights are random vectors of this width, as a norm's are."""
     twin = shell(module)
     for name in own_weights(module):
         if getattr(module, name).ndim > 1:

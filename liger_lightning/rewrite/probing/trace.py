@@ -1,4 +1,4 @@
-"""Run a backbone's stand-in on a small padded batch, and record its layers' and their children's calls."""
+"""This module runs a stand-in on a small padded batch, and records its layers' and their children's calls."""
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
@@ -44,12 +44,14 @@ class DeterministicDropout(TorchFunctionMode):
 
 @dataclass
 class TracedCall:
+    """It records one call of a module, and the calls of its children."""
+
     module: nn.Module
     arguments: Arguments
-    x: Any  # Copies, since a layer may go on to change the first argument and result in place.
+    x: Any  # x and y copy the first argument and result, which a layer may go on to change in place.
     y: Any = None
     result: Any = None
-    counts_positions: bool = False  # From its input's length, which on one row of tokens would be wrong.
+    counts_positions: bool = False  # It counts them from its input's length, which is wrong on one row.
     children: dict[str, list["TracedCall"]] = field(default_factory=dict)
 
     @property
@@ -62,7 +64,7 @@ class TracedCall:
 
     @property
     def others(self) -> dict[str, list[Tensor]]:
-        """The tensors in each argument but the first."""
+        """Returns the tensors in each argument but the first."""
         found = {name: tensors_in(x) for name, x in self.arguments.items() if name != self.arguments.first}
         return {name: tensors for name, tensors in found.items() if tensors}
 
@@ -121,6 +123,6 @@ def tracing(layers: nn.ModuleList, deep: Container[nn.Module]) -> Iterator[list[
 
 
 def token_axis(tensors: list[Tensor]) -> int | None:
-    """Counted from the end. None unless all of them have one value for each token along the same axis."""
+    """Returns the tokens' axis from the end, or None unless all have their tokens along the same one."""
     axes = {tuple(axis - x.ndim for axis, size in enumerate(x.shape) if size == SHAPE[1]) for x in tensors}
     return next(iter(axes))[0] if len(axes) == 1 and len(next(iter(axes))) == 1 else None

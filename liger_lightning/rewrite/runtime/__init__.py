@@ -1,1 +1,1 @@
-"""Plan each batch, and run it."""
+"""This package plans each batch, and runs it."""

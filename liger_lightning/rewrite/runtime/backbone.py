@@ -1,4 +1,7 @@
-"""The rewrite of a backbone, the module that owns the layers. It plans each batch, and runs that plan."""
+"""This module rewrites a backbone, which owns the layers.
+
+The rewrite plans each batch, and runs that plan.
+"""
 
 from dataclasses import replace
 from functools import partial

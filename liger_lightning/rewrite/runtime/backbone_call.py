@@ -1,4 +1,4 @@
-"""Run a backbone's own code so that its layers get the real tokens, and its callers their own shape."""
+"""This module runs a backbone's own code so that its layers get real tokens, and its callers their shape."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -21,7 +21,7 @@ from .padding_guard import guard
 
 @dataclass
 class BackboneCall:
-    """One call of a backbone, by a plan.
+    """It runs one call of a backbone by a plan.
 
     `levels` has each layer's `recompute`. `on_gradient` is called if a gradient reaches a pad position.
     """
@@ -71,7 +71,7 @@ class BackboneCall:
         return self.guarded(self.layout.to(y.device).restore(y))
 
     def _spread(self, x: Tensor) -> Tensor:
-        """Router logits and hidden states were recorded from the real tokens."""
+        """Gives their padding back to router logits and hidden states that were recorded from real tokens."""
         if x.shape[:2] == self.layout.shape or x.ndim < 2:
             return x
         if x.ndim > 2 and x.shape[:2] == (1, self.tokens):

@@ -1,4 +1,4 @@
-"""Read a call of a backbone: its batch, and all else that planning needs to know of it."""
+"""This module reads a call of a backbone: its batch, and all else that planning needs to know of it."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ _NEVER = ("output_attentions", "is_causal", "use_cache", *CACHES)
 
 
 def batch_of(arguments: Arguments, caller: ForwardContext) -> BatchInfo | None:
-    """Returns None unless the mask and the positions have one value for each token."""
+    """Returns the call's batch, or None unless the mask and the positions have one value for each token."""
     inputs = inputs_of(arguments)
     if inputs is None:
         return None
@@ -40,7 +40,7 @@ def batch_of(arguments: Arguments, caller: ForwardContext) -> BatchInfo | None:
 
 
 def positions_of(arguments: Arguments, caller: ForwardContext) -> Tensor | None:
-    """Positions on several axes may be a wrapper's own work, so the caller's count."""
+    """Returns the positions. Those on several axes may be a wrapper's own work, so the caller's are used."""
     positions = arguments.get("position_ids")
     if positions is None or (positions.ndim == 3 and caller.model is not None):
         return caller.positions

@@ -1,4 +1,4 @@
-"""Run a model up to its head, for a loss that is not the model's own."""
+"""This module runs a model up to its head, for a loss that is not the model's own."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +24,10 @@ def _remember(seen: list[Tensor], head: nn.Module, args: tuple[Any, ...]) -> Non
 
 
 def head_inputs(model: Any, input_ids: Tensor, attention_mask: Tensor, target: Tensor) -> HeadInputs:
-    """`target` has each position's next token, or -100. A sharded head must stay gathered after this."""
+    """Runs the model, and returns what makes its logits.
+
+    `target` has each position's next token, or -100. A sharded head must stay gathered after this.
+    """
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     is_rewritten = isinstance(rewrite_of(base), FusedModel)
     seen: list[Tensor] = []

@@ -1,4 +1,4 @@
-"""Run one decoder layer on real tokens: as a block, or by its own code with some children taken over."""
+"""This module runs a layer on real tokens: as a block, or by its own code with some children taken over."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Run a layer's mixer on real tokens, by the strategy that its plan has."""
+"""This module runs a layer's mixer on real tokens, by the strategy that its plan has."""
 
 from torch import Tensor, nn
 

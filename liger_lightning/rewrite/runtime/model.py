@@ -1,4 +1,4 @@
-"""The rewrites of models round a backbone. They read the batch for it, and may defer their head."""
+"""These rewrites are for models round a backbone. They read the batch for it, and may defer their head."""
 
 import inspect
 from collections.abc import Callable
@@ -49,7 +49,10 @@ def is_language_model(module: nn.Module) -> bool:
 
 
 def _without_a_cache(model: nn.Module, arguments: Arguments) -> Arguments:
-    """A wrapper may look its config's `use_cache` up, and hand it to the backbone as if it were asked for."""
+    """Turns the cache off unless the call asks for it.
+
+    A wrapper may look its config's `use_cache` up, and hand it to the backbone as if it were asked for.
+    """
     takes_it = "use_cache" in parameter_names(model)
     return arguments.changed({"use_cache": False}) if takes_it and not is_cached(arguments) else arguments
 

@@ -1,4 +1,4 @@
-"""`recompute="offload"`: what a layer saves waits in pinned host memory, and is copied behind the compute."""
+"""With `recompute="offload"`, what a layer saves waits in pinned host memory. Copies overlap the compute."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..._compat.training import viewed
 
 _LEAST_BYTES = 2**20
-_pinned = 0  # The most that a forward has asked for. torch keeps it for later ones.
+_pinned = 0  # This is the most that a forward has asked for. torch keeps it for later ones.
 
 
 @cache
@@ -26,7 +26,7 @@ def host_room() -> float:
 
 
 def pinned_bytes(size: int) -> int:
-    """torch rounds each pinned allocation up to a power of two."""
+    """Returns what a pinned allocation takes, since torch rounds each up to a power of two."""
     return 1 << max(size - 1, 0).bit_length()
 
 
@@ -42,7 +42,10 @@ def require_room(size: int) -> None:
 
 @dataclass
 class _OffloadedLayer:
-    """One layer's tensors. Those on the card are let go once their copy has had a layer's time to finish."""
+    """It holds one layer's tensors.
+
+    Those on the card are let go once their copy has had a layer's time to finish.
+    """
 
     device: torch.device
     earlier: "_OffloadedLayer | None"
@@ -96,7 +99,7 @@ class _OffloadedLayer:
 
 
 class Offloader:
-    """For one forward of a backbone."""
+    """It offloads what the layers save in one forward of a backbone."""
 
     def __init__(self) -> None:
         self.latest: _OffloadedLayer | None = None
@@ -106,9 +109,8 @@ class Offloader:
         if device.type != "cuda" or not torch.is_grad_enabled():
             yield
             return
-        filling = [
-            _OffloadedLayer(device, self.latest)
-        ]  # Saved tensors hold `pack`, so it must not hold them.
+        # Saved tensors hold `pack`, so it must not hold them.
+        filling = [_OffloadedLayer(device, self.latest)]
 
         def pack(x: Tensor) -> Any:
             is_weight = isinstance(viewed(x), nn.Parameter) or x.dtype == torch.uint8

@@ -10,7 +10,10 @@ from ..._compat.tensors import after_this_backward
 
 
 def guard(padded: Tensor, index: Tensor, rows: int, on_gradient: Callable[[], None]) -> Tensor:
-    """`padded` has `rows` positions in its leading dimensions, of which those at `index` are real."""
+    """Returns `padded`, which now calls `on_gradient` if a gradient reaches a pad position.
+
+    `padded` has `rows` positions in its leading dimensions, of which those at `index` are real.
+    """
     if padded.requires_grad:
         padded.register_hook(partial(_check, index, rows, on_gradient))
     return padded

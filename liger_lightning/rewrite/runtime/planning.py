@@ -1,4 +1,4 @@
-"""Decide how a backbone's layers run on one batch. `plan_forward` is pure: it reads no module or tensor."""
+"""This module decides how the layers run on one batch. `plan_forward` reads no module or tensor."""
 
 from dataclasses import dataclass
 
@@ -43,7 +43,7 @@ class ForwardPlan:
 
 @dataclass(frozen=True)
 class CallInfo:
-    """What matters of a call of a backbone, beside its batch.
+    """It holds what matters of a call of a backbone, beside its batch.
 
     Attributes:
         obstacle: Why the call must stay as it is, whatever the batch.

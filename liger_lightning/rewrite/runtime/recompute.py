@@ -1,4 +1,4 @@
-"""`recompute="auto"`: measure the card and a batch, for the memory model to choose from."""
+"""For `recompute="auto"`, this module measures the card and a batch for the memory model to choose from."""
 
 from collections.abc import Sequence
 
@@ -54,7 +54,10 @@ class RecomputePlanner:
         lengths: tuple[int, ...],
         device: torch.device,
     ) -> tuple[Recompute, ...]:
-        """`model` is the outermost one that is known: the one with the head, or else the backbone."""
+        """Returns each layer's level.
+
+        `model` is the outermost one that is known: the one with the head, or else the backbone.
+        """
         if device.type != "cuda" or not torch.is_grad_enabled():
             return (Recompute.CHEAP,) * len(layers)
         stream = next(embedding_of(model).parameters())

@@ -1,4 +1,4 @@
-"""Run a model's forward once more, as it was when it first ran."""
+"""This module runs a model's forward once more, as it was when it first ran."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +21,7 @@ _Container = dict[str, Any] | list[object]
 
 
 class RandomState:
-    """The state of torch's generators when a forward began."""
+    """It holds the state of torch's generators when a forward began."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.host = device, torch.get_rng_state()
@@ -37,7 +37,7 @@ class RandomState:
 
 
 class ModelState:
-    """Where a model's settings and weights are. It holds neither the model nor any weight."""
+    """It knows where a model's settings and weights are. It holds neither the model nor any weight."""
 
     def __init__(self, model: nn.Module, revision: int) -> None:
         self.revision, modules = revision, list(model.modules())[1:]
@@ -68,7 +68,10 @@ def _versions(tensors: list[Tensor]) -> list[int]:
 
 
 def _sample(weight: Tensor) -> Tensor:
-    """A hand-written update through `.data` shows neither in a version nor in an optimizer's hook."""
+    """Returns a weight's first values.
+
+    A hand-written update through `.data` shows neither in a version nor in an optimizer's hook.
+    """
     is_usable = is_plain(weight) and weight.is_contiguous() and not weight.is_meta
     return weight.detach().view(-1)[:_SAMPLE_SIZE] if is_usable else torch.empty(0)
 

@@ -1,4 +1,4 @@
-"""Give a script the original's values at the pad positions that a forward has skipped, if it reads them.
+"""This module gives a script the original's values at skipped pad positions, if the script reads them.
 
 Each output that has a value for each token leaves the forward as a lazy tensor. Its first read runs the model
 again on the padded batch, and takes the pad positions from there. A gradient that arrives at them goes back
@@ -28,7 +28,7 @@ _RAN_AGAIN = (
 
 
 class SkippedPadding:
-    """The pad positions of one forward. `on_gradient` is called if a gradient reaches one."""
+    """It stands for the pad positions of one forward. `on_gradient` is called if a gradient reaches one."""
 
     def __init__(self, batch: BatchInfo, rerun: Rerun, stats: Stats, on_gradient: Callable[[], None]) -> None:
         self.batch, self.rerun, self.stats, self.on_gradient = batch, rerun, stats, on_gradient
@@ -37,7 +37,7 @@ class SkippedPadding:
 
     @cached_property
     def real(self) -> Tensor:
-        """A flag for each position of the batch, on the host."""
+        """Returns a flag for each position of the batch, on the host."""
         with torch.inference_mode(False):
             return torch.from_numpy(self.batch.real.copy())
 

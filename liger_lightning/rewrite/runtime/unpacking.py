@@ -1,4 +1,4 @@
-"""Give each packed example a row of its own, for code that takes no boundaries between examples."""
+"""This module gives each packed example its own row, for code that takes no boundaries between examples."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,1 +1,1 @@
-"""Attention, on our kernels."""
+"""This package runs attention on our kernels."""

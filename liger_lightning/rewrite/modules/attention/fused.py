@@ -1,4 +1,4 @@
-"""The attention modules that the block can run, and the same by calling their children."""
+"""This module recognises the attention that the block can run, and can also run it by calling its children."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -39,14 +39,14 @@ _HEAD_NORMS = ("q_norm", "k_norm")
 
 @dataclass(frozen=True)
 class AttentionForm(BranchForm):
-    """Attention of a form that our kernels know."""
+    """It describes attention of a form that our kernels know."""
 
     inputs: tuple[str, ...]
     output: str
     heads: Heads
-    qk_norms: str | None  # Over each "head", or as "wide" as all of them.
-    norm_forms: tuple[FusedNorm, ...] | None  # None where the block cannot run them.
-    pairing: str | None  # Of RoPE, if there is any.
+    qk_norms: str | None  # They are over each "head", or as "wide" as all of them.
+    norm_forms: tuple[FusedNorm, ...] | None  # It is None where the block cannot run them.
+    pairing: str | None  # It is RoPE's pairing, or None without RoPE.
     sinks: str | None
 
     @property
@@ -98,7 +98,7 @@ class AttentionForm(BranchForm):
 
 
 def _forms(module: Any, real: nn.Module, arguments: Arguments, windows: list[int]) -> Iterator[AttentionForm]:
-    """What a stand-in might be, given the arguments that its layer passes."""
+    """Yields what a stand-in might be, given the arguments that its layer passes."""
     linears, weights = stand_in.linear_children(module), stand_in.own_weights(module)
     found = next(((x, y) for x, y in _PROJECTIONS if {*x, y} == linears.keys()), None)
     size = getattr(module, "head_dim", None) or getattr(module, "head_size", None)

@@ -1,4 +1,4 @@
-"""Attention that runs its own code on real tokens, and finds ours behind transformers' interface."""
+"""Here attention runs its own code on real tokens, and finds ours behind transformers' interface."""
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -27,7 +27,10 @@ _AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
 
 @dataclass(frozen=True)
 class AttentionInterface(MixerStrategy):
-    """`caps` is False where transformers' own attention function leaves the soft cap out."""
+    """The module runs its own code, and calls our attention function.
+
+    `caps` is False where transformers' own attention function leaves the soft cap out.
+    """
 
     limit: int | None
     caps: bool
@@ -78,7 +81,10 @@ class AttentionInterface(MixerStrategy):
 
 @dataclass
 class _MixerCall:
-    """The module is given `blank` as its mask, and must pass that on as it is."""
+    """It serves one call of an attention module.
+
+    The module is given `blank` as its mask, and must pass that on as it is.
+    """
 
     strategy: AttentionInterface
     context: LayerContext

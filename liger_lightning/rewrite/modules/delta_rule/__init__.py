@@ -1,1 +1,1 @@
-"""The gated delta rule, on our kernels."""
+"""This package runs the gated delta rule on our kernels."""

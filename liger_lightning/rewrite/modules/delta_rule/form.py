@@ -1,4 +1,4 @@
-"""Run a gated delta rule mixer in the block or between its own projections."""
+"""This module runs a gated delta rule mixer in the block or between its own projections."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -33,13 +33,16 @@ def _weights(module: nn.Module) -> list[Any]:
 
 
 def _are_at_hand(weights: list[Any]) -> bool:
-    """Offloaded weights are on `meta` until the module's own code fetches them."""
+    """Returns whether our kernels can read the weights.
+
+    Offloaded weights are on `meta` until the module's own code fetches them.
+    """
     return all(x is None or (is_plain(x) and not x.is_meta) for x in weights)
 
 
 @dataclass(frozen=True)
 class DeltaRuleForm(LeafForm, BranchForm):
-    """A gated delta rule mixer of a form that our kernels know."""
+    """It describes a gated delta rule mixer of a form that our kernels know."""
 
     inputs: tuple[str, ...]
     output: str
@@ -48,7 +51,7 @@ class DeltaRuleForm(LeafForm, BranchForm):
     eps: float
 
     def __call__(self, module: nn.Module, backend: str, /, *args: Any, **kwargs: Any) -> Any:
-        """On a padded batch, a row for each example."""
+        """Runs the mixer on a padded batch that has a row for each example."""
         given = Arguments.of(module, args, kwargs)
         x, mask = given.pop(given.first, None), given.pop("attention_mask", None)
         if not (

@@ -1,4 +1,4 @@
-"""Recognise a gated delta rule mixer."""
+"""This module recognises a gated delta rule mixer."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -32,7 +32,7 @@ _SIZES = ("num_k_heads", "head_k_dim", "num_v_heads", "head_v_dim")
 
 
 def heads_of(module: nn.Module) -> DeltaHeads | None:
-    """None unless the module has the parts of a gated delta rule mixer."""
+    """Returns the sizes of the module's heads, or None unless it has the parts of a gated delta rule mixer."""
     sizes: Any = [vars(module).get(name) for name in _SIZES]
     is_sized = all(type(size) is int and size > 0 for size in sizes) and sizes[2] % sizes[0] == 0
     return DeltaHeads(*sizes) if is_sized and set(DECAY) <= set(stand_in.own_weights(module)) else None
@@ -55,7 +55,10 @@ def as_defined(model: nn.Module, in_a_probe: bool) -> Iterator[None]:
 
 
 def _stand_in(module: nn.Module, heads: DeltaHeads) -> Any:
-    """Its weights' shapes come from the settings, since FSDP1 may hide the real ones."""
+    """Returns the mixer's stand-in.
+
+    Its weights' shapes come from the settings, since FSDP1 may hide the real ones.
+    """
     twin = stand_in.shell(module)
     for name, widths in stand_in.linear_children(module).items():
         children_of(twin)[name] = stand_in.LowRankLinear(

@@ -1,4 +1,4 @@
-"""The gated delta rule as a kind of mixer."""
+"""This module makes the gated delta rule a kind of mixer."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -67,7 +67,9 @@ class FusedDeltaRule(MixerStrategy):
     def original_rounds_away(
         part: nn.Module, name: str, ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]
     ) -> bool:
-        """Where decays are near 0, the original takes their gradient as the difference of far larger terms.
+        """Returns whether a gradient of the decay differs only by the original's rounding.
+
+        Where decays are near 0, the original takes their gradient as the difference of far larger terms.
 
         So that gradient may differ by one fp32 rounding of the part's largest gradient.
         """

@@ -1,1 +1,1 @@
-"""The fused head and loss."""
+"""This package fuses the head with its loss."""

@@ -1,4 +1,4 @@
-"""One call of the head whose logits were not built: its inputs, and whether its weight still holds."""
+"""This module keeps a call of the head whose logits were not built, so that it can be finished later."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +19,8 @@ _AUDITED_ROWS, _AUDITED_CLASSES = 128, 8192
 
 
 class HeadCall:
+    """It holds the inputs of one call of the head, and knows whether the weight is still the same."""
+
     def __init__(
         self,
         head: nn.Module,
@@ -29,19 +31,19 @@ class HeadCall:
         count: int | None,
         tie: Tie | None = None,
     ) -> None:
-        self.head: nn.Module | None = head  # With its wrappers; None once the model's forward has ended.
+        self.head: nn.Module | None = head  # It has its wrappers, and is None once the forward has ended.
         self.hidden, self.weight, self.bias = hidden, weight, bias
         self.parameters = [weight] if bias is None else [weight, bias]
         self.backend = backend
         self.tie = tie
-        self.count = count  # Of the targets that the model's own loss is going to score, if known.
+        self.count = count  # The model's own loss will score this many targets, if that is known.
         self.dtype = matmul_dtype(hidden)
         self.stepped = False
         self.versions = self._versions()
         # A hand-written update through `.data` shows neither in the version nor in an optimizer's hook.
         self.first_column = weight.detach()[:, 0].clone()
-        self.built_for: str | None = None  # The operation that needed real logits.
-        self.causes: dict[str, bool] | None = None  # The slow paths of the step that made it.
+        self.built_for: str | None = None  # This operation needed real logits.
+        self.causes: dict[str, bool] | None = None  # These are the slow paths of the step that made it.
         self.audit: Callable[..., None] | None = None
         self.scored: tuple[Tensor, Criterion, Scores] | None = None
         optimizer_steps().listeners.add(self)
@@ -67,12 +69,12 @@ class HeadCall:
             with torch.autocast(
                 self.hidden.device.type, self.dtype if mixed else None, mixed, cache_enabled=False
             ):
-                # The first call's weight, whose storage FSDP fills again. In mixed precision, FSDP1 reduces
-                # the gradient of no later call's.
+                # This is the first call's weight, whose storage FSDP fills again. In mixed precision, FSDP1
+                # reduces the gradient of no later call's.
                 return task(hidden, self.weight, self.bias)
 
         if self.head is not None:
-            # Through the module, since FSDP gathers the weight and hooks its gradient only for a call.
+            # The module is called, since only then does FSDP gather the weight and hook its gradient.
             return self.head(self.hidden, liger_task=cast_task)
         if not self.is_fresh():
             raise RuntimeError(
@@ -86,7 +88,7 @@ class HeadCall:
             return self.run(linear).detach()
 
     def score(self, pick: Callable[[Tensor], Tensor], target: Tensor, criterion: Criterion) -> Scores:
-        """The loss of the rows that `pick` takes from the hidden states."""
+        """Returns the loss of the rows that `pick` takes from the hidden states."""
         count, self.count = self.count if criterion.ignore_index == -100 else None, None
         if count is not None:
             assert_on_device(

@@ -1,4 +1,4 @@
-"""The head's rewrite: while a model computes its own loss, the head returns lazy logits."""
+"""This is the head's rewrite: while a model computes its own loss, the head returns lazy logits."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,7 +33,9 @@ from .lazy_logits import defer
 
 @dataclass
 class _Deferral:
-    head: nn.Module  # With its wrappers.
+    """It collects the head's calls during one forward of a model."""
+
+    head: nn.Module  # It has its wrappers.
     backend: str
     pending: PendingBatchInfo | None  # It counts the targets that are going to be scored.
     calls: list[HeadCall] = field(default_factory=list)
@@ -44,7 +46,7 @@ _deferral: ContextVar[_Deferral | None] = ContextVar("deferral", default=None)
 
 
 def _linear(head: Any) -> Any:
-    """The module that makes the logits: inside FSDP1's wrapper, or peft's for `modules_to_save`."""
+    """Returns the module that makes the logits: inside FSDP1's wrapper, or peft's for `modules_to_save`."""
     head = unwrapped(head)
     if "modules_to_save" not in children_of(head):
         return head
@@ -55,7 +57,7 @@ def _linear(head: Any) -> Any:
 
 
 def _operands(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None] | None:
-    """The input, weight and bias of the one linear layer that `module` amounts to."""
+    """Returns the input, weight and bias of the one linear layer that `module` amounts to."""
     if "base_layer" not in children_of(module):
         return (x, module.weight, getattr(module, "bias", None)) if is_plain(module.weight) else None
     linear, dropout = linears.lora_parts(module) or (None, None)
@@ -93,7 +95,7 @@ def lazy_forward(
 
 
 def _unembeds(embedding: nn.Module) -> bool:
-    """Whether `embedding(x, True)` is a linear layer with its weight, as in llm-foundry's tied MPT."""
+    """Returns whether `embedding(x, True)` is a linear layer with its weight, as in llm-foundry's tied MPT."""
     twin, x = stand_in.shell(embedding), sample(2, 3, stand_in.WIDTH)
     twin.weight = stand_in.random_weight(7, stand_in.WIDTH)
     leaves = [x, twin.weight]
@@ -101,7 +103,7 @@ def _unembeds(embedding: nn.Module) -> bool:
 
 
 def prepare(head: nn.Module, options: Options) -> bool:
-    """Patch the head, or decline it. Each forward asks again: adapters and resizing replace a head.
+    """Patches the head, or declines it. Each forward asks again: adapters and resizing replace a head.
 
     Returns whether it was not patched before.
     """
@@ -137,7 +139,7 @@ def deferring(head: nn.Module, backend: str, pending: PendingBatchInfo | None) -
 
 
 def predicts_next_token(loss_function: Any) -> bool:
-    """Whether this is the usual loss, in which position i is scored against label i + 1."""
+    """Returns whether this is the usual loss, in which position i is scored against label i + 1."""
     logits, labels = sample(2, 5, 7), torch.randint(7, (2, 5))
     labels[0, 2] = -100
 

@@ -1,4 +1,4 @@
-"""The rewrite of an embedding that is tied to the head: both share one gradient."""
+"""This module rewrites an embedding that is tied to the head, so that both share one gradient."""
 
 from contextvars import ContextVar
 from typing import Any
@@ -14,7 +14,10 @@ from ...core.patch import foreign_patch, install, is_plain, original, patch_of
 
 
 class Tie(TorchFunctionMode):
-    """For one forward of a model. It is on only inside the embedding, whose own code may scale the rows."""
+    """It links the embedding's lookup to the head for one forward of a model.
+
+    It is on only inside the embedding, whose own code may scale the rows.
+    """
 
     weight: Tensor | None = None
     for_head: Tensor | None = None
@@ -28,7 +31,7 @@ class Tie(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def head_weight(self, weight: Tensor) -> Tensor:
-        """What the fused loss should use in place of `weight`."""
+        """Returns what the fused loss should use in place of `weight`."""
         if self.for_head is None or weight is not self.weight:
             return weight
         return self.for_head if self.for_head.data_ptr() == weight.data_ptr() else weight

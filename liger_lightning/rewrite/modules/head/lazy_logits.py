@@ -1,4 +1,4 @@
-"""Logits that exist only if something other than cross-entropy asks for them.
+"""Lazy logits are built only if something other than cross-entropy asks for them.
 
 The head returns a tensor with a shape and a place in the autograd graph, but no values. It records the
 reshapes, row slices, casts, scales and soft cap that the model applies, and `F.cross_entropy` on the
@@ -59,7 +59,7 @@ class _Derivation(NamedTuple):
 
 
 class LazyLogits(LazyTensor):
-    """The output of a head's call, or something that was derived from it."""
+    """It is the output of a head's call, or something that was derived from it."""
 
     call: HeadCall
     derivation: _Derivation

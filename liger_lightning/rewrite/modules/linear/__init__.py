@@ -1,1 +1,1 @@
-"""Linear layers: dense, 4-bit and with LoRA."""
+"""This package reads linear layers: dense, 4-bit and with LoRA."""

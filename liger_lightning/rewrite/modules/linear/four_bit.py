@@ -1,4 +1,4 @@
-"""Read a linear layer whose weight bitsandbytes has packed, once a probe of its class has agreed."""
+"""This module reads a linear layer that bitsandbytes has packed, once a probe of its class has agreed."""
 
 from functools import partial
 from typing import Any

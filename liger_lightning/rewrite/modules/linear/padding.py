@@ -1,4 +1,4 @@
-"""Whether a linear layer, which may have any adapter or code in it, can be given the real tokens alone."""
+"""This module says whether a linear layer, with any adapter or code in it, can take the real tokens alone."""
 
 import torch
 from torch import nn

@@ -1,4 +1,4 @@
-"""Read a linear layer's weights for the block or the head, where calling it would do nothing more.
+"""This module reads a linear layer's weights for the block or the head, where a call would do nothing more.
 
 Each reader proposes a `Linear` from a module's attributes. A probe of the module's class then has to agree.
 """
@@ -63,7 +63,7 @@ def is_plain_class(module: nn.Module) -> bool:
 
 
 def _dense_weight(module: nn.Module) -> Tensor | None:
-    """As (outputs, inputs)."""
+    """Returns the weight as (outputs, inputs), or None if the module must be called."""
     weight = parameter(module, "weight")
     if not (is_plain(weight) and weight.dtype.is_floating_point and can_bypass(module)):
         return None
@@ -81,7 +81,7 @@ def _factor(module: nn.Module) -> Tensor | None:
 
 
 class _Ramp(nn.Module):
-    """Stands for dropout, to show where that is applied."""
+    """It stands for dropout, to show where that is applied."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x * torch.linspace(0, 2, WIDTH)
@@ -102,7 +102,7 @@ def _is_lora(module: Any, name: str | None) -> bool:
 
 
 def active_adapter(module: Any) -> tuple[bool, str | None]:
-    """Whether a peft layer has at most one plain adapter at work, and that adapter's name."""
+    """Returns whether a peft layer has at most one plain adapter at work, and that adapter's name."""
     state, children = vars(module), children_of(module)
     if module.merged or not can_bypass(module) or "lora_A" not in children:
         return False, None
@@ -121,7 +121,7 @@ def active_adapter(module: Any) -> tuple[bool, str | None]:
 
 
 def lora_parts(module: Any) -> tuple[Linear, nn.Module | None] | None:
-    """A LoRA layer, and its dropout module if that is no plain one or may drop something."""
+    """Returns a LoRA layer, and its dropout module if that is no plain one or may drop something."""
     children = children_of(module)
     base = linear_of(children["base_layer"]) if "base_layer" in children and "lora_A" in children else None
     if base is None or type(base) is Lora:
@@ -141,7 +141,7 @@ def lora_parts(module: Any) -> tuple[Linear, nn.Module | None] | None:
 
 
 def _chance(dropout: Any) -> float | None:
-    """How likely a value is to be dropped. None for a module that must be called."""
+    """Returns how likely a value is to be dropped, or None for a module that must be called."""
     if type(dropout) not in (nn.Identity, nn.Dropout) or not can_bypass(dropout):
         return None
     return dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
@@ -153,6 +153,8 @@ def lora(module: nn.Module) -> Linear | None:
 
 
 class _LowRank(Linear):
+    """It lets the block run a stand-in's linear layer."""
+
     def __init__(self, module: LowRankLinear) -> None:
         self.own, self.call = vars(module), module.forward
 
@@ -168,7 +170,7 @@ READERS: tuple[Callable[[Any], Linear | None], ...] = (dense, lora, four_bit)
 
 
 def linear_of(module: nn.Module) -> Linear | None:
-    """None for a layer that is hooked, sharded or otherwise its own business."""
+    """Returns the layer's weights for the block, or None if it is hooked, sharded or of an unknown kind."""
     if type(module) is LowRankLinear:
         return _LowRank(module)
     for read in READERS:

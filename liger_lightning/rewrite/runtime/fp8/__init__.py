@@ -1,1 +1,1 @@
-"""`fp8=True`: which projections multiply in FP8, which keep their cast weights, and what is reported."""
+"""For `fp8=True`, this package chooses the projections, keeps their cast weights, and writes the report."""

@@ -1,4 +1,4 @@
-"""Which of a block's projections multiply in FP8."""
+"""This module chooses which of a block's projections multiply in FP8."""
 
 import weakref
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ LEAST_TOKENS, LEAST_WIDTH = 1024, 768
 
 
 def obstacle_for(linears: list[Linear], device: torch.device) -> str | None:
-    """Why these siblings stay as they are, whatever the batch."""
+    """Returns why these siblings stay as they are, whatever the batch."""
     bases: list[Any] = [base_of(linear) for linear in linears]
     if any(type(base) is not Dense for base in bases):
         return "their weights are quantised already"
@@ -48,7 +48,7 @@ _forced: "weakref.WeakKeyDictionary[Stats, bool]" = weakref.WeakKeyDictionary()
 
 @contextmanager
 def forced(stats: Stats, on: bool) -> Iterator[None]:
-    """FP8 is off, or on however few the tokens are."""
+    """Turns FP8 off for a while, or on however few the tokens are."""
     _forced[stats] = on
     try:
         yield

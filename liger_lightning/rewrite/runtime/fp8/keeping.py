@@ -1,4 +1,7 @@
-"""Which weights keep their casts from one forward to the next. That costs two bytes for each value."""
+"""This module chooses which weights keep their casts from one forward to the next.
+
+That costs two bytes for each value.
+"""
 
 import weakref
 
@@ -14,7 +17,7 @@ from ...core.stats import Stats
 
 
 class _Use:
-    """What is known of one group of siblings."""
+    """It holds what is known of one group of siblings."""
 
     def __init__(self) -> None:
         self.forwards, self.accumulates, self.is_trained = 0, False, False
@@ -23,7 +26,7 @@ class _Use:
 
 
 class _Keeper:
-    """Lets weights keep their casts, in the memory that a whole step has left free."""
+    """It lets weights keep their casts, in the memory that a whole step has left free."""
 
     def __init__(self) -> None:
         self.uses: weakref.WeakKeyDictionary[nn.Module, _Use] = weakref.WeakKeyDictionary()
@@ -55,7 +58,10 @@ class _Keeper:
 
 
 def _room_on(device: torch.device) -> float:
-    """Half of what is spare, since a later batch may be longer. The allocator still holds a step's peak."""
+    """Returns half of what is spare, since a later batch may be longer.
+
+    The allocator still holds a step's peak.
+    """
     if device.type != "cuda":
         return torch.inf
     free, total = torch.cuda.mem_get_info(device)
@@ -67,7 +73,10 @@ _keepers: "weakref.WeakKeyDictionary[Stats, _Keeper]" = weakref.WeakKeyDictionar
 
 
 def kept_for(context: LayerContext, layer: nn.Module, owner: nn.Module, weights: list[Tensor]) -> Kept | None:
-    """None wherever the user has asked to save memory, and in a graph, which casts for itself."""
+    """Returns where the weights keep their casts.
+
+    That is None wherever the user has asked to save memory, and in a graph, which casts for itself.
+    """
     stats = context.stats
     if (
         Recompute(context.options.recompute).saves_memory

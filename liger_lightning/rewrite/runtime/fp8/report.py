@@ -1,4 +1,4 @@
-"""What the report says of FP8 before the first forward."""
+"""This module writes what the report says of FP8 before the first forward."""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""Whether the card has room for the graphs' pool, by the block's memory model."""
+"""This module says whether the card has room for the graphs' pool, by the block's memory model."""
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ class MemoryBudget:
         self.layers, self.itemsizes = layers, (x.element_size(), matmul_dtype(x).itemsize)
         self.casts = [recompute.cast_bytes(layer.module, self.itemsizes[1]) for layer in layers]
         self.grads = max(sum(x.nbytes for x in group.weights) for group in groups)
-        self.free = float("inf")  # For activations, in the pool or not, as of the latest capture.
+        self.free = float("inf")  # Activations, in the pool or not, had this much at the latest capture.
 
     def _bytes(self, tokens: int, levels: tuple[Recompute, ...]) -> float:
         kept = working = 0.0

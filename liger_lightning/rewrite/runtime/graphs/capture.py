@@ -1,4 +1,4 @@
-"""Capture the layers for one capacity: a graph of their forward pass, and a few of their backward pass."""
+"""This module captures the layers for one capacity: a graph of their forward pass, and a few of backward."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ GROUP_BYTES = 2**28
 
 @dataclass
 class LayerGroup:
-    """Some layers in a row, whose backward pass is one graph. `slots` say where their trained weights are."""
+    """These layers in a row share one backward graph. `slots` say where their trained weights are."""
 
     layers: range
     slots: list[tuple[dict[str, Tensor], str]]
@@ -95,11 +95,14 @@ def _apart_from_training(modules: list[nn.Module]) -> Iterator[None]:
 
 
 class Capture:
-    """Its tensors are lent by the pool. They hold until another capture of that pool is replayed."""
+    """It holds the layers' graphs for one capacity.
+
+    Its tensors are lent by the pool. They hold until another capture of that pool is replayed.
+    """
 
     def __init__(self, capacity: Capacity, groups: list[LayerGroup]) -> None:
         self.capacity, self.groups = capacity, [replace(group) for group in groups]
-        self.drawers: dict[int, int] = {}  # Each block that has dropout, and the row of its key.
+        self.drawers: dict[int, int] = {}  # It maps each block that has dropout to the row of its key.
         self.dx: Tensor | None = None
 
     def record(
@@ -111,7 +114,10 @@ class Capture:
         inputs: Inputs,
         contexts: list[LayerContext],
     ) -> None:
-        """`size` is about what the pool will need. `contexts` has each layer's."""
+        """Captures the graphs.
+
+        `size` is about what the pool will need. `contexts` has each layer's context.
+        """
         device, tokens = inputs.x.device, self.capacity.tokens
         self.table = table = Table.empty(self.capacity, 2 * len(layers), device)
         layout = Layout((1, tokens), None, Segments(table.cu_seqlens, (tokens,), tokens, None, False, True))

@@ -1,4 +1,4 @@
-"""See whether the device waits for the host, without making the host wait."""
+"""This module sees whether the device waits for the host, without making the host wait."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ class HostBoundDetector:
         return self.steps >= _IN_A_ROW
 
     def run(self, call: BackboneCall) -> Any:
-        """Eagerly. The step is observed when its backward pass ends."""
+        """Runs the layers eagerly. The step is observed when its backward pass ends."""
         stream, tokens = current_stream(call.device), call.tokens
         is_hooked = waited = False
 

@@ -1,4 +1,4 @@
-"""Hold the layers' calls back until the backbone has made them all, and sort out their arguments."""
+"""This module holds the layers' calls back until the backbone has made them all, and sorts their arguments."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -18,10 +18,10 @@ MASK = object()
 
 
 class Slots(NamedTuple):
-    """An argument that has a value for each token, as places in `Inputs.sources`."""
+    """It stands for an argument that has a value for each token, as places in `Inputs.sources`."""
 
     places: tuple[int, ...]
-    kind: type | None  # Of the sequence that holds them, if there is one.
+    kind: type | None  # It is the type of the sequence that holds them, if there is one.
 
     def of(self, tensors: list[Tensor]) -> Any:
         found = [tensors[place] for place in self.places]
@@ -30,10 +30,12 @@ class Slots(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
+    """It holds a layer with its plan, and what a capture must know of it."""
+
     module: nn.Module
     plan: LayerPlan
     is_block: bool
-    axes: dict[str, int]  # The arguments that it reads for each token.
+    axes: dict[str, int]  # It reads these arguments for each token.
     windows: frozenset[int | None]
 
     @classmethod
@@ -46,7 +48,7 @@ class Layer:
 
 
 class DeferredLayers:
-    """Stands for the hidden states between layers, so that code which uses them fails."""
+    """It stands for the hidden states between layers, so that code which uses them fails."""
 
     def __init__(self, layers: list[Layer], run: Callable[[list[Arguments]], Tensor]) -> None:
         self.layers, self.run, self.calls = layers, run, list[Arguments]()
@@ -67,7 +69,7 @@ class DeferredLayers:
 
 
 class Inputs:
-    """The tensors to copy into a graph, each with its tokens' axis; and each layer's other arguments."""
+    """It holds the tensors to copy into a graph, with their tokens' axes, and the layers' other arguments."""
 
     def __init__(self, layers: list[Layer], calls: list[Arguments], context: LayerContext) -> None:
         self.calls, self.x, self.shape = calls, calls[0].x, context.layout.shape
@@ -109,7 +111,7 @@ class Inputs:
         return slots
 
     def shapes(self, tokens: int) -> list[tuple[int, ...]]:
-        """Of the sources, as one row of so many tokens."""
+        """Returns the shapes of the sources, as one row of so many tokens."""
         shapes = []
         for x, axis in self.sources:
             shape = [*x.shape[:axis], tokens, *x.shape[axis + 1 :]]
@@ -119,7 +121,7 @@ class Inputs:
         return shapes
 
     def signature(self) -> Hashable:
-        """Equal for calls that one capture can serve, if it is large enough."""
+        """Returns a key that is equal for calls that one capture can serve, if it is large enough."""
         device = self.x.device.type
         return (
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),

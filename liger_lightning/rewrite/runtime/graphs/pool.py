@@ -1,4 +1,4 @@
-"""Capture CUDA graphs that share their memory."""
+"""This module captures CUDA graphs that share their memory."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -52,19 +52,19 @@ def _tiny_graph(device: torch.device, stream: Any) -> Any:
 
 @cache
 def _capture_stream(device: torch.device) -> tuple[Any, Any]:
-    """And a graph in whose pool cuBLAS has made that stream's workspace, which would pin another pool."""
+    """Returns the stream for captures, and a graph that must stay alive. cuBLAS has made the stream's workspace in that graph's pool, where it pins no other pool."""
     stream = torch.cuda.Stream(device)
     return stream, _tiny_graph(device, stream)
 
 
 class Pool:
-    """Graphs that never run at the same time. What one capture has freed, the next one takes again."""
+    """Its graphs never run at the same time. What one capture has freed, the next one takes again."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream = device, _capture_stream(device)[0]
         self.handle, self.graphs = torch.cuda.graph_pool_handle(), list[Any]()
         self.bytes = self.slab = 0
-        torch.cuda.empty_cache()  # Of the eager steps' activations. A capture cannot free them.
+        torch.cuda.empty_cache()  # This frees the eager steps' activations, which a capture cannot do.
 
     @staticmethod
     def serves(device: torch.device) -> bool:
@@ -80,7 +80,10 @@ class Pool:
         self.bytes += torch.cuda.memory_reserved(self.device) - before
 
     def grow_to(self, size: float) -> None:
-        """In a capture. Slabs can be cut up anew for each capacity; blocks of a tensor's own size cannot."""
+        """Reserves `size` bytes in slabs, during a capture.
+
+        Slabs can be cut up anew for each capacity; blocks of a tensor's own size cannot.
+        """
         self.slab = self.slab or (256 if size > 1024 * _MIB else 64) * _MIB
         slabs = [
             torch.empty(self.slab, dtype=torch.uint8, device=self.device)
@@ -90,5 +93,5 @@ class Pool:
 
     @staticmethod
     def lent(x: Tensor) -> Tensor:
-        """`x`, on memory that other graphs of the pool may also use."""
+        """Returns `x`, on memory that other graphs of the pool may also use."""
         return borrowed(x)

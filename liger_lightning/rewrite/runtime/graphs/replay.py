@@ -1,4 +1,4 @@
-"""Run a capture on a batch, as nodes of autograd. Nothing that leaves here lies in the graphs' memory."""
+"""This module replays a capture as nodes of autograd. Nothing that leaves here lies in the graphs' memory."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from .snapshot import Snapshot
 
 
 class Replay:
-    """One forward pass. The pool is its own until its last backward pass, or until nothing holds it."""
+    """It replays one forward pass. The pool is its own until its last backward pass, or until it is freed."""
 
     def __init__(self, capture: Capture, snapshot: Snapshot, layout: Layout) -> None:
         self._held: tuple[Capture, Snapshot] | None = capture, snapshot
@@ -93,7 +93,10 @@ class Replay:
 
 
 class _Node(FusedFunction):
-    """Between two pieces, an empty tensor stands for the hidden states, which stay in the pool."""
+    """It is a group of layers in autograd's graph.
+
+    Between two groups, an empty tensor stands for the hidden states, which stay in the pool.
+    """
 
     @staticmethod
     def forward(ctx: Context, replay: Replay, group: LayerGroup, x: Tensor, *weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Decide for each training forward whether a backbone's layers are replayed, and say why not."""
+"""This module decides for each training forward whether a backbone's layers are replayed, and says why not."""
 
 import math
 import time
@@ -84,7 +84,10 @@ class GraphRunner:
             release_pools()
 
     def run(self, call: BackboneCall, on_host: Layout, model: nn.Module, obstacle: str | None) -> Result:
-        """`obstacle` is what the caller knows against a replay. `model` is the outermost one."""
+        """Runs the call, as a replay if it can.
+
+        `obstacle` is what the caller knows against a replay. `model` is the outermost one.
+        """
         if not (Pool.serves(call.device) or self.insists):
             self.stack = None
             return call.run()
@@ -107,7 +110,7 @@ class GraphRunner:
         return self.run(call, on_host, model, obstacle)
 
     def _ready(self, call: BackboneCall, obstacle: str | None) -> LayerStack | None:
-        """Returns None while it is too early to replay, or not worth it."""
+        """Returns the layers to replay, or None while it is too early for that, or not worth it."""
         if reason := self.given_up or obstacle or self._obstacle(call):
             raise Declined(reason)
         is_wanted = self.insists or call.tokens <= self.detector.limit
@@ -126,7 +129,10 @@ class GraphRunner:
         return stack if is_wanted else None
 
     def _start_anew(self, call: BackboneCall, is_wanted: bool = True) -> None:
-        """An eager step comes first. It compiles the kernels, and fills caches that a capture must not."""
+        """Takes a new snapshot of the layers.
+
+        An eager step comes first. It compiles the kernels, and fills caches that a capture must not.
+        """
         self.stack, self.changes = None, self.changes + is_wanted
         try:
             self.stack = LayerStack(call)

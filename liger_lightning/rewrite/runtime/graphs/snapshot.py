@@ -1,4 +1,4 @@
-"""All of the layers' state that a capture has built in, and a quick check that it is the same."""
+"""A snapshot holds all of the layers' state that a capture has built in, and checks that it is the same."""
 
 from collections.abc import Collection
 from itertools import chain
@@ -37,7 +37,7 @@ class Snapshot:
         return values
 
     def _add_contents(self, value: object, below_a_tensor: bool = False) -> None:
-        """A quantised weight's scales are in objects that hang on it."""
+        """Follows what `value` contains. A quantised weight's scales are in objects that hang on it."""
         if isinstance(value, Tensor):
             if type(value) not in (Tensor, nn.Parameter):
                 self._add_contents(vars(value), True)

@@ -1,4 +1,4 @@
-"""A backbone's layers as they were at one time: whether they may be recorded, and what has been."""
+"""This module says whether a backbone's layers, as they were at one time, may be captured."""
 
 from collections.abc import Hashable
 
@@ -19,7 +19,10 @@ from .snapshot import Snapshot
 
 
 class LayerStack:
-    """`obstacle` says why the layers cannot be replayed, if they cannot."""
+    """It holds the layers and their captures.
+
+    `obstacle` says why the layers cannot be replayed, if they cannot.
+    """
 
     def __init__(self, call: BackboneCall) -> None:
         self.plans, self.snapshot = call.plan.layers, Snapshot(call.layers)
@@ -51,7 +54,10 @@ class LayerStack:
         return None
 
     def may_hold(self, call: BackboneCall) -> bool:
-        """This is enough to launch a replay. The whole check takes milliseconds, so it is made meanwhile."""
+        """Returns whether it is safe to launch a replay.
+
+        The whole check takes milliseconds, so it is made meanwhile.
+        """
         is_safe = self.plans is call.plan.layers and not self.snapshot.has_moved()
         return is_safe and (self.obstacle is None or self.snapshot.holds())
 
