@@ -132,10 +132,8 @@ def verify(fused: FusedModel, model: nn.Module, arguments: dict[str, Any]) -> No
         except (TypeError, ValueError) as error:
             stats.warn_once(f"verify was skipped, because the model needs more than tokens ({error}).")
             return
-        expected, size = (
-            float(output.loss),
-            min(matmul_dtype(output.logits).itemsize, next(model.parameters()).element_size()),
-        )
+        expected = float(output.loss)
+        size = min(matmul_dtype(output.logits).itemsize, next(model.parameters()).element_size())
         del output
         try:
             # FP8's rounding would hide a small fault, so all else is first held to the usual tolerance.
@@ -144,9 +142,8 @@ def verify(fused: FusedModel, model: nn.Module, arguments: dict[str, Any]) -> No
                     _compare_parts(fused, model, theirs, False)
                 loss = float(fused(model, **ours, return_dict=True).loss)
             # Rounding alone moves a real model's loss on few tokens by up to 1% in bf16, and 0.03% with TF32.
-            if abs(expected) < torch.inf and not abs(loss - expected) <= (3e-2 if size < 4 else 1e-3) * max(
-                1.0, abs(expected)
-            ):
+            allowed = (3e-2 if size < 4 else 1e-3) * max(1.0, abs(expected))
+            if abs(expected) < torch.inf and not abs(loss - expected) <= allowed:
                 raise VerificationError(
                     f"The fused loss ({loss:.5f}) is not the original model's ({expected:.5f})"
                 )

@@ -23,9 +23,10 @@ def widths_of(layer: nn.Module, hidden: int, config: Any) -> memory.LayerWidths:
         module, depth = pending.pop()
         module = unwrapped(module)
         if found := stand_in.widths(module):
-            qkv, mixed = (
-                (qkv, mixed + found[0]) if found[1] == hidden and depth < 0 else (qkv + found[1], mixed)
-            )
+            if found[1] == hidden and depth < 0:
+                mixed += found[0]
+            else:
+                qkv += found[1]
         elif experts.is_candidate(module):
             base = stand_in.base_of(module)
             own = [
@@ -40,7 +41,10 @@ def widths_of(layer: nn.Module, hidden: int, config: Any) -> memory.LayerWidths:
             inner += max(x[0] for x in stand_in.linear_children(module).values() if x[1] == hidden)
             gated = gated or form.gated
         elif "norm" in type(module).__name__.lower():
-            norms, renormed = norms + (depth == 1), renormed or depth != 1
+            if depth == 1:
+                norms += 1
+            else:
+                renormed = True
         elif isinstance(module, nn.ModuleList) and len(module) > choices:
             pending += [(expert, 2) for expert in module[:choices]]
         elif its := next(filter(None, (mixer.saved_widths(module) for mixer in MIXERS)), None):
@@ -56,7 +60,7 @@ def widths_of(layer: nn.Module, hidden: int, config: Any) -> memory.LayerWidths:
                 gate = linears[outputs[0]][0]  # The first projection makes q and the output's gate.
             pending += [(child, -1 if name in outputs else 2) for name, child in module.named_children()]
     q_and_k = (qkv - gate + mixed) // 2
-    normed = q_and_k * renormed + max(norms - 2, 0) * hidden
+    normed = (q_and_k if renormed else 0) + max(norms - 2, 0) * hidden
     return of_the_mixer._replace(
         hidden=hidden, qkv=qkv, mixed=mixed, normed=normed, inner=inner, gated=gated, choices=routed
     )

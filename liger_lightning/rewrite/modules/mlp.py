@@ -136,10 +136,8 @@ def recognise(module: nn.Module) -> FusedMlp:
 
 def recognise_activation(module: nn.Module) -> FusedActivation:
     stand_in.require_only(module)
-    twin, inputs = (
-        stand_in.shell(module),
-        [sample(2, 3, stand_in.WIDTH, scale=2 * scale) for scale in _SCALES],
-    )
+    twin = stand_in.shell(module)
+    inputs = [sample(2, 3, stand_in.WIDTH, scale=2 * scale) for scale in _SCALES]
     seen = [observe_module(twin, [x], [x]) for x in inputs]
     for kind in KINDS:
         if all(agrees(y, partial(definition, x, None, kind), [x]) for x, y in zip(inputs, seen, strict=True)):

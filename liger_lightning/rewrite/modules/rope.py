@@ -49,7 +49,7 @@ class FusedRope(LeafForm):
         theirs = space[self.name]
         if self.alone:
             return self._rotate_one(theirs, args, kwargs)
-        if kwargs or len(args) != 4 + self.takes_positions or not all(map(is_plain, args)):
+        if kwargs or len(args) != (5 if self.takes_positions else 4) or not all(map(is_plain, args)):
             return theirs(*args, **kwargs)
         q, k, cos, sin = args[:4]
         if self.takes_positions:
@@ -78,9 +78,8 @@ class FusedRope(LeafForm):
         call = _running.get()
         call.was_served, backend = True, call.backend
         # The kernel turns two tensors, so one head stands for the second.
-        return rotate(x, x[:, :1].detach(), cos, sin, is_interleaved(self.pairing), backend)[0].transpose(
-            1, 2
-        )
+        turned, _ = rotate(x, x[:, :1].detach(), cos, sin, is_interleaved(self.pairing), backend)
+        return turned.transpose(1, 2)
 
 
 @dataclass(frozen=True)
@@ -179,9 +178,9 @@ def _one_by_one(theirs: _Rotary, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor)
 def _matches(is_foreign: bool, theirs: _Rotary, pairing: str, rotary: int, takes_positions: bool) -> bool:
     q, k, positions = sample(2, 6, 5, 8), sample(2, 3, 5, 8), torch.randint(9, (2, 5))
     cos, sin = sample(2, 9, rotary // 2 if pairing.endswith("short table") else rotary).detach()
-    angles = (cos, sin, positions) if takes_positions else (cos[positions], sin[positions])
+    given = (cos, sin, positions) if takes_positions else (cos[positions], sin[positions])
     try:
-        seen = observe(partial(theirs, q, k, *angles), [q, k])
+        seen = observe(partial(theirs, q, k, *given), [q, k])
     except Declined:
         return False
 
@@ -192,7 +191,7 @@ def _matches(is_foreign: bool, theirs: _Rotary, pairing: str, rotary: int, takes
     if not agrees(seen, ours, [q, k]):
         return False
     if is_foreign:
-        require_no_branch(theirs, (q, k, *angles), {}, positions.shape)
+        require_no_branch(theirs, (q, k, *given), {}, positions.shape)
     return True
 
 

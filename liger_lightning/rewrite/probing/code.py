@@ -154,10 +154,8 @@ class Code:
 
     def _follow_library(self, function: FunctionType, depth: int) -> None:
         self._followed.add(function)
-        space, names = (
-            function.__globals__,
-            {x for code in _with_inner(function.__code__) for x in code.co_names},
-        )
+        space = function.__globals__
+        names = {x for code in _with_inner(function.__code__) for x in code.co_names}
         objects = [space[name] for name in names & space.keys()]
         for cell in function.__closure__ or ():  # A decorator's function lies in one.
             with suppress(ValueError):  # The cell is empty.

@@ -38,10 +38,8 @@ def first_alike(
         if not runs_alike(context, call, partial(run, candidate)):
             continue
         with suppress(Declined):
-            seen, seen_large = (
-                observe(lambda: compact(call.again(x)), [x]),
-                observe(lambda: compact(call.again(large))),
-            )
+            seen = observe(lambda: compact(call.again(x)), [x])
+            seen_large = observe(lambda: compact(call.again(large)))
             if agrees(seen, partial(lambda c: run(c, compact(x)), candidate), [x], TOLERANCE) and agrees(
                 seen_large, partial(lambda c: run(c, compact(large)), candidate), (), 2e-3
             ):

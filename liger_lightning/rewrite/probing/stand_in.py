@@ -179,7 +179,9 @@ class StandInMaker:
             if isinstance(module, nn.Embedding) and name == "weight":
                 weight = random_weight(module.num_embeddings, module.embedding_dim, scale=1.0)
             else:
-                weight, unsized = random_weight(*shape or ()), unsized + [name] * (shape is None)
+                weight = random_weight(*shape or ())
+                if shape is None:
+                    unsized.append(name)
             parameters_of(twin)[name] = weight.requires_grad_(False)
         if unsized:
             _size_on_first_call(twin, unsized)

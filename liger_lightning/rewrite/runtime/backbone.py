@@ -177,12 +177,9 @@ class FusedBackbone:
         batch: BatchInfo,
         plan: ForwardPlan,
     ) -> Result:
-        options, stats, inputs, of_the_model = (
-            self.options,
-            self.stats,
-            inputs_of(arguments),
-            self.watched.plan,
-        )
+        options, stats = self.options, self.stats
+        inputs = inputs_of(arguments)
+        of_the_model = self.watched.plan
         assert inputs is not None and of_the_model is not None
         keeps_padding, device = plan.keeps_padding is not None, inputs.device
         on_host = layout.lay_out(batch, not keeps_padding, self.steady)

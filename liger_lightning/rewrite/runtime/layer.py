@@ -113,12 +113,8 @@ class _HalfBlock:
     def __call__(self, *args: object, **kwargs: object) -> Result:
         (branch,), children = self.half.patterns, children_of(self.layer)
         assert branch.norm is not None
-        child, norm, mixer, context = (
-            children[branch.child],
-            children[branch.norm[0]],
-            self.mixer,
-            self.context,
-        )
+        child, norm = children[branch.child], children[branch.norm[0]]
+        mixer, context = self.mixer, self.context
         arguments = Arguments.of(unwrapped(child), args, kwargs)
 
         def run(x: Tensor) -> Tensor | None:

@@ -74,10 +74,8 @@ class _OffloadedLayer:
     def fetch(self) -> None:
         if self.on_card:
             return
-        self.on_card, copies = (
-            [torch.empty_like(x, device=self.device) for x in self.on_host],
-            _copies(self.device),
-        )
+        self.on_card = [torch.empty_like(x, device=self.device) for x in self.on_host]
+        copies = _copies(self.device)
         copies.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(copies):
             for x, host in zip(self.on_card, self.on_host, strict=True):

@@ -82,7 +82,7 @@ class RecomputePlanner:
 
     def host_bytes(self, model: nn.Module, levels: tuple[Recompute, ...], lengths: tuple[int, ...]) -> int:
         stream, tokens = next(embedding_of(model).parameters()), sum(lengths)
-        attention = tokens * matmul_dtype(stream).itemsize * keeps_attention(lengths)
+        attention = tokens * matmul_dtype(stream).itemsize if keeps_attention(lengths) else 0
         return sum(
             offload.pinned_bytes(tokens * x.hidden * stream.itemsize)
             + offload.pinned_bytes(attention * x.mixed)

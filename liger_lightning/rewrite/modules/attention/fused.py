@@ -83,11 +83,11 @@ class AttentionForm(BranchForm):
         elif self.qk_norms:
             q, k = module.q_norm(q.flatten(2)).view(q.shape), module.k_norm(k.flatten(2)).view(k.shape)
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        if angles := self.rope_tables(context, arguments):
-            cos, sin = angles.per_token(len(q))
+        if tables := self.rope_tables(context, arguments):
+            cos, sin = tables.per_token(len(q))
             q, k = q[None].transpose(1, 2), k[None].transpose(1, 2)
             turned = rotate(
-                q, k, cos[None], sin[None], angles.interleaved, options.backend if options.rope else "torch"
+                q, k, cos[None], sin[None], tables.interleaved, options.backend if options.rope else "torch"
             )
             q, k = (t.transpose(1, 2).squeeze(0) for t in turned)
         sinks = None if self.sinks is None else getattr(module, self.sinks)
@@ -104,15 +104,15 @@ def _forms(module: Any, real: nn.Module, arguments: Arguments, windows: list[int
     size = getattr(module, "head_dim", None) or getattr(module, "head_size", None)
     if found is None or type(size) is not int or len(weights) > 1:
         return
-    has_norms, forms = all(children_of(module).get(name) is not None for name in _HEAD_NORMS), None
+    has_norms = all(children_of(module).get(name) is not None for name in _HEAD_NORMS)
+    norm_names = _HEAD_NORMS if has_norms else ()
+    forms = None
     try:
-        stand_in.require_only(module, {*linears, *weights, *_HEAD_NORMS[: 2 * has_norms]})
+        stand_in.require_only(module, {*linears, *weights, *norm_names})
     except Declined:
         return
     with suppress(Declined):
-        forms = tuple(
-            verdict(norm.recognise, real.get_submodule(name)) for name in _HEAD_NORMS[: 2 * has_norms]
-        )
+        forms = tuple(verdict(norm.recognise, real.get_submodule(name)) for name in norm_names)
     scale = getattr(module, "scaling", None) or getattr(module, "softmax_scale", None) or size**-0.5
     clip, softcap = (
         getattr(module, name, None) or getattr(getattr(module, "config", None), name, None) or None

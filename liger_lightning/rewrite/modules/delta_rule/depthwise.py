@@ -16,12 +16,8 @@ class QuickDepthwise(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.conv1d:
             given = dict(zip(_NAMES, args, strict=False)) | kwargs
-            x, weight, bias, padding = (
-                given["input"],
-                given["weight"],
-                given.get("bias"),
-                given.get("padding", 0),
-            )
+            x, weight, bias = given["input"], given["weight"], given.get("bias")
+            padding = given.get("padding", 0)
             is_plain = type(padding) is int and given.get("stride", 1) == given.get("dilation", 1) == 1
             if is_plain and x.ndim == 3 and x.shape[1] == len(weight) == given.get("groups"):
                 x, taps = F.pad(x, (padding, padding)), weight.shape[2]

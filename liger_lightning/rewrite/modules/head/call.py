@@ -110,11 +110,8 @@ class HeadCall:
         self, rows: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, criterion: Criterion
     ) -> None:
         assert self.audit is not None
-        rows, target, each = (
-            rows[:_AUDITED_ROWS],
-            target[:_AUDITED_ROWS],
-            replace(criterion, reduction="none"),
-        )
+        rows, target = rows[:_AUDITED_ROWS], target[:_AUDITED_ROWS]
+        each = replace(criterion, reduction="none")
         # A gradient of the whole weight, twice over and in fp32, may be more than the card has to spare.
         weight, bias = weight[:_AUDITED_CLASSES], None if bias is None else bias[:_AUDITED_CLASSES]
         target = torch.where(target == each.ignore_index, target, target % len(weight))

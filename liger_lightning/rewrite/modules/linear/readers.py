@@ -89,11 +89,8 @@ class _Ramp(nn.Module):
 
 def _is_lora(module: Any, name: str | None) -> bool:
     twin = stand_in.shell(module)
-    base, a, b = (
-        stand_in.linear(WIDTH, _OUTPUTS),
-        stand_in.linear(WIDTH, 3, False),
-        stand_in.linear(3, _OUTPUTS, False),
-    )
+    base = stand_in.linear(WIDTH, _OUTPUTS)
+    a, b = stand_in.linear(WIDTH, 3, False), stand_in.linear(3, _OUTPUTS, False)
     children_of(twin).update({part: nn.ModuleDict() for part in children_of(module)}, base_layer=base)
     if name is None:
         return _matches(twin, base)

@@ -18,8 +18,8 @@ def rounded_up(tokens: int) -> int:
     There are eight for each doubling, but none closer than a matrix product's tiles.
     """
     size = 1 << (tokens - 1).bit_length()
-    context = max(size // 16, min(size // 8, 128), 16)
-    return -(-tokens // context) * context
+    spacing = max(size // 16, min(size // 8, 128), 16)
+    return -(-tokens // spacing) * spacing
 
 
 class Capacity(NamedTuple):

@@ -79,10 +79,8 @@ class Replay:
             self._begin_backward(dy)
         assert group.backward is not None
         group.backward()
-        copies, is_first = (
-            iter(copies_of([x for x in group.grads if x is not None])),
-            group is capture.groups[0],
-        )
+        copies = iter(copies_of([x for x in group.grads if x is not None]))
+        is_first = group is capture.groups[0]
         dx = dy.new_empty(0) if wants_input else None
         if wants_input and is_first:
             assert capture.dx is not None
