@@ -91,7 +91,7 @@ def whole_shape(weight: Any) -> tuple[int, ...] | None:
     return tuple(getattr(weight, "ds_shape", weight.shape))
 
 
-def is_flattened(weight: Any) -> bool:
+def is_flattened(weight: object) -> bool:
     """Returns whether FSDP1 holds it in a flat parameter."""
     return getattr(weight, "_fsdp_flattened", False)
 

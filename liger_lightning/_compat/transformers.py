@@ -13,12 +13,12 @@ REGISTRY_KEYS = ("eager", "sdpa", "batched_mm", "ForCausalLM")
 _KNOWN_ATTENTION = ("eager", "sdpa", "flex_attention", None)
 
 
-def unknown_attention(config: Any) -> str | None:
+def unknown_attention(config: object) -> str | None:
     name = vars(config).get(_ATTENTION)
     return None if name in _KNOWN_ATTENTION or "flash" in name else name
 
 
-def is_two_way_under_flash(module: Any) -> bool:
+def is_two_way_under_flash(module: object) -> bool:
     """Returns whether flash attention lets the module's tokens see later ones.
 
     Flash attention obeys a module's `is_causal`. The eager attention of a stand-in does not.
@@ -27,7 +27,7 @@ def is_two_way_under_flash(module: Any) -> bool:
     return "flash" in name and vars(module).get("is_causal") is False
 
 
-def run_on_a_cpu(config: Any) -> None:
+def run_on_a_cpu(config: object) -> None:
     """Changes a copy of a config so that its model needs no kernels."""
     if vars(config).get(_ATTENTION) not in ("sdpa", None):
         vars(config)[_ATTENTION] = "eager"
@@ -35,7 +35,7 @@ def run_on_a_cpu(config: Any) -> None:
         vars(config)[_EXPERTS] = "eager"
 
 
-def group_experts_as(original: Any, config: Any) -> None:
+def group_experts_as(original: object, config: object) -> None:
     """Makes `config` use batched experts if `original` groups them.
 
     The grouped implementations read other methods than the eager one. The batched one stands for them.
@@ -56,7 +56,7 @@ def checkpoint_function(layer: Any) -> Callable[..., Any]:
     return layer._gradient_checkpointing_func
 
 
-def uses_hub_kernels(module: Any) -> bool:
+def uses_hub_kernels(module: object) -> bool:
     return bool(vars(module).get("_use_kernels"))
 
 

@@ -6,7 +6,6 @@ The part's weights are swapped for detached aliases, so no `.grad` and no hook o
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +55,7 @@ def _has_units_inside(modules: Sequence[nn.Module]) -> bool:
 
 
 def _results(
-    function: Any, real: Tensor, inputs: Sequence[Any], weights: dict[str, Tensor] | None
+    function: Callable[..., object], real: Tensor, inputs: Sequence[object], weights: dict[str, Tensor] | None
 ) -> dict[str, Tensor] | None:
     """Returns the function's output and its gradients by name. Without `weights`, there are no gradients."""
     floats = {
@@ -90,7 +89,7 @@ def _errors(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, lis
     return dict(zip(theirs, torch.stack(rows).tolist(), strict=True))
 
 
-def _nudged(x: Any, dtype: torch.dtype, seed: int) -> Any:
+def _nudged(x: object, dtype: torch.dtype, seed: int) -> object:
     if not (is_plain(x) and x.is_floating_point()):
         return x
     noise = torch.randn(x.shape, generator=torch.Generator(x.device).manual_seed(seed), device=x.device)
@@ -100,9 +99,9 @@ def _nudged(x: Any, dtype: torch.dtype, seed: int) -> Any:
 def compare(
     real: Tensor,
     modules: Sequence[nn.Module],
-    ours: Callable[..., Any],
-    theirs: Callable[..., Any],
-    *inputs: Any,
+    ours: Callable[..., object],
+    theirs: Callable[..., object],
+    *inputs: object,
     in_fp8: bool = False,
 ) -> None:
     if not (inputs and is_plain(inputs[0])):

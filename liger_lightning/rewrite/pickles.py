@@ -16,6 +16,7 @@ from .apply import Rewriter
 from .core.options import Options
 from .core.patch import Patch, original, patch_of, rewrite_of
 from .core.report import Report
+from collections.abc import Callable
 
 _FORMAT = 2
 _GONE = (
@@ -33,7 +34,7 @@ def load_forward(module: nn.Module, options: dict[str, Any] | None, format_versi
     return Patch(module, original, None) if options is None else Patch(module, _first_run, Options(**options))
 
 
-def _reduce(patch: Patch) -> tuple[Any, ...]:
+def _reduce(patch: Patch) -> tuple[Callable[..., Patch], tuple[object, ...]]:
     options = patch.options and dict(asdict(patch.options).items() - asdict(Options()).items())
     return load_forward, (patch.module(), options, _FORMAT)
 

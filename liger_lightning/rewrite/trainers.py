@@ -12,12 +12,13 @@ from .apply import rewrite
 from .core.options import Options, parse, takes_options
 from .core.patch import rewrite_of
 from .core.report import Report
+from .core.stats import Stats
 from .runtime.backbone import FusedBackbone
 from .runtime.model import FusedModel
 from .verify import verify
 
 
-def _rewritten(model: nn.Module) -> list[tuple[nn.Module, Any]]:
+def _rewritten(model: nn.Module) -> list[tuple[nn.Module, Stats | None]]:
     """Returns each module, and the `Stats` of its rewrite if that has any."""
     # Wrappers are left out: a trainer may add them after the rewrite.
     modules = (module for module in model.modules() if unwrapped(module) is module)

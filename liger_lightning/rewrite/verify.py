@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from . import audit
 from .audit import VerificationError as VerificationError
 from .core.auditing import auditing
 from .core.batch_info import start_reading
+from .core.calls import Arguments, head_of
 from .core.hooks import is_bound_to_a_batch
 from .core.patch import original, suspended
 from .modules.registry import mixers_as_defined
@@ -26,7 +26,7 @@ from .runtime.model import FusedModel
 _LONGEST, _SHORT, _LEAST = 8192, 64, 16
 
 
-def _examples(arguments: dict[str, Any]) -> tuple[list[Tensor], bool]:
+def _examples(arguments: Arguments) -> tuple[list[Tensor], bool]:
     """Returns the batch's longest example and another, and whether they were packed."""
     tokens, mask = arguments["input_ids"], arguments.get("attention_mask")
     mask = mask if getattr(mask, "shape", None) == tokens.shape else None
@@ -44,7 +44,7 @@ def _examples(arguments: dict[str, Any]) -> tuple[list[Tensor], bool]:
     return [longest, other[: min(len(longest) - 1, _SHORT)]], batch.packed
 
 
-def _longest_that_fits(model: Any, device: torch.device) -> int:
+def _longest_that_fits(model: nn.Module, device: torch.device) -> int:
     """Returns the length at which two padded rows of the original fit in half the free memory.
 
     That counts full logits and eager attention.
@@ -59,7 +59,7 @@ def _longest_that_fits(model: Any, device: torch.device) -> int:
         room = 2**30
     config = getattr(model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
-    hidden, classes = stand_in.widths(model.get_output_embeddings()) or (4096, 2**17)
+    hidden, classes = stand_in.widths(head_of(model)) or (4096, 2**17)
     length, heads = _LONGEST, getattr(config, "num_attention_heads", 32)
     while length > _LEAST and 2 * length * max(12 * classes, 200 * hidden + 12 * heads * length) > room:
         length = length * 7 // 8
@@ -99,7 +99,7 @@ def _without_a_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
-def verify(fused: FusedModel, model: nn.Module, arguments: dict[str, Any]) -> None:
+def verify(fused: FusedModel, model: nn.Module, arguments: Arguments) -> None:
     """Runs inside the model's first call, where a wrapper has already gathered its weights."""
     tokens, stats = arguments.get("input_ids"), fused.stats
     # Under inference mode nothing can be differentiated, so the parts wait for the next batch that can be.

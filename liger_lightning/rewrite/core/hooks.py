@@ -1,11 +1,10 @@
 """This module says whether a hook would notice that a module's work is done in another way."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from torch import nn
 
-from ..._compat.modules import GLOBAL_HOOKS, hooks_of
+from ..._compat.modules import GLOBAL_HOOKS, HookTable, hooks_of
 from .patch import Patch
 
 _ONLY_RECORD: tuple[str, ...] = ("transformers.utils", "liger_lightning.rewrite", "liger_lightning.hf")
@@ -22,17 +21,17 @@ _HARMLESS = (
 )
 
 
-def _any_but(known: tuple[str, ...], tables: Iterable[dict[int, Any]]) -> bool:
+def _any_but(known: tuple[str, ...], tables: Iterable[HookTable]) -> bool:
     functions = (getattr(hook, "func", hook) for table in tables for hook in table.values())
     return any(not (getattr(function, "__module__", None) or "").startswith(known) for function in functions)
 
 
-def any_watches(tables: list[dict[int, Any]]) -> bool:
+def any_watches(tables: Sequence[HookTable]) -> bool:
     """Returns whether one of these hooks, or a global one, may look at what goes into or out of a module."""
     return (any(tables) or any(GLOBAL_HOOKS)) and _any_but(_HARMLESS, (*tables, *GLOBAL_HOOKS))
 
 
-def any_must_run(tables: Any) -> bool:
+def any_must_run(tables: Sequence[HookTable]) -> bool:
     return (any(tables) or any(GLOBAL_HOOKS)) and _any_but(_ONLY_RECORD, (*tables, *GLOBAL_HOOKS))
 
 

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._compat import tensors as private
 from ..._compat.operators import OpOverload
 
+_Lazy = TypeVar("_Lazy", bound="LazyTensor")
 aten = torch.ops.aten
 
 ALIASES = (aten.detach.default, aten.alias.default)
@@ -60,7 +61,9 @@ class LazyTensor(Tensor):
     padding: Padding | None
 
     @classmethod
-    def shaped_like(cls, meta: Tensor, device: torch.device, make: Callable[[], Tensor]) -> Any:
+    def shaped_like(
+        cls: type[_Lazy], meta: Tensor, device: torch.device, make: Callable[[], Tensor]
+    ) -> _Lazy:
         """Returns the first of a new family."""
         lazy = private.wrapper_tensor(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
@@ -82,7 +85,7 @@ class LazyTensor(Tensor):
         lazy.padding = padding
         return lazy
 
-    def derived(self, meta: Tensor, make: Callable[[], Tensor]) -> Any:
+    def derived(self: _Lazy, meta: Tensor, make: Callable[[], Tensor]) -> _Lazy:
         """Returns a new member of the family, which has this one's attributes."""
         lazy = self.shaped_like(meta, self.device, make)
         vars(lazy).update(vars(self), own=lazy.own)
@@ -106,12 +109,14 @@ class LazyTensor(Tensor):
         return self.padding is None or self.padding.can_fill()
 
     def without_values(
-        self, func: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, func: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
         """Returns a function's result if that needs no values, or else None. `args` follow this tensor."""
         return None
 
-    def record(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LazyTensor | None":
+    def record(
+        self, func: OpOverload, args: tuple[object, ...], kwargs: dict[str, Any]
+    ) -> "LazyTensor | None":
         """Returns an operator's result as a lazy tensor, or None if it needs the values now."""
         if func in ALIASES:
             return self.deferred(self.as_meta(), func, args, kwargs, is_view=True)
@@ -126,8 +131,13 @@ class LazyTensor(Tensor):
         return meta.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def deferred(
-        self, meta: Tensor, func: OpOverload, args: tuple[object, ...], kwargs: dict[str, Any], is_view: bool
-    ) -> Any:
+        self: _Lazy,
+        meta: Tensor,
+        func: OpOverload,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        is_view: bool,
+    ) -> _Lazy:
         """Returns the result of an operator, which is to run when the values are built."""
         source = self.own
 
@@ -140,7 +150,9 @@ class LazyTensor(Tensor):
             return self.derived(meta, make)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         with private.without_subclass_functions():
             lazy = args[0] if args and isinstance(args[0], LazyTensor) else None

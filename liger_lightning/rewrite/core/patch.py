@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from types import MethodType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ Rewrite = Callable[..., Any]
 _is_unfused: ContextVar[bool] = ContextVar("unfused", default=False)
 
 
-def original(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def original(module: nn.Module, /, *args: object, **kwargs: object) -> Any:
     return type(module).forward(module, *args, **kwargs)
 
 
@@ -50,7 +50,7 @@ class Patch:
     def __init__(self, module: nn.Module, rewrite: Rewrite, options: Options | None) -> None:
         self.module, self.rewrite, self.options = weakref.ref(module), rewrite, options
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         module = self.module()
         if not torch.compiler.is_compiling():
             caller = calling_module()
@@ -76,11 +76,11 @@ class Patch:
 
 
 @not_compiled
-def _run_given(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_given(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, Any]) -> object:
     return kwargs.pop("liger_run")(module, *args, **kwargs)
 
 
-def _run_copy(copy: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_copy(copy: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     """Runs a shallow copy unfused. It shares the patch, but may have weights of its own."""
     warnings.warn(
         "liger_lightning: shallow copies of a model, such as DataParallel's replicas, run unfused. "
@@ -102,7 +102,7 @@ def patch_of(module: nn.Module) -> Patch | None:
     return forward
 
 
-def rewrite_of(module: nn.Module) -> Any:
+def rewrite_of(module: nn.Module) -> Rewrite | None:
     patch = patch_of(module)
     return None if patch is None else patch.rewrite
 
@@ -160,6 +160,6 @@ def parameter(module: nn.Module, name: str) -> Any:
     return own[name] if name in own and name not in module.__dict__ else getattr(module, name, None)
 
 
-def is_plain(tensor: Any) -> bool:
+def is_plain(tensor: object) -> TypeGuard[Tensor]:
     """Returns whether a kernel can read it, unlike a tensor-parallel shard or a quantised weight."""
     return type(tensor) is nn.Parameter or type(tensor) is Tensor

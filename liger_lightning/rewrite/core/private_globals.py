@@ -1,6 +1,7 @@
 """This module replaces global names for one instance, which runs its class's code with globals of its own."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from types import CellType, FunctionType
@@ -11,28 +12,28 @@ from torch import nn
 from .declined import Declined
 
 # Each pair has a name, and what makes its replacement from the function's real globals.
-Overrides = tuple[tuple[str, Any], ...]
+Overrides = tuple[tuple[str, Callable[..., object]], ...]
 
 
-def globals_used(forward: Any) -> dict[str, Any]:
+def globals_used(forward: Callable[..., object]) -> dict[str, Any]:
     inner = inspect.unwrap(forward)
     names = inner.__code__.co_names if isinstance(inner, FunctionType) else ()
     return {name: inner.__globals__[name] for name in names if name in inner.__globals__}
 
 
-class _Globals(dict[str, Any]):
+class _Globals(dict[str, object]):
     """It holds the replaced names.
 
     Every other name is read from the real globals at each use, so that none goes stale.
     """
 
-    def __init__(self, real: dict[str, Any]) -> None:
+    def __init__(self, real: dict[str, object]) -> None:
         super().__init__(
             {name: real[name] for name in ("__builtins__", "__package__", "__spec__") if name in real}
         )
         self.real = real
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         return self.real[name]
 
 
@@ -61,7 +62,7 @@ def with_globals(function: Any, overrides: Overrides) -> FunctionType:
     return rebuilt
 
 
-def _holds(cell: CellType, value: Any) -> bool:
+def _holds(cell: CellType, value: object) -> bool:
     with suppress(ValueError):  # The cell is empty.
         return cell.cell_contents is value
     return False

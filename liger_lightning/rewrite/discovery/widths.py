@@ -12,7 +12,7 @@ from ..modules.registry import MIXERS
 from ..probing import stand_in
 
 
-def widths_of(layer: nn.Module, hidden: int, config: Any) -> memory.LayerWidths:
+def widths_of(layer: nn.Module, hidden: int, config: object) -> memory.LayerWidths:
     """Returns the layer's widths from its structure alone, so the model need not be rewritten."""
     qkv = mixed = inner = norms = routed = 0
     of_the_mixer, gate = memory.LayerWidths(0, 0, 0, 0, 0, False), 0
@@ -74,5 +74,5 @@ def main_layers(model: nn.Module) -> list[nn.Module]:
 
 def layer_widths(model: Any) -> list[memory.LayerWidths]:
     config = model.config.get_text_config()
-    hidden: Any = getattr(config, "hidden_size", None) or model.get_input_embeddings().weight.shape[-1]
+    hidden: int = getattr(config, "hidden_size", None) or model.get_input_embeddings().weight.shape[-1]
     return [widths_of(layer, hidden, config) for layer in main_layers(model)]

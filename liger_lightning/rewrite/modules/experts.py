@@ -1,7 +1,7 @@
 """This module recognises and fuses the experts that a router chooses among, and peft's adapters on them."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import permutations, product
@@ -24,6 +24,8 @@ from .leaf import HiddenShapes, LeafForm, LeafKind
 from .linear.readers import active_adapter
 
 _HIDDEN, _INNER, _TOKENS, _RANK = stand_in.WIDTH, 7, 5, 2
+# For each adapted weight's name, this has what makes the adapter's factors from the number of experts.
+_Adapters = dict[str, Callable[[int], tuple[Tensor, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class FusedExperts(LeafForm):
     gate: ExpertActivation
     why_not_served = "experts that are quantised, sharded apart, hooked or doubly adapted run their own code."
 
-    def __call__(self, module: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: nn.Module, backend: str, /, *args: Any, **kwargs: Any) -> object:
         forget_changed_classes()
         found = _adapters(module)
         if found is None:
@@ -64,7 +66,9 @@ class FusedExperts(LeafForm):
             return NotImplemented
         return experts(x, index, weights, up, down, self.gate, backend)
 
-    def _matrices(self, base: nn.Module, name: str, bias_name: str | None, adapters: Any) -> Matrices | None:
+    def _matrices(
+        self, base: nn.Module, name: str, bias_name: str | None, adapters: _Adapters
+    ) -> Matrices | None:
         weight, bias = parameter(base, name), None if bias_name is None else parameter(base, bias_name)
         if not (is_plain(weight) and weight.is_floating_point() and weight.ndim == 3):
             return None
@@ -91,7 +95,7 @@ class _Reader(nn.Module):
         return self.stored * 1
 
 
-def _adapter_order(wrapper: Any, name: str | None, *_: Any) -> str:
+def _adapter_order(wrapper: nn.Module, name: str | None, *_: bool) -> str:
     """Returns which way round this class of wrapper multiplies its factors."""
     for order, shape in (("plain", (3, _INNER, _HIDDEN)), ("swapped", (3, _HIDDEN, _INNER))):
         twin, base = stand_in.shell(wrapper), _Reader()
@@ -109,9 +113,9 @@ def _adapter_order(wrapper: Any, name: str | None, *_: Any) -> str:
     raise Declined("it is not an adapter that we know")
 
 
-def _adapters(module: Any) -> tuple[nn.Module, dict[str, Any]] | None:
+def _adapters(module: Any) -> tuple[nn.Module, _Adapters] | None:
     """Returns the experts inside peft's wrappers, one for each weight, and what makes each adapter's factors."""
-    adapters: dict[str, Any] = {}
+    adapters: _Adapters = {}
     while "base_layer" in children_of(module):
         is_simple, name = active_adapter(module)
         switches = (value for value in vars(module).values() if type(value) is bool)

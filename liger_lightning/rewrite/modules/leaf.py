@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -30,7 +30,7 @@ class LeafForm:
     # The first-step line says this when a call was not served.
     why_not_served: ClassVar[str | None] = None
 
-    def __call__(self, module: nn.Module, backend: str, /, *args: Any, **kwargs: Any) -> object:
+    def __call__(self, module: nn.Module, backend: str, /, *args: object, **kwargs: object) -> object:
         return NotImplemented
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import permutations
 from operator import ge
-from typing import Any
 
 from torch import nn
 
@@ -41,7 +40,7 @@ class FusedMlp(LeafForm, BranchForm):
     gated: bool
     kind: str
 
-    def __call__(self, module: nn.Module, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: nn.Module, backend: str, /, *args: object, **kwargs: object) -> object:
         children = children_of(module)
         rest = (
             x
@@ -68,7 +67,7 @@ class FusedActivation(LeafForm):
 
     kind: str
 
-    def __call__(self, module: nn.Module, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: nn.Module, backend: str, /, *args: object, **kwargs: object) -> object:
         if kwargs or len(args) != 1 or not is_plain(args[0]):
             return NotImplemented
         return activate(args[0], None, self.kind, backend)

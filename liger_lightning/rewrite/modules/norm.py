@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +27,7 @@ class FusedNorm(LeafForm):
     norm: Norm
     weighted: bool = True
 
-    def __call__(self, module: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: nn.Module, backend: str, /, *args: object, **kwargs: object) -> object:
         if kwargs or len(args) != 1 or not (is_plain(args[0]) and args[0].ndim):
             return NotImplemented
         weight = parameter(module, "weight") if self.weighted else no_weight(args[0])

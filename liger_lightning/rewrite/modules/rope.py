@@ -45,7 +45,7 @@ class FusedRope(LeafForm):
     takes_four_axes: bool = False  # Those whole tables may have two leading axes of size 1.
     alone: bool = False  # It takes q or k, not both, and `unsqueeze_dim` says where the heads lie.
 
-    def rotate(self, space: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    def rotate(self, space: dict[str, _Rotary], /, *args: Any, **kwargs: object) -> object:
         theirs = space[self.name]
         if self.alone:
             return self._rotate_one(theirs, args, kwargs)
@@ -69,7 +69,7 @@ class FusedRope(LeafForm):
         call.was_served, backend = True, call.backend
         return rotate(q, k, cos, sin, is_interleaved(self.pairing), backend)
 
-    def _rotate_one(self, theirs: _Rotary, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _rotate_one(self, theirs: _Rotary, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> object:
         if kwargs != _HEADS_THIRD or len(args) != 3 or not all(map(is_plain, args)) or args[0].ndim != 4:
             return theirs(*args, **kwargs)
         x, cos, sin = args[0].transpose(1, 2), *(in_halves(table, self.pairing) for table in args[1:])
@@ -88,7 +88,7 @@ class _Replacement:
 
     fused: FusedRope
 
-    def __call__(self, space: dict[str, Any]) -> Callable[..., Any]:
+    def __call__(self, space: dict[str, _Rotary]) -> _Rotary:
         return partial(self.fused.rotate, space)
 
 
@@ -125,12 +125,12 @@ class RopeLeaf(Leaf):
         return result
 
 
-def _rotary_functions(module: nn.Module) -> dict[str, Any]:
+def _rotary_functions(module: nn.Module) -> dict[str, _Rotary]:
     """Returns the global functions that the module's forward uses and that may rotate."""
     return {name: x for name, x in globals_used(type(module).forward).items() if _may_rotate(name, x)}
 
 
-def _may_rotate(name: str, value: Any) -> bool:
+def _may_rotate(name: str, value: object) -> bool:
     if not callable(value) or isinstance(value, type):
         return False
     arguments = (

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._compat.graphs import TorchDispatchMode
-from ..._compat.operators import arguments_by_name, reads_values
+from ..._compat.operators import OpOverload, arguments_by_name, reads_values
 from ..._compat.tensors import tree_leaves, tree_map_only
 from ..core.calls import map_tensors
 from ..core.declined import Declined
@@ -77,7 +77,7 @@ class _Size:
 
 
 def _operation(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., object]:
-    def method(self: _Size, *others: Any) -> object:
+    def method(self: _Size, *others: object) -> object:
         values: list[Any] = [x.value if type(x) is _Size else x for x in (self, *others)]
         result = function(*(reversed(values) if is_reflected else values))
         if function in (operator.add, operator.mul) and type(values[1]) is int and values[1] > 0:
@@ -134,7 +134,9 @@ class _Operators(TorchDispatchMode):
         super().__init__()
         self.record, self.frame, self.records_axes = record, frame, records_axes
 
-    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if reads_values(func, args, kwargs):
             raise Declined(f"{self.frame.f_code.co_name}() reads a tensor's values, so it may branch on them")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from . import limits
 from .probe import agrees, any_failure_declines, is_close, observe, sample
 from .trace import TracedCall
 
+_T = TypeVar("_T")
 TOLERANCE = 1e-4
 
 
@@ -28,8 +29,8 @@ def runs_alike(
 
 
 def first_alike(
-    context: LayerContext, call: TracedCall, candidates: Iterable[Any], run: Callable[[Any, Tensor], Any]
-) -> Any:
+    context: LayerContext, call: TracedCall, candidates: Iterable[_T], run: Callable[[_T, Tensor], Any]
+) -> _T | None:
     """Returns the first candidate for which `run(candidate, x)` is what the module returns, for any x."""
     compact = context.layout.compact
     # The large input shows clamps and caps. Its softmax is too sharp for gradients to be compared.

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,14 +28,14 @@ def shrink(holders: Iterable[Any]) -> dict[int, int]:
     """Changes a stand-in's modules and configs. Returns the small limit that stands for each real one."""
     small: dict[int, int] = {}
 
-    def shrunk(value: Any) -> Any:
+    def shrunk(value: Any) -> object:
         if type(value) in (list, tuple):
             return type(value)(map(shrunk, value))
         if type(value) is dict:
             return {key: shrunk(item) for key, item in value.items()}
         return small.setdefault(value, _SMALLEST + len(small)) if type(value) is int and value > 0 else value
 
-    def within(settings: dict[Any, Any]) -> None:
+    def within(settings: dict[str, object]) -> None:
         for name, value in settings.items():
             if isinstance(name, str) and _is_limit(name):
                 settings[name] = shrunk(value)

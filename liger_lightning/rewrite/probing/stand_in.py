@@ -5,7 +5,7 @@ Real weights may be sharded, quantised or on `meta`, so none is read.
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import cache
 from types import MethodType
@@ -86,7 +86,7 @@ def own_weights(module: nn.Module) -> list[str]:
     ]
 
 
-def require_only(module: nn.Module, explained: Any = ()) -> None:
+def require_only(module: nn.Module, explained: Container[str] = ()) -> None:
     """Declines a module with a weight, a buffer or a child's that is not named: any of them may change."""
     module = unwrapped(module)
     held = vars(module) | parameters_of(module) | buffers_of(module)
@@ -151,14 +151,14 @@ class StandInMaker:
     def __init__(self, special: Callable[[nn.Module], nn.Module | None] | None = None) -> None:
         self.special = special
         self.made: dict[int, Any] = {}
-        self.configs: list[Any] = []
+        self.configs: list[object] = []
         self.shapes: dict[tuple[int, str], tuple[int, ...]] = {}
 
-    def whole(self, module: nn.Module) -> Any:
+    def whole(self, module: nn.Module) -> nn.Module:
         self.shapes = insides.flattened_shapes(module)
         return self._module(module)
 
-    def opened(self, linear: nn.Module) -> Any:
+    def opened(self, linear: nn.Module) -> nn.Module:
         """Returns a stand-in with the linear layer's own code, where `whole` would give a `LowRankLinear`."""
         return self._module(linear, True)
 
@@ -201,7 +201,7 @@ class StandInMaker:
         buffers_of(twin).update({name: self._value(x) for name, x in buffers_of(module).items()})
         return twin
 
-    def _value(self, value: Any) -> Any:
+    def _value(self, value: Any) -> object:
         if isinstance(value, Tensor):
             return _buffer(value)
         if type(value) in (list, tuple, set):
@@ -239,7 +239,7 @@ def _size_on_first_call(twin: nn.Module, names: list[str]) -> None:
     FSDP1's root hides its weights' shapes. A norm's are its input's width; anything else will fail.
     """
 
-    def size(module: nn.Module, args: tuple[Any, ...]) -> None:
+    def size(module: nn.Module, args: tuple[Tensor, ...]) -> None:
         handle.remove()
         parameters_of(module).update(
             {n: random_weight(args[0].shape[-1]).requires_grad_(False) for n in names}
@@ -248,7 +248,7 @@ def _size_on_first_call(twin: nn.Module, names: list[str]) -> None:
     handle = twin.register_forward_pre_hook(size)
 
 
-def of(module: nn.Module) -> Any:
+def of(module: nn.Module) -> nn.Module:
     return StandInMaker().whole(module)
 
 
@@ -256,7 +256,7 @@ def shell(module: nn.Module) -> Any:
     return StandInMaker().shell(unwrapped(module))
 
 
-def with_vectors(module: nn.Module, width: int) -> Any:
+def with_vectors(module: nn.Module, width: int) -> nn.Module:
     """Returns a shell whose own weights are random vectors of this width, as a norm's are."""
     twin = shell(module)
     for name in own_weights(module):

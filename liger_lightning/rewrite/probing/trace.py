@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
-from ..core.calls import Arguments, first_of, tensors_in
+from ..core.calls import Arguments, Result, first_of, tensors_in
 from .stand_in import LowRankLinear
 
 # The length is a prime, so that no other axis of a tensor is likely to have that size.
@@ -30,7 +31,7 @@ class DeterministicDropout(TorchFunctionMode):
 
     on_count: Callable[[], None] | None = None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         if func is F.dropout:
             return args[0] * 0.5 if kwargs["p"] and kwargs["training"] else args[0]
@@ -84,8 +85,8 @@ def tracing(layers: nn.ModuleList, deep: Container[nn.Module]) -> Iterator[list[
     calls: list[TracedCall] = []
     running: list[TracedCall] = []
 
-    def watch(module: nn.Module, name: str | None) -> list[Any]:
-        def before(_: nn.Module, args: Any, kwargs: Any) -> None:
+    def watch(module: nn.Module, name: str | None) -> list[RemovableHandle]:
+        def before(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
             arguments = Arguments.of(module, args, kwargs)
             call = TracedCall(
                 module, arguments, arguments.x.clone() if isinstance(arguments.x, Tensor) else None
@@ -93,7 +94,7 @@ def tracing(layers: nn.ModuleList, deep: Container[nn.Module]) -> Iterator[list[
             (calls if name is None or not running else running[-1].children.setdefault(name, [])).append(call)
             running.append(call)
 
-        def after(_: nn.Module, args: Any, result: Any) -> None:
+        def after(_: nn.Module, args: object, result: Result) -> None:
             call = running.pop()
             call.result, tensors = result, tensors_in(result)
             call.y = tensors[0].clone() if tensors and tensors[0] is first_of(result) else None

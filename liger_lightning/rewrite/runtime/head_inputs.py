@@ -19,7 +19,7 @@ class HeadInputs(NamedTuple):
     head: Head
 
 
-def _remember(seen: list[Tensor], head: nn.Module, args: tuple[Any, ...]) -> None:
+def _remember(seen: list[Tensor], head: nn.Module, args: tuple[Tensor, ...]) -> None:
     seen[:] = args[:1]
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 
 import psutil
 import torch
@@ -49,9 +48,9 @@ class _OffloadedLayer:
 
     device: torch.device
     earlier: "_OffloadedLayer | None"
-    on_card: list[Any] = field(default_factory=list)
+    on_card: list[Tensor] = field(default_factory=list)
     on_host: list[Tensor] = field(default_factory=list)
-    copied: Any = None
+    copied: torch.cuda.Event | None = None
 
     def add(self, x: Tensor) -> tuple["_OffloadedLayer", int]:
         host, copies = torch.empty_like(x, device="cpu", pin_memory=True), _copies(self.device)
@@ -96,6 +95,10 @@ class _OffloadedLayer:
         self.wait()  # Their memory is about to be used again.
 
 
+# A saved tensor stays as it is, or becomes its layer and its place there.
+_Packed = Tensor | tuple[_OffloadedLayer, int]
+
+
 class Offloader:
     """It offloads what the layers save in one forward of a backbone."""
 
@@ -110,7 +113,7 @@ class Offloader:
         # Saved tensors hold `pack`, so it must not hold them.
         filling = [_OffloadedLayer(device, self.latest)]
 
-        def pack(x: Tensor) -> Any:
+        def pack(x: Tensor) -> _Packed:
             is_weight = isinstance(viewed(x), nn.Parameter) or x.dtype == torch.uint8
             is_large = x.device == device and x.numel() * x.itemsize >= _LEAST_BYTES
             return filling[0].add(x.detach()) if is_large and not is_weight else x.detach()
@@ -125,5 +128,5 @@ class Offloader:
             self.latest.let_go()
 
 
-def _unpack(packed: Any) -> Tensor:
+def _unpack(packed: _Packed) -> Tensor:
     return packed if isinstance(packed, Tensor) else packed[0].take(packed[1])

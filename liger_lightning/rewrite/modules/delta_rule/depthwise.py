@@ -1,5 +1,6 @@
 """A probe runs without oneDNN, where PyTorch convolves each of thousands of channels in a call of its own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ _NAMES = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 class QuickDepthwise(TorchFunctionMode):
     """A plain depthwise `conv1d` becomes a sum over its taps."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         if func is torch.conv1d:
             given = dict(zip(_NAMES, args, strict=False)) | kwargs

@@ -32,7 +32,7 @@ def _weights(module: nn.Module) -> list[Any]:
     return [convolution.weight, convolution.bias, *(getattr(module, name) for name in DECAY)]
 
 
-def _are_at_hand(weights: list[Any]) -> bool:
+def _are_at_hand(weights: list[Tensor | None]) -> bool:
     """Returns whether our kernels can read the weights.
 
     Offloaded weights are on `meta` until the module's own code fetches them.
@@ -50,7 +50,7 @@ class DeltaRuleForm(LeafForm, BranchForm):
     gate: str
     eps: float
 
-    def __call__(self, module: nn.Module, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: nn.Module, backend: str, /, *args: object, **kwargs: object) -> object:
         """Runs the mixer on a padded batch that has a row for each example."""
         given = Arguments.of(module, args, kwargs)
         x, mask = given.pop(given.first, None), given.pop("attention_mask", None)

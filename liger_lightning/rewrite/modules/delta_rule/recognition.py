@@ -54,7 +54,7 @@ def as_defined(model: nn.Module, in_a_probe: bool) -> Iterator[None]:
         yield
 
 
-def _stand_in(module: nn.Module, heads: DeltaHeads) -> Any:
+def _stand_in(module: nn.Module, heads: DeltaHeads) -> nn.Module:
     """Returns the mixer's stand-in.
 
     Its weights' shapes come from the settings, since FSDP1 may hide the real ones.
@@ -118,7 +118,7 @@ def recognise(module: nn.Module) -> DeltaRuleForm:
     return _latest[kind]
 
 
-def _passes_a_trial(fused: DeltaRuleForm, twin: Any, width: int) -> bool:
+def _passes_a_trial(fused: DeltaRuleForm, twin: nn.Module, width: int) -> bool:
     x = sample(1, 5, width)
     leaves = [x, *twin.parameters()]
     return agrees(observe(partial(twin, x), leaves), partial(fused, twin, "torch", x), leaves, 1e-4)

@@ -76,8 +76,8 @@ def _operands(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None] | 
 
 
 def lazy_forward(
-    module: Any, /, *args: Any, liger_task: Callable[[Tensor], Tensor] | None = None, **kwargs: Any
-) -> Any:
+    module: Any, /, *args: Any, liger_task: Callable[[Tensor], Tensor] | None = None, **kwargs: object
+) -> object:
     if liger_task is not None:
         return liger_task(args[0])
     deferral = None if torch.compiler.is_compiling() else _deferral.get()
@@ -138,7 +138,7 @@ def deferring(head: nn.Module, backend: str, pending: PendingBatchInfo | None) -
             call.close()
 
 
-def predicts_next_token(loss_function: Any) -> bool:
+def predicts_next_token(loss_function: Callable[..., object]) -> bool:
     """Returns whether this is the usual loss, in which position i is scored against label i + 1."""
     logits, labels = sample(2, 5, 7), torch.randint(7, (2, 5))
     labels[0, 2] = -100

@@ -1,5 +1,6 @@
 """This module rewrites an embedding that is tied to the head, so that both share one gradient."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,7 +23,9 @@ class Tie(TorchFunctionMode):
     weight: Tensor | None = None
     for_head: Tensor | None = None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         if func is F.embedding and self.weight is None and _is_plain_lookup(*args, **kwargs):
             rows, self.for_head = embed_tied(args[0], args[1], kwargs["padding_idx"])
@@ -40,7 +43,7 @@ class Tie(TorchFunctionMode):
 current_tie: ContextVar[Tie | None] = ContextVar("tie", default=None)
 
 
-def _is_plain_lookup(ids: Tensor, weight: Tensor, **options: Any) -> bool:
+def _is_plain_lookup(ids: Tensor, weight: Tensor, **options: object) -> bool:
     unusual = options["max_norm"] is not None or options["scale_grad_by_freq"] or options["sparse"]
     # ZeRO-3 frees a weight by replacing its storage, which a second name would keep alive.
     return (
@@ -51,7 +54,7 @@ def _is_plain_lookup(ids: Tensor, weight: Tensor, **options: Any) -> bool:
     )
 
 
-def tied_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def tied_forward(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     tie = None if torch.compiler.is_compiling() else current_tie.get()
     if tie is None or not torch.is_grad_enabled():
         return original(module, *args, **kwargs)

@@ -87,7 +87,7 @@ class _Ramp(nn.Module):
         return x * torch.linspace(0, 2, WIDTH)
 
 
-def _is_lora(module: Any, name: str | None) -> bool:
+def _is_lora(module: nn.Module, name: str | None) -> bool:
     twin = stand_in.shell(module)
     base = stand_in.linear(WIDTH, _OUTPUTS)
     a, b = stand_in.linear(WIDTH, 3, False), stand_in.linear(3, _OUTPUTS, False)
@@ -137,7 +137,7 @@ def lora_parts(module: Any) -> tuple[Linear, nn.Module | None] | None:
     return found, None if chance == 0 else dropout
 
 
-def _chance(dropout: Any) -> float | None:
+def _chance(dropout: nn.Module) -> float | None:
     """Returns how likely a value is to be dropped, or None for a module that must be called."""
     if type(dropout) not in (nn.Identity, nn.Dropout) or not can_bypass(dropout):
         return None
@@ -163,7 +163,7 @@ class _LowRank(Linear):
         return dx if onto is None else onto + dx
 
 
-READERS: tuple[Callable[[Any], Linear | None], ...] = (dense, lora, four_bit)
+READERS: tuple[Callable[[nn.Module], Linear | None], ...] = (dense, lora, four_bit)
 
 
 def linear_of(module: nn.Module) -> Linear | None:

@@ -58,9 +58,9 @@ def forced(stats: Stats, on: bool) -> Iterator[None]:
 
 @contextmanager
 def without_fp8(model: nn.Module) -> Iterator[None]:
-    every: set[Any] = {getattr(rewrite_of(module), "stats", None) for module in model.modules()}
+    every = {getattr(rewrite_of(module), "stats", None) for module in model.modules()}
     with ExitStack() as stack:
-        for stats in every - {None}:
+        for stats in filter(None, every):
             stack.enter_context(forced(stats, False))
         yield
 

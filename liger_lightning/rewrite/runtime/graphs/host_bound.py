@@ -1,12 +1,10 @@
 """This module sees whether the device waits for the host, without making the host wait."""
 
-from typing import Any
-
 from torch import Tensor
 from torch.cuda import current_stream
 
 from ...._compat.tensors import after_this_backward
-from ...core.calls import first_of
+from ...core.calls import Result, first_of
 from ..backbone_call import BackboneCall
 
 # A single slow step may be a compilation or a garbage collection.
@@ -28,7 +26,7 @@ class HostBoundDetector:
     def is_settled(self) -> bool:
         return self.steps >= _IN_A_ROW
 
-    def run(self, call: BackboneCall) -> Any:
+    def run(self, call: BackboneCall) -> Result:
         """Runs the layers eagerly. The step is observed when its backward pass ends."""
         stream, tokens = current_stream(call.device), call.tokens
         is_hooked = waited = False
@@ -37,7 +35,7 @@ class HostBoundDetector:
             reached = stream.record_event()
             after_this_backward(lambda: self.observe(tokens, waited and reached.query()))
 
-        def call_layer(number: int, /, *args: Any, **kwargs: Any) -> Any:
+        def call_layer(number: int, /, *args: object, **kwargs: object) -> Result:
             nonlocal is_hooked, waited
             reached = stream.record_event() if number == len(call.levels) - 1 else None
             result = call.call_layer(number, *args, **kwargs)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...._compat.graphs import is_observed
-from ...core.calls import Arguments, as_result, tensors_in
+from ...core.calls import Arguments, Result, as_result, tensors_in
 from ...core.declined import Declined
 from ...core.layer_context import LayerContext
 from ...discovery.plans import IDLE, LayerPlan
@@ -23,7 +23,7 @@ class Slots(NamedTuple):
     places: tuple[int, ...]
     kind: type | None  # It is the type of the sequence that holds them, if there is one.
 
-    def of(self, tensors: list[Tensor]) -> Any:
+    def of(self, tensors: list[Tensor]) -> object:
         found = [tensors[place] for place in self.places]
         return found[0] if self.kind is None else self.kind(found)
 
@@ -54,7 +54,7 @@ class DeferredLayers:
         self.layers, self.run, self.calls = layers, run, list[Arguments]()
         self.has_run = False
 
-    def call(self, number: int, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, number: int, /, *args: object, **kwargs: object) -> Result:
         layer = self.layers[number]
         given = Arguments.of(layer.module, args, kwargs)
         if number != len(self.calls) or (number and given.x is not self):
@@ -78,13 +78,13 @@ class Inputs:
         self.sources, self._places = [(self.x, 1)], dict[int, Slots]()
         self.arguments = [self._read(layer, call, context) for layer, call in zip(layers, calls, strict=True)]
 
-    def _read(self, layer: Layer, call: Arguments, context: LayerContext) -> dict[str, Any]:
+    def _read(self, layer: Layer, call: Arguments, context: LayerContext) -> dict[str, object]:
         if context.masks is not None and (
             layer.plan.unseen_argument(call)
             or not all(context.has_usual_masks(call, x) for x in layer.windows)
         ):
             raise Declined("the call has a mask or an input of its own, as for images")
-        found: dict[str, Any] = {}
+        found: dict[str, object] = {}
         for name, value in call.items():
             if name == call.first:
                 continue
@@ -100,7 +100,7 @@ class Inputs:
                 raise Declined(f"the layers are given {name}")
         return found
 
-    def _slots(self, name: str, value: Any, axis: int) -> Slots:
+    def _slots(self, name: str, value: object, axis: int) -> Slots:
         tensors, first = tensors_in(value), len(self.sources)
         for x in tensors:
             if x.requires_grad or x.device != self.x.device or x.shape[axis:][:1] != self.shape[1:]:

@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +13,13 @@ from ...._compat.graphs import borrowed, leave_pool
 
 _MIB = 2**20
 # torch keeps pointers to a graph whose capture was voided.
-_voided: list[Any] = []
+_voided: list[torch.cuda.CUDAGraph] = []
 
 
 @contextmanager
-def _capturing(graph: Any, pool: Any, device: torch.device, stream: Any) -> Iterator[None]:
+def _capturing(
+    graph: torch.cuda.CUDAGraph, pool: tuple[int, int], device: torch.device, stream: torch.cuda.Stream
+) -> Iterator[None]:
     """Unlike `torch.cuda.graph`, this neither waits for the device nor empties its cache."""
     collects = gc.isenabled()
     with torch.cuda.device(device), torch.cuda.stream(stream):
@@ -40,7 +41,7 @@ def _capturing(graph: Any, pool: Any, device: torch.device, stream: Any) -> Iter
                 raise
 
 
-def _tiny_graph(device: torch.device, stream: Any) -> Any:
+def _tiny_graph(device: torch.device, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device), torch.cuda.stream(stream):
         graph.capture_begin(capture_error_mode="relaxed")
@@ -51,7 +52,7 @@ def _tiny_graph(device: torch.device, stream: Any) -> Any:
 
 
 @cache
-def _capture_stream(device: torch.device) -> tuple[Any, Any]:
+def _capture_stream(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
     """Returns the stream for captures, and a graph that must stay alive. cuBLAS has made the stream's workspace in that graph's pool, where it pins no other pool."""
     stream = torch.cuda.Stream(device)
     return stream, _tiny_graph(device, stream)
@@ -62,7 +63,8 @@ class Pool:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream = device, _capture_stream(device)[0]
-        self.handle, self.graphs = torch.cuda.graph_pool_handle(), list[Any]()
+        self.handle = torch.cuda.graph_pool_handle()
+        self.graphs: list[torch.cuda.CUDAGraph] = []
         self.bytes = self.slab = 0
         torch.cuda.empty_cache()  # This frees the eager steps' activations, which a capture cannot do.
 
