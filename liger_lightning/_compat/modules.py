@@ -49,7 +49,10 @@ def blank_state() -> dict[str, Any]:
 
 
 def forward_slot(module: nn.Module) -> str:
-    """Returns the name of the attribute that holds the module's forward. accelerate's device hooks take over `forward` and call the earlier one by another name."""
+    """Returns the name of the attribute that holds the module's forward.
+
+    accelerate's device hooks take over `forward` and call the earlier one by another name.
+    """
     return "_old_forward" if "_hf_hook" in module.__dict__ else "forward"
 
 
@@ -74,7 +77,7 @@ def without_global_hooks() -> Iterator[None]:
 
 
 def flattened_shapes(model: nn.Module) -> dict[tuple[int, str], tuple[int, ...]]:
-    """Returns the shapes of the weights that FSDP1 has flattened, by the id of their module and their name."""
+    """Returns the shapes of the weights that FSDP1 has flattened, by their module's id and their name."""
     handles: Any = (vars(module).get("_handle") for module in model.modules())
     flats = [handle.flat_param for handle in handles if hasattr(handle, "flat_param")]
     return {
@@ -85,7 +88,7 @@ def flattened_shapes(model: nn.Module) -> dict[tuple[int, str], tuple[int, ...]]
 
 
 def whole_shape(weight: Any) -> tuple[int, ...] | None:
-    """Returns the weight's shape before sharding, or None for FSDP1's slice of it, which does not know that."""
+    """Returns the weight's shape before sharding, or None for FSDP1's slice of it, which has lost that."""
     if is_flattened(weight) and weight.ndim == 1:
         return None
     return tuple(getattr(weight, "ds_shape", weight.shape))

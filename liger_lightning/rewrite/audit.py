@@ -20,7 +20,7 @@ from .modules.registry import MIXERS
 
 # The relative error that is always allowed, by the bytes of the products' dtype. TF32 needs fp32's.
 _ALLOWED = {2: 3e-2, 4: 4e-3, 8: 4e-3}
-# FP8 may be so far off in distance, and in the part that is a wrong scale. Rounding adds far more to the first.
+# FP8 is allowed this distance, and this part of it as a wrong scale. Rounding adds most to the first.
 _ALLOWED_IN_FP8 = 0.25, 0.08
 # A gradient that is one number in effect may happen to move little in any one trial.
 _NUDGES = 8
@@ -79,7 +79,7 @@ def _results(
 
 
 def _errors(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, list[float]]:
-    """Returns for each result its relative distance from the original's, and the part that is a wrong scale."""
+    """Returns each result's relative distance from the original's, and the part that is a wrong scale."""
     rows = []
     for name, expected in theirs.items():
         expected, gap = expected.float(), ours[name].float() - expected

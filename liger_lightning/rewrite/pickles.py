@@ -5,6 +5,7 @@ Pickles of earlier releases also name private modules that are gone, which this 
 
 import copyreg
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from types import ModuleType
 from typing import Any
@@ -16,7 +17,6 @@ from .apply import Rewriter
 from .core.options import Options
 from .core.patch import Patch, original, patch_of, rewrite_of
 from .core.report import Report
-from collections.abc import Callable
 
 _FORMAT = 2
 _GONE = (

@@ -41,7 +41,7 @@ class TrainerRewrite:
             fused.before_next_batch = verify
 
     def holds(self, model: nn.Module) -> bool:
-        """Returns whether `model` is still the one that was rewritten, with nothing swapped, added or reverted."""
+        """Returns whether `model` is still as it was rewritten, with nothing swapped, added or reverted."""
         return _rewritten(model) == self.rewritten
 
     @property

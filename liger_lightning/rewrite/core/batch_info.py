@@ -73,7 +73,7 @@ def _first_of_each_row(real: Flags) -> Flags:
 
 
 class PendingBatchInfo:
-    """The device answers in its own time, and the host waits only when it needs the `result`.
+    """It reads a batch while the device takes its time. The host waits only when it needs the `result`.
 
     Python that runs until then, such as a wrapper's that builds masks, overlaps the device's earlier work.
     """

@@ -40,7 +40,7 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def is_bound_to_a_batch(module: nn.Module) -> bool:
-    """Returns whether a hook of peft's hands an adapter a value for each row, as for aLoRA or mixed batches."""
+    """Returns whether a peft hook hands an adapter a value for each row, as for aLoRA or mixed batches."""
     hooks = (getattr(hook, "func", hook) for table in hooks_of(module) for hook in table.values())
     return any((getattr(hook, "__module__", None) or "").startswith("peft.tuners") for hook in hooks)
 

@@ -1,4 +1,7 @@
-"""This module keeps transformers' kernels from the Hub off while a model is rewritten. transformers puts them back on a model's modules at each `train()` or `eval()`, over whatever is there."""
+"""This module keeps transformers' kernels from the Hub off while a model is rewritten.
+
+transformers puts them back on a model's modules at each `train()` or `eval()`, over whatever is there.
+"""
 
 from torch import nn
 

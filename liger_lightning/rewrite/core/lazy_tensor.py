@@ -49,7 +49,9 @@ class Values:
 
 
 class LazyTensor(Tensor):
-    """Aliases, copies and casts of it are lazy too, since trainers make those of every output.
+    """Its values are made when they are first read.
+
+    Aliases, copies and casts of it are lazy too, since trainers make those of every output.
 
     Attributes:
         family: All that was derived from the same source, oldest first.

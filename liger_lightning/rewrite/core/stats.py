@@ -77,7 +77,10 @@ class Stats:
             self.note(kind, owner, count)
 
     def tell_of_graphs(self, sentence: str, passing: bool = False) -> None:
-        """The report's notes keep each sentence that is not `passing`, with the latest last."""
+        """Records what the graphs do.
+
+        The report's notes keep each sentence but `passing` ones, latest last.
+        """
         if sentence != self.graphs:
             self.graphs, notes = sentence, self.report.notes
             if not passing:

@@ -1,4 +1,4 @@
-"""A plan holds what discovery has learned of a backbone. A plan is data: runtime/ runs it."""
+"""A plan holds what discovery has learned of a backbone. It is data: runtime/ runs it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

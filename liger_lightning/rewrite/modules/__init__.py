@@ -1,1 +1,1 @@
-"""For each kind of module that can be rewritten, this package recognises it and has what runs in its place."""
+"""This package recognises each kind of module that can be rewritten, and has what runs in its place."""

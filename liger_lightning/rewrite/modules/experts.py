@@ -114,7 +114,7 @@ def _adapter_order(wrapper: nn.Module, name: str | None, *_: bool) -> str:
 
 
 def _adapters(module: Any) -> tuple[nn.Module, _Adapters] | None:
-    """Returns the experts inside peft's wrappers, one for each weight, and what makes each adapter's factors."""
+    """Returns the experts inside peft's wrappers, one for each weight, and what makes their factors."""
     adapters: _Adapters = {}
     while "base_layer" in children_of(module):
         is_simple, name = active_adapter(module)

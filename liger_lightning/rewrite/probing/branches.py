@@ -60,7 +60,10 @@ class _Record(list[_Use]):
         self.extend(_Use(frame.f_code.co_name, frame.f_lineno, frame.f_lasti, size) for size in sizes)
 
     def forget_call_at(self, frame: FrameType) -> None:
-        """Drops what was just recorded at this place. torch's parser converts sizes to integers before we learn which function they are for."""
+        """Drops what was just recorded at this place.
+
+        torch's parser converts sizes to integers before we learn which function they are for.
+        """
         while self and self[-1][:3] == (frame.f_code.co_name, frame.f_lineno, frame.f_lasti):
             self.pop()
 

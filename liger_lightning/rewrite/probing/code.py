@@ -1,4 +1,4 @@
-"""This module finds what a forward reaches, and whether that is still the same, is foreign, or holds state."""
+"""This module finds what a forward reaches, and whether that is unchanged, is foreign, or holds state."""
 
 import dis
 import sys

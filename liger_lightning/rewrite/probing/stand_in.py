@@ -189,7 +189,7 @@ class StandInMaker:
         return twin
 
     def shell(self, module: nn.Module) -> Any:
-        """Copies the module's class and settings, in train mode, with no weights, children, hooks or patches."""
+        """Copies its class and settings, in train mode, with no weights, children, hooks or patches."""
         twin: Any = object.__new__(class_of(module))
         self.made[id(module)] = twin
         weights = own_weights(module)

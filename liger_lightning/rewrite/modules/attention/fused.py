@@ -1,4 +1,4 @@
-"""This module recognises the attention that the block can run, and can also run it by calling its children."""
+"""This module recognises the attention that the block can run, and also runs it by calling its children."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -32,7 +32,7 @@ _SIZES = ("num_k_heads", "head_k_dim", "num_v_heads", "head_v_dim")
 
 
 def heads_of(module: nn.Module) -> DeltaHeads | None:
-    """Returns the sizes of the module's heads, or None unless it has the parts of a gated delta rule mixer."""
+    """Returns the module's head sizes, or None unless it has the parts of a gated delta rule mixer."""
     sizes: Any = [vars(module).get(name) for name in _SIZES]
     is_sized = all(type(size) is int and size > 0 for size in sizes) and sizes[2] % sizes[0] == 0
     return DeltaHeads(*sizes) if is_sized and set(DECAY) <= set(stand_in.own_weights(module)) else None

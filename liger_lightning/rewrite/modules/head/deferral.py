@@ -95,7 +95,7 @@ def lazy_forward(
 
 
 def _unembeds(embedding: nn.Module) -> bool:
-    """Returns whether `embedding(x, True)` is a linear layer with its weight, as in llm-foundry's tied MPT."""
+    """Returns whether `embedding(x, True)` is a linear layer with its weight, as in llm-foundry's MPT."""
     twin, x = stand_in.shell(embedding), sample(2, 3, stand_in.WIDTH)
     twin.weight = stand_in.random_weight(7, stand_in.WIDTH)
     leaves = [x, twin.weight]

@@ -16,6 +16,8 @@ _BATCH = (2, 3)
 
 
 def _mixes_tokens(module: nn.Module, settings: str = "") -> bool:
+    """Returns whether one token's output depends on the others. `settings` only keys the cached verdict."""
+
     twin, (inputs, _) = stand_in.StandInMaker().opened(module), stand_in.widths(module) or (0, 0)
     set_mode(twin, False)
     x = torch.randn(*_BATCH, inputs)

@@ -23,7 +23,7 @@ from .capacity import Capacity, Table
 from .inputs import MASK, Inputs, Layer, Slots
 from .pool import Pool
 
-# A piece's gradients are copied out of the pool before the next piece runs, so the pool holds few of them,
+# A group's gradients are copied out of the pool before the next group runs, so the pool holds few of them,
 # and DDP can start on the first ones early.
 GROUP_BYTES = 2**28
 
@@ -77,7 +77,7 @@ class _OnlyReplayable(TorchDispatchMode):
 
 @contextmanager
 def _apart_from_training(modules: list[nn.Module]) -> Iterator[None]:
-    """Trained weights are swapped for aliases, which have no hooks and belong to no other stream."""
+    """Swaps trained weights for aliases, which have no hooks and belong to no other stream."""
     aliases: dict[Tensor, Tensor] = {}
     found = [(x, name, weight) for x in map(parameters_of, modules) for name, weight in x.items()]
     found = [(x, name, weight) for x, name, weight in found if _trains(weight)]

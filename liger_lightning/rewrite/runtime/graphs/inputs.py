@@ -1,4 +1,4 @@
-"""This module holds the layers' calls back until the backbone has made them all, and sorts their arguments."""
+"""This module holds the layers' calls back until all have been made, and sorts their arguments."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass

@@ -20,7 +20,7 @@ _voided: list[torch.cuda.CUDAGraph] = []
 def _capturing(
     graph: torch.cuda.CUDAGraph, pool: tuple[int, int], device: torch.device, stream: torch.cuda.Stream
 ) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, this neither waits for the device nor empties its cache."""
+    """Captures a graph. Unlike `torch.cuda.graph`, it neither waits for the device nor empties its cache."""
     collects = gc.isenabled()
     with torch.cuda.device(device), torch.cuda.stream(stream):
         # The strict modes would let a call in another thread, such as a loader's, void the capture.
@@ -53,7 +53,10 @@ def _tiny_graph(device: torch.device, stream: torch.cuda.Stream) -> torch.cuda.C
 
 @cache
 def _capture_stream(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
-    """Returns the stream for captures, and a graph that must stay alive. cuBLAS has made the stream's workspace in that graph's pool, where it pins no other pool."""
+    """Returns the stream for captures, and a graph that must stay alive.
+
+    cuBLAS has made the stream's workspace in that graph's pool, where it pins no other pool.
+    """
     stream = torch.cuda.Stream(device)
     return stream, _tiny_graph(device, stream)
 

@@ -1,4 +1,4 @@
-"""This module decides for each training forward whether a backbone's layers are replayed, and says why not."""
+"""This module decides for each training forward whether the layers are replayed, and says why not."""
 
 import math
 import time
