@@ -248,7 +248,7 @@ def _size_on_first_call(twin: nn.Module, names: list[str]) -> None:
     handle = twin.register_forward_pre_hook(size)
 
 
-def of(module: nn.Module) -> nn.Module:
+def of(module: nn.Module) -> Any:
     return StandInMaker().whole(module)
 
 

@@ -138,7 +138,7 @@ def deferring(head: nn.Module, backend: str, pending: PendingBatchInfo | None) -
             call.close()
 
 
-def predicts_next_token(loss_function: Callable[..., object]) -> bool:
+def predicts_next_token(loss_function: Any) -> bool:
     """Returns whether this is the usual loss, in which position i is scored against label i + 1."""
     logits, labels = sample(2, 5, 7), torch.randint(7, (2, 5))
     labels[0, 2] = -100
