@@ -38,7 +38,7 @@ def _ours(model: Any, in_fp8: bool = True) -> Any:
 
 
 def _model(arguments: argparse.Namespace) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model).float()
     return model.to(machine.device()).train()
 
 

@@ -111,8 +111,10 @@ class Workload:
         """The same weights in every process, made on the device."""
         torch.manual_seed(0)
         dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+        config = self.config(layers)
+        key = "dtype" if hasattr(config, "dtype") else "torch_dtype"  # transformers 4.56 renamed it.
         with device:
-            return transformers.AutoModelForCausalLM.from_config(self.config(layers), dtype=dtype)
+            return transformers.AutoModelForCausalLM.from_config(config, **{key: dtype})
 
     def build(self, device: torch.device, layers: int | None = None) -> nn.Module:
         model = self.base(device, layers)

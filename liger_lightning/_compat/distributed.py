@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -11,9 +11,18 @@ from torch import Tensor, nn
 from .modules import FLAT_PARAMETER
 
 
-def rendezvous_store(prefix: str) -> dist.Store:
+class Store(Protocol):
+    """These are the methods of torch's store that we call. torch 2.7's own annotations leave out `check`."""
+
+    def set(self, key: str, value: str) -> None: ...
+    def get(self, key: str) -> bytes: ...
+    def check(self, keys: list[str]) -> bool: ...
+    def delete_key(self, key: str) -> bool: ...
+
+
+def rendezvous_store(prefix: str) -> Store:
     """Returns a store that outlives the process group's connections, and waits for no other rank."""
-    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())  # type: ignore[return-value]
 
 
 def checkpointed(layer: nn.Module) -> nn.Module:
