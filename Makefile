@@ -22,13 +22,14 @@ quick: $(INSTALLED)
 # The same tests on the oldest Python and libraries that pyproject.toml allows: with no extra, then with all.
 OLDEST ?= .venv-oldest
 UV := $(OLDEST)/uv/bin/uv
-AT_THE_FLOORS := $(UV) pip install --python $(OLDEST)/env --resolution lowest-direct -r pyproject.toml
+AT_THE_FLOORS := $(UV) pip install --python $(OLDEST)/env --upgrade --resolution lowest-direct \
+	-r pyproject.toml "pytest>=8" "pytest-xdist>=3"
 QUICK_TESTS := $(OLDEST)/env/bin/python -m pytest --first-of-each-file $(PYTEST_ARGS)
 oldest:
 	$(PYTHON) -m venv $(OLDEST)/uv
 	$(OLDEST)/uv/bin/python -m pip install --quiet uv
 	$(UV) venv --clear --python 3.10 $(OLDEST)/env
-	$(AT_THE_FLOORS) "pytest>=8" "pytest-xdist>=3"
+	$(AT_THE_FLOORS)
 	$(QUICK_TESTS) $(addprefix tests/,block losses ops optim rewrite)
 	$(AT_THE_FLOORS) --extra composer --extra lightning --extra qlora
 	$(QUICK_TESTS)

@@ -8,8 +8,10 @@ from functools import partial
 import pytest
 import torch
 
-from tests.composer.test_liger import HuggingFaceModel, Liger, composer, rows, usual_metrics
 from tests.models import assert_same, tiny
+
+composer = pytest.importorskip("composer")
+from tests.composer.test_liger import HuggingFaceModel, Liger, rows, usual_metrics  # noqa: E402
 
 
 class OwnLoss(HuggingFaceModel):
