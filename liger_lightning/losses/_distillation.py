@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._compat.tensors import not_compiled
+from ..ops._autograd import refuse_trained
 from ..ops._backend import Backend
 from ..ops._criterion import Criterion, count_targets
 from ..ops._divergence import KINDS, Teacher, diverge
@@ -19,6 +20,7 @@ Kind = Literal["forward_kl", "reverse_kl", "jsd", "tv"]
 def _checked_settings(kind: str, temperature: float, beta: float | None) -> dict:
     if kind not in KINDS:
         raise ValueError(f"kind={kind!r} is unknown. Use one of {KINDS}.")
+    refuse_trained(temperature=temperature, beta=beta)
     require_positive(temperature=temperature)
     if beta is not None and kind != "jsd":
         raise ValueError(f"kind={kind!r} takes no beta. Remove it, or use kind='jsd'.")
@@ -26,7 +28,7 @@ def _checked_settings(kind: str, temperature: float, beta: float | None) -> dict
         raise ValueError(
             f"beta={beta} is not between 0 and 1. For the ends, use 'forward_kl' or 'reverse_kl'."
         )
-    return {"kind": kind, "temperature": temperature, "beta": 0.5 if beta is None else beta}
+    return {"kind": kind, "temperature": float(temperature), "beta": 0.5 if beta is None else float(beta)}
 
 
 def _teacher_rows(
@@ -106,6 +108,7 @@ def distill(
     `teacher` is `(teacher_hidden, teacher_weight)` or `TopK`. Both terms share one pass over the logits.
     """
     settings = _checked_settings(kind, temperature, beta)
+    refuse_trained(lm_loss_weight=lm_loss_weight)
     if not 0 <= lm_loss_weight < 1:
         raise ValueError(f"lm_loss_weight={lm_loss_weight} is out of range. Give 0 to below 1.")
     head, classes = checked_head(hidden, weight)

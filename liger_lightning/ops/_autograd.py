@@ -44,6 +44,16 @@ def refuse_transform() -> NoReturn:
     )
 
 
+def refuse_trained(**settings: object) -> None:
+    """Kernels take these settings as plain numbers, so a tensor among them would silently go untrained."""
+    for name, value in settings.items():
+        if isinstance(value, Tensor) and value.requires_grad:
+            raise ValueError(
+                f"{name} is a tensor that requires a gradient, and fused ops give it none. Pass a number. To "
+                "train a scale or a temperature, multiply the op's input by it."
+            )
+
+
 def pull_back(function: Callable[..., Tensor], dy: Tensor, *inputs: Tensor | None) -> list[Any]:
     """Returns `function`'s output, and then each input's gradient. That of None is None."""
     leaves = [None if x is None else x.detach().requires_grad_() for x in inputs]

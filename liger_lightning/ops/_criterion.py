@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._autograd import refuse_trained
 from ._precision import widened
 from ._rows import on_the_host
 
@@ -34,6 +35,8 @@ class Criterion:
             raise ValueError(f"softcap={self.softcap} is not positive. Give None for no cap.")
         if self.class_weight is not None and self.class_weight.requires_grad:
             raise ValueError("Class weights get no gradient. Detach them.")
+        refuse_trained(label_smoothing=self.label_smoothing, z_loss=self.z_loss)
+        refuse_trained(logit_scale=self.logit_scale, softcap=self.softcap)
 
     def shaped(self, logits: Tensor) -> Tensor:
         return shaped(logits, self.logit_scale, self.softcap)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._compat.tensors import is_transformed
+from ._autograd import refuse_trained
 from ._chunked_head import check_linear, linear, linear_into, logit_buffer
 from ._precision import widened
 
@@ -35,6 +36,8 @@ class TopK(NamedTuple):
 def checked_head(hidden: Tensor, weight: Tensor | Head | None, whose: str = "") -> tuple[Head, int]:
     """Returns the head, and its number of classes."""
     head = weight if isinstance(weight, Head) else Head(weight)
+    if not whose:  # A teacher gets no gradient anyway.
+        refuse_trained(logit_scale=head.logit_scale, softcap=head.softcap)
     if head.softcap is not None and not head.softcap > 0:
         raise ValueError(f"softcap={head.softcap} is not positive. Give None for no cap.")
     if head.weight is None:

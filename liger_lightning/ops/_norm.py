@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ._autograd import Context, FusedFunction, Gradients, pull_back
+from ._autograd import Context, FusedFunction, Gradients, pull_back, refuse_trained
 from ._backend import (
     Backend,
     Implementation,
@@ -226,6 +226,7 @@ def rms_norm(
     """
     if form not in RMS_FORMS:
         raise ValueError(f"form={form!r} is unknown. Use one of {RMS_FORMS}.")
+    refuse_trained(eps=eps)
     return normalize(x, weight, None, Norm(form, float(eps)), backend, residual)
 
 
@@ -233,4 +234,5 @@ def layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5, *, backend: Backend = "auto"
 ) -> Tensor:
     """Applies LayerNorm over the last dimension. Like PyTorch's, it returns fp32 under autocast on a GPU."""
+    refuse_trained(eps=eps)
     return normalize(x, weight, bias, Norm("layer", float(eps)), backend)

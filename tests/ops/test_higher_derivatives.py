@@ -173,6 +173,25 @@ def test_torch_func_and_forward_mode_are_right(name):
     torch.testing.assert_close(results(lambda x: ours(x, "triton")), results(plain), rtol=1e-3, atol=1e-4)
 
 
+SETTINGS = {
+    "eps": lambda x, value: ops.layer_norm(x, V, eps=value, backend="triton"),
+    "z_loss": lambda x, value: ops.cross_entropy(x, TARGET, z_loss=value, backend="triton"),
+    "logit_scale": lambda x, value: ops.linear_cross_entropy(x, W, TARGET, logit_scale=value),
+    "softcap": lambda x, value: losses.divergence(x, losses.Head(W, softcap=value), TEACHER, W),
+    "temperature": lambda x, value: losses.divergence(x, W, TEACHER, W, temperature=value, backend="triton"),
+    "beta": lambda x, value: losses.divergence(x, W, TEACHER, W, "jsd", beta=value, backend="triton"),
+    "lm_loss_weight": lambda x, value: losses.distill(x, W, TARGET, (TEACHER, W), lm_loss_weight=value).loss,
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_setting_that_is_a_tensor_is_its_number_or_refused(name):
+    x, value = sample(), torch.tensor(0.5)
+    torch.testing.assert_close(SETTINGS[name](x, value), SETTINGS[name](x, 0.5))
+    with pytest.raises(ValueError, match=f"{name} is a tensor that requires a gradient"):
+        SETTINGS[name](x, value.requires_grad_())
+
+
 def test_vmap_over_targets():
     x, targets = torch.randn(2, 3, 16, device=DEVICE), torch.stack([TARGET, TARGET.roll(1)])
     got = torch.vmap(torch.func.grad(lambda x, y: ops.linear_cross_entropy(x, W, y, reduction="sum")))(
