@@ -46,3 +46,10 @@ def test_the_readme_repeats_rows_of_it():
 def test_the_contenders_agree_on_loss_and_gradient_norm(tmp_path):
     pytest.importorskip("matplotlib")
     assert steps.main(["--merge", str(FILE), "--output", str(tmp_path)]) == 0
+
+
+def test_a_workloads_command_times_each_of_its_published_contenders():
+    planned = {
+        (workload.name, contender.name) for workload, contender in steps._entries(steps._arguments([]))
+    }
+    assert {(row["workload"], row["contender"]) for row in TIMED} <= planned
