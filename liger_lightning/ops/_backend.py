@@ -19,9 +19,12 @@ Backend = Literal["auto", "triton", "torch"]
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _BLACKWELL_SETUP = (
-    "Install torch 2.8 or newer, built for CUDA 12.8 or newer, and train with Lightning or transformers. "
+    "Install torch 2.10 or newer, built for CUDA 12.8 or newer, and train with Lightning or transformers. "
     "Composer pins torch 2.7.0: with it, install that release's cu128 build, and then triton==3.3.1."
 )
+
+# These releases of Triton fail on kernels with matrix products, by a card's major compute capability.
+_CANNOT_MULTIPLY = {10: ("3.4.", "3.5."), 11: ("3.3.0", "3.4.", "3.5."), 12: ("3.3.0",)}
 
 
 @cache
@@ -92,10 +95,10 @@ def triton_multiplies(device: torch.device) -> bool:
     """Returns whether kernels with matrix products may run. Before the A100, Triton uses no tensor cores."""
     import triton
 
-    if capability(device) >= (11, 0) and triton.__version__.startswith("3.3.0"):  # It would abort.
+    if triton.__version__.startswith(_CANNOT_MULTIPLY.get(capability(device)[0], ())):
         warnings.warn(
-            "liger_lightning: Triton 3.3.0 cannot compile matrix products for this card, so PyTorch runs "
-            f"attention, experts and adapters. {_BLACKWELL_SETUP}",
+            f"liger_lightning: Triton {triton.__version__} cannot compile our matrix products for this card, "
+            f"so PyTorch runs attention, experts, adapters and the delta rule. {_BLACKWELL_SETUP}",
             stacklevel=1,
         )
         return False

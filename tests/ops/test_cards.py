@@ -20,13 +20,19 @@ def test_cublas_widens_only_where_torch_allows_it(capability, widens, monkeypatc
     assert _precision._widens(torch.ones(1, dtype=torch.float16), torch.float32) == widens
 
 
-def test_the_triton_that_cannot_multiply_on_sm_120_is_named(monkeypatch):
+@pytest.mark.parametrize(
+    ("card", "fails", "works"),
+    [((12, 0), "3.3.0", "3.4.0"), ((10, 0), "3.4.0", "3.3.1"), ((10, 3), "3.5.1", "3.6.0")],
+)
+def test_a_triton_that_cannot_multiply_on_blackwell_is_named(card, fails, works, monkeypatch):
     multiplies, device = _backend.triton_multiplies.__wrapped__, torch.device("cpu")
-    monkeypatch.setattr(_backend, "capability", lambda device: (12, 0))
-    monkeypatch.setattr(triton, "__version__", "3.3.0")
-    with pytest.warns(UserWarning, match="cu128 build, and then triton==3.3.1"):
+    monkeypatch.setattr(_backend, "capability", lambda device: card)
+    monkeypatch.setattr(triton, "__version__", fails)
+    with pytest.warns(
+        UserWarning, match=f"Triton {fails} .* torch 2.10 .*cu128 build, and then triton==3.3.1"
+    ):
         assert not multiplies(device)
-    monkeypatch.setattr(triton, "__version__", "3.3.1")
+    monkeypatch.setattr(triton, "__version__", works)
     assert multiplies(device)
 
 
