@@ -164,10 +164,10 @@ def _run_recipe(arguments: argparse.Namespace) -> None:
 
             print(check(recipe, path, notices, arguments.show))
         elif arguments.command == "export":
-            from .recipe.export_run import Request, export_run
+            from .recipe.export_run import ExportRequest, export_run
 
             typed = {override.partition("=")[0] for override in arguments.overrides}
-            request = Request(arguments.step, arguments.output, typed, arguments.trust)
+            request = ExportRequest(arguments.step, arguments.output, typed, arguments.trust)
             export_run(recipe, arguments.run_dir.resolve(), notices, request)
         elif arguments.command == "teach":
             from .recipe.teach import teach

@@ -19,7 +19,7 @@ from liger_lightning.recipe import memory
 from liger_lightning.recipe.config.load import load_recipe
 from liger_lightning.recipe.config.parse import Notices
 from liger_lightning.recipe.config.shipped import SHIPPED
-from liger_lightning.recipe.objectives.table import read_objective
+from liger_lightning.recipe.objectives.registry import read_objective
 from liger_lightning.recipe.plan import liger_options
 from tests.lightning.modules import batches, finetuner
 from tests.models import BEFORE_5, batch, tiny

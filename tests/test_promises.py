@@ -12,7 +12,7 @@ import pytest
 
 from liger_lightning.cli import main
 from liger_lightning.recipe.config.schema import Recipe
-from liger_lightning.recipe.objectives.table import OBJECTIVES
+from liger_lightning.recipe.objectives.registry import OBJECTIVES
 from tests.recipe.support import TOKENIZER, column
 
 STORED = Path(__file__).parent / "stored"

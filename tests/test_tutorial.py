@@ -17,7 +17,7 @@ import liger_lightning
 from liger_lightning.recipe.config.load import load_recipe
 from liger_lightning.recipe.config.parse import Notices
 from liger_lightning.recipe.config.schema import Recipe
-from liger_lightning.recipe.objectives.table import read_objective
+from liger_lightning.recipe.objectives.registry import read_objective
 from liger_lightning.recipe.plan import liger_options
 
 ROOT = Path(__file__).parents[1]

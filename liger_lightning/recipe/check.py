@@ -26,7 +26,7 @@ def check(recipe: Recipe, path: Path, notices: Notices, show: int = 0) -> str:
 
 
 def summary(plan: Plan, notices: Notices) -> list[str]:
-    recipe, parameters = plan.recipe, list(plan.hollow_trainee.parameters())
+    recipe, parameters = plan.recipe, list(plan.meta_trainee.parameters())
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     weights = recipe.model.pretrained_model_name_or_path if recipe.model.pretrained else "random weights"
     lines = [f"Notice: {line}" for line in notices.lines()]

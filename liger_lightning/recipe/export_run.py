@@ -28,7 +28,7 @@ from .storage.run_folder import RunFolder, evaluation_losses
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportRequest:
     """What the command line says beside the recipe's values."""
 
     step: str | None
@@ -37,7 +37,7 @@ class Request:
     trusts: bool
 
 
-def export_run(recipe: Recipe, run_dir: Path, notices: Notices, request: Request) -> None:
+def export_run(recipe: Recipe, run_dir: Path, notices: Notices, request: ExportRequest) -> None:
     ranks = Ranks.from_environment()
     recipe.run_dir = str(run_dir)
     recipe.callbacks.hf_checkpointer = recipe.callbacks.hf_checkpointer or HfCheckpointer()
@@ -106,7 +106,7 @@ def _choose_checkpoint(folder: RunFolder, asked: str | None, losses: dict[int, f
     return step, found[step]
 
 
-def _choose_place(folder: RunFolder, request: Request, step: int) -> Path:
+def _choose_place(folder: RunFolder, request: ExportRequest, step: int) -> Path:
     if (output := request.output) is None:
         is_final = request.step is None and not own_files(folder.final_export.resolve())
         return folder.final_export if is_final else folder.path / f"hf-ba{step}"

@@ -18,21 +18,21 @@ from .config.parse import Notices
 from .config.schedule import Schedule
 from .config.schema import Recipe
 from .data.feed import Feed
-from .data.prepare import Preparer
+from .data.prepare import FeedBuilder
 from .data.resuming import READING_VERSION
 from .errors import RecipeError, require, unknown_key
 from .export.card import shown_name
-from .export.form import Form, settle_form
+from .export.export_format import ExportFormat, choose_format
 from .model import models
 from .model.adapter_rules import check_adapters, check_four_bit
 from .model.adapter_targets import complete_targets, keep_adapters
 from .model.adapters import add_adapters
-from .model.blueprint import Blueprint
 from .model.placement import Placement
 from .model.quantisation import layers_to_pack
+from .model.spec import ModelSpec
 from .model.vocabulary import plan_new_tokens
-from .objectives.base import Objective, Stage
-from .objectives.table import read_objective
+from .objectives.base import Objective, RunContext
+from .objectives.registry import read_objective
 from .prompts import encode_prompts
 from .ranks import Ranks
 from .storage.run_folder import RunFolder
@@ -43,14 +43,14 @@ class Plan:
     """The commands and the run loop hold it whole, and hand each part the section that it needs."""
 
     recipe: Recipe
-    model: Blueprint
+    model: ModelSpec
     tokenizer: Any
     objective: Objective
     placement: Placement
     batching: Batching
     schedule: Schedule
     liger: dict[str, Any] | None
-    export: Form | None
+    export: ExportFormat | None
 
     @property
     def ranks(self) -> Ranks:
@@ -73,8 +73,8 @@ class Plan:
         return self.batching.eval
 
     @cached_property
-    def hollow_trainee(self) -> torch.nn.Module:
-        return self.objective.hold(self.model.hollow())
+    def meta_trainee(self) -> torch.nn.Module:
+        return self.objective.hold(self.model.on_meta())
 
     def facts(self, step: int, evaluation_loss: float | None) -> dict[str, Any]:
         """What a model card says of the run."""
@@ -91,8 +91,8 @@ class Plan:
         }
         return {name: value for name, value in facts.items() if value is not None}
 
-    def stage(self, steps_done: int = 0) -> Stage:
-        return Stage(
+    def context(self, steps_done: int = 0) -> RunContext:
+        return RunContext(
             self.placement, self.batching, self.schedule, self.liger, self.recipe.progress_bar, steps_done
         )
 
@@ -144,7 +144,7 @@ def make_plan(
     if recipe.model.peft_config is not None:
         check_adapters(skeleton, recipe.model.peft_config, liger is not None, placement, notices)
     weights_from = Path(str(recipe.load_path)) if recipe.starts_from_weights else None
-    model = Blueprint(recipe.model, config, skeleton, recipe.seed, weights_from, recipe.load_trusted, grown)
+    model = ModelSpec(recipe.model, config, skeleton, recipe.seed, weights_from, recipe.load_trusted, grown)
     model.packed = layers_to_pack(model.base_skeleton, recipe.model, config)
     if recipe.objective and getattr(config, "output_router_logits", False):
         notices.add("output_router_logits", "no effect: an `objective` leaves the router's loss out")
@@ -152,7 +152,7 @@ def make_plan(
     check_four_bit(model, objective.frozen_model, placement.is_sharded, notices)
     recipe.objective = recipe.objective and objective.given()  # With its defaults, as it is stored.
     read, feed_class = objective.rows(tokenizer, model.classes)
-    preparer = Preparer(read, feed_class, tokenizer, recipe.seed, folder, notices, ranks, reading)
+    preparer = FeedBuilder(read, feed_class, tokenizer, recipe.seed, folder, notices, ranks, reading)
     train, evaluation = preparer.feeds(recipe.train_loader, recipe.eval_loader)
     for feed in filter(None, (train, evaluation)):
         _check_fit(feed, config, embeddings)
@@ -185,7 +185,7 @@ def make_plan(
         )
     if generate := recipe.callbacks.generate_callback:
         encode_prompts(generate, tokenizer, _positions(config)[1])
-    form = settle_form(export, model, notices) if export else None
+    form = choose_format(export, model, notices) if export else None
     return Plan(recipe, model, tokenizer, objective, placement, batching, schedule, liger, form)
 
 

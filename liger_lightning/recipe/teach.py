@@ -17,7 +17,7 @@ from .data import stored_teachers
 from .data.feed import Batch, Feed
 from .errors import RecipeError
 from .memory import fitted
-from .objectives.holder import Holder
+from .objectives.objective_model import ObjectiveModel
 from .objectives.teachers import first_classes, plan_teacher
 from .plan import Plan, make_plan
 from .ranks import Ranks
@@ -49,7 +49,7 @@ def teach(recipe: Recipe, path: Path, notices: Notices, output: Path, top_k: int
     for teacher, feed in itertools.product(others, feeds.values()):
         teacher.check_tokens(feed)
     try:
-        teachers = [plan.stage().frozen(teacher) for teacher in planned]
+        teachers = [plan.context().frozen(teacher) for teacher in planned]
         output.parent.mkdir(parents=True, exist_ok=True)
         with atomically(output) as folder:
             folder.mkdir()
@@ -68,7 +68,7 @@ def teach(recipe: Recipe, path: Path, notices: Notices, output: Path, top_k: int
     return f"Stored in {output}. To train on it, add:\n  objective.teacher=null {' '.join(overrides)}"
 
 
-def _outputs(holder: Holder, batch: Batch, classes: int, top_k: int) -> list[tuple[Any, Any, float]]:
+def _outputs(holder: ObjectiveModel, batch: Batch, classes: int, top_k: int) -> list[tuple[Any, Any, float]]:
     """For each row: its tokens' top logits, their ids, and its cross-entropy."""
     inputs, target = holder.read(batch)
     rows, head = first_classes(inputs, classes)

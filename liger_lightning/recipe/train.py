@@ -20,8 +20,8 @@ from .model.trainee import build_trainee
 from .plan import Plan, check_setting, liger_options, make_plan
 from .ranks import Ranks
 from .run.resume import read_progress, reading_version, resumed_checkpoint
-from .run.session import Session
 from .run.starting_weights import refuse_other_base
+from .run.training_run import TrainingRun
 from .storage.run_folder import RunFolder, fresh_name
 
 
@@ -51,7 +51,7 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
             plan = fitted(plan)
             if ranks.is_main:
                 print(scrub("\n".join([*summary(plan, notices), f"Run folder: {folder.path}"])), flush=True)
-            _run(plan, folder, start, path.resolve().parent)
+            _train(plan, folder, start, path.resolve().parent)
         except torch.OutOfMemoryError:
             raise RecipeError(
                 "the GPU is out of memory. Lower `device_train_microbatch_size` or `max_seq_len`, or set "
@@ -82,41 +82,41 @@ def _take_snapshot(plan: Plan, folder: RunFolder, start: Path | None) -> dict[st
         return {}
 
 
-def _run(plan: Plan, folder: RunFolder, start: Path | None, recipe_folder: Path) -> None:
+def _train(plan: Plan, folder: RunFolder, start: Path | None, recipe_folder: Path) -> None:
     recipe, ranks = plan.recipe, plan.ranks
     progress = read_progress(plan, start)
     if start and progress:
         ranks.on_main(lambda: folder.refuse_foreign(progress))
     companions: dict[str, bytes] = {}  # Only rank 0 has them.
     ranks.on_main(lambda: companions.update(_take_snapshot(plan, folder, start)))
-    plan.objective.prepare(plan.stage(progress["step"] if progress else 0))
+    plan.objective.prepare(plan.context(progress["step"] if progress else 0))
     trainee = build_trainee(plan.model, plan.objective.hold, plan.placement)
     if not progress:
         refuse_other_base(plan.model, trainee)
-    session = Session(plan, trainee, folder, progress)
+    run = TrainingRun(plan, trainee, folder, progress)
 
     def open_folder() -> None:
-        folder.open(start, session.step)
+        folder.open(start, run.step)
         if companions:
             snapshot.store(folder.path / snapshot.FOLDER, companions, folder.run_id)
         consent.remember(recipe, folder.path, recipe_folder)
 
     ranks.on_main(open_folder)
     if progress:
-        session.journal.say(f"Resuming after step {session.step}, from {progress['path']}")
+        run.step_log.say(f"Resuming after step {run.step}, from {progress['path']}")
     progress = None  # Its tensors keep the checkpoint's file open.
     if neftune := recipe.algorithms.neftune:
         length = float(plan.train.lengths.mean()) / plan.train.sets[0].sequences
-        add_neftune(session.model.model if recipe.objective else session.model, neftune.alpha, length)
+        add_neftune(run.model.model if recipe.objective else run.model, neftune.alpha, length)
     try:
-        session.signals.listen()
+        run.signals.listen()
         if start:
-            session.show_step(catching_up=True)
-        if not session.is_finished:
+            run.show_step(catching_up=True)
+        if not run.is_finished:
             runner = importlib.import_module(f"{__package__}.run.{recipe.trainer}_runner")
-            session.signals.listen()  # Importing Composer sets handlers too.
-            runner.fit(session)
-            session.signals.listen()
-        session.end()
+            run.signals.listen()  # Importing Composer sets handlers too.
+            runner.fit(run)
+            run.signals.listen()
+        run.end()
     finally:
-        session.close()
+        run.close()

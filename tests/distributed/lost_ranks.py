@@ -10,7 +10,7 @@ import torch
 
 from liger_lightning.cli import main
 from liger_lightning.recipe.ranks import leave_process_group
-from liger_lightning.recipe.run.session import Session
+from liger_lightning.recipe.run.training_run import TrainingRun
 from tests.distributed.ranks import environment
 from tests.distributed.recipes import TRAINERS
 from tests.recipe.support import SHORT, SMOKE
@@ -29,8 +29,8 @@ def _rank(rank, victim, fault, trainer, folder, variables):
     log = os.open(folder / f"{rank}.txt", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, sys.stdout.fileno())
     os.dup2(log, sys.stderr.fileno())
-    loss = Session.loss
-    Session.loss = lambda self, *args: fault() if (rank, self.step) == (victim, 2) else loss(self, *args)
+    loss = TrainingRun.loss
+    TrainingRun.loss = lambda self, *args: fault() if (rank, self.step) == (victim, 2) else loss(self, *args)
     settings = [f"trainer={trainer}", "fsdp_config.version=2", "dist_timeout=600", f"run_dir={folder}/run"]
     sys.exit(main(["train", str(SMOKE), *SHORT, *settings]))
 

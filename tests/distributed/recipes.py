@@ -21,7 +21,7 @@ from liger_lightning.recipe.config import fsdp
 from liger_lightning.recipe.config.load import load_recipe
 from liger_lightning.recipe.config.parse import Notices
 from liger_lightning.recipe.errors import RecipeError
-from liger_lightning.recipe.model.placed import Placed
+from liger_lightning.recipe.model.placed import PlacedModel
 from tests.accuracy import DEVICE, distance
 from tests.distributed.case import ALL_FAMILIES
 from tests.models import BEFORE_5
@@ -112,7 +112,7 @@ def straight(name, trainer, version, *extra, family="llama", sharded=(), toleran
     settings = [*prepare(folder, family), *extra]
     settings += [f"eval_loader.dataset.hf_name={eval_rows or folder / 'rows.jsonl'}", "eval_first=true"]
     settings += ["eval_interval=2ba", "eval_subset_num_batches=1"]
-    with mock.patch.object(Placed, "__init__", watched_init(version)):
+    with mock.patch.object(PlacedModel, "__init__", watched_init(version)):
         ours = run(
             folder / "two", *settings, f"trainer={trainer}", f"fsdp_config.version={version}", *sharded
         )
@@ -132,7 +132,7 @@ def with_objective(name, trainer, version, objective, *extra, **settings):
 
 
 def watched_init(version):
-    init = Placed.__init__
+    init = PlacedModel.__init__
 
     def watched(self, model, placement):
         if placement.fsdp.sharding_strategy == "NO_SHARD":

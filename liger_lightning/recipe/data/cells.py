@@ -35,7 +35,7 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def verdict(label: Any) -> bool | None:
+def as_flag(label: Any) -> bool | None:
     return _VERDICTS.get(str(label).strip().lower())
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .feed import Encoded, Feed
-from .notes import harmless
-from .tokens.cache import Tokenised
+from .feed import Feed, StoredSequence
+from .notes import printable
+from .tokens.cache import TokenisedSet
 
 _SHORTENED_TO = 600
 _LISTED_FILES = 20
@@ -19,7 +19,7 @@ def data_lines(train: Feed, evaluation: Feed | None) -> list[str]:
     lines = list(_feed_lines("Train", train, with_sets=True))
     if evaluation:
         lines += _feed_lines("Eval", evaluation, with_sets=not train.dataset.eval_fraction)
-    return list(map(harmless, lines))
+    return list(map(printable, lines))
 
 
 def _feed_lines(title: str, feed: Feed, with_sets: bool) -> Iterator[str]:
@@ -82,7 +82,7 @@ def warnings(train: Feed, evaluation: Feed | None, dropped_last: int) -> list[st
                 f"{seen.sum():,} of {len(rows):,} evaluation rows also occur in training, so `eval_loss` "
                 "will flatter the model. Remove them from one set, or use `eval_fraction`."
             )
-    return [harmless(f"WARNING: {warning}") for warning in found]
+    return [printable(f"WARNING: {warning}") for warning in found]
 
 
 def _losses(purpose: str, feed: Feed) -> Iterator[str]:
@@ -117,13 +117,13 @@ def shown_rows(feed: Feed, tokenizer: Any, count: int) -> str:
     return "\n".join(lines)
 
 
-def _titles(tokenised: Tokenised, index: int) -> list[str]:
+def _titles(tokenised: TokenisedSet, index: int) -> list[str]:
     if len(tokenised.desirable):
         return ["desirable: " if tokenised.desirable[index] else "undesirable: "]
     return ["chosen: ", "rejected: "] if tokenised.sequences == 2 else [""]
 
 
-def _marked(sequence: Encoded, tokenizer: Any, longest: int | None = None) -> str:
+def _marked(sequence: StoredSequence, tokenizer: Any, longest: int | None = None) -> str:
     ids, text, start = sequence[0].tolist(), "", 0
     for is_target, run in itertools.groupby(sequence[1]):
         end = start + len(list(run))
@@ -133,7 +133,7 @@ def _marked(sequence: Encoded, tokenizer: Any, longest: int | None = None) -> st
             for part in (ids[max(start - 1, 0) : start], ids[max(start - 1, 0) : end], ids[start:end])
         )
         piece = both[len(before) :] if both.startswith(before) else alone
-        piece = harmless(piece.replace("\\", "\\\\")).replace("[[", "[\\[").replace("]]", "]\\]")
+        piece = printable(piece.replace("\\", "\\\\")).replace("[[", "[\\[").replace("]]", "]\\]")
         if longest and len(piece) > longest:
             piece = f"{piece[: longest // 2]} ... {piece[-longest // 2 :]}"
         text, start = text + (f"[[{piece}]]" if is_target else piece), end

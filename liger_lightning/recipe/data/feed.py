@@ -12,14 +12,14 @@ from ..config.data import Loader
 from ..errors import RecipeError
 from .packing import pack
 from .token_rows import IGNORED
-from .tokens.cache import Tokenised
+from .tokens.cache import TokenisedSet
 
 PADDED_WITH = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED}
 _MAX_REPEATS = 1000
 
 Batch = dict[str, torch.Tensor]
-Encoded = tuple[np.ndarray, np.ndarray]  # Token ids, and which are targets.
-Rows = Sequence[int] | np.ndarray
+StoredSequence = tuple[np.ndarray, np.ndarray]  # Token ids, and which are targets.
+RowNumbers = Sequence[int] | np.ndarray
 
 
 class Feed:
@@ -27,7 +27,7 @@ class Feed:
 
     keeps_packed_rows = False  # Whether examples that came packed into a row stay in one.
 
-    def __init__(self, sets: list[Tokenised], loader: Loader, seed: int, pad_id: int) -> None:
+    def __init__(self, sets: list[TokenisedSet], loader: Loader, seed: int, pad_id: int) -> None:
         dataset = self.dataset = loader.dataset
         self.sets, self._loader, self._pad_id = sets, loader, pad_id
         self.seed = seed if dataset.shuffle_seed is None else dataset.shuffle_seed
@@ -79,26 +79,26 @@ class Feed:
             self._order = (epoch, order)
         return self._order[1][index * batch_size : (index + 1) * batch_size]
 
-    def place(self, example: int) -> tuple[Tokenised, int]:
+    def place(self, example: int) -> tuple[TokenisedSet, int]:
         number = bisect.bisect_right(self._set_starts, example) - 1
         return self.sets[number], self.picks[number][example - self._set_starts[number]]
 
-    def places(self, row: int) -> list[tuple[Tokenised, int]]:
+    def places(self, row: int) -> list[tuple[TokenisedSet, int]]:
         return list(map(self.place, self._members[self._bounds[row] : self._bounds[row + 1]]))
 
-    def examples(self, row: int) -> list[Encoded]:
+    def examples(self, row: int) -> list[StoredSequence]:
         return [tokenised.sequence(index) for tokenised, index in self.places(row)]
 
-    def row_weights(self, rows: Rows) -> np.ndarray:
+    def row_weights(self, rows: RowNumbers) -> np.ndarray:
         """How many of the items that the loss is a mean over each row has."""
         return self.row_supervised[np.asarray(rows, dtype=np.int64)]
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: RowNumbers) -> Batch:
         """`supervised` is each row's weight in the loss. A rank that has run out gets a row of weight 0."""
         weights = self.row_weights(rows) if len(rows) else np.zeros(1, dtype=np.int64)
         return self.pad([self.examples(row) for row in rows]) | {"supervised": torch.from_numpy(weights)}
 
-    def pad(self, contents: list[list[Encoded]]) -> Batch:
+    def pad(self, contents: list[list[StoredSequence]]) -> Batch:
         """Right-padded tensors. No rows give one of two tokens, with which a rank keeps in step."""
         contents = contents or [[(np.full(2, self._pad_id), np.array([False, True]))]]
         shape = (len(contents), max(sum(len(ids) for ids, _ in row) for row in contents))
@@ -142,7 +142,7 @@ def split_batch(batch: Batch, size: int) -> list[Batch]:
     return parts
 
 
-def _mix(sets: list[Tokenised], weights: list[float | None], seed: int) -> list[np.ndarray]:
+def _mix(sets: list[TokenisedSet], weights: list[float | None], seed: int) -> list[np.ndarray]:
     """The examples of an epoch. Every one is in it; sets that fall short of their share are repeated."""
     shares = [weight for weight in weights if weight]
     if not shares:

@@ -8,11 +8,11 @@ import numpy as np
 
 from ..config.data import Source
 from ..errors import RecipeError
-from .cells import as_text, is_blank, verdict
+from .cells import as_flag, as_text, is_blank
 from .chat.conversation import Conversation, context_of, conversation_of, is_turns, system_of, turns_of
 from .columns import FOR_OBJECTIVES, Row, has_other_layout, layout_of, take
-from .notes import Notes
-from .token_rows import Tokens, read_tokens
+from .notes import RowNotes
+from .token_rows import TokenRow, read_tokens
 
 ALPACA_NOTE = (
     "`instruction` rows get the ### sections alone, where llm-foundry's Alpaca and Dolly prompts put "
@@ -21,13 +21,13 @@ ALPACA_NOTE = (
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
-class Pair(NamedTuple):
+class PromptResponse(NamedTuple):
     prompt: str
     response: str
     question: str  # The prompt without the sections that the Alpaca layout adds.
 
 
-Example = Pair | Conversation | Tokens | str
+Example = PromptResponse | Conversation | TokenRow | str
 
 
 class Record(NamedTuple):
@@ -40,25 +40,25 @@ class Record(NamedTuple):
     @property
     def is_packed(self) -> bool:
         """Whether another tool packed several examples into it."""
-        return isinstance(first := self.sequences[0], Tokens) and bool(first.starts)
+        return isinstance(first := self.sequences[0], TokenRow) and bool(first.starts)
 
     @property
     def is_plain_text(self) -> bool:
         """Whether it is a document, as text or as tokens, of which all is learned."""
         first = self.sequences[0]
-        if isinstance(first, Tokens) and self.teacher is None:
+        if isinstance(first, TokenRow) and self.teacher is None:
             return all(targets[1:].all() for _, targets in first.examples())
         return isinstance(first, str)
 
 
 # Removes from the row what it reads, and gives None where there is nothing to learn from. Its messages leave
 # the row's place to the caller, and its repr is part of the token cache's key.
-Reader = Callable[[Row, Source, Notes], Record | None]
+Reader = Callable[[Row, Source, RowNotes], Record | None]
 
 
 @dataclass(frozen=True)
 class TextReader:
-    def __call__(self, row: Row, source: Source, notes: Notes) -> Record | None:
+    def __call__(self, row: Row, source: Source, notes: RowNotes) -> Record | None:
         for names, setting in FOR_OBJECTIVES.items():
             if names[0] in row and not any(is_blank(row.get(name)) for name in names):
                 raise _unused(" and ".join(names), setting)
@@ -67,7 +67,7 @@ class TextReader:
             notes.corrected |= has_other_layout(row)
         if "label" in row and layout != ("text",):
             # Finetuning on these would teach the undesirable answers too.
-            desirable = verdict(row["label"])
+            desirable = as_flag(row["label"])
             if "prompt" in row and (source.columns or desirable is not None):
                 raise _unused("label", "`objective.name` to kto")
             if desirable is not None:
@@ -87,7 +87,7 @@ def _unused(names: str, setting: str) -> RecipeError:
     )
 
 
-def _example(row: Row, layout: tuple[str, ...], source: Source, notes: Notes) -> Example | None:
+def _example(row: Row, layout: tuple[str, ...], source: Source, notes: RowNotes) -> Example | None:
     if layout == ("input_ids",):
         return read_tokens(row, notes)
     if layout == ("text",):
@@ -113,7 +113,7 @@ def refuse_media(row: Row) -> None:
 
 
 def answered(
-    prompt: Any, answer: Any, names: tuple[str, ...], row: Row, chat_template: bool, notes: Notes
+    prompt: Any, answer: Any, names: tuple[str, ...], row: Row, chat_template: bool, notes: RowNotes
 ) -> Example | None:
     """A prompt and its answer, each text or messages, with the columns of `row` that go with them."""
     if row:
@@ -149,7 +149,7 @@ def answered(
     if row and (system := system_of(row)):
         prompt, request, notes.corrected = f"{system}\n\n{prompt}", f"{system}\n\n{request}", True
         notes.add("`system` is put before the prompt, with an empty line between; see `chat_template`")
-    return Pair(prompt, answer, request)
+    return PromptResponse(prompt, answer, request)
 
 
 def _turn(role: str, content: Any) -> dict[str, Any]:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 
 from ..errors import RecipeError
-from .cells import is_blank, parsed, verdict
+from .cells import as_flag, is_blank, parsed
 from .columns import Row
-from .notes import Notes
+from .notes import RowNotes
 
 _FIRST_MARKS = ("weight", "train", "training", "loss")  # All that reading version 2 knew.
 _ROW_LEARNS = (
@@ -30,7 +30,7 @@ _ON_ROWS = dict.fromkeys(map(_stem, _ROW_LEARNS), True) | dict.fromkeys(map(_ste
 _ON_TURNS = _ON_ROWS | {"training": True, "loss": True, "masked": False}
 
 
-def take_turn_marks(message: Row, notes: Notes) -> bool | None:
+def take_turn_marks(message: Row, notes: RowNotes) -> bool | None:
     """Removes a turn's marks, so that no template sees them. Returns whether it is learned, if they say."""
     is_reply = message["role"] == "assistant"
     if notes.is_legacy:
@@ -46,14 +46,14 @@ def take_turn_marks(message: Row, notes: Notes) -> bool | None:
         said = said[-1:]
     else:
         _refuse_unclear_marks(message)
-    if verdict(message.get("label")) is not None and not verdict(message.pop("label")):
+    if as_flag(message.get("label")) is not None and not as_flag(message.pop("label")):
         return False
     return all(said) if said else None
 
 
 def _says_learn(name: str, value: object) -> bool:
     learns = _ON_TURNS[_stem(name)]
-    if (is_set := verdict(value)) is None:
+    if (is_set := as_flag(value)) is None:
         raise RecipeError(
             f"a turn's `{name}` is {str(value)[:40]!r}. "
             f"Write {learns:d} to learn it, or {not learns:d} not to."
@@ -66,12 +66,12 @@ def _refuse_unclear_marks(reply: Row) -> None:
     for name, value in reply.items():
         if isinstance(value, Mapping):
             is_unclear = any(
-                _stem(str(key)) in _ON_TURNS and verdict(item) is not None for key, item in value.items()
+                _stem(str(key)) in _ON_TURNS and as_flag(item) is not None for key, item in value.items()
             )
         elif isinstance(value, list):
             is_unclear = bool(_SOUNDS_LIKE_A_MARK.search(name)) and not isinstance(value[0], str)
         else:
-            is_unclear = bool(_SOUNDS_LIKE_A_MARK.search(name)) and verdict(value) is not None
+            is_unclear = bool(_SOUNDS_LIKE_A_MARK.search(name)) and as_flag(value) is not None
         if is_unclear:
             raise _unclear(f"a reply's `{name[:60]}`")
 
@@ -112,7 +112,7 @@ def take_listed_marks(row: Row, messages: list[Row]) -> None:
         values = parsed(row[name])
         if not (
             isinstance(values, list)
-            and any(isinstance(x, int | float) or verdict(x) is not None for x in values)
+            and any(isinstance(x, int | float) or as_flag(x) is not None for x in values)
         ):
             continue
         stem = _stem(name) if _stem(name) in _ON_TURNS else _stem(name).removesuffix("s")
@@ -126,10 +126,10 @@ def take_listed_marks(row: Row, messages: list[Row]) -> None:
                 message[stem] = value
 
 
-def is_switched_off(row: Row, notes: Notes) -> bool:
+def is_switched_off(row: Row, notes: RowNotes) -> bool:
     """Removes the marks that are about a whole row, and returns whether one of them leaves it out."""
     for name in [name for name in row if _stem(name) in _ON_ROWS]:
-        if (is_set := verdict(row[name])) is None:
+        if (is_set := as_flag(row[name])) is None:
             continue
         del row[name]
         if is_set != _ON_ROWS[_stem(name)]:

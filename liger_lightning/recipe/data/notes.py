@@ -5,7 +5,7 @@ import unicodedata
 _MAX_NOTES = 40
 
 
-class Notes:
+class RowNotes:
     """`seen` has each note with the number of rows that it is about, and the place of the first."""
 
     def __init__(self, is_legacy: bool = False) -> None:
@@ -27,7 +27,7 @@ class Notes:
             self.seen[text] = (rows + 1, first)
 
 
-def harmless(text: str) -> str:
+def printable(text: str) -> str:
     """With escapes for whatever could move the cursor, change colours or reorder a terminal's line."""
     return "".join(
         ascii(character)[1:-1] if unicodedata.category(character) in _UNSEEN else character

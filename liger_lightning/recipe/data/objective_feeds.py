@@ -5,34 +5,34 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from .feed import Batch, Encoded, Feed, Rows
+from .feed import Batch, Feed, RowNumbers, StoredSequence
 from .stored_teachers import ABSENT
 
 
 class AnswerFeed(Feed):
     """Each row has two sequences and counts once, however long they are."""
 
-    def row_weights(self, rows: Rows) -> np.ndarray:
+    def row_weights(self, rows: RowNumbers) -> np.ndarray:
         return np.ones(len(rows), dtype=np.int64)
 
-    def sequence(self, row: int, second: bool) -> Encoded:
+    def sequence(self, row: int, second: bool) -> StoredSequence:
         tokenised, index = self.place(row)
         return tokenised.sequence(index, second)
 
-    def sequences(self, rows: Rows, second: bool) -> Batch:
+    def sequences(self, rows: RowNumbers, second: bool) -> Batch:
         return self.pad([[self.sequence(row, second)] for row in rows])
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: RowNumbers) -> Batch:
         return super().collate(rows) | {"row": torch.tensor(list(rows) or [0])}
 
 
 class PairFeed(AnswerFeed):
     """The chosen answer, then the rejected one."""
 
-    def chosen_targets(self, rows: Rows) -> int:
+    def chosen_targets(self, rows: RowNumbers) -> int:
         return sum(tokenised.first_supervised[index] for tokenised, index in map(self.place, rows))
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: RowNumbers) -> Batch:
         rejected = {f"rejected_{name}": values for name, values in self.sequences(rows, True).items()}
         return super().collate(rows) | rejected
 
@@ -42,7 +42,7 @@ class JudgedFeed(AnswerFeed):
 
     _partners: np.ndarray | None = None
 
-    def sequence(self, row: int, second: bool) -> Encoded:
+    def sequence(self, row: int, second: bool) -> StoredSequence:
         ids, targets = super().sequence(row, False)
         if not second:
             return ids, targets
@@ -57,7 +57,7 @@ class JudgedFeed(AnswerFeed):
             np.concatenate([targets[:end], other_targets[start:]])[: self.longest],
         )
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: RowNumbers) -> Batch:
         desirable = [bool(tokenised.desirable[index]) for tokenised, index in map(self.place, rows)]
         return super().collate(rows) | {"desirable": torch.tensor(desirable or [True])}
 
@@ -65,7 +65,7 @@ class JudgedFeed(AnswerFeed):
 class TaughtFeed(Feed):
     """Stored logits and ids, at the positions that predict a target."""
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: RowNumbers) -> Batch:
         batch = super().collate(rows)
         stored: Sequence[np.ndarray] = [
             tokenised.teacher(index) for tokenised, index in map(self.place, rows)

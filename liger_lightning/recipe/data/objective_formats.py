@@ -5,11 +5,11 @@ from typing import Any
 
 from ..config.data import Source
 from ..errors import RecipeError
-from .cells import verdict
+from .cells import as_flag
 from .chat.conversation import REASONING_FIELDS, Conversation, Message, is_turns, turns_of
 from .columns import Row
 from .formats import Example, Record, answered
-from .notes import Notes
+from .notes import RowNotes
 from .stored_teachers import StoredTeachers
 
 _PROMPTS = ("prompt", "question", "instruction")
@@ -33,7 +33,7 @@ def _first_given(row: Row, *names: str) -> str:
 
 
 def _answered(
-    prompt: Any, answer: Any, names: tuple[str, str], row: Row, source: Source, notes: Notes
+    prompt: Any, answer: Any, names: tuple[str, str], row: Row, source: Source, notes: RowNotes
 ) -> Example | None:
     prompt, answer = (
         turns_of(x, name) if is_turns(x) else x for x, name in zip((prompt, answer), names, strict=True)
@@ -41,7 +41,7 @@ def _answered(
     return answered(prompt, answer, names, row, source.chat_template, notes)
 
 
-def _score_from(conversation: Conversation, start: int, notes: Notes) -> bool:
+def _score_from(conversation: Conversation, start: int, notes: RowNotes) -> bool:
     """Marks the replies from turn `start` on. Returns False if the row switches off the first of them."""
     last, marks = len(conversation.messages) - 1, conversation.learned
     start = last if notes.is_legacy else min(start, last)
@@ -52,7 +52,7 @@ def _score_from(conversation: Conversation, start: int, notes: Notes) -> bool:
     return bool(conversation.learned[next(n for n in conversation.replies if n >= start)])
 
 
-def _first_difference(chosen: Conversation, rejected: Conversation, notes: Notes) -> int:
+def _first_difference(chosen: Conversation, rejected: Conversation, notes: RowNotes) -> int:
     """Returns the first turn in which they differ, or else the last turn of the shorter."""
     for number, (one, other) in enumerate(zip(chosen.messages, rejected.messages, strict=False)):
         if _substance(one) != _substance(other):
@@ -72,7 +72,7 @@ def _substance(message: Message) -> tuple[object, ...]:
 class PairReader:
     objective: str = dataclasses.field(repr=False)
 
-    def __call__(self, row: Row, source: Source, notes: Notes) -> Record | None:
+    def __call__(self, row: Row, source: Source, notes: RowNotes) -> Record | None:
         whole = all(is_turns(row.get(x)) and len(turns_of(row[x], x)) > 1 for x in ("chosen", "rejected"))
         if not whole and row.get("prompt") is None and (so_far := _conversation_column(row)):
             # ShareGPT's pairs: the conversation so far, and one turn for each answer.
@@ -100,7 +100,7 @@ class PairReader:
 
 @dataclasses.dataclass(frozen=True)
 class JudgedReader:
-    def __call__(self, row: Row, source: Source, notes: Notes) -> Record | None:
+    def __call__(self, row: Row, source: Source, notes: RowNotes) -> Record | None:
         whole = _conversation_column(row)
         answer = _first_given(row, "completion", "response", *(() if whole else ("answer", "output")))
         if whole and row.get(answer) is None:
@@ -109,7 +109,7 @@ class JudgedReader:
         mend = "Mend the row, or name your columns: `columns: {prompt: NAME, response: NAME, label: NAME}`."
         asked = _first_given(row, *_PROMPTS)
         require_columns(row, "kto", (asked, answer, "label"), mend)
-        if (desirable := verdict(label := row.pop("label"))) is None:
+        if (desirable := as_flag(label := row.pop("label"))) is None:
             raise RecipeError(f"`label` is {str(label)[:40]!r}. Write true or false.")
         example = _answered(row.pop(asked), row.pop(answer), (asked, answer), row, source, notes)
         if isinstance(example, Conversation) and not _score_from(example, example.answer_start, notes):
@@ -121,7 +121,7 @@ class JudgedReader:
 class TaughtReader:
     teachers: StoredTeachers
 
-    def __call__(self, row: Row, source: Source, notes: Notes) -> Record | None:
+    def __call__(self, row: Row, source: Source, notes: RowNotes) -> Record | None:
         mend = "Name an `objective.teacher`, or store its outputs with `liger-lightning teach`."
         require_columns(row, "distill", ("input_ids", "per_step_logits", "per_step_indices"), mend)
         return self.teachers.record(row, notes)

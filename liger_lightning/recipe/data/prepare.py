@@ -16,11 +16,11 @@ from . import resuming
 from .feed import Feed
 from .formats import Reader
 from .sources import open_source
-from .tokens.cache import Tokenised, tokenise
+from .tokens.cache import TokenisedSet, tokenise
 
 
 @dataclass
-class Preparer:
+class FeedBuilder:
     """`reading` is the version of the rules that rows are read by: an earlier one, if a run resumes."""
 
     read: Reader
@@ -55,7 +55,7 @@ class Preparer:
             return trained, self.feed_class(held_out, evaluation, self.seed, self.tokenizer.eos_token_id)
         return trained, self._feed("eval_loader", self._sets("eval_loader", evaluation), evaluation)
 
-    def _sets(self, key: str, loader: Loader) -> list[Tokenised]:
+    def _sets(self, key: str, loader: Loader) -> list[TokenisedSet]:
         dataset, key = loader.dataset, f"{key}.dataset"
         opened = [
             open_source(source, key, self.recipe_folder, self.seed, self.notices, self.is_legacy)
@@ -70,7 +70,7 @@ class Preparer:
             )
         return sets
 
-    def _feed(self, key: str, sets: list[Tokenised], loader: Loader) -> Feed:
+    def _feed(self, key: str, sets: list[TokenisedSet], loader: Loader) -> Feed:
         # Padding is masked out, so any real token will do, and every tokenizer here has this one.
         feed = self.feed_class(sets, loader, self.seed, pad_id=self.tokenizer.eos_token_id)
         ratio, reached = loader.dataset.packing_ratio, len(feed.lengths) / len(feed)
@@ -79,7 +79,7 @@ class Preparer:
         return feed
 
 
-def _held_out(sets: list[Tokenised], fraction: float) -> list[np.ndarray]:
+def _held_out(sets: list[TokenisedSet], fraction: float) -> list[np.ndarray]:
     """Returns which examples of each set are held out. A row's pieces and copies stay on one side.
 
     Rows are chosen by fingerprint, so neither the seed nor the tokenizer has a say. Small sets choose first,

@@ -15,10 +15,10 @@ from .columns import check_columns, named_row
 from .files.arrow import BATCH_ROWS, arrow_digest, arrow_rows
 from .files.finding import WILDCARD, FileFinder
 from .files.kinds import kind_of, read_as, read_rows
-from .files.text import Rows
-from .formats import Pair, Reader, Record
+from .files.text import LocatedRows
+from .formats import PromptResponse, Reader, Record
 from .marks import is_switched_off
-from .notes import Notes, harmless
+from .notes import RowNotes, printable
 from .preprocessing import Preprocessor, import_function
 
 # The `hf_kwargs` that only one kind of file has.
@@ -36,13 +36,13 @@ class OpenSource:
     source: Source
     name: str
     digest: Callable[[], str]
-    rows: Callable[[Notes], Rows]
+    rows: Callable[[RowNotes], LocatedRows]
     read: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
-    corrected: bool = False  # As in `Notes`.
+    corrected: bool = False  # As in `RowNotes`.
     preprocess: Preprocessor | None = None
 
-    def records(self, read: Reader, notes: Notes) -> Records:
+    def records(self, read: Reader, notes: RowNotes) -> Records:
         try:
             for where, row in self.rows(notes):
                 notes.where = where
@@ -53,9 +53,9 @@ class OpenSource:
                 except RecipeError as error:
                     raise RecipeError(f"{where}: {error}") from None
         except RecipeError as error:
-            raise RecipeError(harmless(str(error))) from None
+            raise RecipeError(printable(str(error))) from None
 
-    def _record(self, raw: object, read: Reader, notes: Notes) -> Record | None:
+    def _record(self, raw: object, read: Reader, notes: RowNotes) -> Record | None:
         if (named := named_row(self.preprocess(raw) if self.preprocess else raw, self.source)) is None:
             return None
         row, passed_over = named
@@ -64,7 +64,9 @@ class OpenSource:
         if (record := read(row, self.source, notes)) and (row or passed_over):
             for name, value in (row | passed_over).items():
                 if not is_blank(value) and not (isinstance(value, str) and value in ("[]", "{}", "null")):
-                    wants_template = name in _FOR_CONVERSATIONS and isinstance(record.sequences[0], Pair)
+                    wants_template = name in _FOR_CONVERSATIONS and isinstance(
+                        record.sequences[0], PromptResponse
+                    )
                     fix = " without `chat_template: true`" if wants_template else ""
                     notes.add(f"the column `{name[:60]}` is not used{fix}")
         return record
@@ -73,7 +75,7 @@ class OpenSource:
 def open_source(
     source: Source, key: str, recipe_folder: Path, seed: int, notices: Notices, is_legacy: bool
 ) -> OpenSource:
-    """`key` is the dataset's place in the recipe. `is_legacy` is as in `Notes`."""
+    """`key` is the dataset's place in the recipe. `is_legacy` is as in `RowNotes`."""
     check_columns(source)
     name = str(source.hf_name)
     is_saved = any(os.path.isfile(os.path.join(name, mark)) for mark in ("state.json", "dataset_dict.json"))
@@ -96,7 +98,7 @@ def _files_digest(paths: list[Path]) -> str:
                 while block := file.read(1 << 20):
                     digest.update(block)
     except OSError as error:
-        raise RecipeError(harmless(f"{error.filename}: cannot be read ({error.strerror}).")) from None
+        raise RecipeError(printable(f"{error.filename}: cannot be read ({error.strerror}).")) from None
     return digest.hexdigest()
 
 
@@ -143,7 +145,7 @@ def _open_with_datasets(source: Source, key: str, is_saved: bool) -> OpenSource:
         )
     name, tables = f"{source.hf_name} ({split})", dataset.with_format("arrow")
 
-    def rows(_: Notes) -> Rows:
+    def rows(_: RowNotes) -> LocatedRows:
         if source.preprocessing_fn:  # It gets the rows as `datasets` gives them.
             return ((f"{name}, row {number}", row) for number, row in enumerate(dataset, 1))
         return arrow_rows(tables.iter(BATCH_ROWS), name)

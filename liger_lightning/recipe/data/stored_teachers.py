@@ -11,8 +11,8 @@ import numpy as np
 from ..errors import RecipeError
 from .columns import Row
 from .formats import Record
-from .notes import Notes
-from .token_rows import IGNORED, Tokens, take_token_marks
+from .notes import RowNotes
+from .token_rows import IGNORED, TokenRow, take_token_marks
 
 FORMAT_VERSION = 1
 # The logit of a slot that holds no token. Finite, since the guard looks for infinities in a batch.
@@ -68,7 +68,7 @@ class StoredTeachers:
     by_lowest_ce: bool
     weights: tuple[float, ...] | None
 
-    def record(self, whole: Row, notes: Notes) -> Record | None:
+    def record(self, whole: Row, notes: RowNotes) -> Record | None:
         """Removes the teachers' columns from a row. Returns None if no token is a target."""
         row = {name: whole.pop(name) for name in list(whole) if _COLUMNS.fullmatch(name)}
         if str(row.get("format_version") or FORMAT_VERSION) != str(FORMAT_VERSION):
@@ -99,7 +99,7 @@ class StoredTeachers:
         targets = learned[real]
         if not targets[1:].any():
             return None
-        tokens = Tokens(self._ids(ids[real], "input_ids").tolist(), targets)
+        tokens = TokenRow(self._ids(ids[real], "input_ids").tolist(), targets)
         first = self._distribution(row, 0, real)
         if (first[0][:-1, 0][targets[1:]] == ABSENT).any():
             raise RecipeError(f"`per_step_logits` is empty for a token that is a target. {_MEND}")

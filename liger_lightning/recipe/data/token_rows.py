@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import RecipeError
 from .cells import as_list, parsed
 from .columns import Row, take
-from .notes import Notes
+from .notes import RowNotes
 
 IGNORED = -100
 
@@ -32,7 +32,7 @@ _SOUNDS_LIKE_A_MARK = re.compile(r"(?<![a-z])(loss|train|weight|mask|pack|seq|se
 
 
 @dataclass
-class Tokens:
+class TokenRow:
     """A row's tokens without its padding. In a packed row, further examples begin at `starts`."""
 
     ids: list[int]
@@ -45,7 +45,7 @@ class Tokens:
         return [(self.ids[a:b], self.targets[a:b]) for a, b in bounds if self.targets[a + 1 : b].any()]
 
 
-def read_tokens(row: Row, notes: Notes) -> Tokens | None:
+def read_tokens(row: Row, notes: RowNotes) -> TokenRow | None:
     """Removes `input_ids` and the columns that go with it. Returns None if no token is a target."""
     ids = _whole_numbers(take(row, "input_ids") or [], "input_ids")
     labels, attention = (_per_token(row, name, len(ids)) for name in ("labels", "attention_mask"))
@@ -56,14 +56,14 @@ def read_tokens(row: Row, notes: Notes) -> Tokens | None:
         raise RecipeError("`input_ids` holds a negative id. Only `labels` may hold -100.")
     if ((labels != ids) & (labels != IGNORED))[real].any():
         raise RecipeError("each of `labels` must be its own token or -100. Do not shift them: the loss does.")
-    tokens = Tokens(ids[real].tolist(), learned[real], starts)
+    tokens = TokenRow(ids[real].tolist(), learned[real], starts)
     if starts:
         notes.add("the row is packed already, and its examples are kept apart")
     return tokens if tokens.examples() else None
 
 
 def take_token_marks(
-    row: Row, attention: np.ndarray, labelled: np.ndarray, notes: Notes
+    row: Row, attention: np.ndarray, labelled: np.ndarray, notes: RowNotes
 ) -> tuple[np.ndarray, np.ndarray, tuple[int, ...]]:
     """Returns which tokens are no padding, which are targets, and where packed examples start.
 

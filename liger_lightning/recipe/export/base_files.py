@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..._compat.checkpoints import as_published, ignored_patterns, loaded_names
 from ..config.parse import Notices
 from ..model import models, quantisation
-from ..model.blueprint import Blueprint
 from ..model.pretrained import PretrainedFiles, StoredTensor
+from ..model.spec import ModelSpec
 from ..model.towers import find_wrapper
 from ..storage.pieces import whole
 
@@ -22,11 +22,11 @@ _SCALE = "_scale_inv"  # An FP8 weight's scales have its name with this ending.
 class BaseFiles:
     """The files of a pretrained model, sorted by what transformers does with each tensor."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        settings = dataclasses.replace(blueprint.settings, config_overrides={})
+    def __init__(self, spec: ModelSpec) -> None:
+        settings = dataclasses.replace(spec.settings, config_overrides={})
         # The files go by their own config, so a layer that an override removes is not taken for an extra.
-        is_overridden = blueprint.settings.config_overrides
-        self._config = models.load_config(settings, Notices()) if is_overridden else blueprint.config
+        is_overridden = spec.settings.config_overrides
+        self._config = models.load_config(settings, Notices()) if is_overridden else spec.config
         self.files = PretrainedFiles(settings)
         text_model = models.build_model(settings, copy.deepcopy(self._config), torch.device("meta"))
         wrapper = find_wrapper(self._config, text_model)

@@ -8,30 +8,30 @@ from pathlib import Path
 import yaml
 
 from ..config.redaction import redact
-from ..model.blueprint import Blueprint
 from ..model.models import auto_class
 from ..model.quantisation import is_dequantised
-from .form import KEPT_ADAPTERS
+from ..model.spec import ModelSpec
+from .export_format import KEPT_ADAPTERS
 
 
-def write_model_card(folder: Path, blueprint: Blueprint, apart: bool, facts: Mapping[str, object]) -> None:
-    source = blueprint.settings.pretrained_model_name_or_path if blueprint.settings.pretrained else None
+def write_model_card(folder: Path, spec: ModelSpec, apart: bool, facts: Mapping[str, object]) -> None:
+    source = spec.settings.pretrained_model_name_or_path if spec.settings.pretrained else None
     header = {"library_name": "peft" if apart else "transformers", "tags": ["liger-lightning"]}
     if source and not os.path.exists(source):
         header["base_model"] = source
     facts = {"started from": shown_name(source) if source else "random weights", **facts}
     lines = [
         f"---\n{yaml.safe_dump(header)}---",
-        f"# A finetuned {blueprint.config.model_type} model",
+        f"# A finetuned {spec.config.model_type} model",
         # In an indented block, names and paths are never markup.
         textwrap.indent(yaml.safe_dump(redact(facts), sort_keys=False, allow_unicode=True), "    ").rstrip(),
-        f"Trained with liger-lightning. {_how_to_load(blueprint, apart)}",
+        f"Trained with liger-lightning. {_how_to_load(spec, apart)}",
     ]
     if apart:
         lines.append("peft does not read `generation_config.json`, which names the tokens that end a reply.")
-    elif blueprint.settings.peft_config is not None:
+    elif spec.settings.peft_config is not None:
         line = f"`{KEPT_ADAPTERS}/` holds the adapters as they were trained, for `peft.PeftModel`."
-        if reason := blueprint.why_base_differs:
+        if reason := spec.why_base_differs:
             line += f" They name no base, since they fit the model only as the run changed it: {reason}."
         lines.append(line)
     (folder / "README.md").write_text("\n\n".join(lines) + "\n", encoding="utf-8")
@@ -42,9 +42,9 @@ def shown_name(source: str) -> str:
     return os.path.basename(source) if os.path.isabs(source) else source
 
 
-def _how_to_load(blueprint: Blueprint, apart: bool) -> str:
-    loader = f"transformers.{auto_class(blueprint.config).__name__}"
-    dequantised = is_dequantised(blueprint.config) and not blueprint.why_base_differs
+def _how_to_load(spec: ModelSpec, apart: bool) -> str:
+    loader = f"transformers.{auto_class(spec.config).__name__}"
+    dequantised = is_dequantised(spec.config) and not spec.why_base_differs
     if apart and (dequantised or "CausalLM" not in loader):
         option = " and a `quantization_config` with `dequantize=True`" if dequantised else ""
         return (

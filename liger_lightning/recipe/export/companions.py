@@ -8,8 +8,8 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..config.redaction import redact
 from ..data.feed import Feed
-from ..model.blueprint import Blueprint
 from ..model.pretrained import find_file
+from ..model.spec import ModelSpec
 from . import transformers4
 
 _PROCESSOR_FILES = (
@@ -20,12 +20,12 @@ _PROCESSOR_FILES = (
 )
 
 
-def write(folder: Path, blueprint: Blueprint, tokenizer: PreTrainedTokenizerBase, feed: Feed) -> None:
+def write(folder: Path, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, feed: Feed) -> None:
     tokenizer.save_pretrained(folder)
     drop_secrets(folder / "tokenizer_config.json")
     transformers4.extend_tokenizer_config(folder, tokenizer)
-    generation_config(blueprint, tokenizer, feed).save_pretrained(folder)
-    for name, path in _files_to_copy(blueprint, tokenizer).items():
+    generation_config(spec, tokenizer, feed).save_pretrained(folder)
+    for name, path in _files_to_copy(spec, tokenizer).items():
         (folder / name).write_bytes(path.read_bytes())
 
 
@@ -37,15 +37,13 @@ def drop_secrets(path: Path) -> None:
         path.write_text(json.dumps(public, indent=2) + "\n", encoding="utf-8")
 
 
-def generation_config(
-    blueprint: Blueprint, tokenizer: PreTrainedTokenizerBase, feed: Feed
-) -> GenerationConfig:
+def generation_config(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, feed: Feed) -> GenerationConfig:
     """Returns the model's own, which also stops on each token that it was taught to end a reply with."""
-    settings, end_tokens = blueprint.settings, [*feed.reply_ends, tokenizer.eos_token_id]
+    settings, end_tokens = spec.settings, [*feed.reply_ends, tokenizer.eos_token_id]
     if settings.pretrained and (path := find_file(settings, "generation_config.json")):
         generation = GenerationConfig.from_pretrained(path.parent)
     else:
-        generation = GenerationConfig.from_model_config(blueprint.base_skeleton.config)
+        generation = GenerationConfig.from_model_config(spec.base_skeleton.config)
     ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
     if not set(end_tokens) <= set(ends):
         generation.eos_token_id = [end for end in dict.fromkeys([*end_tokens, *ends]) if end is not None]
@@ -57,9 +55,9 @@ def generation_config(
     return generation
 
 
-def _files_to_copy(blueprint: Blueprint, tokenizer: PreTrainedTokenizerBase) -> dict[str, Path]:
+def _files_to_copy(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> dict[str, Path]:
     """Finds the processor's files. Building a processor would need packages that training text does not."""
-    settings, config = blueprint.settings, blueprint.config
+    settings, config = spec.settings, spec.config
     if not (source := settings.pretrained_model_name_or_path):
         return {}
     is_wrapper = config.get_text_config() is not config

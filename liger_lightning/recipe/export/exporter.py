@@ -12,14 +12,14 @@ from safetensors.torch import save_file
 
 from ..data.feed import Feed
 from ..errors import RecipeError
-from ..model.blueprint import Blueprint
-from ..model.placed import Placed
+from ..model.placed import PlacedModel
+from ..model.spec import ModelSpec
 from ..storage.atomic import sync
 from . import proof, snapshot
-from .adapters import Tensors
 from .card import write_model_card
+from .export_format import KEPT_ADAPTERS, ExportFormat, plain_skeleton
 from .failures import explained
-from .form import KEPT_ADAPTERS, Form, plain_skeleton
+from .merging import Tensors
 from .model_writer import ModelWriter
 from .publishing import drafting, publish
 from .rounding import to_host
@@ -37,10 +37,10 @@ class Exporter:
     """
 
     def __init__(
-        self, form: Form, blueprint: Blueprint, feed: Feed, trainee: Placed, companions: Path
+        self, form: ExportFormat, spec: ModelSpec, feed: Feed, trainee: PlacedModel, companions: Path
     ) -> None:
-        self._form, self._blueprint, self._companions = form, blueprint, companions
-        self._trained, self._ranks = TrainedModel(blueprint, trainee), trainee.placement.ranks
+        self._form, self._spec, self._companions = form, spec, companions
+        self._trained, self._ranks = TrainedModel(spec, trainee), trainee.placement.ranks
         self._batch = proof.proof_batch(feed)
         try:
             self._start = self._score(self._trained.exact_logits)
@@ -63,19 +63,19 @@ class Exporter:
                 draft = self._on_main(lambda: stack.enter_context(drafting(folder)))
                 self._write(draft, folder, between)
                 between()
-                verdict = self._prove(draft)
-                if not verdict.passes:
+                result = self._prove(draft)
+                if not result.passes:
                     rejected = folder.with_name(folder.name + ".rejected")
                     self._on_main(lambda: publish(draft, rejected, run_id))
-                    nearer = ", so it is nearer to the base" if verdict.is_nearer_to_start else ""
-                    raise RecipeError(f"its {verdict}{nearer}; it is left in {rejected}")
-                facts = {**facts, "checked": str(verdict)}
-                self._on_main(lambda: write_model_card(draft, self._blueprint, self._form.apart, facts))
+                    nearer = ", so it is nearer to the base" if result.is_nearer_to_start else ""
+                    raise RecipeError(f"its {result}{nearer}; it is left in {rejected}")
+                facts = {**facts, "checked": str(result)}
+                self._on_main(lambda: write_model_card(draft, self._spec, self._form.apart, facts))
                 self._on_main(lambda: publish(draft, folder, run_id))
         except RecipeError as error:
             raise RecipeError(f"the export to {folder} failed ({str(error).rstrip('.')}).") from None
-        lines = f"Model: {folder}\n  Loaded again, its {verdict}"
-        if verdict.update and verdict.kept is None:
+        lines = f"Model: {folder}\n  Loaded again, its {result}"
+        if result.update and result.kept is None:
             lines += "\n  For an update this small, export with callbacks.hf_checkpointer.precision=float32"
         return lines
 
@@ -83,7 +83,7 @@ class Exporter:
         return self._ranks.on_main(explained()(action))
 
     def _write(self, draft: Path, destination: Path, between: Callable[[], None]) -> None:
-        form, settings = self._form, self._blueprint.settings
+        form, settings = self._form, self._spec.settings
         if form.own_base:
             self._write_model(draft / "base", between)
             self._write_adapters(draft, form.dtype, str(destination / "base"))
@@ -93,7 +93,7 @@ class Exporter:
             self._write_model(draft, between)
             if settings.peft_config is not None:
                 # In a folder of their own, since transformers would take adapters at the top for the model.
-                base = None if self._blueprint.why_base_differs else settings.pretrained_model_name_or_path
+                base = None if self._spec.why_base_differs else settings.pretrained_model_name_or_path
                 self._write_adapters(draft / KEPT_ADAPTERS, None, base)
         self._write_heads(draft / "medusa")
 
@@ -106,34 +106,34 @@ class Exporter:
         self._on_main(finish)
 
     def _write_model(self, folder: Path, between: Callable[[], None]) -> None:
-        blueprint, trained = self._blueprint, self._trained
-        prefix = trained.prefix + ("" if blueprint.settings.peft_config is None else "base_model.model.")
+        spec, trained = self._spec, self._trained
+        prefix = trained.prefix + ("" if spec.settings.peft_config is None else "base_model.model.")
         writers: list[ModelWriter] = []  # It stays empty on the other ranks.
         self._on_main(lambda: writers.append(ModelWriter(self._form, trained, prefix, folder)))
 
         def add(tensors: Tensors) -> None:
             writers[0].add(tensors)
 
-        for names in trained.names_by_layer(plain_skeleton(blueprint), prefix).values():
+        for names in trained.names_by_layer(plain_skeleton(spec), prefix).values():
             between()
             self._on_main(partial(add, trained.gather(names, prefix)))
         self._on_main(lambda: writers[0].finish())
 
     def _write_adapters(self, folder: Path, dtype: torch.dtype | None, base: str | None) -> None:
-        blueprint, placed, prefix = self._blueprint, self._trained.placed, self._trained.prefix
-        model = blueprint.hollow()
+        spec, placed, prefix = self._spec, self._trained.placed, self._trained.prefix
+        model = spec.on_meta()
         state = model.state_dict()
         frozen = {name for name in placed.weights if name not in placed.trained and ".default" not in name}
         names = [prefix + name for name in state if placed.first_names[prefix + name] not in frozen]
         tensors = self._trained.gather(names, prefix)
         config = model.active_peft_config
         config.base_model_name_or_path = base
-        config.revision = None if blueprint.why_base_differs else blueprint.settings.revision
+        config.revision = None if spec.why_base_differs else spec.settings.revision
         if isinstance(config.target_modules, set):  # A set's order differs from one process to the next.
             config.target_modules = sorted(config.target_modules)
         if self._form.own_base:  # peft would change that base a second time as it loads.
             config.layer_replication = None
-            config.init_lora_weights = blueprint.adapters_change_base or config.init_lora_weights
+            config.init_lora_weights = spec.adapters_change_base or config.init_lora_weights
         # peft fills in a missing name from the model's.
         model.get_base_model().name_or_path = base
 
@@ -151,7 +151,7 @@ class Exporter:
         if not (names := [name for name in self._trained.placed.shapes if name.startswith("medusa.")]):
             return
         tensors = self._trained.gather(names, "medusa.")
-        dtype = self._form.dtype or self._blueprint.base_skeleton.dtype
+        dtype = self._form.dtype or self._spec.base_skeleton.dtype
 
         def write() -> None:
             folder.mkdir()
@@ -176,15 +176,15 @@ class Exporter:
             self._on_main(run)
         return found[0] if self._ranks.is_main else torch.empty(0)
 
-    def _prove(self, draft: Path) -> proof.Verdict:
+    def _prove(self, draft: Path) -> proof.ProofResult:
         placed, placement = self._trained.placed, self._trained.placed.placement
         rounded = placement.half_dtype if placed.packed else placement.gathered_dtype
-        computed = rounded or self._blueprint.base_skeleton.dtype
+        computed = rounded or self._spec.base_skeleton.dtype
         exact, trained = self._score(self._trained.exact_logits), self._score(self._trained.logits)
-        references = proof.References(self._start, exact, trained, computed)
+        references = proof.ReferenceLogits(self._start, exact, trained, computed)
 
-        def compare() -> proof.Verdict:
-            model = proof.load_export(draft, self._blueprint, draft / "base" if self._form.own_base else None)
+        def compare() -> proof.ProofResult:
+            model = proof.load_export(draft, self._spec, draft / "base" if self._form.own_base else None)
             dtype = self._form.dtype or computed
             return proof.compare(model, self._batch, references, dtype, self._ranks.device)
 

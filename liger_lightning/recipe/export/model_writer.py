@@ -10,11 +10,11 @@ from transformers import GenerationConfig, PreTrainedModel
 from ..._compat.checkpoints import fp32_patterns
 from ..model import four_bit
 from ..model.towers import find_wrapper
-from ..storage.pieces import OnDisk, whole
+from ..storage.pieces import LazyTensor, whole
 from . import companions, transformers4
-from .adapters import Tensors, without_adapters
 from .base_files import BaseFiles
-from .form import Form, plain_skeleton
+from .export_format import ExportFormat, plain_skeleton
+from .merging import Tensors, without_adapters
 from .rounding import to_host
 from .trained import TrainedModel
 from .weight_files import WeightFiles
@@ -26,14 +26,14 @@ _FILES_FOR_EACH_SHARD = 4
 class ModelWriter:
     """Only rank 0 makes one. `prefix` stands before the names of the base model in the trained one."""
 
-    def __init__(self, form: Form, trained: TrainedModel, prefix: str, folder: Path) -> None:
-        self._form, self._blueprint, self._folder = form, trained.blueprint, folder
-        plain = plain_skeleton(self._blueprint)
-        self._base = BaseFiles(self._blueprint) if self._blueprint.settings.pretrained else None
+    def __init__(self, form: ExportFormat, trained: TrainedModel, prefix: str, folder: Path) -> None:
+        self._form, self._spec, self._folder = form, trained.spec, folder
+        plain = plain_skeleton(self._spec)
+        self._base = BaseFiles(self._spec) if self._spec.settings.pretrained else None
         self._dtype = form.dtype or plain.dtype
         self._buffers = dict(plain.named_buffers()).keys()
         self._wrapper_names: dict[str, str] = {}
-        self._tower: dict[str, OnDisk] = {}
+        self._tower: dict[str, LazyTensor] = {}
         self._skeleton = self._with_tower(plain).to(self._dtype)
         self._skeleton.generation_config = GenerationConfig()  # The snapshot's takes its place.
         self._fp32_patterns = fp32_patterns(self._skeleton, self._dtype)
@@ -62,7 +62,7 @@ class ModelWriter:
     def add(self, tensors: Tensors) -> None:
         """Takes one layer's tensors, adapters and all, by their names in the base model."""
         ready: Tensors = {}
-        for own_name, value in without_adapters(self._blueprint.base_skeleton, tensors, not self._form.apart):
+        for own_name, value in without_adapters(self._spec.base_skeleton, tensors, not self._form.apart):
             name = self._full_name(own_name)
             if name in self._packed:
                 stored = four_bit.stored_form(name, self._packed[name])
@@ -102,13 +102,13 @@ class ModelWriter:
 
     def _with_tower(self, plain: PreTrainedModel) -> PreTrainedModel:
         """Returns the wrapper that `plain` was loaded out of, if any, and finds its other tensors."""
-        if not (self._base and (wrapper := find_wrapper(self._blueprint.config, plain))):
+        if not (self._base and (wrapper := find_wrapper(self._spec.config, plain))):
             return plain
         own, tower = set(wrapper.names.values()), {}
-        for name, hollow in wrapper.skeleton.state_dict().items():
+        for name, on_meta in wrapper.skeleton.state_dict().items():
             if name in own:
                 continue
-            if not (found := self._base.files.find(wrapper.skeleton, name, hollow.shape)):
+            if not (found := self._base.files.find(wrapper.skeleton, name, on_meta.shape)):
                 print(
                     f"Notice: the export is the language model alone, since {name} was not found", flush=True
                 )

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..data.feed import Batch, Feed
 from ..errors import RecipeError
 from ..model import four_bit, models
-from ..model.blueprint import Blueprint
+from ..model.spec import ModelSpec
 from .streaming import StreamedModel
 
 _ROWS, _TOKENS = 3, 64
@@ -25,7 +25,7 @@ _C_LIBRARY = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
-class References:
+class ReferenceLogits:
     """The logits that an export is held against."""
 
     start: Tensor  # These are from before the first step, in fp32.
@@ -35,7 +35,7 @@ class References:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ProofResult:
     error: float
     allowed: float
     update: float  # How far training moved the logits, or 0 if it moved none measurably.
@@ -68,17 +68,17 @@ def proof_batch(feed: Feed) -> Batch:
     return {"input_ids": pad(examples), "attention_mask": pad([torch.ones_like(x) for x in examples])}
 
 
-def load_export(folder: Path, blueprint: Blueprint, own_base: Path | None) -> nn.Module:
+def load_export(folder: Path, spec: ModelSpec, own_base: Path | None) -> nn.Module:
     """Returns the export on the host, with its weights still mapped from their files."""
     adapters = folder / "adapter_config.json"
     source, revision = own_base or folder, None
     if adapters.exists() and not own_base:
         stored = json.loads(adapters.read_bytes())
         source, revision = stored["base_model_name_or_path"], stored["revision"]
-    model, loading = models.load_as_stored(source, revision, blueprint.settings, blueprint.config)
+    model, loading = models.load_as_stored(source, revision, spec.settings, spec.config)
     if missing := sorted(loading["missing_keys"]):
         raise RecipeError(f"it lacks {missing[0]}")
-    four_bit.settle(model, blueprint.base_skeleton.dtype)
+    four_bit.settle(model, spec.base_skeleton.dtype)
     if adapters.exists():
         import peft
 
@@ -91,8 +91,12 @@ def load_export(folder: Path, blueprint: Blueprint, own_base: Path | None) -> nn
 
 
 def compare(
-    export: nn.Module, batch: Batch, references: References, rounded_to: torch.dtype, device: torch.device
-) -> Verdict:
+    export: nn.Module,
+    batch: Batch,
+    references: ReferenceLogits,
+    rounded_to: torch.dtype,
+    device: torch.device,
+) -> ProofResult:
     """Runs a loaded export, which is of no other use afterwards."""
     dtypes = {rounded_to} | {weight.dtype for weight in export.parameters() if weight.is_floating_point()}
     rounding = max(torch.finfo(dtype).eps for dtype in dtypes) / 2
@@ -104,7 +108,7 @@ def compare(
         allowed += _MARGIN * _distance(model.logits(batch, noise=rounding), found)
     if error > allowed and references.dtype != torch.float32:
         allowed += _MARGIN * _distance(model.logits(batch, references.dtype), found)
-    return Verdict(error, allowed, *measure_update(references.start, references.exact, found))
+    return ProofResult(error, allowed, *measure_update(references.start, references.exact, found))
 
 
 def measure_update(start: Tensor, trained: Tensor, found: Tensor) -> tuple[float, float | None]:

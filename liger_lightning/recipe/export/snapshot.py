@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from ..data.feed import Feed
 from ..errors import RecipeError
 from ..model import models
-from ..model.blueprint import Blueprint
+from ..model.spec import ModelSpec
 from . import companions
 from .failures import explained
 from .publishing import drafting, publish
@@ -29,12 +29,12 @@ def exists(folder: Path) -> bool:
     return (folder / _CONFIG).is_file() and not folder.is_symlink()
 
 
-def take(blueprint: Blueprint, tokenizer: PreTrainedTokenizerBase, feed: Feed) -> dict[str, bytes]:
+def take(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, feed: Feed) -> dict[str, bytes]:
     """Returns the files by name. This is the step that may need the Hub."""
     try:
         with explained(), tempfile.TemporaryDirectory() as name:
-            companions.write(folder := Path(name), blueprint, tokenizer, feed)
-            blueprint.config.to_json_file(folder / _CONFIG)
+            companions.write(folder := Path(name), spec, tokenizer, feed)
+            spec.config.to_json_file(folder / _CONFIG)
             companions.drop_secrets(folder / _CONFIG)
             return {path.relative_to(folder).as_posix(): path.read_bytes() for path in _files(folder)}
     except RecipeError as error:
@@ -57,20 +57,20 @@ def copy_into(export: Path, folder: Path) -> None:
             _write(export / path.relative_to(folder), path.read_bytes())
 
 
-def restore_config(blueprint: Blueprint, folder: Path) -> None:
-    """Gives the blueprint the config that the run started with, if the base's has changed since."""
-    now = json.loads(blueprint.config.to_json_string())
+def restore_config(spec: ModelSpec, folder: Path) -> None:
+    """Gives `spec` the config that the run started with, if the base's has changed since."""
+    now = json.loads(spec.config.to_json_string())
     with explained():
         stored = json.loads((folder / _CONFIG).read_bytes())
         values = {key: value for key, value in stored.items() if key not in _OF_THE_FILES}
         values |= {key: now[key] for key in (*_OF_THE_FILES, "transformers_version") if key in now}
         if values == now:
             return
-        source, blueprint.config = blueprint.config.name_or_path, type(blueprint.config).from_dict(values)
-        blueprint.config.name_or_path = source
-    base = models.build_model(blueprint.settings, copy.deepcopy(blueprint.config), torch.device("meta"))
+        source, spec.config = spec.config.name_or_path, type(spec.config).from_dict(values)
+        spec.config.name_or_path = source
+    base = models.build_model(spec.settings, copy.deepcopy(spec.config), torch.device("meta"))
     with torch.device("meta"):
-        blueprint.skeleton = blueprint.adapt(base)
+        spec.skeleton = spec.adapt(base)
 
 
 def _files(folder: Path) -> list[Path]:

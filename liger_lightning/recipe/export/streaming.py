@@ -37,7 +37,9 @@ class StreamedModel:
                 setattr(module, name, buffer.to(device, dtype, copy=True))
             own = list(module.named_parameters(recurse=False, remove_duplicate=False))
             for name, _ in () if module in lent else own:
-                parametrize.register_parametrization(module, name, _Read(self.read, id(module)), unsafe=True)
+                parametrize.register_parametrization(
+                    module, name, _WeightReader(self.read, id(module)), unsafe=True
+                )
 
     def logits(self, batch: Batch, dtype: torch.dtype = torch.float32, noise: float = 0.0) -> Tensor:
         """Computes in `dtype`, with each weight moved at random by up to the share `noise` of itself."""
@@ -85,7 +87,7 @@ def _innermost(wrapper: nn.Module) -> nn.Module:
     return wrapper
 
 
-class _Read(nn.Module):
+class _WeightReader(nn.Module):
     """A parametrization that stands in for each read of a weight."""
 
     def __init__(self, read: Callable[[int, Tensor], Tensor], owner: int) -> None:

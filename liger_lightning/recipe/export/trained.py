@@ -10,18 +10,18 @@ from ... import distributed
 from ..._compat.wrappers import unwrapped
 from ...rewrite.runtime.fp8.choice import without_fp8
 from ..data.feed import Batch
-from ..model.blueprint import Blueprint
-from ..model.placed import Placed
-from .adapters import Tensors
+from ..model.placed import PlacedModel
+from ..model.spec import ModelSpec
+from .merging import Tensors
 from .streaming import StreamedModel, logits_of
 
 
 class TrainedModel:
     """Every rank makes every call, and none of them changes the model."""
 
-    def __init__(self, blueprint: Blueprint, placed: Placed) -> None:
-        self.blueprint, self.placed, self.ranks = blueprint, placed, placed.placement.ranks
-        first = next(iter(blueprint.skeleton.state_dict()))
+    def __init__(self, spec: ModelSpec, placed: PlacedModel) -> None:
+        self.spec, self.placed, self.ranks = spec, placed, placed.placement.ranks
+        first = next(iter(spec.skeleton.state_dict()))
         self.prefix = "" if first in placed.shapes else "model."  # A holder puts this before each name.
 
     def gather(self, names: Iterable[str], prefix: str) -> Tensors:
@@ -53,7 +53,7 @@ class TrainedModel:
 
     def exact_logits(self, batch: Batch) -> Tensor:
         """Returns the logits of its weights under plain transformers and peft, computed in fp32."""
-        model, device = self.blueprint.hollow(), self.ranks.device
+        model, device = self.spec.on_meta(), self.ranks.device
         groups = self.names_by_layer(model, self.prefix)
         names = self._link(model)
         gathered: Tensors = {}

@@ -128,7 +128,7 @@ def _step_shape(plan: Plan, microbatch: int, report: Report | None, room: float 
         level = Recompute.OFFLOAD if placement.offloads_activations else Recompute.FULL
     return peak.StepShape(
         model=plan.model,
-        trainee=plan.hollow_trainee,
+        trainee=plan.meta_trainee,
         beside=plan.objective.frozen_model,
         lengths=tuple(lengths),
         recompute=level,

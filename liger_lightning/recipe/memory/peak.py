@@ -15,7 +15,7 @@ from ...rewrite.discovery.widths import layer_widths, main_layers
 from ...rewrite.runtime.offload import pinned_bytes
 from ..config.schema import Fsdp
 from ..model import four_bit, quantisation
-from ..model.blueprint import Blueprint
+from ..model.spec import ModelSpec
 
 # A graph captures layers in pieces whose gradients take about this much.
 _PIECE_BYTES = 2**28
@@ -42,9 +42,9 @@ class Estimate:
 class StepShape:
     """This is all that the peak depends on, on one rank."""
 
-    model: Blueprint
+    model: ModelSpec
     trainee: nn.Module  # The model on the meta device, with what an objective adds to it.
-    beside: Blueprint | None  # A reference or a teacher.
+    beside: ModelSpec | None  # A reference or a teacher.
     lengths: tuple[int, ...]  # Of the sequences in the largest microbatch, with any padding that is kept.
     recompute: Recompute
     room: float | None  # What "auto" may fill. Where that is unknown, it stands for "cheap".
@@ -148,14 +148,14 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(x.nbytes for x in tensors)
 
 
-def _saved_by_packing(model: Blueprint) -> int:
+def _saved_by_packing(model: ModelSpec) -> int:
     nested = model.is_quantised_here or quantisation.stored_settings(model.config).get(
         "bnb_4bit_use_double_quant", False
     )
     return sum(x.nbytes - four_bit.packed_bytes(x.numel(), nested) for x in model.packed_weights)
 
 
-def _ends(model: Blueprint) -> tuple[nn.Embedding, nn.Linear]:
+def _ends(model: ModelSpec) -> tuple[nn.Embedding, nn.Linear]:
     return model.skeleton.get_input_embeddings(), model.skeleton.get_output_embeddings()
 
 

@@ -7,8 +7,8 @@ from ..config.parse import Notices
 from ..errors import RecipeError
 from . import quantisation
 from .adapters import adapts_experts
-from .blueprint import Blueprint
 from .placement import Placement
+from .spec import ModelSpec
 
 _STARTS_FROM_DATA = ("eva", "lora_ga")  # peft itself refuses the others of this kind.
 
@@ -50,7 +50,7 @@ def check_adapters(
         notices.add("model.peft_config.monteclora_config", "its variational term is not added to the loss")
 
 
-def check_four_bit(model: Blueprint, frozen: Blueprint | None, is_sharded: bool, notices: Notices) -> None:
+def check_four_bit(model: ModelSpec, frozen: ModelSpec | None, is_sharded: bool, notices: Notices) -> None:
     """`frozen` is the objective's reference or teacher."""
     for held in filter(None, (model, frozen)):
         if held.packed and is_sharded:

@@ -16,8 +16,8 @@ from ..errors import RecipeError
 from ..ranks import Ranks
 from ..storage.reading import read_checkpoint, stored_weights
 from .adapters import lora_config, stacked_experts
-from .blueprint import holds_adapters
-from .models import blame
+from .models import errors_as
+from .spec import holds_adapters
 
 # What a stacked parameter's matrices are called where each is a linear layer.
 _USUAL_NAMES = {
@@ -46,7 +46,7 @@ def complete_targets(base: nn.Module, model: Model, notices: Notices) -> None:
     if model.peft_config is None or not model.complete_peft_config:
         return
     config, experts = lora_config(model.peft_config), stacked_experts(base)
-    with blame("model.peft_config", "Mend the pattern."):
+    with errors_as("model.peft_config", "Mend the pattern."):
         _refuse_unmatched(base, model.peft_config, experts)
         reached = [name for name in experts if _is_targeted(config, name)]
     if reached and model.peft_config.get("target_parameters") is None:

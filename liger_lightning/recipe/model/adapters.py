@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from ..errors import RecipeError, require, unknown_key
-from .models import blame
+from .models import errors_as
 
 _MEND = "`target_modules: all-linear` fits every model."
 _MEND_FOR_EXPERTS = (
@@ -37,7 +37,7 @@ def lora_config(peft_config: dict[str, Any]) -> Any:
     known = {field.name for field in dataclasses.fields(peft.LoraConfig)}
     for key in settings.keys() - known:
         raise unknown_key(f"model.peft_config.{key}", known)
-    with blame("model.peft_config", _MEND):
+    with errors_as("model.peft_config", _MEND):
         return peft.LoraConfig(task_type="CAUSAL_LM", **settings)
 
 
@@ -52,7 +52,7 @@ def add_adapters(base: PreTrainedModel, peft_config: dict[str, Any] | None) -> n
     dropout = config.lora_dropout
     if targets_experts:  # peft has no dropout for them, and would refuse it for the whole model.
         config.lora_dropout = 0.0
-    with blame("model.peft_config", _MEND_FOR_EXPERTS if targets_experts else _MEND):
+    with errors_as("model.peft_config", _MEND_FOR_EXPERTS if targets_experts else _MEND):
         if ranges := peft_config.get("layer_replication"):
             _repeat_layer_settings(
                 base.config, [layer for start, end in ranges for layer in range(start, end)]

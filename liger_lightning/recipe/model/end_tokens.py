@@ -15,12 +15,12 @@ from transformers import PreTrainedTokenizerBase
 from ..config.parse import Notices
 from ..ranks import Ranks
 from ..storage.checkpoints import read_header
-from ..storage.pieces import OnDisk, run_of
+from ..storage.pieces import LazyTensor, run_of
 from ..storage.reading import read_checkpoint, stored_weights
 from . import models
 from .adapters import add_adapters
-from .blueprint import Blueprint
 from .pretrained import PretrainedFiles
+from .spec import ModelSpec
 from .towers import find_wrapper
 from .vocabulary import grow, table_names, trainable_tokens
 
@@ -31,57 +31,57 @@ _CHUNK_ROWS = 4096
 
 
 def train_end_tokens(
-    blueprint: Blueprint,
+    spec: ModelSpec,
     ends: Sequence[int],
     resumed: Path | None,
     tokenizer: PreTrainedTokenizerBase,
     ranks: Ranks,
     notices: Notices,
 ) -> None:
-    """Adds the untrained ones among `ends` to `blueprint`. A resumed run keeps those that it had."""
-    settings = blueprint.settings
+    """Adds the untrained ones among `ends` to `spec`. A resumed run keeps those that it had."""
+    settings = spec.settings
     if settings.peft_config is None or not settings.complete_peft_config:
         return
-    base = models.build_model(settings, copy.deepcopy(blueprint.config), torch.device("meta"))
+    base = models.build_model(settings, copy.deepcopy(spec.config), torch.device("meta"))
 
     def choose() -> list[int]:
-        path = resumed or blueprint.weights_from
+        path = resumed or spec.weights_from
         earlier = ((path and read_header(path)) or {}).get("end_tokens", [])
-        return earlier if earlier or resumed else _untrained(blueprint, base, ends)
+        return earlier if earlier or resumed else _untrained(spec, base, ends)
 
     if not (tokens := ranks.on_main(choose)):
         return
-    grow(base, blueprint.grown_to)
+    grow(base, spec.grown_to)
     if not (rows := trainable_tokens(base, settings.peft_config, tokens)):
         return  # The embedding and the head are trained already.
-    blueprint.end_tokens, settings.peft_config = tokens, settings.peft_config | rows
+    spec.end_tokens, settings.peft_config = tokens, settings.peft_config | rows
     with torch.device("meta"):
-        blueprint.skeleton = add_adapters(base, settings.peft_config)
+        spec.skeleton = add_adapters(base, settings.peft_config)
     names = ", ".join(tokenizer.convert_ids_to_tokens(tokens))
     notices.add(
         "model.peft_config", f"the base never learned to end a reply with {names}, so LoRA trains its rows"
     )
 
 
-def _untrained(blueprint: Blueprint, base: nn.Module, ends: Sequence[int]) -> list[int]:
+def _untrained(spec: ModelSpec, base: nn.Module, ends: Sequence[int]) -> list[int]:
     tokens = [token for token in ends if token < base.get_input_embeddings().num_embeddings]
-    if not (tokens and (blueprint.settings.pretrained or blueprint.base_weights_from)):
+    if not (tokens and (spec.settings.pretrained or spec.base_weights_from)):
         return []
-    if not (tables := _stored_tables(blueprint, base)):
+    if not (tables := _stored_tables(spec, base)):
         # Without weights to look at, a token counts as trained if the base's config ends text with it.
-        known = getattr(blueprint.config.get_text_config(), "eos_token_id", None)
+        known = getattr(spec.config.get_text_config(), "eos_token_id", None)
         return [token for token in tokens if token not in (known if isinstance(known, list) else [known])]
     alike = torch.stack([_has_twin(table, tokens) for table in tables]).any(0)
     return [token for token, is_alike in zip(tokens, alike, strict=True) if is_alike]
 
 
-def _stored_tables(blueprint: Blueprint, base: nn.Module) -> list[OnDisk | Tensor]:
+def _stored_tables(spec: ModelSpec, base: nn.Module) -> list[LazyTensor | Tensor]:
     """The embedding and the head, as far as they can be read without loading the model."""
     names = [f"{name}.weight" for name in table_names(base)]
-    if path := blueprint.base_weights_from:
-        stored = stored_weights(read_checkpoint(path, blueprint.trusted))
+    if path := spec.base_weights_from:
+        stored = stored_weights(read_checkpoint(path, spec.trusted))
         return [value for name, value in stored.items() if name.endswith(tuple(names))]
-    files, wrapper = PretrainedFiles(blueprint.settings), find_wrapper(blueprint.config, base)
+    files, wrapper = PretrainedFiles(spec.settings), find_wrapper(spec.config, base)
     tables = []
     for name in names:
         shape = base.get_parameter(name).shape
@@ -90,7 +90,7 @@ def _stored_tables(blueprint: Blueprint, base: nn.Module) -> list[OnDisk | Tenso
     return [table for table in tables if table]
 
 
-def _has_twin(table: OnDisk | Tensor, tokens: list[int]) -> Tensor:
+def _has_twin(table: LazyTensor | Tensor, tokens: list[int]) -> Tensor:
     """For each token, whether its row is all but equal to another row, to the mean row or to zero."""
     count, width = table.shape
 

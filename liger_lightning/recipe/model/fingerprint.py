@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
-from .placed import Placed
+from .placed import PlacedModel
 
 Fingerprint = dict[str, list[float]]  # A weight's squared norm, and its product with a fixed random vector.
 _PERIOD = 65521  # A prime, so that no two rows of a matrix meet the same part of the vector.
 _CHUNK = 64 * _PERIOD
 
 
-def fingerprint(placed: Placed, names: list[str] | None = None) -> Fingerprint:
+def fingerprint(placed: PlacedModel, names: list[str] | None = None) -> Fingerprint:
     """The fingerprint of the named weights, or of the frozen ones. It does not depend on how they are cut."""
     names = [name for name in placed.weights if name not in placed.trained] if names is None else names
     if not names:

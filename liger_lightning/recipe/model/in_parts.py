@@ -8,27 +8,27 @@ import torch
 from torch import nn
 
 from ... import distributed
-from ..storage.pieces import OnDisk, whole
+from ..storage.pieces import LazyTensor, whole
 from . import models
-from .blueprint import Blueprint
-from .placed import Placed
+from .placed import PlacedModel
 from .placement import Placement
 from .pretrained import PretrainedFiles
+from .spec import ModelSpec
 from .towers import find_wrapper
 
 
 def place_in_parts(
-    blueprint: Blueprint, hold: Callable[[Any], nn.Module], placement: Placement
-) -> Placed | str:
+    spec: ModelSpec, hold: Callable[[Any], nn.Module], placement: Placement
+) -> PlacedModel | str:
     """The sharded model, or the reason why one host has to hold all of it."""
-    if not blueprint.settings.pretrained:
+    if not spec.settings.pretrained:
         return "its weights are random"
-    if blueprint.weights_from:
+    if spec.weights_from:
         return "its weights come from `load_path`"
-    if blueprint.adapters_change_base:
+    if spec.adapters_change_base:
         return "its adapters start by changing its weights"
-    ranks, base = placement.ranks, _without_weights(blueprint)
-    sources = _sources(blueprint, base)
+    ranks, base = placement.ranks, _without_weights(spec)
+    sources = _sources(spec, base)
     if missing := next(filter(None, ranks.on_all(lambda: _first_missing(sources))), None):
         return f"{missing} cannot be read alone from safetensors files"
     built: list[nn.Module] = []
@@ -36,7 +36,7 @@ def place_in_parts(
     def build() -> dict[str, str] | None:
         """Each placeholder's name in what is trained, and in the base model."""
         waiting = _read_all_but_layers(base, sources)
-        built.append(hold(blueprint.adapt(base)))
+        built.append(hold(spec.adapt(base)))
         weights = dict(built[0].named_parameters())
         if any(weight.isnan().any() for weight in weights.values() if weight not in waiting):
             return None
@@ -44,26 +44,26 @@ def place_in_parts(
 
     if (waiting := ranks.on_main(build)) is None:
         return "its adapters start from its weights"
-    placed = Placed(built.pop() if built else hold(blueprint.hollow()), placement)
+    placed = PlacedModel(built.pop() if built else hold(spec.on_meta()), placement)
     for name, base_name in waiting.items():
         placed.fill(name, sources[base_name])
     return placed
 
 
-def _without_weights(blueprint: Blueprint) -> Any:
+def _without_weights(spec: ModelSpec) -> Any:
     """Its buffers are real, since files hold few of them."""
     from accelerate import init_empty_weights
 
-    config = copy.deepcopy(blueprint.config)
-    base = models.from_config(blueprint.settings, config, init_empty_weights(include_buffers=False))
+    config = copy.deepcopy(spec.config)
+    base = models.from_config(spec.settings, config, init_empty_weights(include_buffers=False))
     base.tie_weights()
     return base
 
 
-def _sources(blueprint: Blueprint, base: Any) -> dict[str, OnDisk | None]:
+def _sources(spec: ModelSpec, base: Any) -> dict[str, LazyTensor | None]:
     """By each tensor's first name. Files hold a tied weight under any one of its names."""
-    files, wrapper = PretrainedFiles(blueprint.settings), find_wrapper(blueprint.config, base)
-    sources: dict[str, OnDisk | None] = {}
+    files, wrapper = PretrainedFiles(spec.settings), find_wrapper(spec.config, base)
+    sources: dict[str, LazyTensor | None] = {}
     firsts: dict[int, str] = {}
     for name, x in base.state_dict(keep_vars=True).items():
         found = files.find(base, name, x.shape)
@@ -82,7 +82,7 @@ def _differ(first: Any, second: Any) -> bool:
     return not torch.equal(first.run(0, length), second.run(0, length))
 
 
-def _first_missing(sources: dict[str, OnDisk | None]) -> str | None:
+def _first_missing(sources: dict[str, LazyTensor | None]) -> str | None:
     return next((name for name, source in sources.items() if source is None), None)
 
 

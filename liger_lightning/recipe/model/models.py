@@ -26,7 +26,7 @@ _MPT_ONLY_KEYS = ("max_seq_len", "attn_config")
 
 
 @contextlib.contextmanager
-def blame(key: str, mend: str) -> Iterator[None]:
+def errors_as(key: str, mend: str) -> Iterator[None]:
     """transformers, the Hub client and peft report a bad name or value with errors of many types."""
     try:
         yield
@@ -51,7 +51,7 @@ def load_config(model: Model, notices: Notices) -> Any:
     foundry_mpt = model.name == "mpt_causal_lm"
     stored: dict[str, Any] = {}
     if source:
-        with blame("model.pretrained_model_name_or_path", _CHECK_NAME):
+        with errors_as("model.pretrained_model_name_or_path", _CHECK_NAME):
             stored, _ = transformers.PretrainedConfig.get_config_dict(source, **hub_options(model))
             if not stored:
                 raise OSError(f"{source} has no config.json")
@@ -63,7 +63,7 @@ def load_config(model: Model, notices: Notices) -> Any:
         )
 
     if model.trust_remote_code and "AutoConfig" in stored.get("auto_map", {}):
-        with blame("model.pretrained_model_name_or_path", _CHECK_NAME):
+        with errors_as("model.pretrained_model_name_or_path", _CHECK_NAME):
             remote = transformers.AutoConfig.from_pretrained(
                 source, trust_remote_code=True, **hub_options(model)
             )
@@ -77,7 +77,7 @@ def load_config(model: Model, notices: Notices) -> Any:
             values = mpt.settle(stored, overrides, foundry_mpt, notices)
         else:
             values = _override(config_class, stored, overrides, notices)
-    with blame("model.config_overrides", "Mend the values."):
+    with errors_as("model.config_overrides", "Mend the values."):
         config = config_class.from_dict(values)
     config.name_or_path = source or ""
     is_encoder = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -142,7 +142,7 @@ def load_tokenizer(settings: Tokenizer, model: Model) -> Any:
         # A tokenizer would take any other keyword that ends in `_token` into its vocabulary.
         is_login = key == "use_auth_token" or (key.endswith("_token") and is_secret((*_KWARGS, key), value))
         options["token" if is_login else key] = value
-    with blame("tokenizer.name", _CHECK_NAME):
+    with errors_as("tokenizer.name", _CHECK_NAME):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     # From a folder with a config but no tokenizer files, transformers builds an empty tokenizer.
     if not tokenizer("a", add_special_tokens=False)["input_ids"] or len(tokenizer) <= len(
@@ -217,7 +217,7 @@ def load_as_stored(
 
 def from_config(model: Model, config: Any, context: AbstractContextManager) -> Any:
     """With random weights. `context` says where they go."""
-    with blame("model", _CHECK_MODEL):
+    with errors_as("model", _CHECK_MODEL):
         # This imports the model's module, which may compute with tensors and fail on the meta device.
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
@@ -239,7 +239,7 @@ def build_model(model: Model, config: Any, device: torch.device, packing: Any = 
     if packing or quantisation.stored_settings(config):
         options["device_map"] = {"": device}  # A weight at a time, so that the host never holds them all.
     widens = quantisation.is_dequantised(config) and not model.in_bf16
-    with blame("model.pretrained_model_name_or_path", "The weights must exist and fit the config."):
+    with errors_as("model.pretrained_model_name_or_path", "The weights must exist and fit the config."):
         built, loading = _from_pretrained(auto_class(config), source, config=config, **options)
     if missing := sorted(loading["missing_keys"]):
         raise RecipeError(

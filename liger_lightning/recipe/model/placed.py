@@ -46,7 +46,7 @@ def _shard(model: nn.Module, placement: Placement) -> nn.Module:
     )
 
 
-class Placed:
+class PlacedModel:
     """If `model` is to be sharded, only rank 0 need hold its values, and every rank makes every call."""
 
     def __init__(self, model: nn.Module, placement: Placement) -> None:

@@ -16,7 +16,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from ..._compat.checkpoints import as_published
 from ..config.schema import Model
 from ..errors import RecipeError, first_line
-from ..storage.pieces import OnDisk, whole
+from ..storage.pieces import LazyTensor, whole
 from .models import hub_options
 
 
@@ -49,7 +49,7 @@ def find_file(settings: Model, name: str) -> Path | None:
 
 
 @dataclass
-class StoredTensor(OnDisk):
+class StoredTensor(LazyTensor):
     """One tensor of a safetensors file."""
 
     path: Path
@@ -66,7 +66,7 @@ class StoredTensor(OnDisk):
 
 
 @dataclass
-class _Rearranged(OnDisk):
+class _Rearranged(LazyTensor):
     """A weight that the files hold in another form, as they do experts: a tensor for each."""
 
     model: nn.Module
@@ -104,17 +104,17 @@ class PretrainedFiles:
         except (SafetensorError, ValueError, KeyError):
             self.stored = {}
 
-    def find(self, model: nn.Module, name: str, shape: torch.Size) -> OnDisk | None:
+    def find(self, model: nn.Module, name: str, shape: torch.Size) -> LazyTensor | None:
         """The model's tensor of that name, if the files hold all of it and it can be read alone."""
-        hollow = torch.empty(shape, device="meta")
+        on_meta = torch.empty(shape, device="meta")
         try:
-            published = as_published(model, {name: hollow})
+            published = as_published(model, {name: on_meta})
         except (RuntimeError, ValueError, KeyError, IndexError):  # It is stored joined with others.
             return None
-        for form in (published, {name: hollow}):
+        for form in (published, {name: on_meta}):
             parts = {key: part for key, x in form.items() if (part := self._part(model, key, x.shape))}
             if len(parts) == len(form) and sum(x.numel() for x in form.values()) == shape.numel():
-                is_plain = next(iter(form.values())) is hollow
+                is_plain = next(iter(form.values())) is on_meta
                 return next(iter(parts.values())) if is_plain else _Rearranged(model, name, shape, parts)
         return None
 

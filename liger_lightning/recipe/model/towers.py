@@ -11,12 +11,12 @@ from .quantisation import forget
 
 
 @dataclass
-class Wrapper:
+class MultimodalWrapper:
     skeleton: Any
     names: dict[str, str]  # The wrapper's name for each tensor of the language model.
 
 
-def find_wrapper(config: Any, text_model: Any) -> Wrapper | None:
+def find_wrapper(config: Any, text_model: Any) -> MultimodalWrapper | None:
     """The model that `config` describes, on the meta device, if `text_model` is only a part of it."""
     mapping = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if type(text_model.config) is type(config) or type(config) not in mapping:
@@ -34,4 +34,4 @@ def find_wrapper(config: Any, text_model: Any) -> Wrapper | None:
             if (part is skeleton.get_output_embeddings() if is_head else type(part) is type(child))
         )
         names |= {f"{child_name}.{key}": f"{path}.{key}" for key in child.state_dict()}
-    return Wrapper(skeleton, names)
+    return MultimodalWrapper(skeleton, names)

@@ -7,37 +7,37 @@ import torch
 from torch import nn
 
 from ..storage.reading import load_weights
-from .blueprint import Blueprint
 from .in_parts import place_in_parts
-from .placed import Placed
+from .placed import PlacedModel
 from .placement import Placement
+from .spec import ModelSpec
 
 
-def place(blueprint: Blueprint, hold: Callable[[Any], nn.Module], placement: Placement) -> Placed:
+def place(spec: ModelSpec, hold: Callable[[Any], nn.Module], placement: Placement) -> PlacedModel:
     """The model on this rank's device, or its shards. `hold` puts an objective's own parts round it."""
 
     def build(device: torch.device) -> nn.Module:
-        loaded = blueprint.starting_weights()
+        loaded = spec.starting_weights()
         has_heads = any(name.startswith("medusa.") for name in loaded)
-        if not (has_heads and hasattr(hold(blueprint.hollow()), "medusa")):
-            return hold(blueprint.build(device, loaded))
-        held = hold(blueprint.build(device, {}))
-        load_weights(held, loaded, blueprint.weights_from)
+        if not (has_heads and hasattr(hold(spec.on_meta()), "medusa")):
+            return hold(spec.build(device, loaded))
+        held = hold(spec.build(device, {}))
+        load_weights(held, loaded, spec.weights_from)
         return held
 
     ranks = placement.ranks
     if not placement.is_sharded:
-        return Placed(build(ranks.device), placement)
-    if isinstance(outcome := place_in_parts(blueprint, hold, placement), Placed):
+        return PlacedModel(build(ranks.device), placement)
+    if isinstance(outcome := place_in_parts(spec, hold, placement), PlacedModel):
         return outcome
     if ranks.is_main:
         print(f"Notice: rank 0 builds the whole model in host memory, since {outcome}", flush=True)
     built = []
     ranks.on_main(lambda: built.append(build(torch.device("cpu"))))
-    return Placed(built.pop() if built else hold(blueprint.hollow()), placement)
+    return PlacedModel(built.pop() if built else hold(spec.on_meta()), placement)
 
 
-def build_trainee(blueprint: Blueprint, hold: Callable[[Any], nn.Module], placement: Placement) -> Placed:
+def build_trainee(spec: ModelSpec, hold: Callable[[Any], nn.Module], placement: Placement) -> PlacedModel:
     """Returns the model as it is before a run's first step."""
 
     def for_training(model: Any) -> nn.Module:
@@ -45,4 +45,4 @@ def build_trainee(blueprint: Blueprint, hold: Callable[[Any], nn.Module], placem
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return hold(model).train()
 
-    return place(blueprint, for_training, placement)
+    return place(spec, for_training, placement)

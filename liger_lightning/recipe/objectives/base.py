@@ -18,15 +18,15 @@ from ..config.schema import Model
 from ..data.feed import Batch, Feed
 from ..data.formats import Reader, TextReader
 from ..errors import RecipeError
-from ..model.blueprint import Blueprint
 from ..model.fingerprint import Fingerprint, fingerprint
 from ..model.placement import Placement
+from ..model.spec import ModelSpec
 from ..model.trainee import place
-from .holder import Holder
+from .objective_model import ObjectiveModel
 
 
 @dataclass
-class Cohort:
+class GlobalBatch:
     """The rows that one loss is a mean over: a step's, or an evaluation's, on all ranks."""
 
     feed: Any
@@ -35,7 +35,7 @@ class Cohort:
 
 
 @dataclass
-class Stage:
+class RunContext:
     """What an objective may know of the run that it is part of."""
 
     placement: Placement
@@ -52,12 +52,12 @@ class Stage:
     def backend(self) -> Any:
         return "torch" if self.liger is None else self.liger.get("backend", "auto")
 
-    def frozen(self, blueprint: Blueprint, rounds_alike: bool = False) -> nn.Module:
+    def frozen(self, spec: ModelSpec, rounds_alike: bool = False) -> nn.Module:
         """A holder whose model never trains, sharded and rewritten as the trained one is.
 
         It stays out of FP8, unless it `rounds_alike`: a reference must start with the policy's own scores.
         """
-        placed = place(blueprint, lambda model: Holder(model).requires_grad_(False).eval(), self.placement)
+        placed = place(spec, lambda model: ObjectiveModel(model).requires_grad_(False).eval(), self.placement)
         module, self.fingerprints["reference or teacher"] = placed.module, fingerprint(placed)
         if self.liger is not None:
             options = Options(**self.liger)
@@ -82,9 +82,9 @@ class Objective:
         name: str
 
     keys: Any
-    stage: Stage
+    context: RunContext
     terms: tuple[str, ...] = ()  # What its loss always reports beside itself.
-    frozen_model: Blueprint | None = None  # A reference or a teacher that stays on the device.
+    frozen_model: ModelSpec | None = None  # A reference or a teacher that stays on the device.
     keeps_activations = True
 
     def __init__(self, keys: Keys) -> None:
@@ -105,7 +105,7 @@ class Objective:
             "with `algorithms.liger`, padding costs nothing.",
         )
 
-    def plan_models(self, policy: Blueprint, tokenizer: Any, precision: str, notices: Notices) -> None:
+    def plan_models(self, policy: ModelSpec, tokenizer: Any, precision: str, notices: Notices) -> None:
         """Check the models that it needs beside the trained one, before any weights load."""
 
     def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
@@ -115,26 +115,26 @@ class Objective:
     def check_tokens(self, feed: Feed) -> None:
         """Refuses rows whose tokens its other models would read as other tokens."""
 
-    def prepare(self, stage: Stage) -> None:
+    def prepare(self, context: RunContext) -> None:
         """Build its other models. The trained one is built later, so they need not share the card with it."""
-        self.stage = stage
+        self.context = context
 
     def hold(self, model: Any) -> nn.Module:
         """What is trained."""
-        return Holder(model)
+        return ObjectiveModel(model)
 
-    def loss(self, trainee: nn.Module, batch: Batch, cohort: Cohort) -> Outcome:
+    def loss(self, trainee: nn.Module, batch: Batch, global_batch: GlobalBatch) -> Outcome:
         """The mean over the microbatch's `supervised` items."""
         outcomes: list[Outcome] = []
 
-        def compute(holder: Holder) -> torch.Tensor:
-            outcomes.append(self.compute(holder, batch, cohort))
+        def compute(holder: ObjectiveModel) -> torch.Tensor:
+            outcomes.append(self.compute(holder, batch, global_batch))
             return outcomes[0].loss
 
         # FSDP hangs its backward hooks on the tensors that the holder's call returns.
         return Outcome(trainee(compute), outcomes[0].terms, outcomes[0].counts)
 
-    def compute(self, holder: Holder, batch: Batch, cohort: Cohort) -> Outcome:
+    def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> Outcome:
         """The loss, inside the holder's call."""
         raise NotImplementedError
 

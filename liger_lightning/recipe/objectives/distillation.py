@@ -17,9 +17,9 @@ from ..data.formats import Reader
 from ..data.objective_feeds import TaughtFeed
 from ..data.objective_formats import TaughtReader
 from ..data.stored_teachers import StoredTeachers, vocabulary_digest
-from ..model.blueprint import Blueprint
-from .base import Cohort, Objective, Stage, refuse, refuse_other_targets
-from .holder import Holder
+from ..model.spec import ModelSpec
+from .base import GlobalBatch, Objective, RunContext, refuse, refuse_other_targets
+from .objective_model import ObjectiveModel
 from .teachers import Teacher, first_classes, plan_teacher
 
 
@@ -69,7 +69,7 @@ class Distillation(Objective):
                 f"stored teacher outputs come with their tokens. Remove `{key}.chat_template` and `columns`.",
             )
 
-    def plan_models(self, policy: Blueprint, tokenizer: Any, precision: str, notices: Notices) -> None:
+    def plan_models(self, policy: ModelSpec, tokenizer: Any, precision: str, notices: Notices) -> None:
         self._classes = policy.classes
         if self.keys.teacher:
             self.frozen_model = plan_teacher(self.keys.teacher, policy, tokenizer, precision, notices)
@@ -91,19 +91,21 @@ class Distillation(Objective):
         )
         return TaughtReader(teachers), TaughtFeed
 
-    def prepare(self, stage: Stage) -> None:
-        super().prepare(stage)
-        self._teacher = stage.frozen(self.frozen_model) if self.frozen_model else None
+    def prepare(self, context: RunContext) -> None:
+        super().prepare(context)
+        self._teacher = context.frozen(self.frozen_model) if self.frozen_model else None
 
-    def compute(self, holder: Holder, batch: Batch, cohort: Cohort) -> losses.Outcome:
+    def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
         teacher: Any
         if self._teacher is None:
             teacher = losses.TopK(batch["teacher_logits"], batch["teacher_indices"])
         else:
             with torch.no_grad():
-                teacher = first_classes(self._teacher(partial(Holder.read, batch=batch))[0], self._classes)
+                teacher = first_classes(
+                    self._teacher(partial(ObjectiveModel.read, batch=batch))[0], self._classes
+                )
         inputs, target = holder.read(batch)
         settings = self.given("lm_loss_weight", "kind", "temperature", "beta")
         return losses.distill(
-            inputs.rows, inputs.head, target, teacher, backend=self.stage.backend, **settings
+            inputs.rows, inputs.head, target, teacher, backend=self.context.backend, **settings
         )

@@ -13,8 +13,8 @@ from ..config.parse import Within
 from ..config.schema import Model
 from ..config.values import Positive
 from ..data.feed import IGNORED, Batch
-from .base import Cohort, Objective, refuse
-from .holder import Holder
+from .base import GlobalBatch, Objective, refuse
+from .objective_model import ObjectiveModel
 
 
 class _Residual(nn.Module):
@@ -51,7 +51,7 @@ class Medusa(Objective):
         )
 
     def hold(self, model: Any) -> nn.Module:
-        holder, weight = Holder(model), model.get_output_embeddings().weight
+        holder, weight = ObjectiveModel(model), model.get_output_embeddings().weight
         # FSDP wants one dtype in all that is trained, and adapters may be wider than their base.
         dtype = next(parameter.dtype for parameter in model.parameters() if parameter.requires_grad)
         holder.medusa = heads = nn.ModuleList()
@@ -63,8 +63,8 @@ class Medusa(Objective):
             model.requires_grad_(False)
         return holder
 
-    def compute(self, holder: Holder, batch: Batch, cohort: Cohort) -> losses.Outcome:
-        keys, backend = self.keys, self.stage.backend
+    def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
+        keys, backend = self.keys, self.context.backend
         with nullcontext() if keys.train_backbone else holder.at_rest():
             inputs, target = holder.read(batch)
         heads: Any = holder.medusa

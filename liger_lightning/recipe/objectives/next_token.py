@@ -9,14 +9,14 @@ from ..config.data import Dataset
 from ..data.feed import Batch, Feed, NextTokenFeed
 from ..data.formats import Reader, TextReader
 from ..model.forward import mean_loss
-from .base import Cohort, Objective
-from .regularisers import Setting, auxiliary_loss_weights, zeroed
+from .base import GlobalBatch, Objective
+from .regularisers import ModelSetting, auxiliary_loss_weights, zeroed
 
 
 class NextToken(Objective):
     """The loss is the model's own, so it needs no holder, and its rows may be packed."""
 
-    _auxiliary: list[Setting] | None = None
+    _auxiliary: list[ModelSetting] | None = None
 
     def check_dataset(self, dataset: Dataset, key: str) -> None:
         """Every key of a dataset goes with it."""
@@ -27,11 +27,11 @@ class NextToken(Objective):
     def hold(self, model: Any) -> nn.Module:
         return model
 
-    def loss(self, trainee: nn.Module, batch: Batch, cohort: Cohort) -> Outcome:
-        placement = self.stage.placement
+    def loss(self, trainee: nn.Module, batch: Batch, global_batch: GlobalBatch) -> Outcome:
+        placement = self.context.placement
         in_step_with = placement.ranks if placement.is_sharded else None
         if self._auxiliary is None:
             self._auxiliary = auxiliary_loss_weights(trainee)
         # The held-out loss is reported as a cross-entropy and a perplexity, so nothing is added to it.
-        with zeroed(self._auxiliary if cohort.feed is self.stage.batching.eval else []):
-            return Outcome(mean_loss(trainee, batch, self.stage.isolates(), in_step_with), {}, {})
+        with zeroed(self._auxiliary if global_batch.feed is self.context.batching.eval else []):
+            return Outcome(mean_loss(trainee, batch, self.context.isolates(), in_step_with), {}, {})

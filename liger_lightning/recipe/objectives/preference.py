@@ -14,9 +14,9 @@ from ..data.feed import IGNORED, PADDED_WITH, Batch, Feed
 from ..data.formats import Reader
 from ..data.objective_feeds import JudgedFeed, PairFeed
 from ..data.objective_formats import JudgedReader, PairReader
-from .base import Cohort, Objective, refuse_other_targets
-from .holder import Holder
-from .reference import Source, WithReference, logprobs
+from .base import GlobalBatch, Objective, refuse_other_targets
+from .objective_model import ObjectiveModel
+from .reference import ReferenceKind, WithReference, logprobs
 
 
 def _both_answers(batch: Batch) -> Batch:
@@ -30,10 +30,12 @@ def _both_answers(batch: Batch) -> Batch:
     }
 
 
-def _chosen_tokens(batch: Batch, cohort: Cohort) -> float:
-    """What to divide by, so that the microbatches add up to one mean over the cohort's chosen tokens."""
-    cohort.summary = cohort.summary or cohort.feed.chosen_targets(cohort.rows) / len(cohort.rows)
-    return cohort.summary * len(batch["row"])
+def _chosen_tokens(batch: Batch, global_batch: GlobalBatch) -> float:
+    """What to divide by, so that the microbatches add up to one mean over the global batch's chosen tokens."""
+    global_batch.summary = global_batch.summary or global_batch.feed.chosen_targets(global_batch.rows) / len(
+        global_batch.rows
+    )
+    return global_batch.summary * len(batch["row"])
 
 
 class _Preference(Objective):
@@ -50,31 +52,31 @@ class _Preference(Objective):
     def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
         return PairReader(self.keys.name), PairFeed
 
-    def _scored(self, holder: Holder, sequences: Batch) -> tuple[Tensor, Tensor]:
+    def _scored(self, holder: ObjectiveModel, sequences: Batch) -> tuple[Tensor, Tensor]:
         """Each position's log-probability, and whether it counts."""
         mask = F.pad(sequences["labels"][:, 1:] != IGNORED, (0, 1))
-        return logprobs(holder, sequences, self.stage.backend), mask
+        return logprobs(holder, sequences, self.context.backend), mask
 
 
 class Dpo(WithReference, _Preference):
     @dataclass(kw_only=True)
     class Keys(_Preference.Keys):
         loss_type: Literal["sigmoid", "ipo", "hinge"] | None = None
-        reference: Source | None = None
+        reference: ReferenceKind | None = None
 
-    def compute(self, holder: Holder, batch: Batch, cohort: Cohort) -> losses.Outcome:
+    def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
         sequences = _both_answers(batch)
         if self.precomputed:
-            reference = self.precomputed[cohort.feed][:, batch["row"]].flatten()
+            reference = self.precomputed[global_batch.feed][:, batch["row"]].flatten()
         else:
             reference = self.reference_logprobs(holder, sequences)
         return losses.dpo(*self._scored(holder, sequences), reference, **self.given("beta", "loss_type"))
 
 
 class Orpo(_Preference):
-    def compute(self, holder: Holder, batch: Batch, cohort: Cohort) -> losses.Outcome:
+    def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
         scored = self._scored(holder, _both_answers(batch))
-        return losses.orpo(*scored, lm_tokens=_chosen_tokens(batch, cohort), **self.given("beta"))
+        return losses.orpo(*scored, lm_tokens=_chosen_tokens(batch, global_batch), **self.given("beta"))
 
 
 class Simpo(_Preference):
@@ -82,7 +84,7 @@ class Simpo(_Preference):
     class Keys(_Preference.Keys):
         gamma: NonNegative | None = None
 
-    def compute(self, holder: Holder, batch: Batch, cohort: Cohort) -> losses.Outcome:
+    def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
         return losses.simpo(*self._scored(holder, _both_answers(batch)), **self.given("beta", "gamma"))
 
 
@@ -91,9 +93,9 @@ class Cpo(_Preference):
     class Keys(_Preference.Keys):
         lm_loss_weight: NonNegative | None = None
 
-    def compute(self, holder: Holder, batch: Batch, cohort: Cohort) -> losses.Outcome:
+    def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
         scored, settings = self._scored(holder, _both_answers(batch)), self.given("beta", "lm_loss_weight")
-        return losses.cpo(*scored, lm_tokens=_chosen_tokens(batch, cohort), **settings)
+        return losses.cpo(*scored, lm_tokens=_chosen_tokens(batch, global_batch), **settings)
 
 
 class Kto(WithReference, _Preference):
@@ -101,31 +103,33 @@ class Kto(WithReference, _Preference):
     class Keys(_Preference.Keys):
         desirable_weight: Positive | None = None
         undesirable_weight: Positive | None = None
-        reference: Source | None = None
+        reference: ReferenceKind | None = None
 
     def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
         return JudgedReader(), JudgedFeed
 
-    def compute(self, holder: Holder, batch: Batch, cohort: Cohort) -> losses.Outcome:
+    def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
         if self.precomputed:
-            reference = self.precomputed[cohort.feed][0, batch["row"]]
+            reference = self.precomputed[global_batch.feed][0, batch["row"]]
         else:
             reference = self.reference_logprobs(holder, batch)
-        cohort.summary = self._baseline(holder, cohort) if cohort.summary is None else cohort.summary
+        global_batch.summary = (
+            self._baseline(holder, global_batch) if global_batch.summary is None else global_batch.summary
+        )
         settings = self.given("beta", "desirable_weight", "undesirable_weight")
         return losses.kto(
-            *self._scored(holder, batch), reference, batch["desirable"], cohort.summary, **settings
+            *self._scored(holder, batch), reference, batch["desirable"], global_batch.summary, **settings
         )
 
-    def _baseline(self, holder: Holder, cohort: Cohort) -> Tensor:
-        """The estimate of the KL, from the whole cohort, so that it does not depend on microbatches."""
+    def _baseline(self, holder: ObjectiveModel, global_batch: GlobalBatch) -> Tensor:
+        """The estimate of the KL, from the global batch, so that it does not depend on microbatches."""
 
         def log_ratios(sequences: Batch) -> Tensor:
             reference = 0 if self.precomputed else self.reference_logprobs(holder, sequences)
             with holder.at_rest():
-                return logprobs(holder, sequences, self.stage.backend) - reference
+                return logprobs(holder, sequences, self.context.backend) - reference
 
-        ratios = self.sums(log_ratios, cohort.feed, cohort.rows, True)
+        ratios = self.sums(log_ratios, global_batch.feed, global_batch.rows, True)
         if self.precomputed:
-            ratios -= self.precomputed[cohort.feed][1, cohort.rows]
+            ratios -= self.precomputed[global_batch.feed][1, global_batch.rows]
         return ratios.mean()

@@ -15,15 +15,15 @@ from ..config.parse import Notices
 from ..config.schema import Model
 from ..data.feed import Batch
 from ..data.objective_feeds import AnswerFeed
-from ..model.blueprint import Blueprint
-from .base import Cohort, Objective, Stage, refuse
-from .holder import Holder
+from ..model.spec import ModelSpec
+from .base import GlobalBatch, Objective, RunContext, refuse
+from .objective_model import ObjectiveModel
 from .regularisers import dropout_rates, jittering_modules, turn_off_dropout
 
-Source = Literal["copy", "adapters_off", "precomputed"]
+ReferenceKind = Literal["copy", "adapters_off", "precomputed"]
 
 
-def logprobs(holder: Holder, sequences: Batch, backend: Any) -> Tensor:
+def logprobs(holder: ObjectiveModel, sequences: Batch, backend: Any) -> Tensor:
     inputs, target = holder.read(sequences)
     return losses.token_logprobs(inputs.rows, inputs.head, target, backend=backend)
 
@@ -45,7 +45,7 @@ class WithReference(Objective):
             "`objective.reference: adapters_off` needs a `model.peft_config` with no `bias`. Use `copy`.",
         )
 
-    def plan_models(self, policy: Blueprint, tokenizer: Any, precision: str, notices: Notices) -> None:
+    def plan_models(self, policy: ModelSpec, tokenizer: Any, precision: str, notices: Notices) -> None:
         self._policy = policy
         if dropout_rates(policy.skeleton):
             notices.add("objective.reference", "the model is compared with it, so dropout is off, LoRA's too")
@@ -56,11 +56,11 @@ class WithReference(Objective):
             self.keys.reference = "copy"
         self.frozen_model = policy if self.keys.reference == "copy" else None
 
-    def prepare(self, stage: Stage) -> None:
-        super().prepare(stage)
+    def prepare(self, context: RunContext) -> None:
+        super().prepare(context)
         self.precomputed: dict[AnswerFeed, Tensor] = {}
         is_apart = self.keys.reference != "adapters_off"
-        self._copy: Any = stage.frozen(self._policy, rounds_alike=True) if is_apart else None
+        self._copy: Any = context.frozen(self._policy, rounds_alike=True) if is_apart else None
         if self.keys.reference == "precomputed":
             self._precompute()
             self._copy = None
@@ -70,15 +70,15 @@ class WithReference(Objective):
         turn_off_dropout(model)
         return super().hold(model)
 
-    def loss(self, trainee: nn.Module, batch: Batch, cohort: Cohort) -> losses.Outcome:
+    def loss(self, trainee: nn.Module, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
         if self._jittering is None:
             self._jittering = jittering_modules(trainee)
         for module in self._jittering:  # Each time, since a trainer sets the mode of every module.
             module.training = False
-        return super().loss(trainee, batch, cohort)
+        return super().loss(trainee, batch, global_batch)
 
     def reference_logprobs(self, holder: Any, sequences: Batch) -> Tensor:
-        score = partial(logprobs, sequences=sequences, backend=self.stage.backend)
+        score = partial(logprobs, sequences=sequences, backend=self.context.backend)
         if self._copy is not None:
             with torch.no_grad():
                 return self._copy(score)
@@ -94,9 +94,12 @@ class WithReference(Objective):
         title: str = "",
     ) -> Tensor:
         """The summed `score` of each row's first or second sequence. The ranks share the work, in step."""
-        ranks = self.stage.placement.ranks
-        sums, size = torch.zeros(len(rows), device=ranks.device), self.stage.batching.microbatch * ranks.count
-        hidden = not (title and ranks.is_main and self.stage.progress_bar)
+        ranks = self.context.placement.ranks
+        sums, size = (
+            torch.zeros(len(rows), device=ranks.device),
+            self.context.batching.microbatch * ranks.count,
+        )
+        hidden = not (title and ranks.is_main and self.context.progress_bar)
         for start in tqdm.trange(0, len(rows), size, desc=title, disable=hidden, delay=1, mininterval=1):
             own = slice(start + ranks.rank, start + size, ranks.count)
             sequences = {name: x.to(ranks.device) for name, x in feed.sequences(rows[own], second).items()}
@@ -105,17 +108,17 @@ class WithReference(Objective):
 
     def _precompute(self) -> None:
         """For the rows that the remaining steps read. A resumed run does it again, from the same weights."""
-        stage, batching, schedule = self.stage, self.stage.batching, self.stage.schedule
-        last = min(schedule.steps, stage.steps_done + 2 * schedule.steps_per_epoch)
+        context, batching, schedule = self.context, self.context.batching, self.context.schedule
+        last = min(schedule.steps, context.steps_done + 2 * schedule.steps_per_epoch)
         wanted: dict[Any, Any] = {batching.train: np.arange(len(batching.train))}
         if last == schedule.steps:
-            steps = [batching.step_rows(step) for step in range(stage.steps_done + 1, last + 1)]
+            steps = [batching.step_rows(step) for step in range(context.steps_done + 1, last + 1)]
             wanted[batching.train] = np.unique(np.concatenate([np.zeros(0, dtype=np.int64), *steps]))
         if batching.eval is not None:
             wanted[batching.eval] = np.concatenate(batching.eval_rows())
         score = partial(self.reference_logprobs, None)
         for feed, rows in wanted.items():
             self.precomputed[feed] = table = torch.zeros(2, len(feed), device=batching.ranks.device)
-            with stage.placement.autocast():
+            with context.placement.autocast():
                 for second in (False, True):
                     table[int(second), rows] = self.sums(score, feed, rows, second, "Reference")

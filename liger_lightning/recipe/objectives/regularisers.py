@@ -15,7 +15,7 @@ _DROPOUT_MODULES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.Alp
 _DROPOUT, _JITTER, _LOSS_WEIGHT = (re.compile(word) for word in ("drop", "jitter", "_loss_coef"))
 
 
-class Setting(NamedTuple):
+class ModelSetting(NamedTuple):
     """A number above zero that a module or a config holds."""
 
     owner: nn.Module | PretrainedConfig
@@ -23,7 +23,7 @@ class Setting(NamedTuple):
     value: float
 
 
-def _settings(model: nn.Module, pattern: re.Pattern[str]) -> list[Setting]:
+def _settings(model: nn.Module, pattern: re.Pattern[str]) -> list[ModelSetting]:
     owners = {id(module): module for module in model.modules()}
     configs: dict[int, PretrainedConfig] = {}
     waiting = [vars(module).get("config") for module in owners.values()]
@@ -32,16 +32,16 @@ def _settings(model: nn.Module, pattern: re.Pattern[str]) -> list[Setting]:
             configs[id(config)] = config
             waiting += vars(config).values()
     return [
-        Setting(owner, name, value)
+        ModelSetting(owner, name, value)
         for owner in (*owners.values(), *configs.values())
         for name, value in vars(owner).items()
         if type(value) in (float, int) and value > 0 and pattern.search(name)
     ]
 
 
-def dropout_rates(model: nn.Module) -> list[Setting]:
+def dropout_rates(model: nn.Module) -> list[ModelSetting]:
     """Returns every rate at which the model drops something in training."""
-    modules = [Setting(x, "p", x.p) for x in model.modules() if isinstance(x, _DROPOUT_MODULES) and x.p]
+    modules = [ModelSetting(x, "p", x.p) for x in model.modules() if isinstance(x, _DROPOUT_MODULES) and x.p]
     return modules + [setting for setting in _settings(model, _DROPOUT) if setting.value < 1]
 
 
@@ -56,13 +56,13 @@ def jittering_modules(model: nn.Module) -> list[nn.Module]:
     return [owner for owner, _, _ in _settings(model, _JITTER) if isinstance(owner, nn.Module)]
 
 
-def auxiliary_loss_weights(model: nn.Module) -> list[Setting]:
+def auxiliary_loss_weights(model: nn.Module) -> list[ModelSetting]:
     """Returns the weights of what the model adds to its cross-entropy, such as a router's loss."""
     return _settings(model, _LOSS_WEIGHT)
 
 
 @contextmanager
-def zeroed(settings: list[Setting]) -> Iterator[None]:
+def zeroed(settings: list[ModelSetting]) -> Iterator[None]:
     try:
         for owner, name, _ in settings:
             setattr(owner, name, 0.0)

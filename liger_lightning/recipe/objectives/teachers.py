@@ -17,12 +17,12 @@ from ..config.schema import Model
 from ..data.feed import Feed
 from ..errors import RecipeError
 from ..model import models
-from ..model.blueprint import Blueprint
 from ..model.quantisation import layers_to_pack
+from ..model.spec import ModelSpec
 
 
 @dataclass
-class Teacher(Blueprint):
+class Teacher(ModelSpec):
     """`renamed` has the student's added tokens whose ids mean something else to the teacher."""
 
     renamed: dict[int, str] = field(default_factory=dict)
@@ -59,7 +59,7 @@ def _as_teacher() -> Iterator[None]:
         raise RecipeError(f"`objective.teacher`: {problem}") from None
 
 
-def plan_teacher(name: str, student: Blueprint, tokenizer: Any, precision: str, notices: Notices) -> Teacher:
+def plan_teacher(name: str, student: ModelSpec, tokenizer: Any, precision: str, notices: Notices) -> Teacher:
     classes = student.classes
     model = Model(
         pretrained_model_name_or_path=name,

@@ -1,4 +1,4 @@
-"""Runs a session under Composer."""
+"""Drives a training run under Composer."""
 
 import re
 from collections.abc import Callable
@@ -14,20 +14,20 @@ from ... import distributed
 from ..._compat.composer import NonBlockingTrainer, drop_exit_hook, non_blocking_device
 from ..._compat.host_copies import send_batch
 from ..data.feed import Batch, split_batch
-from .batches import Batches
+from .loader import RunLoader
 from .loggers import without_recorded_secrets
-from .session import Session
+from .training_run import TrainingRun
 
-# Composer's own counters, which restart on a resume, and what the session records by other names.
+# Composer's own counters, which restart on a resume, and what the run records by other names.
 _NOT_RECORDED = re.compile(r"time/(epoch|batch|sample|token)|trainer/|loss/train/|metrics/")
 # Composer counts a microbatch again once it is on the device, so it takes its counts along.
 _COUNTS = "token_counts"
 
 
 class _Model(composer.ComposerModel):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, run: TrainingRun) -> None:
         super().__init__()
-        self.model, self._loss = session.model, session.loss
+        self.model, self._loss = run.model, run.loss
 
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
         return {"loss": self._loss({name: x for name, x in batch.items() if name != _COUNTS}, True)}
@@ -41,11 +41,11 @@ class _Model(composer.ComposerModel):
 
 
 class _Recorder(LoggerDestination):
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, run: TrainingRun) -> None:
+        self._run = run
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
-        self._session.journal.note(
+        self._run.step_log.note(
             {name: value for name, value in metrics.items() if not _NOT_RECORDED.match(name)}
         )
 
@@ -63,31 +63,31 @@ class _FindsUnused(Algorithm):
 
 
 class _Driver(Callback):
-    def __init__(self, session: Session, batches: Batches) -> None:
-        self._session, self._batches = session, batches
+    def __init__(self, run: TrainingRun, batches: RunLoader) -> None:
+        self._run, self._batches = run, batches
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        self._session.start(state.scaler if self._session.plan.recipe.precision == "amp_fp16" else None)
+        self._run.start(state.scaler if self._run.plan.recipe.precision == "amp_fp16" else None)
 
     def batch_start(self, state: State, logger: Logger) -> None:
-        self._session.begin_step()
+        self._run.begin_step()
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
-        self._session.seed_step()
+        self._run.seed_step()
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         # The GPU is still in backward. Later, only the update is left to keep it busy.
         self._batches.prepare_next()
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        logger.log_metrics(self._session.measure_step()[1])
+        logger.log_metrics(self._run.measure_step()[1])
 
     def eval_end(self, state: State, logger: Logger) -> None:
-        logger.log_metrics(self._session.end_evaluation())
+        logger.log_metrics(self._run.end_evaluation())
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
-        self._session.finish_step()
-        if self._session.ends_early:
+        self._run.finish_step()
+        if self._run.ends_early:
             state.stop_training()
 
 
@@ -98,14 +98,14 @@ def _tokens(batch: dict[str, Any]) -> dict[str, int]:
     }
 
 
-def _data_spec(batches: Batches, split: Callable[[Batch, int], list[Batch]] = split_batch) -> DataSpec:
+def _data_spec(batches: RunLoader, split: Callable[[Batch, int], list[Batch]] = split_batch) -> DataSpec:
     return DataSpec(batches, split_batch=split, get_num_tokens_in_batch=_tokens)
 
 
-def _loggers(session: Session) -> list[LoggerDestination]:
-    asked, loggers = without_recorded_secrets(session.plan.recipe.loggers), [_Recorder(session)]
+def _loggers(run: TrainingRun) -> list[LoggerDestination]:
+    asked, loggers = without_recorded_secrets(run.plan.recipe.loggers), [_Recorder(run)]
     if asked.tensorboard:
-        folder = asked.tensorboard.log_dir or str(session.folder.path / "tensorboard")
+        folder = asked.tensorboard.log_dir or str(run.folder.path / "tensorboard")
         loggers.append(composer.loggers.TensorboardLogger(folder))
     if asked.wandb:
         loggers.append(composer.loggers.WandBLogger(**vars(asked.wandb)))
@@ -114,23 +114,23 @@ def _loggers(session: Session) -> list[LoggerDestination]:
     return loggers
 
 
-def fit(session: Session) -> None:
-    plan, recipe, done = session.plan, session.plan.recipe, session.step
+def fit(run: TrainingRun) -> None:
+    plan, recipe, done = run.plan, run.plan.recipe, run.step
     algorithms: list[Algorithm] = []
     if plan.liger is not None:
-        session.liger = adapter.Liger(**plan.liger)
-        algorithms.append(session.liger)
-    elif distributed.should_find_unused(session.model):
+        run.liger = adapter.Liger(**plan.liger)
+        algorithms.append(run.liger)
+    elif distributed.should_find_unused(run.model):
         algorithms.append(_FindsUnused())
-    batches = Batches(
+    batches = RunLoader(
         lambda index: plan.train.collate(plan.batching.own(plan.batching.step_rows(done + index + 1))),
         plan.schedule.steps - done,
     )
-    callbacks = [*session.monitors(adapter), _Driver(session, batches)]
+    callbacks = [*run.monitors(adapter), _Driver(run, batches)]
     if recipe.callbacks.lr_monitor:
         callbacks.append(composer.callbacks.LRMonitor())
     evaluator = None
-    if held_out := session.evaluation.batches():
+    if held_out := run.evaluation.batches():
         evaluator = Evaluator(
             label="eval",
             dataloader=_data_spec(held_out),
@@ -148,21 +148,21 @@ def fit(session: Session) -> None:
         return [{**send_batch(part, plan.ranks.device), _COUNTS: _tokens(part)} for part in parts]
 
     trainer = NonBlockingTrainer(
-        model=_Model(session),
-        optimizers=session.optimizer,
+        model=_Model(run),
+        optimizers=run.optimizer,
         train_dataloader=_data_spec(batches, split),
         max_duration=f"{plan.schedule.steps}ba",
         device_train_microbatch_size=plan.batching.microbatch,
         accumulate_train_batch_on_tokens=True,
         eval_dataloader=evaluator,
-        eval_interval=(lambda _, event: event == Event.BATCH_END and session.evaluation.is_due(session.step))
+        eval_interval=(lambda _, event: event == Event.BATCH_END and run.evaluation.is_due(run.step))
         if evaluator
         else 1,
         algorithms=algorithms,
         # Whatever DDP looks for, it sums once a step: ranks may have unequal numbers of microbatches.
         ddp_sync_strategy="single_auto_sync",
         callbacks=callbacks,
-        loggers=_loggers(session),
+        loggers=_loggers(run),
         progress_bar=False,
         run_name=str(recipe.run_name),
         device=non_blocking_device(plan.ranks.device),
@@ -172,7 +172,7 @@ def fit(session: Session) -> None:
     )
     try:
         trainer.state.timestamp = Timestamp(batch=done)
-        if done == 0 and session.evaluation.is_due(0):
+        if done == 0 and run.evaluation.is_due(0):
             trainer.eval()
         trainer.fit()
     finally:

@@ -6,39 +6,39 @@ import numpy as np
 
 from ..batching import Batching
 from ..config.schedule import Interval
-from ..objectives.base import Cohort
-from .batches import Batches
-from .tally import Tally
+from ..objectives.base import GlobalBatch
+from .loader import RunLoader
+from .means import MeanTracker
 
 
 class Evaluation:
     def __init__(self, batching: Batching, interval: Interval, first: bool, is_cross_entropy: bool) -> None:
         self._batching, self._interval, self._first = batching, interval, first
         self._is_cross_entropy = is_cross_entropy
-        self._cohort: Cohort | None = None
-        self.tally = Tally()
+        self._global_batch: GlobalBatch | None = None
+        self.means = MeanTracker()
 
     def is_due(self, step: int) -> bool:
         """Step 0 is before training."""
         return self._batching.eval is not None and (self._interval.is_due(step) if step else self._first)
 
-    def batches(self) -> Batches | None:
+    def batches(self) -> RunLoader | None:
         batching, feed = self._batching, self._batching.eval
         if feed is None:
             return None
         rows = batching.eval_rows()
-        return Batches(lambda index: feed.collate(batching.own(rows[index])), len(rows))
+        return RunLoader(lambda index: feed.collate(batching.own(rows[index])), len(rows))
 
     @property
-    def cohort(self) -> Cohort:
-        if self._cohort is None:
-            self._cohort = Cohort(self._batching.eval, np.concatenate(self._batching.eval_rows()))
-        return self._cohort
+    def global_batch(self) -> GlobalBatch:
+        if self._global_batch is None:
+            self._global_batch = GlobalBatch(self._batching.eval, np.concatenate(self._batching.eval_rows()))
+        return self._global_batch
 
     def end(self) -> dict[str, float]:
         """The mean loss and terms over all ranks."""
-        self._cohort = None
-        return self.tally.send(self._batching.ranks).read()[0]
+        self._global_batch = None
+        return self.means.send(self._batching.ranks).read()[0]
 
     def for_loggers(self, means: dict[str, float]) -> dict[str, float]:
         """Under llm-foundry's names."""

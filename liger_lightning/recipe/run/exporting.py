@@ -10,11 +10,11 @@ from ..export.exporter import Exporter
 from ..ranks import Ranks
 from ..storage.ownership import own_files
 from ..storage.run_folder import RunFolder
-from .saving import Saving
-from .stopping import Signals
+from .saving import CheckpointSaver
+from .stopping import StopSignals
 
 
-class Exporting:
+class ExportScheduler:
     """Every rank makes every call. `facts` gives what the model card says of a step."""
 
     def __init__(
@@ -22,8 +22,8 @@ class Exporting:
         exporter: Exporter,
         interval: Interval,
         folder: RunFolder,
-        saving: Saving,
-        signals: Signals,
+        saving: CheckpointSaver,
+        signals: StopSignals,
         ranks: Ranks,
         facts: Callable[[int], Mapping[str, object]],
     ) -> None:

@@ -1,4 +1,4 @@
-"""Runs a session under Lightning."""
+"""Drives a training run under Lightning."""
 
 import re
 import warnings
@@ -15,38 +15,36 @@ from ... import lightning as adapter
 from ..._compat.host_copies import send_batch
 from ..._compat.lightning import set_steps_done
 from ..data.feed import Batch
-from .batches import Batches
+from .loader import RunLoader
 from .loggers import without_recorded_secrets
-from .session import Session
+from .training_run import TrainingRun
 
 _PRECISIONS = {"amp_bf16": "bf16-mixed", "amp_fp16": "16-mixed", "fp32": "32-true"}
-# The session records these by other names; the run is one epoch to Lightning.
+# The run records these by other names, and is one epoch to Lightning.
 _NOT_RECORDED = re.compile(r"epoch$|loss/train/|metrics/")
 
 
 class _Module(LightningModule):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, run: TrainingRun) -> None:
         super().__init__()
-        self.model, self._session = session.model, session
+        self.model, self._run = run.model, run
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self._session.optimizer
+        return self._run.optimizer
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
         return send_batch(batch, device)
 
     def training_step(self, batch: Batch, index: int) -> torch.Tensor:
-        session, plan = self._session, self._session.plan
+        run, plan = self._run, self._run.plan
         if index % plan.batching.microbatches == 0:
-            session.seed_step()
+            run.seed_step()
         # Lightning divides by the microbatches and DDP by the ranks; this leaves its share of the step.
-        share = batch["supervised"].sum() * (
-            plan.batching.microbatches * plan.ranks.count / session.step_weight
-        )
-        return session.loss(batch, True) * share
+        share = batch["supervised"].sum() * (plan.batching.microbatches * plan.ranks.count / run.step_weight)
+        return run.loss(batch, True) * share
 
     def validation_step(self, batch: Batch, index: int) -> None:
-        self._session.loss(batch, False)
+        self._run.loss(batch, False)
 
     def cpu(self) -> "_Module":
         """Lightning's teardown calls this. The export reads the weights where they are."""
@@ -66,12 +64,12 @@ class _AlreadySharded(DDPStrategy):
 class _Recorder(loggers.Logger):
     name = version = "recipe"
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, run: TrainingRun) -> None:
         super().__init__()
-        self._session = session
+        self._run = run
 
     def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
-        self._session.journal.note(
+        self._run.step_log.note(
             {name: value for name, value in metrics.items() if not _NOT_RECORDED.match(name)}
         )
 
@@ -80,50 +78,50 @@ class _Recorder(loggers.Logger):
 
 
 class _Driver(Callback):
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, run: TrainingRun) -> None:
+        self._run = run
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._session.start(getattr(trainer.precision_plugin, "scaler", None))
+        self._run.start(getattr(trainer.precision_plugin, "scaler", None))
 
     def on_train_batch_start(
         self, trainer: Trainer, module: LightningModule, batch: Batch, index: int
     ) -> None:
-        session = self._session
-        if index % session.plan.batching.microbatches == 0:
+        run = self._run
+        if index % run.plan.batching.microbatches == 0:
             # Only now have the last step's validation and logging both ended.
             if index:
                 # Under this name, the monitors leave the time out of the next step's.
                 with trainer.profiler.profile("save_checkpoint"):
-                    session.finish_step()
-            session.begin_step()
-            trainer.limit_val_batches = 1.0 if session.evaluation.is_due(session.step) else 0
+                    run.finish_step()
+            run.begin_step()
+            trainer.limit_val_batches = 1.0 if run.evaluation.is_due(run.step) else 0
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Batch, index: int
     ) -> None:
-        if (index + 1) % self._session.plan.batching.microbatches == 0:
-            loss, metrics = self._session.measure_step()
+        if (index + 1) % self._run.plan.batching.microbatches == 0:
+            loss, metrics = self._run.measure_step()
             self._log(trainer, {"loss/train/total": loss} | metrics)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._log(trainer, self._session.end_evaluation())
+        self._log(trainer, self._run.end_evaluation())
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._session.finish_step()
-        self._session.optimizer.state.clear()  # Or the teardown would copy it to the CPU.
+        self._run.finish_step()
+        self._run.optimizer.state.clear()  # Or the teardown would copy it to the CPU.
 
     def _log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=self._session.step)
-        trainer.should_stop = self._session.ends_early
+            logger.log_metrics(metrics, step=self._run.step)
+        trainer.should_stop = self._run.ends_early
 
 
-def _loggers(session: Session) -> list[loggers.Logger]:
-    asked, name = without_recorded_secrets(session.plan.recipe.loggers), str(session.plan.recipe.run_name)
-    made = [_Recorder(session)]
+def _loggers(run: TrainingRun) -> list[loggers.Logger]:
+    asked, name = without_recorded_secrets(run.plan.recipe.loggers), str(run.plan.recipe.run_name)
+    made = [_Recorder(run)]
     if asked.tensorboard:
-        folder = asked.tensorboard.log_dir or session.folder.path / "tensorboard"
+        folder = asked.tensorboard.log_dir or run.folder.path / "tensorboard"
         made.append(loggers.TensorBoardLogger(folder, name=name, version="", default_hp_metric=False))
     if asked.wandb:
         settings = {key: value for key, value in vars(asked.wandb).items() if value and key != "init_kwargs"}
@@ -137,12 +135,12 @@ def _loggers(session: Session) -> list[loggers.Logger]:
     return made
 
 
-def fit(session: Session) -> None:
-    plan, recipe, done = session.plan, session.plan.recipe, session.step
-    callbacks = [_Driver(session), *session.monitors(adapter)]
+def fit(run: TrainingRun) -> None:
+    plan, recipe, done = run.plan, run.plan.recipe, run.step
+    callbacks = [_Driver(run), *run.monitors(adapter)]
     if plan.liger is not None:
-        session.liger = adapter.Liger(**plan.liger)
-        callbacks.insert(1, session.liger)
+        run.liger = adapter.Liger(**plan.liger)
+        callbacks.insert(1, run.liger)
     if recipe.callbacks.lr_monitor:
         callbacks.append(LearningRateMonitor("step"))
 
@@ -157,7 +155,7 @@ def fit(session: Session) -> None:
         num_nodes=plan.ranks.count // plan.ranks.local_count,
         strategy=_AlreadySharded()
         if plan.placement.is_sharded
-        else DDPStrategy(find_unused_parameters=distributed.should_find_unused(session.model))
+        else DDPStrategy(find_unused_parameters=distributed.should_find_unused(run.model))
         if plan.ranks.is_grouped
         else "auto",
         # Weights first gathered in that mode could never be trained.
@@ -170,19 +168,21 @@ def fit(session: Session) -> None:
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
         callbacks=callbacks,
-        logger=_loggers(session),
+        logger=_loggers(run),
         log_every_n_steps=1,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        default_root_dir=session.folder.path,
+        default_root_dir=run.folder.path,
     )
     set_steps_done(trainer, done)
-    module, validation = _Module(session), session.evaluation.batches()
+    module, validation = _Module(run), run.evaluation.batches()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*defined a `validation_step` but have no")
-        if done == 0 and session.evaluation.is_due(0):
+        if done == 0 and run.evaluation.is_due(0):
             trainer.validate(module, validation, verbose=False)
         trainer.fit(
-            module, Batches(microbatch, (plan.schedule.steps - done) * plan.batching.microbatches), validation
+            module,
+            RunLoader(microbatch, (plan.schedule.steps - done) * plan.batching.microbatches),
+            validation,
         )

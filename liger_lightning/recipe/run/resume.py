@@ -9,8 +9,8 @@ from ..config.schema import Recipe
 from ..config.stored import resolved
 from ..data import resuming
 from ..errors import RecipeError
-from ..model.blueprint import Blueprint
 from ..model.fingerprint import Fingerprint, first_difference
+from ..model.spec import ModelSpec
 from ..plan import Plan
 from ..ranks import Ranks
 from ..storage.checkpoints import refuse_damaged
@@ -124,7 +124,7 @@ def refuse_other_model(progress: dict[str, Any], plan: Plan) -> None:
 
 
 def refuse_other_frozen_weights(
-    progress: dict[str, Any], found: dict[str, Fingerprint], model: Blueprint
+    progress: dict[str, Any], found: dict[str, Fingerprint], model: ModelSpec
 ) -> None:
     for role in progress["frozen"].keys() & found.keys():
         if name := first_difference(progress["frozen"][role], found[role], exact_tolerance(model)):

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from ..config.schema import Generate
-from ..model.placed import Placed
-from ..objectives.holder import Holder
+from ..model.placed import PlacedModel
+from ..objectives.objective_model import ObjectiveModel
 from ..prompts import encode_prompts, generate_options
 
 
-class Sampler:
+class ReplySampler:
     def __init__(
-        self, settings: Generate, tokenizer: Any, generation: Any, trainee: Placed, seed: int
+        self, settings: Generate, tokenizer: Any, generation: Any, trainee: PlacedModel, seed: int
     ) -> None:
         self._settings, self._tokenizer, self._generation = settings, tokenizer, generation
         self._trainee, self._seed = trainee, seed
@@ -42,7 +42,7 @@ class Sampler:
             "input_ids": [[pad] * (width - len(ids)) + ids for ids in prompts],
             "attention_mask": [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts],
         }
-        model = module.model if isinstance(module, Holder) else module
+        model = module.model if isinstance(module, ObjectiveModel) else module
         written = model.generate(
             **{name: torch.tensor(rows, device=placement.ranks.device) for name, rows in inputs.items()},
             generation_config=self._generation,

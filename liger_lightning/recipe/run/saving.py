@@ -10,24 +10,29 @@ import torch
 
 from ..config.schedule import Interval
 from ..errors import RecipeError
-from ..model.placed import Placed
+from ..model.placed import PlacedModel
 from ..storage.checkpoints import delete_checkpoint, read_header
 from ..storage.pieces import Piece, whole
 from ..storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Policy:
+class SavePolicy:
     interval: Interval
     keep: int
     saves_each_best: bool  # Also between the interval's steps.
 
 
-class Saving:
+class CheckpointSaver:
     """Every rank makes every call. `describe` gives what a checkpoint holds beside tensors."""
 
     def __init__(
-        self, folder: RunFolder, policy: Policy, trainee: Placed, optimizer: Any, describe: Callable[[], dict]
+        self,
+        folder: RunFolder,
+        policy: SavePolicy,
+        trainee: PlacedModel,
+        optimizer: Any,
+        describe: Callable[[], dict],
     ) -> None:
         self._folder, self._checkpoints, self._policy = folder, folder.checkpoints, policy
         self._trainee, self._optimizer, self._describe = trainee, optimizer, describe

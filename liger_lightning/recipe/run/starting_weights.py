@@ -3,9 +3,9 @@
 import re
 
 from ..errors import RecipeError
-from ..model.blueprint import Blueprint
 from ..model.fingerprint import fingerprint, first_difference
-from ..model.placed import Placed
+from ..model.placed import PlacedModel
+from ..model.spec import ModelSpec
 from ..storage.checkpoints import read_header
 
 # What an objective's holder and peft's wrappers add to a weight's name.
@@ -14,12 +14,12 @@ _IN_A_LAYER = re.compile(r"\.\d+\.")
 _BF16_TOLERANCE = 2e-2  # Rounding moves a weight by up to 2^-8 of its norm, and a fingerprint by some more.
 
 
-def _frozen_form(model: Blueprint) -> dict[str, bool]:
+def _frozen_form(model: ModelSpec) -> dict[str, bool]:
     """How a run rounds its frozen weights."""
     return {"bf16": model.settings.in_bf16, "4bit": bool(model.packed)}
 
 
-def describe_start(model: Blueprint) -> dict[str, object]:
+def describe_start(model: ModelSpec) -> dict[str, object]:
     """What a checkpoint records, so that the model that its weights belong on can be built again."""
     base = model.base_weights_from
     return {
@@ -30,12 +30,12 @@ def describe_start(model: Blueprint) -> dict[str, object]:
     }
 
 
-def exact_tolerance(model: Blueprint) -> float:
+def exact_tolerance(model: ModelSpec) -> float:
     """How far equal weights may differ. A decomposition or a quantiser depends a little on the device."""
     return 1e-3 if model.adapters_change_base or model.is_quantised_here else 1e-9
 
 
-def refuse_other_base(model: Blueprint, trainee: Placed) -> None:
+def refuse_other_base(model: ModelSpec, trainee: PlacedModel) -> None:
     """Every rank calls this, before the first step. The same weights pass if they are rounded otherwise."""
     path = model.weights_from
     header = trainee.placement.ranks.on_main(lambda: read_header(path)) if path else None

@@ -14,7 +14,7 @@ from ..errors import Terminated
 _NAMES = {signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C"}
 
 
-class Signals:
+class StopSignals:
     """SIGTERM and Ctrl-C ask the run to stop, which it does once its work is on the disk."""
 
     def __init__(self, is_main: bool) -> None:
@@ -56,7 +56,7 @@ class Signals:
                 signal.signal(number, handler)
 
 
-class Patience:
+class EarlyStopping:
     """As Composer's EarlyStopper: it runs out more than `steps` steps after the metric's last improvement."""
 
     def __init__(self, settings: EarlyStopper, steps: int) -> None:

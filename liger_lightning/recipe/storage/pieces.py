@@ -46,7 +46,7 @@ def _boxes(shape: Sequence[int], start: int, end: int) -> Iterator[tuple[list[in
         start = row * width + stop
 
 
-class OnDisk:
+class LazyTensor:
     """A tensor that is read only where it is used. A subclass gives `rows`, or its own `run`."""
 
     shape: torch.Size
@@ -61,8 +61,10 @@ class OnDisk:
 
 
 def whole(value: Any) -> Any:
-    return value.run(0, value.shape.numel()).view(value.shape) if isinstance(value, OnDisk) else value
+    return value.run(0, value.shape.numel()).view(value.shape) if isinstance(value, LazyTensor) else value
 
 
-def run_of(value: OnDisk | Tensor, start: int, length: int) -> Tensor:
-    return value.run(start, length) if isinstance(value, OnDisk) else value.flatten()[start : start + length]
+def run_of(value: LazyTensor | Tensor, start: int, length: int) -> Tensor:
+    return (
+        value.run(start, length) if isinstance(value, LazyTensor) else value.flatten()[start : start + length]
+    )

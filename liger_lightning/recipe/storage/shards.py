@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from ..._compat.checkpoints import METADATA_GLOBALS
 from ..errors import RecipeError, first_line
 from . import torch_files
-from .pieces import OnDisk, Piece, whole
+from .pieces import LazyTensor, Piece, whole
 
 FORMAT_VERSION = 2
 
@@ -34,7 +34,7 @@ def read(folder: Path, trained: list[str]) -> dict[str, Any]:
     state: dict[str, Any] = {"weights": {}, "optimizer": {}}
     for key, described in reader.metadata.state_dict_metadata.items():
         kind, _, name = key.partition(".")
-        value = _Stored(reader, key, described.size)
+        value = _DcpTensor(reader, key, described.size)
         if kind == "weights":
             state[kind][name] = value
         else:
@@ -97,7 +97,7 @@ class _Reader:
 
 
 @dataclass
-class _Stored(OnDisk):
+class _DcpTensor(LazyTensor):
     reader: _Reader
     key: str
     shape: torch.Size

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .pieces import OnDisk
+from .pieces import LazyTensor
 
 
 @dataclass
-class _Split(OnDisk):
+class _JoinedShards(LazyTensor):
     shape: torch.Size
     pieces: list[dict[str, Any]]
 
@@ -29,7 +29,7 @@ def _merge(entries: list[dict[str, Any]]) -> dict[str, Any]:
         values = [entry[key] for entry in entries if key in entry]
         merged[key] = values[0]
         if isinstance(values[0], dict):
-            merged[key] = _Split(torch.Size(values[0]["shape"]), values)
+            merged[key] = _JoinedShards(torch.Size(values[0]["shape"]), values)
             if sum(len(piece["values"]) for piece in values) != merged[key].shape.numel():
                 raise RuntimeError(f"a piece of {key} is missing")
     return merged

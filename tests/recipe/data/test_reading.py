@@ -7,7 +7,7 @@ import pytest
 
 from liger_lightning.recipe.data.files import json_rows
 from liger_lightning.recipe.data.packing import pack
-from liger_lightning.recipe.run.session import Session
+from liger_lightning.recipe.run.training_run import TrainingRun
 from tests.recipe.support import column, data, shared
 
 DATASET = "train_loader.dataset"
@@ -261,14 +261,14 @@ def test_sets_are_mixed_by_weight_and_none_loses_a_row(work):
 
 
 def test_a_packed_run_sees_each_example_once_an_epoch_and_ends_its_schedule(work, trainer, monkeypatch):
-    seen, loss = Counter(), Session.loss
+    seen, loss = Counter(), TrainingRun.loss
 
-    def record(session, batch, training):
+    def record(run, batch, training):
         if batch["supervised"].sum():
             seen.update(map(tuple, batch["input_ids"][batch["attention_mask"].bool()].view(-1, 8).tolist()))
-        return loss(session, batch, training)
+        return loss(run, batch, training)
 
-    monkeypatch.setattr(Session, "loss", record)
+    monkeypatch.setattr(TrainingRun, "loss", record)
     rows = work.write("eights.jsonl", [{"prompt": f"{n:03}", "response": "xxx"} for n in range(100)])
     run = work.train(
         data(rows),

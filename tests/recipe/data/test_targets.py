@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from liger_lightning.recipe.data.notes import Notes
+from liger_lightning.recipe.data.notes import RowNotes
 from liger_lightning.recipe.data.token_rows import read_tokens
 from tests.recipe.data.templates import FAMILIES, calling, said, talk, taught
 from tests.recipe.support import column, data, pretrained
@@ -142,7 +142,7 @@ def test_a_packed_row_gives_back_its_examples_however_it_is_marked(seed):
             "loss_mask": padded(learned),
         }
         row |= marks | {"length": len(ids)}
-        examples = read_tokens(row, Notes()).examples()
+        examples = read_tokens(row, RowNotes()).examples()
         assert [(x, targets.tolist()) for x, targets in examples] == expected, marks
         assert list(row) == ["length"]
 

@@ -13,8 +13,8 @@ import transformers
 from liger_lightning.recipe.config.data import Dataset
 from liger_lightning.recipe.data.chat.conversation import conversation_of
 from liger_lightning.recipe.data.chat.encoder import ConversationEncoder
-from liger_lightning.recipe.data.notes import Notes
-from liger_lightning.recipe.data.words import Words
+from liger_lightning.recipe.data.notes import RowNotes
+from liger_lightning.recipe.data.text_tokenizer import TextTokenizer
 from liger_lightning.recipe.errors import RecipeError
 from tests.recipe.data.templates import (
     FAMILIES,
@@ -36,8 +36,8 @@ shared_tokenizer = functools.cache(chat_tokenizer)
 
 
 def encode(words, messages, columns=(), options=None, **keys):
-    notes, dataset = Notes(), Dataset(**{"max_seq_len": 10**6, "target_responses": "all"} | keys)
-    encoder = ConversationEncoder(Words(words), dataset, options or {}, notes)
+    notes, dataset = RowNotes(), Dataset(**{"max_seq_len": 10**6, "target_responses": "all"} | keys)
+    encoder = ConversationEncoder(TextTokenizer(words), dataset, options or {}, notes)
     return encoder.encode(conversation_of(messages, dict(columns), notes)), encoder, "\n".join(notes.seen)
 
 

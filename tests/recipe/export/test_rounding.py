@@ -99,4 +99,4 @@ def test_the_proof_measures_the_share_of_the_update(share):
     found = start + 0.01 * (share * update + noise) + torch.randn(60, 1)  # Softmax ignores the last term.
     size, kept = proof.measure_update(start, start + 0.01 * update, found)
     assert size == pytest.approx(0.01, rel=0.05) and kept == pytest.approx(share, abs=0.02)
-    assert proof.Verdict(0.0, 1.0, size, kept).passes == (share > 0.5)
+    assert proof.ProofResult(0.0, 1.0, size, kept).passes == (share > 0.5)

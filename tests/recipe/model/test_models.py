@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from liger_lightning.recipe.run.session import Session
+from liger_lightning.recipe.run.training_run import TrainingRun
 from tests.recipe.support import SHORT, SMOKE, cpu_environment, pretrained, save_tiny_model, weights
 
 MPT = [
@@ -27,16 +27,16 @@ for folder in sys.argv[1:]:
 
 
 def test_exports_give_the_trained_logits_without_this_package(work, llama, monkeypatch):
-    end, trained = Session.end, {}
+    end, trained = TrainingRun.end, {}
 
-    def record(session):
+    def record(training):
         with torch.no_grad():
-            trained[session.folder.path / "hf"] = session.model.eval()(
+            trained[training.folder.path / "hf"] = training.model.eval()(
                 input_ids=torch.arange(20)[None]
             ).logits
-        end(session)
+        end(training)
 
-    monkeypatch.setattr(Session, "end", record)
+    monkeypatch.setattr(TrainingRun, "end", record)
     apart = "callbacks.hf_checkpointer.adapters=apart"
     runs = [
         work.train(*settings)

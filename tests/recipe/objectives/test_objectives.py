@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from liger_lightning import losses
 from liger_lightning.recipe.objectives.base import Objective
-from liger_lightning.recipe.objectives.table import OBJECTIVES
+from liger_lightning.recipe.objectives.registry import OBJECTIVES
 from liger_lightning.rewrite.modules import block as blocks
 from tests.models import MPT_IN_FLOAT64
 from tests.peaks import full_logits
@@ -328,7 +328,7 @@ def test_a_new_objective_is_a_class_and_a_line_in_the_table(work, llama, monkeyp
         class Keys(Objective.Keys):
             factor: float = 1.0
 
-        def compute(self, holder, batch, cohort):
+        def compute(self, holder, batch, global_batch):
             inputs, target = holder.read(batch)
             total = -losses.token_logprobs(inputs.rows, inputs.head, target).sum()
             return losses.Outcome(self.keys.factor * total / batch["supervised"].sum())

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from liger_lightning.recipe.run.session import Session
+from liger_lightning.recipe.run.training_run import TrainingRun
 from tests.recipe.support import SHORT, SMOKE, column, data, pretrained, read_jsonl, reference, weights
 
 PACKED = [
@@ -27,13 +27,13 @@ SAVING = ["autoresume=true", "save_interval=1ba"]
 
 def at_step(monkeypatch, actions):
     """Run `actions[step]` once, as that step begins."""
-    begin = Session.begin_step
+    begin = TrainingRun.begin_step
 
-    def begin_step(session):
-        begin(session)
-        actions.pop(session.step, lambda: None)()
+    def begin_step(training):
+        begin(training)
+        actions.pop(training.step, lambda: None)()
 
-    monkeypatch.setattr(Session, "begin_step", begin_step)
+    monkeypatch.setattr(TrainingRun, "begin_step", begin_step)
 
 
 def assert_same_run(run, straight):

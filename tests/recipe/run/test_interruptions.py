@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from liger_lightning.recipe.export.weight_files import WeightFiles
-from liger_lightning.recipe.run.saving import Saving
+from liger_lightning.recipe.run.saving import CheckpointSaver
 from tests.recipe.processes import Launch, command, finish, group
 from tests.recipe.support import SHORT, SMOKE, column, pretrained, weights
 
@@ -69,7 +69,7 @@ def held_up(work, owner, method, *settings):
 
 
 def test_a_second_ctrl_c_leaves_at_once_and_no_other_run_shares_the_save_folder(work):
-    with held_up(work, Saving, "_write", "save_interval=1ba", "save_folder=saves") as launch:
+    with held_up(work, CheckpointSaver, "_write", "save_interval=1ba", "save_folder=saves") as launch:
         message = work.refusal("run_dir=other", "save_folder=saves", "save_overwrite=true")
         assert "another run is writing" in message and "`save_folder`" in message
         launch.signal(signal.SIGINT)

@@ -8,7 +8,7 @@ import transformers
 
 from liger_lightning.recipe import train as train_module
 from liger_lightning.recipe.model.forward import add_neftune
-from liger_lightning.recipe.run.session import Session
+from liger_lightning.recipe.run.training_run import TrainingRun
 from liger_lightning.rewrite.core.patch import patch_of
 from liger_lightning.rewrite.runtime.graphs import runner as director
 from tests.models import MPT_IN_FLOAT64
@@ -166,7 +166,9 @@ def test_a_non_finite_step_stops_the_run_with_a_message_and_a_finding(work, trai
 
 def test_a_pretrained_model_is_still_fused_after_an_evaluation(work, trainer, llama, monkeypatch):
     unfused = []
-    monkeypatch.setattr(Session, "end", lambda run: unfused.append(patch_of(run.model.model.norm) is None))
+    monkeypatch.setattr(
+        TrainingRun, "end", lambda run: unfused.append(patch_of(run.model.model.norm) is None)
+    )
     work.train(*pretrained(llama), f"trainer={trainer}", f"eval_loader.dataset.hf_name={SAMPLE}")
     assert unfused == [False]
     assert work.out.count("back end") == 1
@@ -243,13 +245,13 @@ def test_mixed_precision_on_the_gpu_follows_float64_and_resumes(work, trainer, l
 @pytest.mark.gpu
 def test_composer_does_not_wait_for_the_update(work, llama, monkeypatch):
     pytest.importorskip("composer")
-    begin = Session.begin_step
+    begin = TrainingRun.begin_step
 
-    def begin_step(session):
-        begin(session)
-        torch.cuda.set_sync_debug_mode("error" if session.step in (4, 5) else "default")
+    def begin_step(training):
+        begin(training)
+        torch.cuda.set_sync_debug_mode("error" if training.step in (4, 5) else "default")
 
-    monkeypatch.setattr(Session, "begin_step", begin_step)
+    monkeypatch.setattr(TrainingRun, "begin_step", begin_step)
     settings = ["trainer=composer", "precision=amp_bf16", "algorithms.liger.graphs=false"]
     try:
         run = work.train(*pretrained(llama), *settings, "max_duration=6ba", "save_interval=6ba")

@@ -10,7 +10,7 @@ from ...errors import RecipeError
 from ..cells import as_list, as_object, as_text, column_name, is_blank, parsed
 from ..columns import COMPANIONS, Row, take
 from ..marks import lift_part_marks, take_listed_marks, take_turn_marks
-from ..notes import Notes
+from ..notes import RowNotes
 from .tools import calls_of, tools_of
 
 MAX_TURNS = 2000
@@ -84,7 +84,9 @@ def context_of(row: Row) -> str | None:
     return None if is_blank(context) else as_text(context, "context")
 
 
-def conversation_of(turns: list[Any], row: Row, notes: Notes, prompt_turns: int = 0) -> Conversation | None:
+def conversation_of(
+    turns: list[Any], row: Row, notes: RowNotes, prompt_turns: int = 0
+) -> Conversation | None:
     """Returns None if it has no reply. The first `prompt_turns` came in a column for the prompt."""
     if len(turns) > MAX_TURNS:
         raise _too_many()
@@ -120,7 +122,7 @@ def _too_many() -> RecipeError:
     return RecipeError(f"the conversation has over {MAX_TURNS:,} turns, the limit. Split it.")
 
 
-def _with_columns(messages: list[Message], row: Row, notes: Notes) -> list[Message]:
+def _with_columns(messages: list[Message], row: Row, notes: RowNotes) -> list[Message]:
     """With the row's `context` in the first question, and its `system` and `history` before that."""
     first = next((message for message in messages if message["role"] == "user"), None)
     if first and (context := context_of(row)) and context not in first["content"]:
@@ -146,7 +148,7 @@ def _with_columns(messages: list[Message], row: Row, notes: Notes) -> list[Messa
     return opening + history + rest
 
 
-def _message(turn: Any, name: str, padded: bool, notes: Notes) -> Message:
+def _message(turn: Any, name: str, padded: bool, notes: RowNotes) -> Message:
     if not isinstance(turn := parsed(turn), Mapping):
         raise RecipeError(f"{name} is not an object. Give it a `role` and a `content`.")
     fields = {column_name(key): value for key, value in turn.items() if value is not None}

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from ..notes import Notes
+from ..notes import RowNotes
 from .conversation import REASONING_FIELDS, Message
-from .replies import Locator, left_out
+from .replies import ReplyLocator, left_out
 from .template import tag
 
 _REASONING = REASONING_FIELDS[0]
@@ -32,7 +32,7 @@ def _properties(tool: dict[str, Any]) -> dict[str, Any]:
     return properties if isinstance(properties, dict) else {}
 
 
-def unwritten(locator: Locator, messages: list[Message], learned: set[int]) -> list[str]:
+def unwritten(locator: ReplyLocator, messages: list[Message], learned: set[int]) -> list[str]:
     """Notes on what the template leaves out. It is refused if the replies make no sense without that."""
     needed: dict[str, str] = {}
     optional: dict[str, str] = {}
@@ -85,13 +85,13 @@ def unwritten(locator: Locator, messages: list[Message], learned: set[int]) -> l
             elif not locator.template.reads(name):
                 notes.append(f"the chat template leaves out a turn's `{name}`")
         copies.append(copy)
-    text = Locator(locator.template, tools).last_reply(copies).text
+    text = ReplyLocator(locator.template, tools).last_reply(copies).text
     written = set(re.findall(tag(0).replace("0", r"\d+"), text))
     if missing := [part for word, part in needed.items() if word not in written]:
         raise left_out("; ".join(missing[:4]))
     # A built-in tool has no name to tag, so it shows only in what it changes.
     functions = [tool for tool in tools if "function" in tool]
-    if functions != tools and Locator(locator.template, functions).last_reply(copies).text == text:
+    if functions != tools and ReplyLocator(locator.template, functions).last_reply(copies).text == text:
         raise left_out("the entries of `tools` that are no function")
     return notes + [
         f"the chat template leaves out {x}" for word, x in optional.items() if word not in written
@@ -102,7 +102,7 @@ def _called(field: str) -> str:
     return "reasoning" if field == _REASONING else "the text beside tool calls"
 
 
-def check_reply(message: Message, number: int, written: str, notes: Notes) -> None:
+def check_reply(message: Message, number: int, written: str, notes: RowNotes) -> None:
     """What a template cuts from a reply can depend on its text, as with everything before </think>."""
     for field in ("content", _REASONING):
         text = message.get(field, "").strip()

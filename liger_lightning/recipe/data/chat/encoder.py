@@ -10,12 +10,12 @@ import numpy as np
 from ...config.data import Dataset
 from ...errors import RecipeError
 from ..cells import as_text
-from ..notes import Notes
-from ..words import Encoded, Words
+from ..notes import RowNotes
+from ..text_tokenizer import TextTokenizer, TokenSequence
 from . import coverage
 from .conversation import Conversation, is_empty
-from .replies import Locator, Passage, Reply
-from .template import Span, Template, without_end
+from .replies import Passage, Reply, ReplyLocator
+from .template import ChatTemplate, Span, without_end
 from .tools import tools_of
 
 _MAX_REMEMBERED = 4096
@@ -30,7 +30,9 @@ _SCORED_IN_PART = (
 class ConversationEncoder:
     """`reply_ends` are the tokens that ended replies. `unreached` counts targets left beyond the limit."""
 
-    def __init__(self, words: Words, dataset: Dataset, options: dict[str, Any], notes: Notes) -> None:
+    def __init__(
+        self, words: TextTokenizer, dataset: Dataset, options: dict[str, Any], notes: RowNotes
+    ) -> None:
         if not words.tokenizer.chat_template:
             raise RecipeError(
                 "a conversation needs a chat template, and the tokenizer has none. Use the tokenizer "
@@ -39,12 +41,12 @@ class ConversationEncoder:
         if not words.tokenizer.is_fast:
             raise RecipeError("a conversation needs a fast tokenizer. Use one that has a tokenizer.json.")
         self._words, self._dataset, self._options, self._notes = words, dataset, options, notes
-        self._templates: dict[str, Template] = {}
-        self._unwritten: dict[tuple[Template, int], list[str]] = {}
+        self._templates: dict[str, ChatTemplate] = {}
+        self._unwritten: dict[tuple[ChatTemplate, int], list[str]] = {}
         self.reply_ends: set[int] = set()
         self.unreached = 0
 
-    def encode(self, conversation: Conversation) -> list[Encoded]:
+    def encode(self, conversation: Conversation) -> list[TokenSequence]:
         dataset, notes = self._dataset, self._notes
         locator = self._locator(conversation)
         if not notes.is_legacy:
@@ -72,7 +74,7 @@ class ConversationEncoder:
                 history = [locator.in_history(messages[: n + 1], passage.text) for n in earlier]
                 if done:  # What comes before that reply's end has been learned.
                     history[0] = (0, history[0][1])
-                parts: Iterable[tuple[Encoded, Reply]] = [self._all_but(passage, learned, history)]
+                parts: Iterable[tuple[TokenSequence, Reply]] = [self._all_but(passage, learned, history)]
             else:
                 parts = self._replies(passage)
             for example, last in parts:
@@ -94,7 +96,7 @@ class ConversationEncoder:
             )
         return examples
 
-    def _without_own_ends(self, conversation: Conversation, template: Template) -> Conversation:
+    def _without_own_ends(self, conversation: Conversation, template: ChatTemplate) -> Conversation:
         """Returns it with no end token at the end of a reply's text, since the template writes one."""
         messages = list(conversation.messages)
         for number in conversation.replies:
@@ -123,7 +125,7 @@ class ConversationEncoder:
         notes.add("an empty reply is not learned")
         return set() if conversation.is_scored and min(learned) in empty else learned - empty
 
-    def _locator(self, conversation: Conversation) -> Locator:
+    def _locator(self, conversation: Conversation) -> ReplyLocator:
         options = self._options | conversation.options
         shared = options.pop("tools", None)
         tools = conversation.tools or (tools_of(shared, padded=False) if shared else [])
@@ -138,17 +140,17 @@ class ConversationEncoder:
                     "Give one in `tokenizer.kwargs.chat_template`."
                 ) from None
             _make_room(self._templates)
-            self._templates[key] = Template(self._words, source, options)
+            self._templates[key] = ChatTemplate(self._words, source, options)
             self._notes.corrected |= bool(options)
             self._notes.dated |= self._templates[key].reads("strftime_now")
         template = self._templates[key]
         for name in options:
             if not template.reads(name):
                 self._notes.add(f"the chat template does not read `chat_template_kwargs.{name}`")
-        return Locator(template, tools)
+        return ReplyLocator(template, tools)
 
     def _check(
-        self, passage: Passage, conversation: Conversation, learned: set[int], locator: Locator
+        self, passage: Passage, conversation: Conversation, learned: set[int], locator: ReplyLocator
     ) -> None:
         as_text(passage.text, "the conversation")
         for reply in passage.replies:
@@ -172,7 +174,7 @@ class ConversationEncoder:
                 or any(reply.is_rebuilt for reply in passage.replies)
             )
 
-    def _replies(self, passage: Passage) -> Iterator[tuple[Encoded, Reply]]:
+    def _replies(self, passage: Passage) -> Iterator[tuple[TokenSequence, Reply]]:
         """Examples whose targets are the replies, each with the last reply that it holds."""
         words, text = self._words, passage.text
         ids, ends = words.ids_and_ends(text)
@@ -202,7 +204,9 @@ class ConversationEncoder:
             targets[_tokens(ends, *span)] = True
         self.reply_ends.add(ids[_tokens(ends, reply.start, reply.end)][-1])
 
-    def _all_but(self, passage: Passage, learned: set[int], history: list[Span]) -> tuple[Encoded, Reply]:
+    def _all_but(
+        self, passage: Passage, learned: set[int], history: list[Span]
+    ) -> tuple[TokenSequence, Reply]:
         """An example whose targets are the prompts too: all but `history` and the replies not learned."""
         ids, ends = self._words.ids_and_ends(passage.text)
         targets = np.ones(len(ids), dtype=bool)

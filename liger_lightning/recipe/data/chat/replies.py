@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ...errors import RecipeError
 from .conversation import REASONING_FIELDS, Message
-from .template import QUESTION, Span, Template, shared_length, tag
+from .template import QUESTION, ChatTemplate, Span, shared_length, tag
 
 # Replies are found this many at a time, behind the opening turns alone, which keeps the cost linear.
 _WINDOW = 6
@@ -44,8 +44,8 @@ class Passage(NamedTuple):
 
 
 @dataclass
-class Locator:
-    template: Template
+class ReplyLocator:
+    template: ChatTemplate
     tools: list[Any]
 
     def passages(self, messages: list[Message], turns: list[int], learned: set[int]) -> Iterator[Passage]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from ...errors import RecipeError, first_line
-from ..words import Words
+from ..text_tokenizer import TextTokenizer
 from .conversation import REASONING_FIELDS, Message
 
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(generation|endgeneration)\s*([-+]?)%\}")
@@ -44,7 +44,7 @@ class TemplateRefuses(RecipeError):
     """The template raised an error on a conversation."""
 
 
-class Ending(NamedTuple):
+class ReplyEnding(NamedTuple):
     """How a reply ends: with a token of its own and `trailer` after it, or with the next turn's first."""
 
     has_token: bool
@@ -53,8 +53,8 @@ class Ending(NamedTuple):
     before_result: str = ""
 
 
-class Template:
-    def __init__(self, words: Words, source: str, options: dict[str, Any]) -> None:
+class ChatTemplate:
+    def __init__(self, words: TextTokenizer, source: str, options: dict[str, Any]) -> None:
         # `controls` are the tokens that are matched whole: any of them may open or end a turn.
         tokenizer, controls, self._specials = words.tokenizer, words.controls, words.specials
         taken = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
@@ -122,10 +122,10 @@ class Template:
         return _GENERATION_TAG.sub(bracket, self._source)
 
     @cached_property
-    def ending(self) -> Ending:
+    def ending(self) -> ReplyEnding:
         text = self._tried([QUESTION, _REPLY])
         if tag(2) not in text:
-            return Ending(has_token=True)
+            return ReplyEnding(has_token=True)
         opening, _, tail = text.rpartition(tag(2))
         tokens = list(self.control.finditer(tail))
         between = self.control.findall(opening.rpartition(tag(1))[2])
@@ -137,11 +137,11 @@ class Template:
                 break
         if tokens:
             stop = next((token for token in tokens if token[0] == self.eos), tokens[-1])
-            return Ending(has_token=True, trailer=tail[stop.end() :])
+            return ReplyEnding(has_token=True, trailer=tail[stop.end() :])
         after_reply = self._tried([QUESTION, _REPLY, QUESTION]).rpartition(tag(2))[2].removeprefix(tail)
         called, answered = self._tried([QUESTION, _CALL]), self._tried([QUESTION, _CALL, _RESULT])
         after_call = answered[len(called) :] if called and answered.startswith(called) else ""
-        return Ending(False, "", self._first_token(after_reply), self._first_token(after_call))
+        return ReplyEnding(False, "", self._first_token(after_reply), self._first_token(after_call))
 
     @cached_property
     def end_tokens(self) -> tuple[str, ...]:
@@ -190,10 +190,10 @@ class Template:
         return message
 
 
-def end_tokens(words: Words) -> tuple[str, ...]:
+def end_tokens(words: TextTokenizer) -> tuple[str, ...]:
     """Returns the tokens that close a text: the EOS token, and those of the chat template if there is one."""
     try:
-        return Template(words, words.tokenizer.get_chat_template(), {}).end_tokens
+        return ChatTemplate(words, words.tokenizer.get_chat_template(), {}).end_tokens
     except (ValueError, RecipeError):  # Plain text needs no template, so it may be absent or broken.
         return (words.tokenizer.eos_token,)
 

@@ -12,13 +12,13 @@ import numpy as np
 from ...config.data import Source
 from ...errors import RecipeError, first_line
 from ..cells import SpelledNumber
-from .text import Rows
+from .text import LocatedRows
 
 BATCH_ROWS = 256
 Restore = Callable[[Any], Any]
 
 
-def parquet_rows(path: Path, source: Source) -> Rows:
+def parquet_rows(path: Path, source: Source) -> LocatedRows:
     import pyarrow
     import pyarrow.parquet
 
@@ -29,7 +29,7 @@ def parquet_rows(path: Path, source: Source) -> Rows:
         raise RecipeError(f"{path}: not a Parquet file ({first_line(error)}). Save it again.") from None
 
 
-def arrow_rows(batches: Iterable[Any], name: str, as_stored: bool = False) -> Rows:
+def arrow_rows(batches: Iterable[Any], name: str, as_stored: bool = False) -> LocatedRows:
     number = 0
     for batch in batches:
         changed = {} if as_stored else {field.name: _restorer(field.type) for field in batch.schema}

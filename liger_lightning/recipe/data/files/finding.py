@@ -10,7 +10,7 @@ from ...config.data import Source
 from ...config.load import FILE_BUILDERS
 from ...config.parse import Notices
 from ...errors import RecipeError
-from ..notes import harmless
+from ..notes import printable
 from . import splits
 from .kinds import kind_of
 from .walking import entries, expand, folders_in
@@ -20,7 +20,7 @@ WILDCARD = re.compile(r"[*?[]")
 
 @dataclass
 class FileFinder:
-    """`key` is the dataset's place in the recipe. `is_legacy` is as in `Notes`."""
+    """`key` is the dataset's place in the recipe. `is_legacy` is as in `RowNotes`."""
 
     source: Source
     key: str
@@ -107,7 +107,7 @@ class FileFinder:
         # A builder's name says how to read a file whose own name does not, so those then stay.
         if others and has_data and self.source.hf_name not in FILE_BUILDERS:
             self.notices.add(
-                self.key, harmless(f"not read, as no kind of data file: {', '.join(others[:5])}")
+                self.key, printable(f"not read, as no kind of data file: {', '.join(others[:5])}")
             )
             files = list(filter(kind_of, files))
         kept = set(self._once_each(files))
@@ -128,7 +128,7 @@ class FileFinder:
             return [path for path in files if "/." not in f"/{path.relative_to(folder)}"]
         paths = sorted(path for inner in folders_in(folder) for path in entries(inner) if not path.is_dir())
         if broken := [str(path) for path in paths if not path.exists() and kind_of(path) not in kinds]:
-            self.notices.add(self.key, harmless(f"not read, as a link to nothing: {', '.join(broken[:5])}"))
+            self.notices.add(self.key, printable(f"not read, as a link to nothing: {', '.join(broken[:5])}"))
         return [path for path in paths if kind_of(path) in kinds]
 
     def _once_each(self, files: list[Path]) -> list[Path]:
@@ -153,7 +153,7 @@ class FileFinder:
         split = self.split
         if self.is_for_training and splits.is_held_out(name):
             self.notices.add(
-                self.key, harmless(f"{path.name} is named as held out, but is trained on, as asked")
+                self.key, printable(f"{path.name} is named as held out, but is trained on, as asked")
             )
         by_split = isinstance(self.source.hf_kwargs.get("data_files"), dict)
         is_named = split.lower() in path.name.lower() or splits.splits_named(split) & splits.splits_of(name)

@@ -10,8 +10,8 @@ from ...config.data import Source
 from ...errors import RecipeError, first_line
 from ..cells import MAX_ROW_CHARACTERS, TOO_LONG, SpelledNumber
 from ..columns import recognises
-from ..notes import Notes
-from .text import Rows, checked, open_text
+from ..notes import RowNotes
+from .text import LocatedRows, checked, open_text
 
 _BETWEEN_VALUES = re.compile(r"[^\s,\ufeff]|\Z")
 _NAME_THE_LIST = "If it is a document, name its list of rows in `hf_kwargs.field`."
@@ -102,7 +102,7 @@ def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return row
 
 
-def json_rows(path: Path, source: Source, notes: Notes) -> Rows:
+def json_rows(path: Path, source: Source, notes: RowNotes) -> LocatedRows:
     with open_text(path, source) as file:
         cursor = _Cursor(file, path, source)
         if cursor.skip("["):
@@ -120,7 +120,7 @@ def json_rows(path: Path, source: Source, notes: Notes) -> Rows:
                 yield from _rows_in(where, value, source, notes)
 
 
-def _rows_in(where: str, value: object, source: Source, notes: Notes) -> Rows:
+def _rows_in(where: str, value: object, source: Source, notes: RowNotes) -> LocatedRows:
     """Yields a value that is a row, or the rows of a document such as {"version": 1, "data": [rows]}."""
     if isinstance(value, dict) and ("field" in source.hf_kwargs or not recognises(value, source)):
         lists = {key: items for key, items in value.items() if items and isinstance(items, list)}
@@ -155,8 +155,8 @@ def _streamed_entries(cursor: _Cursor) -> Iterator[tuple[str, Iterator[object]]]
 
 
 def _document_rows(
-    where: str, entries: Iterator[tuple[str, Iterator[object]]], source: Source, notes: Notes
-) -> Rows:
+    where: str, entries: Iterator[tuple[str, Iterator[object]]], source: Source, notes: RowNotes
+) -> LocatedRows:
     field, others = None, []
     for key, items in entries:
         first = next(items, None)

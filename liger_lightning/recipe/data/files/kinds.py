@@ -5,11 +5,11 @@ from pathlib import Path
 
 from ...config.data import Source
 from ...errors import RecipeError, first_line
-from ..notes import Notes
+from ..notes import RowNotes
 from .arrow import parquet_rows
 from .json_rows import json_rows
 from .tables import table_rows
-from .text import Rows, text_rows
+from .text import LocatedRows, text_rows
 
 KINDS = {
     ".jsonl": "json",
@@ -33,7 +33,7 @@ def read_as(path: Path, source: Source) -> str:
     return kind
 
 
-def read_rows(path: Path, source: Source, notes: Notes) -> Rows:
+def read_rows(path: Path, source: Source, notes: RowNotes) -> LocatedRows:
     try:
         kind = read_as(path, source)
         if kind in ("csv", "json"):

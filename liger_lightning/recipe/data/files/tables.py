@@ -10,8 +10,8 @@ from ...config.data import Source
 from ...errors import RecipeError
 from ..cells import MAX_ROW_CHARACTERS, TOO_LONG, column_name
 from ..columns import recognises
-from ..notes import Notes
-from .text import Rows, read_lines
+from ..notes import RowNotes
+from .text import LocatedRows, read_lines
 
 _HEADER_SEARCH_LINES = 100
 _LIKE_A_NAME = re.compile(r"\s*[^\W\d][\w .()-]{0,39}\s*")
@@ -33,7 +33,7 @@ class _Line(NamedTuple):
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
-def table_rows(path: Path, source: Source, notes: Notes) -> Rows:
+def table_rows(path: Path, source: Source, notes: RowNotes) -> LocatedRows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     skipped = source.hf_kwargs.get("skiprows", 0)
     if type(skipped) is not int or skipped < 0:
@@ -81,7 +81,7 @@ def table_rows(path: Path, source: Source, notes: Notes) -> Rows:
             yield where, {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 
-def _find_header(head: list[str], skipped: int, path: Path, source: Source, notes: Notes) -> _Line:
+def _find_header(head: list[str], skipped: int, path: Path, source: Source, notes: RowNotes) -> _Line:
     given = source.hf_kwargs.get("delimiter") or source.hf_kwargs.get("sep")
     if given and not (isinstance(given, str) and len(given) == 1):
         raise RecipeError('`hf_kwargs.delimiter` must be one character, such as ";" or "\\t".')

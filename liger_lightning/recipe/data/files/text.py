@@ -13,7 +13,7 @@ from ..cells import MAX_ROW_CHARACTERS, TOO_LONG
 
 _UNDECODED = re.compile("[\udc80-\udcff\x00]")
 
-Rows = Iterator[tuple[str, Any]]
+LocatedRows = Iterator[tuple[str, Any]]
 
 
 def open_text(path: Path, source: Source) -> IO[str]:
@@ -47,7 +47,7 @@ def read_lines(path: Path, source: Source) -> Iterator[str]:
             yield checked(line, path, number).removeprefix("\ufeff")
 
 
-def text_rows(path: Path, source: Source) -> Rows:
+def text_rows(path: Path, source: Source) -> LocatedRows:
     for number, line in enumerate(read_lines(path, source), 1):
         if line.strip():
             yield f"{path}, line {number}", {"text": line.removesuffix("\n")}

@@ -18,15 +18,15 @@ from transformers import PreTrainedTokenizerBase
 from ...config.data import Dataset
 from ...errors import RecipeError
 from ..formats import Reader
-from ..notes import Notes
+from ..notes import RowNotes
 from ..sources import OpenSource
 from .keys import hashed_records, tokenizer_behaviour
-from .writer import FILES, FORMAT_VERSION, Counts, write_tokens
+from .writer import FILES, FORMAT_VERSION, RowCounts, write_tokens
 
 _SCANNED_TOKENS = 1 << 22
 
 
-class Tokenised:
+class TokenisedSet:
     """`lengths` and `supervised` count tokens by example. An example is one sequence, or a pair.
 
     Examples from equal rows have equal `fingerprints`. `counts` and `notes` are the whole source's.
@@ -35,9 +35,13 @@ class Tokenised:
     def __init__(self, folder: Path, opened: OpenSource) -> None:
         stored = json.loads((folder / "counts.json").read_text())
         self.name, self.read, self.unread = opened.name, opened.read, opened.unread
-        self.counts, self.digest, self.notes = Counts(**stored["counts"]), stored["digest"], stored["notes"]
+        self.counts, self.digest, self.notes = (
+            RowCounts(**stored["counts"]),
+            stored["digest"],
+            stored["notes"],
+        )
         self.sequences, self.reply_ends = stored["sequences"], stored["reply_ends"]
-        self.is_legacy: bool = stored["is_legacy"]  # As in `Notes`.
+        self.is_legacy: bool = stored["is_legacy"]  # As in `RowNotes`.
         self.corrected = stored["corrected"] or opened.corrected
         sizes = np.fromfile(folder / "sizes", dtype=np.int64).reshape(-1, self.sequences, 2)
         self.lengths, self.supervised = (sizes[:, 0] if self.sequences == 1 else sizes.sum(1)).T
@@ -61,7 +65,7 @@ class Tokenised:
     def longest(self) -> int:
         return int(self._lengths.max(initial=0))
 
-    def part(self, kept: np.ndarray) -> "Tokenised":
+    def part(self, kept: np.ndarray) -> "TokenisedSet":
         """The examples for which `kept` is true."""
         part = copy.copy(self)
         for name, values in vars(self).items():
@@ -98,10 +102,10 @@ def _cache_root() -> Path:
 
 def tokenise(
     opened: OpenSource, read: Reader, dataset: Dataset, tokenizer: PreTrainedTokenizerBase, is_legacy: bool
-) -> Tokenised:
-    """Returns the source's tokens, from the cache if it has them. `is_legacy` is as in `Notes`."""
+) -> TokenisedSet:
+    """Returns the source's tokens, from the cache if it has them. `is_legacy` is as in `RowNotes`."""
     folder = root = _cache_root()
-    notes, behaviour = Notes(is_legacy), tokenizer_behaviour(tokenizer)
+    notes, behaviour = RowNotes(is_legacy), tokenizer_behaviour(tokenizer)
     try:
         root.mkdir(parents=True, exist_ok=True)
         with hashed_records(opened, read, notes, root) as (digest, records):
@@ -109,10 +113,10 @@ def tokenise(
             if behaviour is None:  # No key could tell when the tokens are stale, so they are not kept.
                 with tempfile.TemporaryDirectory(".partial", dir=root, ignore_cleanup_errors=True) as own:
                     write(Path(own))
-                    return Tokenised(Path(own), opened)  # What is mapped into memory outlives its name.
+                    return TokenisedSet(Path(own), opened)  # What is mapped into memory outlives its name.
             folder = root / _key([digest, behaviour, read, is_legacy], opened, dataset)
             _fill(folder, write)
-        return Tokenised(folder, opened)
+        return TokenisedSet(folder, opened)
     except OSError as error:
         raise RecipeError(
             f"the token cache {folder} cannot be used ({error.strerror}). "

@@ -12,25 +12,30 @@ from ..cells import MAX_ROW_CHARACTERS, TOO_LONG
 from ..chat.conversation import Conversation
 from ..chat.encoder import ConversationEncoder
 from ..chat.template import end_tokens, without_end
-from ..formats import Example, Pair
-from ..notes import Notes, harmless
-from ..token_rows import Tokens
-from ..words import Encoded, Words
+from ..formats import Example, PromptResponse
+from ..notes import RowNotes, printable
+from ..text_tokenizer import TextTokenizer, TokenSequence
+from ..token_rows import TokenRow
 
 
 def _size(example: Example) -> int:
     if isinstance(example, Conversation):
         return sum(len(message["content"]) for message in example.messages)
-    if isinstance(example, Pair):
+    if isinstance(example, PromptResponse):
         return len(example.prompt) + len(example.response)
     return len(example if isinstance(example, str) else example.ids)
 
 
-class Encoder:
+class ExampleEncoder:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, dataset: Dataset, source: Source, notes: Notes
+        self, tokenizer: PreTrainedTokenizerBase, dataset: Dataset, source: Source, notes: RowNotes
     ) -> None:
-        self.words, self._dataset, self._source, self._notes = Words(tokenizer), dataset, source, notes
+        self.words, self._dataset, self._source, self._notes = (
+            TextTokenizer(tokenizer),
+            dataset,
+            source,
+            notes,
+        )
         self._chat: ConversationEncoder | None = None
         self._reply_ends: set[int] = set()
 
@@ -57,13 +62,13 @@ class Encoder:
     def _is_empty(self, text: str) -> bool:
         return not self._notes.is_legacy and not without_end(text, tuple(self._end_tokens)).strip()
 
-    def encode(self, batch: list[tuple[str, Example]]) -> Iterator[list[Encoded]]:
+    def encode(self, batch: list[tuple[str, Example]]) -> Iterator[list[TokenSequence]]:
         """What each example becomes, in order. Texts go to the tokenizer together, which is faster."""
         texts: list[str] = []
         for where, example in batch:
             if _size(example) > MAX_ROW_CHARACTERS:
                 raise RecipeError(f"{where}: {TOO_LONG}")
-            if isinstance(example, Pair):
+            if isinstance(example, PromptResponse):
                 texts += [example.prompt, self._trimmed(example.response)]
             elif isinstance(example, str):
                 texts.append(self._trimmed(example))
@@ -74,9 +79,9 @@ class Encoder:
                 continue
             if self._source.chat_template or self._source.chat_template_kwargs:
                 self._notes.add("a row that is no conversation does not go through the chat template")
-            elif isinstance(example, Pair) and self.words.tokenizer.chat_template:
+            elif isinstance(example, PromptResponse) and self.words.tokenizer.chat_template:
                 self._notes.add("the chat template is not used; for a chat model, set `chat_template: true`")
-            if isinstance(example, Tokens):
+            if isinstance(example, TokenRow):
                 yield self._tokens(example)
             elif isinstance(example, str):
                 text = next(pieces)
@@ -89,7 +94,7 @@ class Encoder:
                     self._notes.corrected |= alone != response
                 yield [] if self._is_empty(example.response) else [self._join(prompt, response)]
 
-    def _tokens(self, tokens: Tokens) -> list[Encoded]:
+    def _tokens(self, tokens: TokenRow) -> list[TokenSequence]:
         if self._dataset.target_prompts == "all":
             self._notes.add("`target_prompts` is not used on rows of tokens, whose `labels` decide")
         examples = tokens.examples()
@@ -98,7 +103,7 @@ class Encoder:
             self._reply_ends |= {ids[n] for n in run_ends} & self.words.special_ids
         return examples
 
-    def _join(self, prompt: list[int], response: list[int]) -> Encoded:
+    def _join(self, prompt: list[int], response: list[int]) -> TokenSequence:
         prefix, end = self.words.prefix, self.words.end
         if (prompt or response)[: len(prefix)] != prefix:
             prompt = prefix + prompt
@@ -109,10 +114,10 @@ class Encoder:
         targets[: len(prompt)] = self._dataset.target_prompts == "all"
         return ids, targets
 
-    def _conversation(self, conversation: Conversation) -> list[Encoded]:
+    def _conversation(self, conversation: Conversation) -> list[TokenSequence]:
         try:
             options = self._source.chat_template_kwargs or {}
             self._chat = self._chat or ConversationEncoder(self.words, self._dataset, options, self._notes)
             return self._chat.encode(conversation)
         except RecipeError as error:
-            raise RecipeError(harmless(f"{self._notes.where}: {error}")) from None
+            raise RecipeError(printable(f"{self._notes.where}: {error}")) from None

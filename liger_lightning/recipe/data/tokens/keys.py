@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ...errors import RecipeError, first_line
 from ..formats import Reader
-from ..notes import Notes, harmless
+from ..notes import RowNotes, printable
 from ..sources import OpenSource, Records
 
 
@@ -26,7 +26,9 @@ class HashedRecords(NamedTuple):
 
 
 @contextlib.contextmanager
-def hashed_records(opened: OpenSource, read: Reader, notes: Notes, scratch: Path) -> Iterator[HashedRecords]:
+def hashed_records(
+    opened: OpenSource, read: Reader, notes: RowNotes, scratch: Path
+) -> Iterator[HashedRecords]:
     """Stored rows are hashed as they lie. Preprocessed ones wait in a file in `scratch` once hashed.
 
     So a `preprocessing_fn` sees each row once, as one that counts rows or drops repeats needs.
@@ -35,7 +37,7 @@ def hashed_records(opened: OpenSource, read: Reader, notes: Notes, scratch: Path
         stored = opened.digest()
         yield HashedRecords(stored, _unless_changed(opened, opened.records(read, notes), stored))
         return
-    digest, title = hashlib.sha256(), harmless(f"Preprocessing {Path(opened.name).name}")
+    digest, title = hashlib.sha256(), printable(f"Preprocessing {Path(opened.name).name}")
     with tempfile.TemporaryFile(dir=scratch) as spool:
         with opened.preprocess.seeded():
             records = opened.records(read, notes)
@@ -45,7 +47,7 @@ def hashed_records(opened: OpenSource, read: Reader, notes: Notes, scratch: Path
                 except (pickle.PicklingError, TypeError, AttributeError) as error:
                     problem = f"`preprocessing_fn` returned more than plain data ({first_line(error)})"
                     raise RecipeError(
-                        harmless(f"{where}: {problem}. Return text, lists and dicts.")
+                        printable(f"{where}: {problem}. Return text, lists and dicts.")
                     ) from None
                 digest.update(content)
                 spool.write(content)
@@ -57,7 +59,7 @@ def _unless_changed(opened: OpenSource, records: Records, digest: str) -> Record
     yield from records
     if opened.digest() != digest:
         raise RecipeError(
-            harmless(f"{opened.name} changed while it was read. Start again once it is written.")
+            printable(f"{opened.name} changed while it was read. Start again once it is written.")
         )
 
 

@@ -15,22 +15,22 @@ from transformers import PreTrainedTokenizerBase
 from ...config.data import Dataset
 from ...errors import RecipeError
 from ..formats import Record
-from ..notes import Notes, harmless
+from ..notes import RowNotes, printable
 from ..sources import OpenSource, Records
-from ..words import Encoded
-from .encoding import Encoder
-from .fingerprints import fingerprint, spelled
+from ..text_tokenizer import TokenSequence
+from .encoding import ExampleEncoder
+from .row_hashes import fingerprint, spelled
 
 # Raise it whenever the same rows would be stored or tokenised differently.
 FORMAT_VERSION = 6
 FILES = ("sizes", "ids", "targets", "desirable", "teacher", "teacher_sizes", "fingerprints", "joined")
 _BATCH_ROWS, _BATCH_CHARACTERS = 1000, 1 << 20
 
-_Batch = list[tuple[str, Record, bytes]]
+_PendingRows = list[tuple[str, Record, bytes]]
 
 
 @dataclasses.dataclass
-class Counts:
+class RowCounts:
     rows: int = 0
     empty: int = 0
     overlong: int = 0
@@ -50,14 +50,14 @@ class Counts:
 def write_tokens(
     opened: OpenSource,
     records: Records,
-    notes: Notes,
+    notes: RowNotes,
     dataset: Dataset,
     tokenizer: PreTrainedTokenizerBase,
     folder: Path,
 ) -> None:
     """Writes `FILES`, and counts.json with what there is to know about them."""
-    counts, digest, sequences = Counts(), hashlib.sha256(), 0
-    encoder = Encoder(tokenizer, dataset, opened.source, notes)
+    counts, digest, sequences = RowCounts(), hashlib.sha256(), 0
+    encoder = ExampleEncoder(tokenizer, dataset, opened.source, notes)
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
         for batch in _batches(opened.name, records, counts, notes.is_legacy):
@@ -85,7 +85,7 @@ def write_tokens(
             f"{opened.name}: nothing to train on. Of {counts.rows} rows, {counts.empty} have no response"
             f"{equal} and {counts.overlong} {overlong} {dataset.max_seq_len} tokens. "
             "Check the file, or raise `max_seq_len`."
-            + "".join(f" Note that {harmless(note)}." for note in list(notes.seen)[:3])
+            + "".join(f" Note that {printable(note)}." for note in list(notes.seen)[:3])
         )
     if notes.dated:  # Tomorrow's tokens will differ, and a run that resumes then has the same data.
         settings = dataset.max_seq_len, dataset.target_prompts, dataset.target_responses, dataset.overflow
@@ -104,10 +104,10 @@ def write_tokens(
     (folder / "counts.json").write_text(json.dumps(stored))
 
 
-def _batches(name: str, records: Records, counts: Counts, is_legacy: bool) -> Iterator[_Batch]:
-    batch: _Batch = []
+def _batches(name: str, records: Records, counts: RowCounts, is_legacy: bool) -> Iterator[_PendingRows]:
+    batch: _PendingRows = []
     size = 0
-    title = harmless(f"Tokenising {Path(name).name}")
+    title = printable(f"Tokenising {Path(name).name}")
     with tqdm.tqdm(desc=title, unit=" rows", delay=1, mininterval=1) as progress:
         for where, record in records:
             counts.rows += 1
@@ -125,13 +125,13 @@ def _batches(name: str, records: Records, counts: Counts, is_legacy: bool) -> It
 
 
 def _fitted(
-    examples: list[tuple[Encoded, ...]],
+    examples: list[tuple[TokenSequence, ...]],
     overflow: str,
     limit: int,
     prefix: list[int],
-    counts: Counts,
-    notes: Notes,
-) -> list[tuple[Encoded, ...]]:
+    counts: RowCounts,
+    notes: RowNotes,
+) -> list[tuple[TokenSequence, ...]]:
     """Returns a row's examples within `limit`, without those that would give no gradient."""
     fits = True
     for example in examples:
@@ -158,9 +158,9 @@ def _fitted(
 
 
 def _shortened(
-    examples: list[tuple[Encoded, ...]], overflow: str, limit: int, prefix: list[int]
-) -> list[tuple[Encoded, ...]]:
-    kept: list[tuple[Encoded, ...]] = []
+    examples: list[tuple[TokenSequence, ...]], overflow: str, limit: int, prefix: list[int]
+) -> list[tuple[TokenSequence, ...]]:
+    kept: list[tuple[TokenSequence, ...]] = []
     for example in examples:
         if overflow == "split":
             kept += [(piece,) for piece in pieces(*example[0], limit, prefix)]
@@ -169,7 +169,7 @@ def _shortened(
     return [example for example in kept if all(targets.any() for _, targets in example)]
 
 
-def _joined(examples: list[tuple[Encoded, ...]], limit: int) -> bytes:
+def _joined(examples: list[tuple[TokenSequence, ...]], limit: int) -> bytes:
     """Returns, for each example of a packed row, whether it fits into one row with those before it."""
     joined, room = [], 0
     for ((ids, _),) in examples:
@@ -178,7 +178,7 @@ def _joined(examples: list[tuple[Encoded, ...]], limit: int) -> bytes:
     return bytes(joined)
 
 
-def _has_equal_sides(example: tuple[Encoded, ...]) -> bool:
+def _has_equal_sides(example: tuple[TokenSequence, ...]) -> bool:
     """Whether it is a pair whose sides do not differ in any token that is scored, or that leads to one."""
     if len(example) != 2:
         return False
@@ -186,11 +186,11 @@ def _has_equal_sides(example: tuple[Encoded, ...]) -> bool:
     return chosen == rejected
 
 
-def _targets_in(examples: list[tuple[Encoded, ...]]) -> int:
+def _targets_in(examples: list[tuple[TokenSequence, ...]]) -> int:
     return sum(int(targets.sum()) for example in examples for _, targets in example)
 
 
-def pieces(ids: list[int], targets: np.ndarray, limit: int, prefix: list[int]) -> Iterator[Encoded]:
+def pieces(ids: list[int], targets: np.ndarray, limit: int, prefix: list[int]) -> Iterator[TokenSequence]:
     """Sequences within `limit` that hold each target once, behind the start token and what led to it."""
     prefix = prefix if ids[: len(prefix)] == prefix and limit > 2 * len(prefix) + 1 else []
     places, done = np.flatnonzero(targets), 0
@@ -207,7 +207,9 @@ def pieces(ids: list[int], targets: np.ndarray, limit: int, prefix: list[int]) -
         yield head + ids[start:done], own
 
 
-def _contents(record: Record, example: tuple[Encoded, ...], where: str, counts: Counts) -> dict[str, bytes]:
+def _contents(
+    record: Record, example: tuple[TokenSequence, ...], where: str, counts: RowCounts
+) -> dict[str, bytes]:
     """What one example adds to each file."""
     contents = {"sizes": b"", "ids": b"", "targets": b""}
     for ids, targets in example:

@@ -16,7 +16,7 @@ def without_adapters(skeleton: nn.Module, tensors: Tensors, merge: bool) -> Iter
     for path, wrapper in _outermost_wrappers(skeleton):
         own = {name[len(path) + 1 :]: left.pop(name) for name in tensors if name.startswith(f"{path}.")}
         if own:
-            for name, value in _unwrap(_filled(wrapper, own, merge), merge).state_dict().items():
+            for name, value in _unwrap(_with_tensors(wrapper, own, merge), merge).state_dict().items():
                 yield f"{path}.{name}", value
     yield from left.items()
 
@@ -33,7 +33,7 @@ def _outermost_wrappers(module: nn.Module, path: str = "") -> Iterator[tuple[str
             yield from _outermost_wrappers(child, f"{path}{name}.")
 
 
-def _filled(wrapper: nn.Module, tensors: Tensors, merge: bool) -> nn.Module:
+def _with_tensors(wrapper: nn.Module, tensors: Tensors, merge: bool) -> nn.Module:
     """Merging changes its own copy of each tensor, so a weight that is tied or repeated is merged apart."""
     filled = copy.deepcopy(wrapper)
     holders = dict(filled.named_modules(remove_duplicate=False))

@@ -15,14 +15,14 @@ from ..data.feed import IGNORED, Batch
 T = TypeVar("T")
 
 
-class Holder(nn.Module):
+class ObjectiveModel(nn.Module):
     """The root of FSDP's units. A whole loss runs inside its call, where the heads' weights are gathered."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, compute: Callable[["Holder"], T]) -> T:
+    def forward(self, compute: Callable[["ObjectiveModel"], T]) -> T:
         # Tensors come inside `compute`, since FSDP would round arguments to its own precision.
         return compute(self)
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from ..data.feed import Batch
 
 
-class Batches:
+class RunLoader:
     """A loader that holds the whole run, so that a trainer sees one epoch however many there are."""
 
     def __init__(self, make: Callable[[int], Batch], count: int) -> None:

@@ -17,25 +17,25 @@ from ..export.companions import generation_config
 from ..export.exporter import Exporter
 from ..model.fingerprint import fingerprint
 from ..model.forward import activations_on_host
-from ..model.placed import Placed
-from ..objectives.base import Cohort
+from ..model.placed import PlacedModel
+from ..objectives.base import GlobalBatch
 from ..plan import Plan
 from ..storage.run_folder import SAMPLES, RunFolder, evaluation_losses
 from .evaluation import Evaluation
-from .exporting import Exporting
-from .journal import Journal
+from .exporting import ExportScheduler
+from .means import MeanTracker, PendingMeans
 from .monitors import build_monitors
 from .optimizers import build_optimizer
 from .resume import refuse_other_frozen_weights, signature
-from .samples import Sampler
-from .saving import Policy, Saving
+from .samples import ReplySampler
+from .saving import CheckpointSaver, SavePolicy
 from .starting_weights import describe_start
-from .stopping import Patience, Signals
-from .tally import Tally, Totals
+from .step_log import StepLog
+from .stopping import EarlyStopping, StopSignals
 
 
-class Session:
-    def __init__(self, plan: Plan, trainee: Placed, folder: RunFolder, progress: dict | None) -> None:
+class TrainingRun:
+    def __init__(self, plan: Plan, trainee: PlacedModel, folder: RunFolder, progress: dict | None) -> None:
         recipe, schedule, callbacks = plan.recipe, plan.schedule, plan.recipe.callbacks
         self.plan, self.model, self.folder = plan, trainee.module, folder
         self.optimizer = build_optimizer(
@@ -49,39 +49,39 @@ class Session:
         console = schedule.every(
             recipe.log_to_console and recipe.console_log_interval, "console_log_interval"
         )
-        self.journal = Journal(folder, plan.ranks.is_main, console, recipe.progress_bar)
+        self.step_log = StepLog(folder, plan.ranks.is_main, console, recipe.progress_bar)
         evaluations = schedule.every(recipe.eval_interval, "eval_interval")
         self.evaluation = Evaluation(plan.batching, evaluations, recipe.eval_first, recipe.objective is None)
-        self.signals, self._patience = Signals(plan.ranks.is_main), None
+        self.signals, self._patience = StopSignals(plan.ranks.is_main), None
         if stopper := callbacks.early_stopper:
-            self._patience = Patience(
+            self._patience = EarlyStopping(
                 stopper, schedule.to_steps(stopper.patience, "callbacks.early_stopper.patience")
             )
         saves = schedule.every(recipe.save_interval, "save_interval")
-        policy = Policy(saves, recipe.save_num_checkpoints_to_keep, saves_each_best=bool(stopper))
-        self._saving = Saving(folder, policy, trainee, self.optimizer, self._state)
+        policy = SavePolicy(saves, recipe.save_num_checkpoints_to_keep, saves_each_best=bool(stopper))
+        self._saving = CheckpointSaver(folder, policy, trainee, self.optimizer, self._state)
         self._sampler = self._exporting = None
         if generate := callbacks.generate_callback:
             generation = generation_config(plan.model, plan.tokenizer, plan.train)
             self._samples_due = schedule.every(generate.interval, "callbacks.generate_callback.interval")
-            self._sampler = Sampler(generate, plan.tokenizer, generation, trainee, recipe.seed)
+            self._sampler = ReplySampler(generate, plan.tokenizer, generation, trainee, recipe.seed)
         if plan.export and (export := callbacks.hf_checkpointer):
             exporter = Exporter(plan.export, plan.model, plan.train, trainee, folder.path / snapshot.FOLDER)
             exports = schedule.every(export.save_interval, "callbacks.hf_checkpointer.save_interval")
-            self._exporting = Exporting(
+            self._exporting = ExportScheduler(
                 exporter, exports, folder, self._saving, self.signals, plan.ranks, self._facts
             )
 
         self.liger: Any = None  # The runner sets it.
         self._has_replayed = False
-        plan.objective.stage.isolates = self._isolates
-        self._frozen = plan.objective.stage.fingerprints | {"model": fingerprint(trainee)}
+        plan.objective.context.isolates = self._isolates
+        self._frozen = plan.objective.context.fingerprints | {"model": fingerprint(trainee)}
         self._monitors: list[Any] = []
         self._monitor_states: dict[str, Any] = {}
         self._scaler: Any = None
         self._scaler_state: Any = None
-        self._tally = Tally()
-        self._sent: tuple[Totals, Readout] | None = None
+        self._means = MeanTracker()
+        self._sent: tuple[PendingMeans, Readout] | None = None
         self._must_stop = False  # A signal has reached some rank.
         if progress:  # This comes after the exporter has scored the model as it started.
             trainee.load(progress["weights"], progress["path"])
@@ -122,7 +122,7 @@ class Session:
         pretrained = None if recipe.load_path or self.step else recipe.model.pretrained
         self._monitors = build_monitors(recipe.callbacks, adapter, False if recipe.objective else pretrained)
         for monitor in self._monitors:
-            self.journal.findings = getattr(monitor, "findings", self.journal.findings)
+            self.step_log.findings = getattr(monitor, "findings", self.step_log.findings)
             if (state := self._monitor_states.get(type(monitor).__name__)) is not None:
                 monitor.load_state_dict(state)
         return self._monitors
@@ -134,20 +134,22 @@ class Session:
     def loss(self, batch: Batch, training: bool) -> torch.Tensor:
         """The microbatch's mean, which is also counted towards the step's or the evaluation's."""
         placement, weight = self.plan.placement, batch["supervised"].sum()
-        tally, cohort = (
-            (self._tally, self._cohort) if training else (self.evaluation.tally, self.evaluation.cohort)
+        means, global_batch = (
+            (self._means, self._global_batch)
+            if training
+            else (self.evaluation.means, self.evaluation.global_batch)
         )
         with activations_on_host(placement.ranks.device) if placement.offloads_activations else nullcontext():
-            outcome = self.plan.objective.loss(self.model, batch, cohort)
+            outcome = self.plan.objective.loss(self.model, batch, global_batch)
         for name, mean in outcome.terms.items():
-            tally.add(name, mean, outcome.counts[name] * (weight > 0))
-        tally.add("loss", outcome.loss, weight)
+            means.add(name, mean, outcome.counts[name] * (weight > 0))
+        means.add("loss", outcome.loss, weight)
         return outcome.loss
 
     @property
     def step_weight(self) -> int:
         """How many items the step's loss is a mean over."""
-        return int(self.plan.train.row_weights(self._cohort.rows).sum())
+        return int(self.plan.train.row_weights(self._global_batch.rows).sum())
 
     def start(self, scaler: Any) -> None:
         """Call once the trainer has set its own signal handlers."""
@@ -155,14 +157,14 @@ class Session:
         if scaler is not None and scaler.is_enabled() and self._scaler_state:
             scaler.load_state_dict(self._scaler_state)
         self.signals.listen()
-        self.journal.start(self.step)
+        self.step_log.start(self.step)
 
     def begin_step(self) -> None:
         self.step += 1
-        rate = self.journal.record["learning_rate"] = self.plan.schedule.learning_rate(self.step)
+        rate = self.step_log.record["learning_rate"] = self.plan.schedule.learning_rate(self.step)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        self._cohort = Cohort(self.plan.train, self.plan.batching.step_rows(self.step))
+        self._global_batch = GlobalBatch(self.plan.train, self.plan.batching.step_rows(self.step))
 
     def seed_step(self) -> None:
         """Dropout and noise depend on the step alone, so a checkpoint needs no random state."""
@@ -176,8 +178,8 @@ class Session:
     def end_evaluation(self) -> dict[str, float]:
         """The metrics for the trainer's loggers."""
         means = self.evaluation.end()
-        self.journal.note({f"{'' if self.step else 'initial_'}eval_{name}": x for name, x in means.items()})
-        self.journal.say(f"step {self.step}: held-out loss {means['loss']:.4f}")
+        self.step_log.note({f"{'' if self.step else 'initial_'}eval_{name}": x for name, x in means.items()})
+        self.step_log.say(f"step {self.step}: held-out loss {means['loss']:.4f}")
         self._observe(self.step, {f"eval_{name}": mean for name, mean in means.items()})
         if self.step and math.isfinite(means["loss"]):
             self._saving.losses[self.step] = means["loss"]
@@ -186,7 +188,7 @@ class Session:
 
     def _send_step(self, norm: torch.Tensor) -> None:
         """Ahead of the update, so that the trainer can log and start the next step while the GPU does it."""
-        self._sent = self._tally.send(self.plan.ranks, self.signals.asked), Readout(norm)
+        self._sent = self._means.send(self.plan.ranks, self.signals.asked), Readout(norm)
 
     def measure_step(self) -> tuple[float, dict[str, float]]:
         """After the update: the step's loss over all ranks, and the other metrics for the loggers."""
@@ -196,13 +198,13 @@ class Session:
         (totals, sent_norm), self._sent = self._sent, None
         (means, self._must_stop), norm = totals.read(), sent_norm.read()
         loss = means.pop("loss")
-        self.journal.record = {"loss": loss, "grad_norm": norm} | means | self.journal.record
-        self._observe(self.step, self.journal.record)
+        self.step_log.record = {"loss": loss, "grad_norm": norm} | means | self.step_log.record
+        self._observe(self.step, self.step_log.record)
         return loss, {"grad_norm": norm} | {f"metrics/train/{name}": mean for name, mean in means.items()}
 
     def finish_step(self) -> None:
         """After evaluation and logging: record the step, then save, so that no saved step lacks its row."""
-        self.journal.write_step(self.step)
+        self.step_log.write_step(self.step)
         self._record_rewrite(self.liger and self.liger.report)
         self._saving.after_step(self.step, self.ends_early)
         if self._must_stop:
@@ -236,9 +238,9 @@ class Session:
             and not self.is_finished
             and (line := self._exporting.after_step(step, catching_up))
         ):
-            self.journal.say(line)
+            self.step_log.say(line)
 
-    def _take_samples(self, sampler: Sampler) -> None:
+    def _take_samples(self, sampler: ReplySampler) -> None:
         try:
             samples = sampler.sample()
         except (ValueError, TypeError, AttributeError, IndexError, torch.OutOfMemoryError) as error:
@@ -254,15 +256,15 @@ class Session:
         self.optimizer.state.clear()
         self.optimizer.zero_grad()
         if self._patience and self.ends_early:
-            self.journal.say(
+            self.step_log.say(
                 f"Stopped early after step {self.step}: no gain since step {self._patience.best_step}"
             )
         if self._exporting:
-            self.journal.say(self._exporting.at_end(self.step))
+            self.step_log.say(self._exporting.at_end(self.step))
         best = self.plan.ranks.on_main(lambda: self.folder.checkpoints.best(self._saving.losses))
         if best not in (None, self.step):
             command = f"liger-lightning export {shlex.quote(str(self.folder.path))} --step best"
-            self.journal.say(
+            self.step_log.say(
                 f"The checkpoint of step {best} has the lowest held-out loss. To export it: {command}"
             )
 
@@ -282,4 +284,4 @@ class Session:
 
     def close(self) -> None:
         self.signals.close()
-        self.journal.close()
+        self.step_log.close()

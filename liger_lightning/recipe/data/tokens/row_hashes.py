@@ -3,22 +3,22 @@
 import hashlib
 
 from ..chat.conversation import Conversation, Message
-from ..formats import Example, Pair
-from ..token_rows import Tokens
+from ..formats import Example, PromptResponse
+from ..token_rows import TokenRow
 
 
 def spelled(example: Example, is_legacy: bool) -> str:
     """Returns what an example says. A prompt and its response read as the same two turns would."""
-    if isinstance(example, Tokens):
+    if isinstance(example, TokenRow):
         return " ".join(map(str, example.ids))
     if is_legacy:
         if isinstance(example, Conversation):
             return repr(([sorted(message.items()) for message in example.messages], example.tools))
-        return f"{example.prompt}\0{example.response}" if isinstance(example, Pair) else example
+        return f"{example.prompt}\0{example.response}" if isinstance(example, PromptResponse) else example
     if isinstance(example, Conversation):
         parts = [*map(_spelled_turn, example.messages), *map(repr, example.tools)]
     else:
-        parts = [example.question, example.response] if isinstance(example, Pair) else [example]
+        parts = [example.question, example.response] if isinstance(example, PromptResponse) else [example]
     return "\n\n".join(part.strip() for part in parts)
 
 

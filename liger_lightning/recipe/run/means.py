@@ -9,7 +9,7 @@ from ..._compat.transfers import Readout
 from ..ranks import Ranks
 
 
-class Totals(NamedTuple):
+class PendingMeans(NamedTuple):
     names: list[str]
     readout: Readout
 
@@ -20,7 +20,7 @@ class Totals(NamedTuple):
         return {name: total / count for name, total, count in totals if count}, flags > 0
 
 
-class Tally:
+class MeanTracker:
     """Every rank must add the same names."""
 
     def __init__(self) -> None:
@@ -31,8 +31,8 @@ class Tally:
         sums = torch.stack([mean.detach().double() * count, count])
         self._sums[name] = self._sums[name] + sums if name in self._sums else sums
 
-    def send(self, ranks: Ranks, flag: bool = False) -> Totals:
+    def send(self, ranks: Ranks, flag: bool = False) -> PendingMeans:
         """Start the sums on their way to the host, and begin afresh."""
         sums, self._sums = dict(sorted(self._sums.items())), {}
         raised = torch.full((1,), float(flag), dtype=torch.float64, device=ranks.device)
-        return Totals(list(sums), Readout(ranks.total(torch.cat([*sums.values(), raised]))))
+        return PendingMeans(list(sums), Readout(ranks.total(torch.cat([*sums.values(), raised]))))

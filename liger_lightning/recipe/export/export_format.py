@@ -11,32 +11,32 @@ from ..config.parse import Notices
 from ..config.schema import HfCheckpointer
 from ..errors import RecipeError, first_line
 from ..model import models
-from ..model.blueprint import Blueprint
-from .adapters import without_adapters
+from ..model.spec import ModelSpec
+from .merging import without_adapters
 
 KEPT_ADAPTERS = "adapters"  # A merged export has the adapters too, in a folder of this name.
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class ExportFormat:
     dtype: torch.dtype | None  # With None, weights keep the dtype that they were trained in.
     apart: bool = False
     own_base: bool = False  # The adapters fit only a base that is exported with them.
 
 
-def plain_skeleton(blueprint: Blueprint) -> PreTrainedModel:
+def plain_skeleton(spec: ModelSpec) -> PreTrainedModel:
     """Returns the model that transformers builds from the export's config."""
-    config = copy.deepcopy(blueprint.base_skeleton.config)
-    return models.build_model(blueprint.settings, config, torch.device("meta"))
+    config = copy.deepcopy(spec.base_skeleton.config)
+    return models.build_model(spec.settings, config, torch.device("meta"))
 
 
-def settle_form(settings: HfCheckpointer, blueprint: Blueprint, notices: Notices) -> Form:
+def choose_format(settings: HfCheckpointer, spec: ModelSpec, notices: Notices) -> ExportFormat:
     dtype = getattr(torch, settings.precision) if settings.precision else None
-    if blueprint.settings.peft_config is None:
-        return Form(dtype)
+    if spec.settings.peft_config is None:
+        return ExportFormat(dtype)
     if settings.adapters != "apart":
-        if not (obstacle := _obstacle(blueprint, merge=True)):
-            return Form(dtype)
+        if not (obstacle := _obstacle(spec, merge=True)):
+            return ExportFormat(dtype)
         if settings.adapters == "merged":
             raise RecipeError(
                 f"this `model.peft_config` cannot be merged ({obstacle}). "
@@ -45,25 +45,25 @@ def settle_form(settings: HfCheckpointer, blueprint: Blueprint, notices: Notices
         notices.add(
             "model.peft_config", f"it cannot be merged ({obstacle}), so the adapters are exported apart"
         )
-    if not (reason := blueprint.why_base_differs):
-        return Form(dtype, apart=True)
-    if obstacle := _obstacle(blueprint, merge=False):
+    if not (reason := spec.why_base_differs):
+        return ExportFormat(dtype, apart=True)
+    if obstacle := _obstacle(spec, merge=False):
         raise RecipeError(
             f"the model under this `model.peft_config` cannot be exported ({obstacle}). "
             "Change it, or set `callbacks.hf_checkpointer: false`."
         )
     notices.add("callbacks.hf_checkpointer", f"the adapters' base is exported with them, since {reason}")
-    return Form(dtype, apart=True, own_base=True)
+    return ExportFormat(dtype, apart=True, own_base=True)
 
 
-def _obstacle(blueprint: Blueprint, merge: bool) -> str | None:
+def _obstacle(spec: ModelSpec, merge: bool) -> str | None:
     """Says why taking the adapters off would not give the tensors of a model that transformers can build."""
-    base = blueprint.base_skeleton
+    base = spec.base_skeleton
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             found = {name: x.shape for name, x in without_adapters(base, base.state_dict(), merge)}
-            wanted = {name: x.shape for name, x in plain_skeleton(blueprint).state_dict().items()}
+            wanted = {name: x.shape for name, x in plain_skeleton(spec).state_dict().items()}
     except Exception as error:  # peft declines with errors of many types.
         return first_line(error).rstrip(".")
     misfit = min((name for name, _ in found.items() ^ wanted.items()), default=None)

@@ -10,7 +10,7 @@ from ..config.schedule import Interval
 from ..storage.run_folder import RunFolder
 
 
-class Journal:
+class StepLog:
     """Every rank keeps the step's record, and rank 0 writes it."""
 
     def __init__(self, folder: RunFolder, is_main: bool, console: Interval, progress_bar: bool) -> None:

@@ -23,7 +23,7 @@ def holds_adapters(weights: dict[str, Any]) -> bool:
 
 
 @dataclass
-class Blueprint:
+class ModelSpec:
     settings: Model
     config: Any
     skeleton: Any  # The model with its adapters, on the meta device.
@@ -93,7 +93,7 @@ class Blueprint:
     def starting_weights(self) -> dict[str, Any]:
         return stored_weights(read_checkpoint(self.weights_from, self.trusted)) if self.weights_from else {}
 
-    def hollow(self) -> Any:
+    def on_meta(self) -> Any:
         return copy.deepcopy(self.skeleton)
 
     def build(self, device: torch.device, loaded: dict[str, Any] | None = None) -> Any:

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-Encoded = tuple[list[int], np.ndarray]  # Token ids, and which are targets.
+TokenSequence = tuple[list[int], np.ndarray]  # Token ids, and which are targets.
 
 # Text is tokenised behind one of these, so that it is not taken for a start. Few tokens hold them.
 _ANCHORS = ("\n", "\u2603", "0")
 
 
-class Words:
+class TextTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.end = tokenizer, tokenizer.eos_token_id
         added = tokenizer.added_tokens_decoder
