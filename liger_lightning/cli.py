@@ -1,4 +1,7 @@
-"""The `liger-lightning` command. Heavy imports wait until a command needs them, so `--help` is instant."""
+"""Implements the `liger-lightning` command.
+
+Heavy imports wait until a command needs them, so `--help` is instant.
+"""
 
 import argparse
 import io
@@ -106,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 class _Failure(Exception):
-    """A message and an exit status."""
+    """A command has failed. The arguments are a message and an exit status."""
 
 
 def _rank() -> str:

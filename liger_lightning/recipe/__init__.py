@@ -1,1 +1,1 @@
-"""Private: YAML recipes. The public surface is the command line and the keys in docs/recipes.md."""
+"""This private package runs YAML recipes. Its public surface is the command line and docs/recipes.md."""

@@ -1,4 +1,4 @@
-"""Which rows each step, rank, microbatch and evaluation gets."""
+"""Decides which rows each step, rank, microbatch and evaluation gets."""
 
 import math
 from dataclasses import dataclass
@@ -32,11 +32,11 @@ class Batching:
         return self.eval_size or self.microbatch
 
     def step_rows(self, step: int) -> np.ndarray:
-        """For all ranks together."""
+        """Returns the rows of a step, for all ranks together."""
         return self.train.rows(step, self.step_size)
 
     def eval_rows(self) -> list[np.ndarray]:
-        """The rows of each batch of an evaluation, for all ranks together."""
+        """Returns the rows of each batch of an evaluation, for all ranks together."""
         assert self.eval is not None
         size = self.eval_microbatch * self.ranks.count
         count = self.eval.steps_per_epoch(size)
@@ -44,5 +44,5 @@ class Batching:
         return [self.eval.rows(step + 1, size) for step in range(count)]
 
     def own(self, rows: np.ndarray) -> np.ndarray:
-        """This rank's share."""
+        """Returns this rank's share of `rows`."""
         return rows[self.ranks.rank :: self.ranks.count]

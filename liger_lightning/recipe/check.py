@@ -1,4 +1,4 @@
-"""`liger-lightning check`: a run's plan in words, with no weights loaded."""
+"""Implements `liger-lightning check`, which prints a run's plan with no weights loaded."""
 
 from pathlib import Path
 
@@ -41,13 +41,14 @@ def summary(plan: Plan, notices: Notices) -> list[str]:
     lines.append(
         f"Steps: {plan.schedule.steps:,} ({plan.schedule.steps_per_epoch:,} an epoch) of "
         f"{recipe.global_train_batch_size} rows, in microbatches of {plan.batching.microbatch}, "
-        f"on {plan.ranks.count} rank{'s' * (plan.ranks.count > 1)} under {recipe.trainer}"
+        f"on {plan.ranks.count} {'ranks' if plan.ranks.count > 1 else 'rank'} under {recipe.trainer}"
     )
     if plan.placement.shards > 1 and (fsdp := recipe.fsdp_config):
         lines.append(
             f"  {fsdp.sharding_strategy} over {plan.placement.shards} ranks, with FSDP{fsdp.version}"
         )
-    if left := len(plan.train) % recipe.global_train_batch_size * recipe.train_loader.drop_last:
+    left = len(plan.train) % recipe.global_train_batch_size if recipe.train_loader.drop_last else 0
+    if left:
         lines.append(f"  `drop_last` leaves out {left} rows of each epoch")
     if warnings := describe.warnings(plan.train, plan.eval, left):
         lines += ["", *warnings, ""]

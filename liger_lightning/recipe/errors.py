@@ -1,4 +1,4 @@
-"""The one error that stands for a user's mistake, and the helpers that word it."""
+"""Defines the one error that stands for a user's mistake, and the helpers that word it."""
 
 import difflib
 import importlib.util
@@ -6,7 +6,10 @@ from collections.abc import Iterable
 
 
 class RecipeError(Exception):
-    """A mistake in a recipe, its data or its surroundings. Shown as one message, with no traceback."""
+    """A recipe, its data or its surroundings have a mistake.
+
+    It is shown as one message, with no traceback.
+    """
 
 
 class Terminated(Exception):

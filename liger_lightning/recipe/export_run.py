@@ -1,4 +1,4 @@
-"""`liger-lightning export`: a checkpoint of a run as a Hugging Face folder."""
+"""Implements `liger-lightning export`, which writes a run's checkpoint as a Hugging Face folder."""
 
 import os
 import tempfile
@@ -29,7 +29,7 @@ from .storage.run_folder import RunFolder, evaluation_losses
 
 @dataclass(frozen=True)
 class ExportRequest:
-    """What the command line says beside the recipe's values."""
+    """Holds what the command line says beside the recipe's values."""
 
     step: str | None
     output: Path | None

@@ -1,4 +1,4 @@
-"""Everything about a run that can be known, and go wrong, before a weight is read."""
+"""Works out everything about a run that can be known, and go wrong, before a weight is read."""
 
 import copy
 import dataclasses
@@ -40,7 +40,7 @@ from .storage.run_folder import RunFolder
 
 @dataclasses.dataclass
 class Plan:
-    """The commands and the run loop hold it whole, and hand each part the section that it needs."""
+    """Holds a run's plan. The commands and the run loop hand each part the section that it needs."""
 
     recipe: Recipe
     model: ModelSpec
@@ -77,7 +77,7 @@ class Plan:
         return self.objective.hold(self.model.on_meta())
 
     def facts(self, step: int, evaluation_loss: float | None) -> dict[str, Any]:
-        """What a model card says of the run."""
+        """Returns what a model card says of the run."""
         recipe, adapters = self.recipe, self.recipe.model.peft_config
         facts = {
             "then the weights of": recipe.load_path and shown_name(recipe.load_path),
@@ -98,7 +98,7 @@ class Plan:
 
 
 def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
-    """What the recipe asks of this machine and its packages."""
+    """Checks what the recipe asks of this machine and its packages."""
     other = "lightning" if recipe.trainer == "composer" else "composer"
     install = f"{install_command(recipe.trainer)}, or set trainer={other}"
     require(recipe.trainer, f"`trainer: {recipe.trainer}`", install)
@@ -127,7 +127,7 @@ def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
 def make_plan(
     recipe: Recipe, folder: Path, ranks: Ranks, notices: Notices, reading: int = READING_VERSION
 ) -> Plan:
-    """`reading` is the version of the rules that rows are read by. A run that resumes keeps its own."""
+    """Returns the plan. `reading` is the version of the rules for rows, which a resumed run keeps."""
     liger = liger_options(recipe, notices)
     objective = _settled_objective(recipe, folder, notices)
     config = models.load_config(recipe.model, notices)
@@ -225,7 +225,7 @@ def liger_options(recipe: Recipe, notices: Notices) -> dict[str, Any] | None:
 
 
 def _positions(config: Any) -> tuple[str, int]:
-    """The setting that limits a sequence's length, and its value; 0 for no limit."""
+    """Returns the setting that limits a sequence's length, and its value; 0 for no limit."""
     key = "max_seq_len" if config.model_type == "mpt" else "max_position_embeddings"
     return key, max(getattr(config.get_text_config(), key, None) or 0, 0)
 

@@ -1,4 +1,4 @@
-"""The prompts of `callbacks.generate_callback` as tokens, and the options that go to `generate`."""
+"""Prepares the prompts of `callbacks.generate_callback`, and the options that go to `generate`."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def generate_options(settings: Generate) -> dict[str, Any]:
 
 
 def encode_prompts(settings: Generate, tokenizer: Any, positions: int = 0) -> list[list[int]]:
-    """Text is taken as it is, and a list of messages goes through the chat template."""
+    """Returns each prompt's ids. Text is taken as it is, and messages go through the chat template."""
     encoded = []
     for prompt in [settings.prompts] if isinstance(settings.prompts, str) else settings.prompts:
         text, start = prompt, _start_tokens(tokenizer)
@@ -45,6 +45,6 @@ def encode_prompts(settings: Generate, tokenizer: Any, positions: int = 0) -> li
 
 
 def _start_tokens(tokenizer: Any) -> list[int]:
-    """Without the end token that some tokenizers add too."""
+    """Returns the tokens that open any text, without the end token that some tokenizers add too."""
     framed, bare = (tokenizer("a", add_special_tokens=framing)["input_ids"] for framing in (True, False))
     return framed[: framed.index(bare[0])]

@@ -1,4 +1,4 @@
-"""This process's place among the ranks that a launcher started."""
+"""Describes this process's place among the ranks that a launcher started."""
 
 import contextlib
 import datetime
@@ -54,12 +54,12 @@ class Ranks:
 
     @property
     def is_grouped(self) -> bool:
-        """One rank whose caller has started a process group takes the same paths as several."""
+        """Returns whether there is a process group. One rank in a group takes the same paths as several."""
         return dist.is_initialized() and dist.get_world_size() == self.count
 
     @contextlib.contextmanager
     def joined(self, timeout: float) -> Iterator[None]:
-        """Start the process group before either trainer does, so that ranks can agree on the run folder."""
+        """Starts the process group before either trainer does, so that ranks can agree on the run folder."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if dist.is_initialized() or self.count == 1:
@@ -82,7 +82,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def _naming_lost_ranks(self) -> Iterator[None]:
-        """A failed collective names an address at best, so the ranks that are left call the roll."""
+        """Names the ranks that a failed collective has lost. Its own error has an address at best."""
         try:
             yield
         except RuntimeError as error:
@@ -107,7 +107,7 @@ class Ranks:
         return f"rank {', '.join(absent)}" if absent else "a rank"
 
     def on_main(self, action: Callable[[], T]) -> T:
-        """Run on rank 0 alone. Every rank gets the result, or the RecipeError."""
+        """Runs `action` on rank 0 alone. Every rank gets the result, or the RecipeError."""
         if not self.is_grouped:
             return action()
         outcome: list[Any] = [None]
@@ -122,7 +122,7 @@ class Ranks:
         return outcome[0]
 
     def on_all(self, action: Callable[[], T]) -> list[T]:
-        """Every rank gets every rank's result, or the first RecipeError."""
+        """Runs `action` on every rank. Each gets all the results, or the first RecipeError."""
         try:
             own: Any = action()
         except RecipeError as error:

@@ -1,4 +1,4 @@
-"""`liger-lightning teach`: store teachers' top-k outputs for a recipe's data, in FuseLLM's columns."""
+"""Implements `liger-lightning teach`, which stores teachers' top-k outputs in FuseLLM's columns."""
 
 import itertools
 from collections.abc import Iterator
@@ -69,7 +69,7 @@ def teach(recipe: Recipe, path: Path, notices: Notices, output: Path, top_k: int
 
 
 def _outputs(holder: ObjectiveModel, batch: Batch, classes: int, top_k: int) -> list[tuple[Any, Any, float]]:
-    """For each row: its tokens' top logits, their ids, and its cross-entropy."""
+    """Returns each row's top logits, their ids, and its cross-entropy."""
     inputs, target = holder.read(batch)
     rows, head = first_classes(inputs, classes)
     real, pieces = batch["attention_mask"].bool(), []

@@ -1,4 +1,4 @@
-"""`liger-lightning train`: plan, build, run under the recipe's trainer, export."""
+"""Implements `liger-lightning train`, which plans, builds, trains and exports."""
 
 import importlib
 from pathlib import Path

@@ -155,13 +155,13 @@ class Workspace:
     def train(self, *overrides, recipe=SMOKE, run=None, short=True):
         self._runs += 1
         folder = self.path / (run or f"run{self._runs}")
-        status = self.command("train", recipe, *SHORT * short, f"run_dir={folder}", *overrides)
+        status = self.command("train", recipe, *(SHORT if short else ()), f"run_dir={folder}", *overrides)
         assert status == 0, self.err
         return folder
 
     def refusal(self, *overrides, recipe=SMOKE, command="train", short=True):
         """The one message of a command that must fail."""
-        assert self.command(command, recipe, *SHORT * short, *overrides) == 1
+        assert self.command(command, recipe, *(SHORT if short else ()), *overrides) == 1
         message = self.err[self.err.index("liger-lightning:") :].strip()
         assert str(recipe) in message
         return message

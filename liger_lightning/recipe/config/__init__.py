@@ -1,1 +1,1 @@
-"""A recipe's keys: reading the YAML, the schema, and the rules between keys."""
+"""This package reads a recipe's YAML, and holds its schema and the rules between its keys."""

@@ -1,4 +1,7 @@
-"""The keys of a recipe's loaders, datasets and tokenizer. docs/data.md is the manual for this file."""
+"""Defines the keys of a recipe's loaders, datasets and tokenizer.
+
+docs/data.md is the manual for this file.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal

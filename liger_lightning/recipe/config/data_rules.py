@@ -1,4 +1,4 @@
-"""The rules between a recipe's data keys and its other sections, and a chat template named by its path."""
+"""Checks a recipe's data keys against its other sections, and reads a chat template from its path."""
 
 import json
 from collections.abc import Callable

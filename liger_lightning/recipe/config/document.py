@@ -1,4 +1,4 @@
-"""From a YAML file and `key=value` overrides to plain values, with variables and anchors resolved."""
+"""Turns a YAML file and `key=value` overrides into plain values, with variables and anchors resolved."""
 
 import functools
 import json
@@ -27,7 +27,10 @@ _OLD_VARIABLES = {"global_seed", "data_local", "data_remote", "model_name", "tok
 
 
 def read_document(path: Path, overrides: Sequence[str], keys: Collection[str], notices: Notices) -> dict:
-    """The recipe's values. Top-level names that are not in `keys` but serve as variables are left out."""
+    """Returns the recipe's values.
+
+    Top-level names that are not in `keys` but serve as variables are left out.
+    """
     text = _read_text(path)
     try:
         if not isinstance(_limited_yaml(text), yaml.MappingNode):
@@ -54,7 +57,7 @@ def read_document(path: Path, overrides: Sequence[str], keys: Collection[str], n
 
 
 def _yaml_problem(error: yaml.MarkedYAMLError, text: str) -> str:
-    """Not the parser's own text: it quotes the line, which may hold a token."""
+    """Returns a message for a YAML error. The parser's own quotes the line, which may hold a token."""
     if not error.problem_mark:
         return f"{error.problem}. Mend the YAML there."
     seen = error.problem_mark.line + 1
@@ -68,7 +71,7 @@ def _yaml_problem(error: yaml.MarkedYAMLError, text: str) -> str:
 def _resolved(
     config: Any, overrides: Sequence[str], keys: Collection[str], notices: Notices, as_written: bool
 ) -> tuple[Any, set[str]]:
-    """The values, and the top-level names that serve as variables."""
+    """Returns the values, and the top-level names that serve as variables."""
     referenced = _referenced(config)
     for override in overrides:
         _override(config, override, as_written)
@@ -77,7 +80,7 @@ def _resolved(
 
 
 def _remember_secret_environment(texts: Sequence[str]) -> None:
-    """`${oc.env:HF_TOKEN}` is a secret under any key, since the variable's name is one's."""
+    """Notes the values of references such as `${oc.env:HF_TOKEN}`, which are secrets under any key."""
     names = {name for text in texts for name in _ENVIRONMENT_REFERENCE.findall(text)}
     remember_secrets({name: os.environ.get(name) for name in names})
 
@@ -98,7 +101,7 @@ def _read_text(path: Path) -> str:
 
 
 def _limited_yaml(text: str) -> yaml.Node | None:
-    """The YAML's root, once it is known that its aliases do not multiply past the limit."""
+    """Returns the YAML's root, once it is known that its aliases do not multiply past the limit."""
 
     @functools.cache
     def size(node: yaml.Node) -> int:
@@ -162,7 +165,7 @@ def _referenced(config: DictConfig) -> set[str]:
 def _share_variables(
     config: DictConfig, referenced: set[str], keys: Collection[str], notices: Notices
 ) -> set[str]:
-    """Let `${name}` find `variables.name`, as half-converted recipes expect. Returns the variables' keys."""
+    """Lets `${name}` find `variables.name`, as half-converted recipes expect. Returns the variables' keys."""
     variables = config.get("variables") or {}
     if not isinstance(variables, DictConfig | dict):
         raise RecipeError("`variables` is not a mapping. Write it as `name: value` lines.")
@@ -179,7 +182,7 @@ def _share_variables(
 
 
 def _anchored_keys(text: str) -> set[str]:
-    """Top-level keys that exist to carry an anchor."""
+    """Returns the top-level keys that exist to carry an anchor."""
     anchored, depth, previous = set(), 0, None
     for event in yaml.parse(text, yaml.SafeLoader):
         is_anchor = getattr(event, "anchor", None) and not isinstance(event, yaml.AliasEvent)

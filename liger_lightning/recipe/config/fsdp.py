@@ -1,4 +1,4 @@
-"""A recipe's `fsdp_config`: which version serves it, and what it cannot go with."""
+"""Chooses the version of FSDP for a recipe's `fsdp_config`, and refuses what cannot go with it."""
 
 import torch
 
@@ -11,13 +11,13 @@ _ONLY_IN_VERSION_1 = ("limit_all_gathers", "forward_prefetch", "backward_prefetc
 
 
 def shard_count(config: Fsdp | None, ranks: Ranks) -> int:
-    """How many ranks share one copy of the model."""
+    """Returns how many ranks share one copy of the model."""
     strategy = config.sharding_strategy if config else "NO_SHARD"
     return {"NO_SHARD": 1, "HYBRID_SHARD": ranks.local_count}.get(strategy, ranks.count)
 
 
 def settle(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
-    """Choose the version, and refuse what cannot be honoured."""
+    """Chooses the version, and refuses what cannot be honoured."""
     config = recipe.fsdp_config
     if config is None:
         return

@@ -52,7 +52,7 @@ def load_recipe(path: Path, overrides: Sequence[str], notices: Notices) -> Recip
 
 
 def locate(name: Any, folder: Path) -> Any:
-    """A relative path is looked for in the working folder, then beside the recipe. Other names stay."""
+    """Returns a path as found in the working folder, or else beside the recipe. Other names stay."""
     if isinstance(name, dict):
         return {key: locate(value, folder) for key, value in name.items()}
     if isinstance(name, list):
@@ -175,7 +175,7 @@ def _settle_checkpoints(recipe: Recipe, folder: Path, notices: Notices) -> None:
 
 
 def _absolute(path: str) -> str:
-    """So that the stored recipe finds the folder from anywhere."""
+    """Returns an absolute path, so that the stored recipe finds the folder from anywhere."""
     return os.path.abspath(os.path.expanduser(path))
 
 

@@ -1,4 +1,4 @@
-"""llm-foundry's MPT on transformers' MPT, which builds one architecture whatever its config says."""
+"""Maps llm-foundry's MPT on transformers' MPT, which builds one architecture whatever its config says."""
 
 from typing import Any
 
@@ -60,7 +60,7 @@ _FOUNDRY_DEFAULTS = {"no_bias": False, "attn_config.alibi": False}
 
 
 def gather_architecture(model: Any) -> None:
-    """Move the architecture keys, which `mpt_causal_lm` has beside `name`, under `config_overrides`."""
+    """Moves the architecture keys, which `mpt_causal_lm` has beside `name`, under `config_overrides`."""
     if isinstance(model, dict) and model.get("name") == "mpt_causal_lm":
         own_keys = {*Model.__dataclass_fields__, *Model.IDLE, *Model.LACKING}
         names = {key.split(".")[0] for key in _KNOWN} - {"init_device"}
@@ -73,7 +73,7 @@ def gather_architecture(model: Any) -> None:
 
 
 def settle(stored: dict[str, Any], overrides: dict[str, Any], foundry: bool, notices: Notices) -> dict:
-    """The values for transformers' config, or a refusal that names all it would silently get wrong."""
+    """Returns the values for transformers' config, or refuses all that it would silently get wrong."""
     prefix = "model." if foundry else "model.config_overrides."
     given = {key: value for key, value in _flatten(overrides).items() if key != "model_type"}
     for key in list(given):

@@ -12,7 +12,7 @@ from .redaction import scrub
 
 
 class Section:
-    """A mapping in a recipe. Its dataclass fields are the keys that take effect."""
+    """This is a mapping in a recipe. Its dataclass fields are the keys that take effect."""
 
     # Keys with no meaning here, and why. Each gets a notice.
     IDLE: ClassVar[dict[str, str]] = {}
@@ -30,7 +30,7 @@ class Within:
 
 
 class Notices:
-    """One line for each reason, naming every key that it covers."""
+    """Collects what a user is told: one line for each reason, with every key that it covers."""
 
     def __init__(self) -> None:
         self._keys: dict[str, list[str]] = {}

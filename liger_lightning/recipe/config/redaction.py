@@ -38,7 +38,7 @@ _seen: set[str] = set()
 
 
 def is_secret(path: KeyPath, value: object) -> bool:
-    """Whether `value` is a secret, by the keys that lead to it."""
+    """Returns whether `value` is a secret, by the keys that lead to it."""
     if not path or value is None or isinstance(value, bool):
         return False
     key = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", path[-1]).lower()
@@ -78,13 +78,16 @@ def _masked(text: str, secrets: Iterable[str]) -> str:
 
 
 def scrub(text: str) -> str:
-    """A message with its secrets masked."""
+    """Returns a message with its secrets masked."""
     text = _ADDRESS_LOGIN.sub(f"{_MASK}@", _masked(text, _seen))
     return _HUB_TOKEN.sub(_MASK, _ADDRESS_SECRET.sub(_MASK, text))
 
 
 def redact(tree: T, path: KeyPath = ()) -> T:
-    """A copy without secrets. They are left out, not masked, so that a rerun uses the stored login."""
+    """Returns a copy without secrets.
+
+    They are left out, not masked, so that a rerun uses the stored login.
+    """
     copy: object = tree
     if isinstance(tree, dict):
         paths = {key: (*path, str(key)) for key in tree}

@@ -17,7 +17,7 @@ _OPENING = re.compile(r"(?<!\\)\$\{")
 
 
 class _OverLimit(BaseException):
-    """It is no `Exception`, since omegaconf and its resolvers catch those."""
+    """Ends the expansion. It is no `Exception`, since omegaconf and its resolvers catch those."""
 
 
 class _Budget:
@@ -55,7 +55,10 @@ def limited_references(*texts: str) -> Iterator[None]:
 
 
 def expand(config: DictConfig) -> dict:
-    """The config as plain values, with its references resolved. Call it within `limited_references`."""
+    """Returns the config as plain values, with its references resolved.
+
+    Call it within `limited_references`.
+    """
     budget = _Budget()
 
     def plain(node: object) -> object:

@@ -1,4 +1,4 @@
-"""Durations in Composer's notation, and the learning rate of each step."""
+"""Reads durations in Composer's notation, and gives the learning rate of each step."""
 
 import math
 import re
@@ -13,7 +13,7 @@ _MAY_BE_ZERO = ("scheduler.t_warmup", "eval_interval", "callbacks.early_stopper.
 
 
 def parse_duration(value: int | str, key: str) -> tuple[Fraction, str]:
-    """The amount and its unit. A bare number counts epochs, as in Composer."""
+    """Returns the amount and its unit. A bare number counts epochs, as in Composer."""
     match = _DURATION.fullmatch(str(value).strip().lower().replace("_", ""))
     units = ("ba", "ep") if key == "max_duration" else ("ba", "ep", "dur")
     if match:
@@ -26,7 +26,7 @@ def parse_duration(value: int | str, key: str) -> tuple[Fraction, str]:
 
 @dataclass(frozen=True)
 class Interval:
-    """Every `steps` steps and at the last; never if `steps` is 0."""
+    """An interval is due every `steps` steps and at the last, or never if `steps` is 0."""
 
     steps: int
     last: int
@@ -37,7 +37,7 @@ class Interval:
 
 @dataclass(frozen=True)
 class Schedule:
-    """What happens at each optimizer step. Steps count from 1."""
+    """Says what happens at each optimizer step. Steps count from 1."""
 
     max_duration: int | str
     scheduler: Scheduler
@@ -58,7 +58,10 @@ class Schedule:
         return self.to_steps(self.scheduler.t_warmup or 0, "scheduler.t_warmup")
 
     def learning_rate(self, step: int) -> float:
-        """As Composer's schedulers: the rate follows the steps already done, so a warm-up starts at 0."""
+        """Returns a step's rate.
+
+        As in Composer it follows the steps already done, so a warm-up starts at 0.
+        """
         scheduler, peak, done = self.scheduler, self.peak_rate, step - 1
         if done < self.warmup:
             return peak * done / self.warmup

@@ -1,4 +1,7 @@
-"""Every key of a recipe: llm-foundry's, and ours on top. docs/recipes.md is the manual for this file."""
+"""Defines every key of a recipe: llm-foundry's, and ours on top.
+
+docs/recipes.md is the manual for this file.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
@@ -100,7 +103,7 @@ class Algorithms(Section):
 
 @dataclass(kw_only=True)
 class Switch(Section):
-    """A callback that takes no settings."""
+    """This is a callback that takes no settings."""
 
 
 @dataclass(kw_only=True)
@@ -144,7 +147,7 @@ class EarlyStopper(Section):
 
     @property
     def term(self) -> str:
-        """Its name in metrics.jsonl, which has the loss that llm-foundry's two metrics come from."""
+        """Returns the metric's name in metrics.jsonl, where llm-foundry's two metrics are `loss`."""
         return "loss" if self.monitor in ("LanguageCrossEntropy", "LanguagePerplexity") else self.monitor
 
 
@@ -325,7 +328,7 @@ class Recipe(Section):
 
     @property
     def base_precision(self) -> str:
-        """Of all that does not run in FP8."""
+        """Returns the precision of all that does not run in FP8."""
         return "amp_bf16" if self.precision == "amp_fp8" else self.precision
 
     @property

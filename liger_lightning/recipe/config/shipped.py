@@ -1,4 +1,4 @@
-"""The recipes that come with the package: find, list and copy them."""
+"""Finds, lists and copies the recipes that come with the package."""
 
 import shutil
 from pathlib import Path
@@ -11,7 +11,7 @@ SHIPPED = _PACKAGE / "yamls" if (_PACKAGE / "yamls").is_dir() else _PACKAGE.pare
 
 
 def find_recipe(name: str | Path) -> Path:
-    """The file itself, or else the shipped recipe that `smoke.yaml` or `yamls/smoke.yaml` names."""
+    """Returns the file itself, or else the shipped recipe that `smoke.yaml` or `yamls/smoke.yaml` names."""
     path = Path(name).expanduser()
     if not path.exists() and str(path.parent) in (".", "yamls") and (SHIPPED / path.name).is_file():
         return SHIPPED / path.name
@@ -19,7 +19,7 @@ def find_recipe(name: str | Path) -> Path:
 
 
 def listing() -> str:
-    """Each recipe's name and the first line of its comment."""
+    """Returns each recipe's name and the first line of its comment."""
     paths = sorted(SHIPPED.glob("*.yaml"))
     width = max(len(path.name) for path in paths)
     titles = (path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ") for path in paths)
@@ -27,7 +27,7 @@ def listing() -> str:
 
 
 def copy_to(folder: Path) -> None:
-    """All of them, with the sample data and the tokenizer that they name."""
+    """Copies every shipped recipe, with the sample data and the tokenizer that they name."""
     try:
         shutil.copytree(SHIPPED, folder, copy_function=shutil.copyfile)
     except OSError as error:

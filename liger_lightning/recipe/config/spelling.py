@@ -1,4 +1,4 @@
-"""YAML makes a number of 2024_01_15, 1e3 and 007. Where a recipe means text, its spelling is put back."""
+"""Puts back the spelling of text that YAML takes for a number, such as 2024_01_15, 1e3 and 007."""
 
 import dataclasses
 import os
@@ -32,7 +32,7 @@ def verbatim(text: str) -> Any:
 
 
 def respelled(values: dict[str, Any], spelled: dict[str, Any], notices: Notices) -> dict[str, Any]:
-    """`spelled` is the same recipe, read by `verbatim`."""
+    """Returns `values` with their text as it was typed. `spelled` is the same recipe, read by `verbatim`."""
     kept = _respelled(Recipe, values, spelled)
     as_numbers = _run_folder(values)
     if values.get("autoresume") and not os.path.exists(_run_folder(kept)) and os.path.isdir(as_numbers):

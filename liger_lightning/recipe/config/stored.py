@@ -1,4 +1,4 @@
-"""A recipe as a run stores it: resolved, without secrets, and written so that it reads back the same."""
+"""Writes a recipe as a run stores it: resolved, without secrets, and so that it reads back the same."""
 
 import dataclasses
 import re
@@ -25,13 +25,13 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def resolved(recipe: Recipe) -> dict[str, Any]:
-    """The recipe as plain values, without its secrets and the keys that are not set."""
+    """Returns the recipe as plain values, without its secrets and the keys that are not set."""
     values = dataclasses.asdict(recipe, dict_factory=lambda items: {k: v for k, v in items if v is not None})
     return redact(values)
 
 
 def stored_text(recipe: Recipe) -> str:
-    """The content of a run's recipe.yaml."""
+    """Returns the content of a run's recipe.yaml."""
     values, new = resolved(recipe), recipe.model.new_tokens
     rows = values["model"].get("peft_config", {}).get("trainable_token_indices")
     if isinstance(rows, dict) and len(new) > _MOST_NEW_TOKENS:

@@ -1,4 +1,4 @@
-"""The kinds of value that a recipe's keys take."""
+"""Defines the kinds of value that a recipe's keys take."""
 
 from typing import Annotated, Literal
 

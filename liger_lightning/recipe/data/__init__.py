@@ -1,1 +1,1 @@
-"""Private: a recipe's data, in order: sources, files, formats, encoding, cache, packing, feed."""
+"""This package takes a recipe's data through sources, files, formats, tokens, packing and the feed."""

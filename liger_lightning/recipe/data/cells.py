@@ -1,4 +1,4 @@
-"""A cell's value as text, a list or an object, whichever format it was stored in."""
+"""Reads a cell's value as text, a list or an object, whichever format it was stored in."""
 
 import ast
 import json
@@ -16,7 +16,7 @@ _VERDICTS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "
 
 
 class SpelledNumber(float):
-    """A JSON decimal. As a tool's argument it is a number; as text, 1.50 keeps its spelling."""
+    """This is a JSON decimal. As a tool's argument it is a number; as text, 1.50 keeps its spelling."""
 
     def __init__(self, spelling: str) -> None:
         self.spelling = spelling
@@ -27,7 +27,7 @@ def column_name(name: Any) -> str:
 
 
 def is_blank(value: Any) -> bool:
-    """Whether it stands for nothing: JSON leaves a key out, Arrow has null, CSV no text, pandas NaN."""
+    """Returns whether a cell stands for nothing: Arrow has null for that, CSV no text, and pandas NaN."""
     if isinstance(value, str):
         return not value.strip()
     if isinstance(value, list | dict):
@@ -67,7 +67,7 @@ def as_object(value: Any, name: str, example: str) -> dict[str, Any]:
 
 
 def parsed(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON, or as pandas prints it. Other text stays."""
+    """Returns the list or object that a cell holds as JSON, or as pandas prints it. Other text stays."""
     if not isinstance(value, str):
         return value
     try:

@@ -1,4 +1,4 @@
-"""A row under our column names, and the layouts that those names make."""
+"""Gives a row our column names, and recognises the layout that they make."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -66,7 +66,7 @@ def recognises(columns: Iterable[Any], source: Source) -> bool:
 
 
 def named_row(raw: Any, source: Source) -> tuple[Row, Row] | None:
-    """The columns to read and those that `columns` passes over, or None if the row is blank."""
+    """Returns the columns to read and those that `columns` passes over, or None if the row is blank."""
     if not isinstance(raw, Mapping):
         raise RecipeError('the row is not an object. Write it like {"prompt": "...", "response": "..."}.')
     row = dict(zip(_names(tuple(raw)), raw.values(), strict=True))

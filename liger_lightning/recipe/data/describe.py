@@ -1,4 +1,4 @@
-"""The prepared data in words: what was read, what was left out, and rows as they will be trained."""
+"""Describes the prepared data: what was read, what was left out, and rows as they will be trained."""
 
 import itertools
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ def _listed(files: list[str]) -> str:
 
 
 def warnings(train: Feed, evaluation: Feed | None, dropped_last: int) -> list[str]:
-    """What makes a run's result other than its user would think."""
+    """Returns a warning for each thing that makes a run's result other than its user would think."""
     found = [*_losses("training", train)]
     if dropped_last > _TOLERATED_LOSS * len(train):
         share = dropped_last / len(train)
@@ -107,7 +107,7 @@ def first_example(feed: Feed, tokenizer: Any) -> str:
 
 
 def shown_rows(feed: Feed, tokenizer: Any, count: int) -> str:
-    """The rows that training starts with, whole."""
+    """Returns the rows that training starts with, whole."""
     lines = ["The first rows of training, with targets in [[ ]]:"]
     for number, row in enumerate(feed.rows(1, len(feed))[:count], 1):
         lines.append(f"Row {number}: {feed.row_lengths[row]:,} tokens, {feed.row_supervised[row]:,} targets")

@@ -1,4 +1,4 @@
-"""The rows of every step, as a pure function of the recipe: the same for each trainer and after a resume."""
+"""Gives the rows of every step as a pure function of the recipe, under any trainer and after a resume."""
 
 import bisect
 import itertools
@@ -23,7 +23,7 @@ RowNumbers = Sequence[int] | np.ndarray
 
 
 class Feed:
-    """Rows of one example each, or of several when packed, in a fresh order every epoch."""
+    """Serves rows of one example each, or of several when packed, in a fresh order every epoch."""
 
     keeps_packed_rows = False  # Whether examples that came packed into a row stay in one.
 
@@ -57,19 +57,19 @@ class Feed:
 
     @property
     def reply_ends(self) -> list[int]:
-        """The ids of the tokens that end a reply here. Generation has to stop on each."""
+        """Returns the ids of the tokens that end a reply here. Generation has to stop on each."""
         return sorted({token for tokenised in self.sets for token in tokenised.reply_ends})
 
     @property
     def is_legacy(self) -> bool:
-        """Whether its rows were read by an earlier release's rules, for a run that resumes."""
+        """Returns whether its rows were read by an earlier release's rules, for a run that resumes."""
         return self.sets[0].is_legacy
 
     def steps_per_epoch(self, batch_size: int) -> int:
         return len(self) // batch_size if self._loader.drop_last else math.ceil(len(self) / batch_size)
 
     def rows(self, step: int, batch_size: int) -> np.ndarray:
-        """The rows of a step, counted from 1, for all ranks together."""
+        """Returns the rows of a step, counted from 1, for all ranks together."""
         epoch, index = divmod(step - 1, self.steps_per_epoch(batch_size))
         if self._order[0] != epoch:
             order = np.arange(len(self))
@@ -90,16 +90,16 @@ class Feed:
         return [tokenised.sequence(index) for tokenised, index in self.places(row)]
 
     def row_weights(self, rows: RowNumbers) -> np.ndarray:
-        """How many of the items that the loss is a mean over each row has."""
+        """Returns each row's number of the items that the loss is a mean over."""
         return self.row_supervised[np.asarray(rows, dtype=np.int64)]
 
     def collate(self, rows: RowNumbers) -> Batch:
-        """`supervised` is each row's weight in the loss. A rank that has run out gets a row of weight 0."""
+        """Returns a batch, with each row's weight in `supervised`. No rows give one of weight 0."""
         weights = self.row_weights(rows) if len(rows) else np.zeros(1, dtype=np.int64)
         return self.pad([self.examples(row) for row in rows]) | {"supervised": torch.from_numpy(weights)}
 
     def pad(self, contents: list[list[StoredSequence]]) -> Batch:
-        """Right-padded tensors. No rows give one of two tokens, with which a rank keeps in step."""
+        """Returns right-padded tensors. No rows give one of two tokens, with which a rank keeps in step."""
         contents = contents or [[(np.full(2, self._pad_id), np.array([False, True]))]]
         shape = (len(contents), max(sum(len(ids) for ids, _ in row) for row in contents))
         batch = {
@@ -123,13 +123,13 @@ class Feed:
 
 
 class NextTokenFeed(Feed):
-    """The feed of the one objective whose loss can keep the examples of a row apart."""
+    """This is the feed of the one objective whose loss can keep the examples of a row apart."""
 
     keeps_packed_rows = True
 
 
 def split_batch(batch: Batch, size: int) -> list[Batch]:
-    """Microbatches, each only as wide as its longest row."""
+    """Returns microbatches, each only as wide as its longest row."""
     parts = []
     for start in range(0, len(batch["input_ids"]), size):
         rows = slice(start, start + size)
@@ -143,7 +143,10 @@ def split_batch(batch: Batch, size: int) -> list[Batch]:
 
 
 def _mix(sets: list[TokenisedSet], weights: list[float | None], seed: int) -> list[np.ndarray]:
-    """The examples of an epoch. Every one is in it; sets that fall short of their share are repeated."""
+    """Returns the examples of an epoch.
+
+    Every one is in it; sets that fall short of their share are repeated.
+    """
     shares = [weight for weight in weights if weight]
     if not shares:
         return [np.arange(len(tokenised)) for tokenised in sets]

@@ -31,7 +31,7 @@ Example = PromptResponse | Conversation | TokenRow | str
 
 
 class Record(NamedTuple):
-    """What is kept of a row: one sequence or a pair, and what an objective needs beside it."""
+    """This is what is kept of a row: one sequence or a pair, and what an objective needs beside it."""
 
     sequences: tuple[Example, ...]
     desirable: bool | None = None
@@ -39,12 +39,12 @@ class Record(NamedTuple):
 
     @property
     def is_packed(self) -> bool:
-        """Whether another tool packed several examples into it."""
+        """Returns whether another tool packed several examples into it."""
         return isinstance(first := self.sequences[0], TokenRow) and bool(first.starts)
 
     @property
     def is_plain_text(self) -> bool:
-        """Whether it is a document, as text or as tokens, of which all is learned."""
+        """Returns whether it is a document, as text or as tokens, of which all is learned."""
         first = self.sequences[0]
         if isinstance(first, TokenRow) and self.teacher is None:
             return all(targets[1:].all() for _, targets in first.examples())
@@ -115,7 +115,7 @@ def refuse_media(row: Row) -> None:
 def answered(
     prompt: Any, answer: Any, names: tuple[str, ...], row: Row, chat_template: bool, notes: RowNotes
 ) -> Example | None:
-    """A prompt and its answer, each text or messages, with the columns of `row` that go with them."""
+    """Returns a prompt and its answer, each text or messages, with the columns of `row` that go with them."""
     if row:
         refuse_media(row)
     if isinstance(prompt, list) or isinstance(answer, list) or (is_turns(prompt) and is_turns(answer)):

@@ -1,4 +1,4 @@
-"""The fields with which other tools' files say whether a reply or a row is learned."""
+"""Reads the fields with which other tools' files say whether a reply or a row is learned."""
 
 import functools
 import re
@@ -62,7 +62,7 @@ def _says_learn(name: str, value: object) -> bool:
 
 
 def _refuse_unclear_marks(reply: Row) -> None:
-    """Tools disagree on what `mask: true` means, and some mark ranges of characters."""
+    """Refuses marks on whose meaning tools disagree, such as `mask: true` or ranges of characters."""
     for name, value in reply.items():
         if isinstance(value, Mapping):
             is_unclear = any(

@@ -1,4 +1,4 @@
-"""What was made of a set's rows that its user may not expect, kept for the summary."""
+"""Records what was made of a set's rows that its user may not expect, for the summary."""
 
 import unicodedata
 
@@ -6,7 +6,7 @@ _MAX_NOTES = 40
 
 
 class RowNotes:
-    """`seen` has each note with the number of rows that it is about, and the place of the first."""
+    """Collects notes on rows. `seen` has each with its number of rows, and the place of the first."""
 
     def __init__(self, is_legacy: bool = False) -> None:
         # Whether rows are read by the rules of reading version 2, for a run that it started. See `resuming`.
@@ -28,7 +28,7 @@ class RowNotes:
 
 
 def printable(text: str) -> str:
-    """With escapes for whatever could move the cursor, change colours or reorder a terminal's line."""
+    """Returns the text with escapes for whatever could move the cursor, change colours or reorder a line."""
     return "".join(
         ascii(character)[1:-1] if unicodedata.category(character) in _UNSEEN else character
         for character in text

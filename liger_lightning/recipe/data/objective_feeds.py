@@ -1,4 +1,4 @@
-"""Batches for objectives. Their rows are never packed, so a row is one example."""
+"""Builds the batches of objectives. Their rows are never packed, so a row is one example."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from .stored_teachers import ABSENT
 
 
 class AnswerFeed(Feed):
-    """Each row has two sequences and counts once, however long they are."""
+    """Serves rows that have two sequences and count once, however long they are."""
 
     def row_weights(self, rows: RowNumbers) -> np.ndarray:
         return np.ones(len(rows), dtype=np.int64)
@@ -27,7 +27,7 @@ class AnswerFeed(Feed):
 
 
 class PairFeed(AnswerFeed):
-    """The chosen answer, then the rejected one."""
+    """Serves each row's chosen answer, then its rejected one."""
 
     def chosen_targets(self, rows: RowNumbers) -> int:
         return sum(tokenised.first_supervised[index] for tokenised, index in map(self.place, rows))
@@ -38,7 +38,7 @@ class PairFeed(AnswerFeed):
 
 
 class JudgedFeed(AnswerFeed):
-    """An answer that is desirable or not; then, for KTO's baseline, its prompt with another row's answer."""
+    """Serves an answer that is desirable or not, then its prompt with another answer for KTO's baseline."""
 
     _partners: np.ndarray | None = None
 
@@ -63,7 +63,7 @@ class JudgedFeed(AnswerFeed):
 
 
 class TaughtFeed(Feed):
-    """Stored logits and ids, at the positions that predict a target."""
+    """Serves rows with their stored logits and ids, at the positions that predict a target."""
 
     def collate(self, rows: RowNumbers) -> Batch:
         batch = super().collate(rows)

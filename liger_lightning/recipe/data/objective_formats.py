@@ -1,4 +1,4 @@
-"""The rows that objectives read: a pair of answers, a judged answer, or tokens with a teacher's outputs."""
+"""Reads the rows of objectives: a pair of answers, a judged answer, or tokens with a teacher's outputs."""
 
 import dataclasses
 from typing import Any
@@ -80,7 +80,8 @@ class PairReader:
             row |= {x: [row[x]] for x in ("chosen", "rejected") if isinstance(row.get(x), dict)}
         mend = "Mend the row, or name your columns: `columns: {prompt: NAME, chosen: NAME, rejected: NAME}`."
         asked = "prompt" if whole else _first_given(row, *_PROMPTS)
-        require_columns(row, self.objective, (asked, "chosen", "rejected")[whole:], mend)
+        needed = ("chosen", "rejected") if whole else (asked, "chosen", "rejected")
+        require_columns(row, self.objective, needed, mend)
         prompt, better, worse = row.pop(asked, None), row.pop("chosen"), row.pop("rejected")
         if is_turns(better) != is_turns(worse):  # Both answers need the same prompt, so both are replies.
             notes.corrected = True

@@ -13,7 +13,10 @@ _SIZES_TRIED = 128
 
 
 def pack(lengths: np.ndarray, capacity: int, ratio: float | str) -> np.ndarray:
-    """Each example's row. A number asks for that many examples a row on average; `auto` for the most."""
+    """Returns each example's row.
+
+    A number asks for that many examples a row on average; `auto` for the most.
+    """
     if not isinstance(ratio, str):
         rows = _spread(lengths, capacity, math.ceil(len(lengths) / ratio))
         if rows is not None:
@@ -22,7 +25,7 @@ def pack(lengths: np.ndarray, capacity: int, ratio: float | str) -> np.ndarray:
 
 
 def _fill(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """Fill one row at a time, with the longest example that fits and leaves a gap that can be filled."""
+    """Fills one row at a time, with the longest example that fits and leaves a gap that can be filled."""
     # Arrays take a fifth of the memory of lists.
     waiting = collections.defaultdict[int, array.array](functools.partial(array.array, "q"))
     for example, length in enumerate(map(int, lengths)):
@@ -46,7 +49,7 @@ def _fill(lengths: np.ndarray, capacity: int) -> np.ndarray:
 
 
 def _spread(lengths: np.ndarray, capacity: int, count: int) -> np.ndarray | None:
-    """Give each example, longest first, to the emptiest of `count` rows. None if one overflows."""
+    """Gives each example, longest first, to the emptiest of `count` rows. Returns None if one overflows."""
     loads, rows = [(0, row) for row in range(count)], np.empty(len(lengths), dtype=np.int64)
     for example in np.argsort(-lengths, kind="stable").tolist():
         load, row = loads[0]

@@ -21,7 +21,7 @@ from .tokens.cache import TokenisedSet, tokenise
 
 @dataclass
 class FeedBuilder:
-    """`reading` is the version of the rules that rows are read by: an earlier one, if a run resumes."""
+    """Builds a run's feeds. `reading` is the version of the rules for rows, an earlier one if it resumes."""
 
     read: Reader
     feed_class: type[Feed]

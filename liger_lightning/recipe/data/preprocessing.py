@@ -17,7 +17,7 @@ from ..errors import RecipeError, first_line
 
 @dataclass
 class Preprocessor:
-    """A user's function from a row to a row, with the seed for the random numbers that it draws."""
+    """Calls a user's function from a row to a row, with the seed for the random numbers that it draws."""
 
     function: Callable[[object], object]
     seed: int

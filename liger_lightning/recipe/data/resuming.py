@@ -35,7 +35,7 @@ def with_legacy_defaults(loader: Loader) -> Loader:
 
 
 def is_reread(stored: Mapping[str, Any], current: Mapping[str, Any], feed: Feed) -> bool:
-    """Whether two signatures' data differ, and only in sets that version 1 may have read otherwise."""
+    """Returns whether two signatures' data differ only in sets that version 1 may have read otherwise."""
     (old_sets, _, *old_order), (sets, _, *order) = stored["train_loader"], current["train_loader"]
     has_new_keys = feed.dataset.eval_fraction or feed.dataset.overflow != "truncate"
     if "reading" in stored or has_new_keys or old_order != order or len(old_sets) != len(sets):

@@ -31,7 +31,10 @@ Records = Iterator[tuple[str, Record | None]]  # Each row's place, and what ther
 
 @dataclass
 class OpenSource:
-    """`digest` hashes the rows as they are stored now. `unread` files lie beside those `read`."""
+    """This is a source whose rows can be streamed.
+
+    `digest` hashes the rows as they are stored now. `unread` files lie beside those `read`.
+    """
 
     source: Source
     name: str
@@ -75,7 +78,7 @@ class OpenSource:
 def open_source(
     source: Source, key: str, recipe_folder: Path, seed: int, notices: Notices, is_legacy: bool
 ) -> OpenSource:
-    """`key` is the dataset's place in the recipe. `is_legacy` is as in `RowNotes`."""
+    """Opens a source. `key` is the dataset's place in the recipe, and `is_legacy` is as in `RowNotes`."""
     check_columns(source)
     name = str(source.hf_name)
     is_saved = any(os.path.isfile(os.path.join(name, mark)) for mark in ("state.json", "dataset_dict.json"))

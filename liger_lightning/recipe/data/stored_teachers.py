@@ -1,4 +1,4 @@
-"""Teachers' top-k outputs in FuseLLM's columns: read a row's, and combine them into one distribution."""
+"""Reads teachers' top-k outputs from FuseLLM's columns, and combines them into one distribution."""
 
 import hashlib
 import itertools
@@ -22,7 +22,7 @@ _MEND = "Mend or remove the row."
 
 
 def columns(teacher: int) -> tuple[str, str, str]:
-    """The logits, ids and cross-entropy of the first teacher (0), or of a further one."""
+    """Returns the logits, ids and cross-entropy of the first teacher (0), or of a further one."""
     if teacher == 0:
         return "per_step_logits", "per_step_indices", "metric_ce"
     n = teacher - 1
@@ -46,7 +46,7 @@ def _numbers(values: Any, name: str) -> np.ndarray:
 
 
 def _table(row: dict[str, Any], name: str, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A list for each real token as a matrix, and which of its slots are filled."""
+    """Returns a list for each real token as a matrix, and which of its slots are filled."""
     lists = row.get(name)
     if not isinstance(lists, list) or not all(isinstance(entry, list) for entry in lists):
         raise RecipeError(f"`{name}` is missing, or is not a list for each token. {_MEND}")
@@ -121,7 +121,7 @@ class StoredTeachers:
     def _distribution(
         self, row: dict[str, Any], teacher: int, real: np.ndarray, otherwise: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Log-probabilities and ids. Where a further teacher has none, the first one's stand in."""
+        """Returns log-probabilities and ids. Where a further teacher has none, the first one's stand in."""
         names = columns(teacher)
         (logits, filled), (indices, same) = _table(row, names[0], real), _table(row, names[1], real)
         if not np.array_equal(filled, same):
@@ -135,7 +135,7 @@ class StoredTeachers:
         return np.hstack([own[0], standing_in]), np.hstack([own[1], otherwise[1]])
 
     def _shares(self, row: dict[str, Any]) -> dict[int, float]:
-        """The teachers that count in this row, and by how much."""
+        """Returns the teachers that count in this row, and by how much."""
         further = (re.fullmatch(r"per_step_aligned_(?:logits|indices)_(\d+)", name) for name in row)
         teachers = [0, *sorted({int(match[1]) + 1 for match in further if match})]
         if self.by_lowest_ce:

@@ -1,4 +1,4 @@
-"""The tokenizer, for text that starts a sequence and for text that goes on from other text."""
+"""Tokenises text that starts a sequence, and text that goes on from other text."""
 
 from typing import Any
 
@@ -34,12 +34,12 @@ class TextTokenizer:
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
 
     def ids_and_ends(self, text: str) -> tuple[list[int], np.ndarray]:
-        """With the place in `text` where each token ends."""
+        """Returns the ids, and the place in `text` where each token ends."""
         encoding = self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
         return encoding.ids, np.maximum.accumulate([end for _, end in encoding.offsets])
 
     def continued(self, before: str, before_ids: list[int], text: str) -> list[int]:
-        """The tokens that spell `text` when they follow those of `before`."""
+        """Returns the tokens that spell `text` when they follow those of `before`."""
         if before and not self.joins_plainly:
             # After a token that is matched whole, some tokenizers start afresh, with another space.
             restarts = bool(before_ids) and before_ids[-1] in self.control_ids

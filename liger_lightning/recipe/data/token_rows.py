@@ -1,4 +1,4 @@
-"""Rows that are tokens already: their padding, their targets, and the examples that are packed into them."""
+"""Reads rows that are tokens already: their padding, their targets, and their packed examples."""
 
 import itertools
 import re
@@ -33,7 +33,7 @@ _SOUNDS_LIKE_A_MARK = re.compile(r"(?<![a-z])(loss|train|weight|mask|pack|seq|se
 
 @dataclass
 class TokenRow:
-    """A row's tokens without its padding. In a packed row, further examples begin at `starts`."""
+    """Holds a row's tokens without its padding. In a packed row, further examples begin at `starts`."""
 
     ids: list[int]
     targets: np.ndarray
@@ -111,7 +111,7 @@ def _may_mark_tokens(name: str, value: object) -> bool:
 
 
 def _is_padding(owners: np.ndarray) -> np.ndarray:
-    """Padding belongs to example -1, or to example 0 where the others count from 1."""
+    """Returns which tokens are padding: those of example -1, or of 0 where the others count from 1."""
     return (owners < 0) | ((owners == 0) & (np.maximum.accumulate(owners) > 0))
 
 

@@ -1,4 +1,4 @@
-"""What the base model's files hold that the trained model does not: whole tensors, and fp32's last bits."""
+"""Finds what the base's files hold that the trained model does not: whole tensors, and fp32's last bits."""
 
 import copy
 import dataclasses
@@ -20,7 +20,7 @@ _SCALE = "_scale_inv"  # An FP8 weight's scales have its name with this ending.
 
 
 class BaseFiles:
-    """The files of a pretrained model, sorted by what transformers does with each tensor."""
+    """Sorts the tensors in a pretrained model's files by what transformers does with each."""
 
     def __init__(self, spec: ModelSpec) -> None:
         settings = dataclasses.replace(spec.settings, config_overrides={})
@@ -84,7 +84,7 @@ class BaseFiles:
                 self._in_fp32.add(name)
 
     def _renumbered(self, key: str, depth: int | None) -> str:
-        """Some families number their extra layers on from the last one, and a recipe can move that."""
+        """Returns an extra layer's key for a model of `depth` layers, which some families number on from."""
         before = getattr(self._config.get_text_config(), "num_hidden_layers", None)
         found = re.search(r"(?<=\blayers\.)\d+", key)
         if not (before and depth and found and int(found[0]) >= before):

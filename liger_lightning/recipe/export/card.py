@@ -1,4 +1,4 @@
-"""The model card of an export."""
+"""Writes the model card of an export."""
 
 import os
 import textwrap

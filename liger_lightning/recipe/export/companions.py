@@ -1,4 +1,4 @@
-"""What an export holds beside its weights: the tokenizer, how to generate, and the processor."""
+"""Writes what an export holds beside its weights: the tokenizer, how to generate, and the processor."""
 
 import json
 from pathlib import Path

@@ -114,7 +114,7 @@ def _names_a_hub_kernel(config: dict[str, object]) -> bool:
 
 
 def _is_all_safetensors(recipe: Recipe, config: dict[str, object]) -> bool:
-    """transformers reads any other file with `torch.load`, and follows an adapter's config to more."""
+    """Returns whether the base is safetensors alone. transformers reads other files with `torch.load`."""
     suffixes = {tensor.path.suffix for tensor in PretrainedFiles(recipe.model).stored.values()}
     redirects = "transformers_weights" in config or find_file(recipe.model, "adapter_config.json")
     return suffixes == {".safetensors"} and not redirects

@@ -1,4 +1,4 @@
-"""The form that an export will take, settled and rehearsed on the meta device before the first step."""
+"""Chooses an export's format, and rehearses it on the meta device before the first step."""
 
 import copy
 import dataclasses

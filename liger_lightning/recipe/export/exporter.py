@@ -30,7 +30,7 @@ _MEDUSA_FORMAT = 1
 
 
 class Exporter:
-    """Every rank makes every call, and rank 0 writes.
+    """Writes and proves exports. Every rank makes every call, and rank 0 writes.
 
     Make it before a step is taken or a checkpoint is loaded: the proof measures the update from that moment.
     `companions` is the folder that will hold the run's snapshot by the time of the first export.

@@ -8,7 +8,7 @@ from ..errors import RecipeError, first_line
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """A full disk, transformers and peft fail with errors of many types."""
+    """Turns any error into a `RecipeError`. A full disk, transformers and peft raise many types."""
     try:
         yield
     except RecipeError:

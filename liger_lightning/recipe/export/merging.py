@@ -34,7 +34,7 @@ def _outermost_wrappers(module: nn.Module, path: str = "") -> Iterator[tuple[str
 
 
 def _with_tensors(wrapper: nn.Module, tensors: Tensors, merge: bool) -> nn.Module:
-    """Merging changes its own copy of each tensor, so a weight that is tied or repeated is merged apart."""
+    """Returns a copy of `wrapper` that holds `tensors`. A tied or repeated weight is thus merged apart."""
     filled = copy.deepcopy(wrapper)
     holders = dict(filled.named_modules(remove_duplicate=False))
     for name, value in tensors.items():

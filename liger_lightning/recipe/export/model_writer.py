@@ -24,7 +24,7 @@ _FILES_FOR_EACH_SHARD = 4
 
 
 class ModelWriter:
-    """Only rank 0 makes one. `prefix` stands before the names of the base model in the trained one."""
+    """Writes a plain model on rank 0. `prefix` stands before the base model's names in the trained one."""
 
     def __init__(self, form: ExportFormat, trained: TrainedModel, prefix: str, folder: Path) -> None:
         self._form, self._spec, self._folder = form, trained.spec, folder

@@ -26,7 +26,7 @@ _C_LIBRARY = ctypes.CDLL(None)
 
 @dataclass(frozen=True)
 class ReferenceLogits:
-    """The logits that an export is held against."""
+    """These are the logits that an export is held against."""
 
     start: Tensor  # These are from before the first step, in fp32.
     exact: Tensor  # These are the trained weights', in fp32.

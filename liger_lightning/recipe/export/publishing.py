@@ -42,7 +42,7 @@ def publish(draft: Path, folder: Path, run_id: str | None) -> None:
 
 
 def _holds_the_same(folder: Path, draft: Path) -> bool:
-    """Edits to its card or its settings do not count, so that they outlast a finished run's rerun."""
+    """Returns whether `folder` holds this export. Edits to its card or settings do not count, and so stay."""
     own, manifest = own_files(folder), (draft / MANIFEST).read_bytes()
     if folder / MANIFEST not in own or (folder / MANIFEST).read_bytes() != manifest:
         return False

@@ -1,4 +1,4 @@
-"""A run's own copy of the tokenizer, config and processor that it started with. Every export takes these."""
+"""Keeps a copy of the tokenizer, config and processor that a run started with, for all its exports."""
 
 import copy
 import json

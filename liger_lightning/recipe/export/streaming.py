@@ -51,7 +51,7 @@ class StreamedModel:
             self._copies.clear()
 
     def read(self, owner: int, weight: Tensor) -> Tensor:
-        """A module's copies last while it runs, since it may read a weight once for each expert."""
+        """Returns a weight's copy, which lasts while its module runs, since each expert may read it again."""
         if owner != self._owner:
             self._owner, self._copies = owner, {}
         if weight not in self._copies:
@@ -88,7 +88,7 @@ def _innermost(wrapper: nn.Module) -> nn.Module:
 
 
 class _WeightReader(nn.Module):
-    """A parametrization that stands in for each read of a weight."""
+    """This parametrization stands in for each read of a weight."""
 
     def __init__(self, read: Callable[[int, Tensor], Tensor], owner: int) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ from .streaming import StreamedModel, logits_of
 
 
 class TrainedModel:
-    """Every rank makes every call, and none of them changes the model."""
+    """Reads a trained model's tensors and logits. Every rank makes every call, and none changes the model."""
 
     def __init__(self, spec: ModelSpec, placed: PlacedModel) -> None:
         self.spec, self.placed, self.ranks = spec, placed, placed.placement.ranks

@@ -37,7 +37,7 @@ class WeightFiles:
         return self._first_names.get(name, name)
 
     def add(self, tensors: Tensors) -> None:
-        """Tensors that are tied, or that files store as one, must come together."""
+        """Takes tensors to write. Those that are tied, or that files store as one, must come together."""
         if tensors and self._waiting and _bytes(self._waiting) + _bytes(tensors) > self._file_bytes:
             self._flush()
         tied = {name: first for name in tensors if (first := self.first_name(name)) != name}

@@ -1,1 +1,1 @@
-"""The model that a recipe names: built, adapted, sharded and sized."""
+"""This package builds, adapts and shards the model that a recipe names."""

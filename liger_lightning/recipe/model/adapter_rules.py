@@ -1,4 +1,4 @@
-"""The kinds of LoRA that peft accepts, but that a recipe cannot train as they ask."""
+"""Refuses the kinds of LoRA that peft accepts, but that a recipe cannot train as they ask."""
 
 import copy
 from typing import Any
@@ -51,7 +51,7 @@ def check_adapters(
 
 
 def check_four_bit(model: ModelSpec, frozen: ModelSpec | None, is_sharded: bool, notices: Notices) -> None:
-    """`frozen` is the objective's reference or teacher."""
+    """Refuses what does not go with 4-bit weights. `frozen` is the objective's reference or teacher."""
     for held in filter(None, (model, frozen)):
         if held.packed and is_sharded:
             raise RecipeError(

@@ -61,14 +61,14 @@ def complete_targets(base: nn.Module, model: Model, notices: Notices) -> None:
 
 
 def _as_layers(expert: str) -> list[str]:
-    """The names that a stacked parameter would have as a layer of one expert, of all, or of the MLP."""
+    """Returns what a stacked parameter would be called as a layer of one expert, of all, or of the MLP."""
     path, _, own = expert.rpartition(".")
     holders = (f"{path}.0", path, path.rpartition(".")[0])
     return [f"{holder}.{name}" for holder in holders for name in (own, *_USUAL_NAMES.get(own, ()))]
 
 
 def _is_targeted(config: Any, expert: str) -> bool:
-    """Whether peft would adapt `expert` if it were linear layers."""
+    """Returns whether peft would adapt `expert` if it were linear layers."""
     from peft.tuners.tuners_utils import check_target_module_exists
 
     if not config.target_modules:

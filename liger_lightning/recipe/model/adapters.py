@@ -16,17 +16,17 @@ _MEND_FOR_EXPERTS = (
 
 
 def stacked_experts(model: nn.Module) -> list[str]:
-    """The names of the parameters that hold one matrix for each expert."""
+    """Returns the names of the parameters that hold one matrix for each expert."""
     return [name for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name]
 
 
 def adapts_experts(model: nn.Module) -> bool:
-    """Whether peft has put an adapter on a bare parameter, as `target_parameters` asks."""
+    """Returns whether peft has put an adapter on a bare parameter, as `target_parameters` asks."""
     return any(hasattr(module, "parameter_name") for module in model.modules())
 
 
 def lora_config(peft_config: dict[str, Any]) -> Any:
-    """peft's `LoraConfig` for a recipe's `model.peft_config`."""
+    """Returns peft's `LoraConfig` for a recipe's `model.peft_config`."""
     require("peft", "`model.peft_config`", "pip install peft")
     import peft
 
@@ -42,7 +42,7 @@ def lora_config(peft_config: dict[str, Any]) -> Any:
 
 
 def add_adapters(base: PreTrainedModel, peft_config: dict[str, Any] | None) -> nn.Module:
-    """`base` inside peft's wrapper, or `base` itself if there is no `peft_config`."""
+    """Returns `base` inside peft's wrapper, or `base` itself if there is no `peft_config`."""
     if peft_config is None:
         return base
     config = lora_config(peft_config)
@@ -65,7 +65,7 @@ def add_adapters(base: PreTrainedModel, peft_config: dict[str, Any] | None) -> n
 
 
 def _repeat_layer_settings(config: PretrainedConfig, layers: list[int]) -> None:
-    """peft repeats the layers, but not what the config lists for each, such as which have a window."""
+    """Repeats what the config lists for each layer, such as a window, since peft repeats only the layers."""
     for name, value in list(vars(config).items()):
         if "layer" in name and isinstance(value, list) and len(value) == config.num_hidden_layers:
             setattr(config, name, [value[layer] for layer in layers])

@@ -76,7 +76,7 @@ def _untrained(spec: ModelSpec, base: nn.Module, ends: Sequence[int]) -> list[in
 
 
 def _stored_tables(spec: ModelSpec, base: nn.Module) -> list[LazyTensor | Tensor]:
-    """The embedding and the head, as far as they can be read without loading the model."""
+    """Returns the embedding and the head, as far as they can be read without loading the model."""
     names = [f"{name}.weight" for name in table_names(base)]
     if path := spec.base_weights_from:
         stored = stored_weights(read_checkpoint(path, spec.trusted))
@@ -91,7 +91,7 @@ def _stored_tables(spec: ModelSpec, base: nn.Module) -> list[LazyTensor | Tensor
 
 
 def _has_twin(table: LazyTensor | Tensor, tokens: list[int]) -> Tensor:
-    """For each token, whether its row is all but equal to another row, to the mean row or to zero."""
+    """Returns for each token whether its row is all but equal to another row, to the mean row or to zero."""
     count, width = table.shape
 
     def rows(first: int, length: int) -> Tensor:

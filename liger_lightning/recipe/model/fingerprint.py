@@ -1,4 +1,4 @@
-"""A few numbers for each frozen weight, by which a resumed run knows that it has the same ones."""
+"""Sums up each frozen weight in a few numbers, by which a resumed run knows that it has the same ones."""
 
 import numpy as np
 import torch
@@ -11,7 +11,10 @@ _CHUNK = 64 * _PERIOD
 
 
 def fingerprint(placed: PlacedModel, names: list[str] | None = None) -> Fingerprint:
-    """The fingerprint of the named weights, or of the frozen ones. It does not depend on how they are cut."""
+    """Returns the fingerprint of the named weights, or of the frozen ones.
+
+    It does not depend on how they are cut.
+    """
     names = [name for name in placed.weights if name not in placed.trained] if names is None else names
     if not names:
         return {}
@@ -31,7 +34,7 @@ def fingerprint(placed: PlacedModel, names: list[str] | None = None) -> Fingerpr
 
 
 def first_difference(stored: Fingerprint, found: Fingerprint, tolerance: float) -> str | None:
-    """The product moves by about the norm of a change, which `tolerance` is a share of the weight's."""
+    """Returns the first weight that has changed by more than the share `tolerance` of its norm, if any."""
     for name, (square, product) in stored.items():
         if name not in found:
             return name

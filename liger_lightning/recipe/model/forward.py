@@ -1,4 +1,4 @@
-"""A microbatch's loss, the same under both trainers."""
+"""Computes a microbatch's loss, the same under both trainers."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _SHORTEST_IN_GROUP = 0.75
 def mean_loss(
     model: torch.nn.Module, batch: Batch, isolates: bool, in_step_with: Ranks | None = None
 ) -> torch.Tensor:
-    """The mean over supervised tokens. `isolates`: the model keeps packed examples apart by itself."""
+    """Returns the mean over supervised tokens. `isolates` says that the model keeps packed examples apart."""
     inputs = {name: values for name, values in batch.items() if name != "supervised"}
     if "position_ids" not in batch or isolates:
         return model(**inputs, use_cache=False).loss
@@ -34,7 +34,7 @@ def mean_loss(
 
 
 def _unpack(batch: Batch) -> Iterator[Batch]:
-    """Each example in a row of its own, which isolates it in any model. Like lengths go together."""
+    """Yields batches of like lengths with a row for each example, which isolates it in any model."""
     real = batch["attention_mask"].bool()
     starts = (batch["position_ids"][real] == 0).nonzero().flatten().tolist()
     pieces = {name: batch[name][real].tensor_split(starts[1:]) for name in PADDED_WITH}
@@ -50,7 +50,7 @@ def _unpack(batch: Batch) -> Iterator[Batch]:
 
 
 def activations_on_host(device: torch.device) -> torch.autograd.graph.saved_tensors_hooks:
-    """What is saved for the backward pass waits in host memory, apart from weights."""
+    """Returns hooks that keep what the backward pass needs in host memory, apart from weights."""
     move = torch.autograd.graph.save_on_cpu(pin_memory=device.type == "cuda")
 
     def pack(x: torch.Tensor) -> Any:
@@ -63,7 +63,7 @@ def activations_on_host(device: torch.device) -> torch.autograd.graph.saved_tens
 
 
 def add_neftune(model: Any, alpha: float, length: float) -> RemovableHandle:
-    """Uniform noise on the embeddings in training. `length` is the data's mean, not a batch's width."""
+    """Adds uniform noise on the embeddings in training. `length` is the data's mean, not a batch's width."""
 
     def add_noise(module: torch.nn.Module, _: object, embedded: torch.Tensor) -> torch.Tensor:
         if not module.training:

@@ -1,4 +1,4 @@
-"""Linear layers whose frozen weights bitsandbytes holds in 4 bits. The rest of a run sees them unpacked."""
+"""Handles linear layers whose frozen weights bitsandbytes holds in 4 bits. A run sees them unpacked."""
 
 from collections.abc import Collection
 from typing import Any
@@ -14,12 +14,12 @@ _BLOCK, _BLOCKS_IN_A_GROUP = 64, 256
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Those that bitsandbytes can stand in for."""
+    """Returns the layers that bitsandbytes can stand in for."""
     return {name: x for name, x in model.named_modules() if type(x) is nn.Linear or isinstance(x, Conv1D)}
 
 
 def packed_layers(model: nn.Module) -> dict[str, Any]:
-    """By the names of their weights."""
+    """Returns the 4-bit layers, by the names of their weights."""
     layers = model.named_modules(remove_duplicate=False)
     return {f"{name}.weight": x for name, x in layers if is_packed(parameters_of(x).get("weight"))}
 
@@ -29,13 +29,13 @@ def is_packed(weight: Any) -> bool:
 
 
 def packed_bytes(count: int, nested: bool) -> int:
-    """Half a byte a value, and a scale for each block: in fp32, or in 8 bits with fp32 scales of its own."""
+    """Returns the size of `count` packed values: half a byte each, and a scale for each block."""
     blocks = count // _BLOCK
     return count // 2 + (blocks + 4 * blocks // _BLOCKS_IN_A_GROUP if nested else 4 * blocks)
 
 
 def settings(model: nn.Module, packed: Collection[str], dtype: torch.dtype, like: Any = None) -> Any:
-    """For transformers to pack these layers of a dense `model`: as QLoRA does, or `like` a packed weight."""
+    """Returns transformers' settings to pack these layers: as QLoRA does, or `like` a packed weight."""
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4" if like is None else like.quant_type,
@@ -47,7 +47,7 @@ def settings(model: nn.Module, packed: Collection[str], dtype: torch.dtype, like
 
 
 def pack(model: Any, packed: Collection[str], device: torch.device) -> None:
-    """What `settings` has transformers do, for weights that do not come from the model's files."""
+    """Packs layers as `settings` has transformers do, for weights that do not come from the model's files."""
     from bitsandbytes.nn import Linear4bit, Params4bit
 
     for name in filter(packed.__contains__, list(linear_layers(model))):
@@ -62,7 +62,7 @@ def pack(model: Any, packed: Collection[str], device: torch.device) -> None:
 
 
 def settle(model: nn.Module, dtype: torch.dtype) -> None:
-    """Every way of reading a weight then gives the same values, in `dtype`, whatever the files said."""
+    """Makes every way of reading a weight give the same values, in `dtype`, whatever the files said."""
     for layer in packed_layers(model).values():
         layer.weight.quant_state.dtype = dtype
         # On some CPUs, an evaluation would round the scales and repack the weights for inference, for good.
@@ -71,13 +71,13 @@ def settle(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
-    """bitsandbytes' own products follow this, and not autocast."""
+    """Sets the dtype of bitsandbytes' own products, which do not follow autocast."""
     for layer in packed_layers(model).values():
         layer.compute_dtype, layer.compute_type_is_set = dtype, True
 
 
 def values_of(weight: Any) -> Tensor:
-    """As (outputs, inputs)."""
+    """Returns a packed weight's values, in the shape (outputs, inputs)."""
     from bitsandbytes.functional import dequantize_4bit
 
     return dequantize_4bit(weight.data, weight.quant_state).view(weight.quant_state.shape)
@@ -88,7 +88,7 @@ def _is_transposed(layer: Any) -> bool:
 
 
 def unpacked(layer: Any) -> Tensor:
-    """The weight of the dense layer that it stands for."""
+    """Returns the weight of the dense layer that it stands for."""
     values = values_of(layer.weight)
     return values.T if _is_transposed(layer) else values
 
@@ -98,6 +98,6 @@ def unpacked_shape(layer: Any) -> torch.Size:
 
 
 def stored_form(name: str, weight: Any) -> dict[str, Tensor]:
-    """A packed weight and its scales, as transformers' files hold them."""
+    """Returns a packed weight and its scales, as transformers' files hold them."""
     scales = weight.quant_state.as_dict(packed=True)
     return {name: weight.data} | {f"{name}.{key}": x for key, x in scales.items()}

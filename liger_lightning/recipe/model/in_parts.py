@@ -20,7 +20,7 @@ from .towers import find_wrapper
 def place_in_parts(
     spec: ModelSpec, hold: Callable[[Any], nn.Module], placement: Placement
 ) -> PlacedModel | str:
-    """The sharded model, or the reason why one host has to hold all of it."""
+    """Returns the sharded model, or the reason why one host has to hold all of it."""
     if not spec.settings.pretrained:
         return "its weights are random"
     if spec.weights_from:
@@ -34,7 +34,7 @@ def place_in_parts(
     built: list[nn.Module] = []
 
     def build() -> dict[str, str] | None:
-        """Each placeholder's name in what is trained, and in the base model."""
+        """Returns each placeholder's name in what is trained, and in the base model."""
         waiting = _read_all_but_layers(base, sources)
         built.append(hold(spec.adapt(base)))
         weights = dict(built[0].named_parameters())
@@ -51,7 +51,7 @@ def place_in_parts(
 
 
 def _without_weights(spec: ModelSpec) -> Any:
-    """Its buffers are real, since files hold few of them."""
+    """Returns the model with no weights. Its buffers are real, since files hold few of them."""
     from accelerate import init_empty_weights
 
     config = copy.deepcopy(spec.config)
@@ -61,7 +61,7 @@ def _without_weights(spec: ModelSpec) -> Any:
 
 
 def _sources(spec: ModelSpec, base: Any) -> dict[str, LazyTensor | None]:
-    """By each tensor's first name. Files hold a tied weight under any one of its names."""
+    """Returns each tensor's place in the files, by its first name. A tied one may be stored under any."""
     files, wrapper = PretrainedFiles(spec.settings), find_wrapper(spec.config, base)
     sources: dict[str, LazyTensor | None] = {}
     firsts: dict[int, str] = {}
@@ -87,7 +87,7 @@ def _first_missing(sources: dict[str, LazyTensor | None]) -> str | None:
 
 
 def _read_all_but_layers(base: Any, sources: dict[str, Any]) -> dict[nn.Parameter, str]:
-    """The rest is FSDP's root unit, which each rank holds whole in every step. Returns the placeholders."""
+    """Reads FSDP's root unit, which each rank holds whole in every step. Returns the layers' placeholders."""
     in_layers = {weight for layer in distributed.units(base) for weight in layer.parameters()}
     waiting, tensors = {}, base.state_dict(keep_vars=True)
     for name, source in sources.items():

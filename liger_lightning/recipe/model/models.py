@@ -27,7 +27,7 @@ _MPT_ONLY_KEYS = ("max_seq_len", "attn_config")
 
 @contextlib.contextmanager
 def errors_as(key: str, mend: str) -> Iterator[None]:
-    """transformers, the Hub client and peft report a bad name or value with errors of many types."""
+    """Turns any error into one about `key`. transformers, the Hub's client and peft raise many types."""
     try:
         yield
     except (RecipeError, torch.OutOfMemoryError):
@@ -160,13 +160,13 @@ def load_tokenizer(settings: Tokenizer, model: Model) -> Any:
 
 
 def _attention(model: Model, config: Any) -> str | None:
-    """The model's own attention, which runs wherever ours does not. None is transformers' choice."""
+    """Returns the model's own attention, which runs wherever ours does not. None is transformers' choice."""
     caps_scores = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     return model.attn_implementation or ("eager" if caps_scores else None)  # SDPA would drop the cap.
 
 
 def settle_attention(model: Model, config: Any, notices: Notices) -> None:
-    """Recipes name flash attention out of habit, and it computes what the default does."""
+    """Falls back from flash attention where it is absent. Recipes name it out of habit."""
     name = model.attn_implementation or ""
     if name.startswith("flash_attention") and not (torch.cuda.is_available() and find_spec("flash_attn")):
         notices.add("model.attn_implementation", f"{name} needs a GPU and flash-attn, so the default runs")
@@ -185,7 +185,10 @@ def _build_options(model: Model, config: Any, dtype: Any = None) -> dict[str, An
 
 
 def auto_class(config: Any) -> Any:
-    """Some vision wrappers, such as Mistral 3, are not listed among the causal language models."""
+    """Returns the class that loads a config.
+
+    Some vision wrappers, such as Mistral 3, are no causal models.
+    """
     kind = config.model_type
     is_wrapper_only = (
         kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -205,7 +208,7 @@ def _from_pretrained(loader: Any, source: Any, **options: Any) -> tuple[Any, dic
 def load_as_stored(
     source: Any, revision: str | None, model: Model, config: Any
 ) -> tuple[Any, dict[str, Any]]:
-    """A model on the host by its own config and in its own dtype, and transformers' loading report."""
+    """Returns a model on the host with its own config and dtype, and transformers' loading report."""
     options = _build_options(model, config, "auto")
     options |= {"token": model.use_auth_token, "revision": revision or "main"}
     if source == model.pretrained_model_name_or_path and quantisation.is_dequantised(config):
@@ -216,7 +219,7 @@ def load_as_stored(
 
 
 def from_config(model: Model, config: Any, context: AbstractContextManager) -> Any:
-    """With random weights. `context` says where they go."""
+    """Returns the model with random weights. `context` says where they go."""
     with errors_as("model", _CHECK_MODEL):
         # This imports the model's module, which may compute with tensors and fail on the meta device.
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
@@ -228,7 +231,7 @@ def from_config(model: Model, config: Any, context: AbstractContextManager) -> A
 
 
 def build_model(model: Model, config: Any, device: torch.device, packing: Any = None) -> Any:
-    """The base model, without adapters. On the meta device no weights are read.
+    """Returns the base model, without adapters. On the meta device no weights are read.
 
     `packing` is transformers' settings for weights that are to be quantised as they are read.
     """

@@ -1,4 +1,4 @@
-"""A module on its device or in shards, whose weights are read and written the same way in both cases."""
+"""Reads and writes a model's weights in the same way, whether it is on one device or in shards."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def _shard(model: nn.Module, placement: Placement) -> nn.Module:
-    """Before either trainer sees it, so that `fsdp_config` means the same to both."""
+    """Shards the model before either trainer sees it, so that `fsdp_config` means the same to both."""
     from torch.distributed.fsdp import BackwardPrefetch, MixedPrecision, MixedPrecisionPolicy
 
     config, device, gathered = placement.fsdp, placement.ranks.device, placement.gathered_dtype
@@ -47,7 +47,7 @@ def _shard(model: nn.Module, placement: Placement) -> nn.Module:
 
 
 class PlacedModel:
-    """If `model` is to be sharded, only rank 0 need hold its values, and every rank makes every call."""
+    """Holds a model on its device or in shards. Every rank makes every call, and rank 0 gives the values."""
 
     def __init__(self, model: nn.Module, placement: Placement) -> None:
         self.placement, self._ranks = placement, placement.ranks
@@ -70,14 +70,14 @@ class PlacedModel:
         self._place = self._ranks.rank % placement.shards
 
     def piece(self, name: str, like: Tensor | None = None) -> Piece:
-        """This rank's part of a weight, or of a tensor that is cut `like` it."""
+        """Returns this rank's part of a weight, or of a tensor that is cut `like` it."""
         if name in self.packed:
             return Piece(self.shapes[name], 0, four_bit.unpacked(self.packed[name]).reshape(-1))
         values = local_part(self.weights[name] if like is None else like).detach().reshape(-1)
         return Piece(self.shapes[name], sum(rank[name] for rank in self._lengths[: self._place]), values)
 
     def whole(self, name: str, like: Tensor | None = None) -> Tensor:
-        """A weight or a buffer by any of its names, on every rank's device."""
+        """Returns a weight or a buffer by any of its names, on every rank's device."""
         name = self.first_names[name]
         if name not in self.weights:
             return self._buffer(name)
@@ -114,7 +114,10 @@ class PlacedModel:
         return not self._ranks.any(not own)
 
     def at_rest(self, action: Callable[[Any], T]) -> T:
-        """`action(module)` with no gradient or dropout. It runs inside the call that FSDP gathers for."""
+        """Returns `action(module)` with no gradient or dropout.
+
+        It runs inside the call that FSDP gathers for.
+        """
         inner, results = unwrapped(self.module), []
         modes, own_forward = (
             {part: part.training for part in self.module.modules()},

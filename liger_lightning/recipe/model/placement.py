@@ -1,4 +1,4 @@
-"""Where a run's models live, and the precision that they compute in."""
+"""Says where a run's models live, and the precision that they compute in."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class Placement:
 
     @property
     def gathered_dtype(self) -> torch.dtype | None:
-        """What FSDP rounds weights to as it gathers them, if anything."""
+        """Returns what FSDP rounds weights to as it gathers them, if anything."""
         rounds = self.is_sharded and self.fsdp and self.fsdp.mixed_precision != "FULL"
         return torch.bfloat16 if rounds and self.precision == "amp_bf16" else None
 
@@ -46,5 +46,5 @@ class Placement:
         return bool(self.fsdp and self.fsdp.activation_cpu_offload)
 
     def autocast(self) -> torch.autocast:
-        """The recipe's precision, for forward passes that no trainer runs."""
+        """Returns a context in the recipe's precision, for forward passes that no trainer runs."""
         return torch.autocast(self.ranks.device.type, self.half_dtype, enabled=self.half_dtype is not None)

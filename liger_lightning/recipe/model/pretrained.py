@@ -1,4 +1,4 @@
-"""A pretrained model's files, from which any part of any weight can be read alone."""
+"""Reads any part of any weight, alone, from a pretrained model's files."""
 
 import json
 import os
@@ -50,7 +50,7 @@ def find_file(settings: Model, name: str) -> Path | None:
 
 @dataclass
 class StoredTensor(LazyTensor):
-    """One tensor of a safetensors file."""
+    """This is one tensor of a safetensors file."""
 
     path: Path
     key: str
@@ -67,7 +67,7 @@ class StoredTensor(LazyTensor):
 
 @dataclass
 class _Rearranged(LazyTensor):
-    """A weight that the files hold in another form, as they do experts: a tensor for each."""
+    """This is a weight that the files hold in another form, as they do experts: a tensor for each."""
 
     model: nn.Module
     name: str
@@ -86,7 +86,10 @@ class _Rearranged(LazyTensor):
 
 
 class PretrainedFiles:
-    """Empty if the weights are not in safetensors files that open; transformers then says what is wrong."""
+    """Lists a model's safetensors files.
+
+    It is empty if none open, and transformers then says what is wrong.
+    """
 
     def __init__(self, settings: Model) -> None:
         self.stored: dict[str, StoredTensor] = {}
@@ -105,7 +108,7 @@ class PretrainedFiles:
             self.stored = {}
 
     def find(self, model: nn.Module, name: str, shape: torch.Size) -> LazyTensor | None:
-        """The model's tensor of that name, if the files hold all of it and it can be read alone."""
+        """Returns the model's tensor of that name, if the files hold all of it and it can be read alone."""
         on_meta = torch.empty(shape, device="meta")
         try:
             published = as_published(model, {name: on_meta})

@@ -1,4 +1,4 @@
-"""What a recipe makes of a quantised checkpoint or of `load_in_4bit`, before any weights load."""
+"""Decides what a recipe makes of a quantised checkpoint or of `load_in_4bit`, before any weights load."""
 
 import re
 from typing import Any
@@ -47,21 +47,22 @@ def settle_stored(model: Model, config: Any, notices: Notices) -> None:
             f"its {method} weights are dequantised to {model.master_weights_dtype} as they load",
         )
     elif not is_stored_packed(config):
+        bits = " to 8 bits" if stored.get("load_in_8bit") else ""
         raise RecipeError(
-            f"{source} is quantised with {method}{' to 8 bits' * bool(stored.get('load_in_8bit'))}, which is "
+            f"{source} is quantised with {method}{bits}, which is "
             "not supported. Name its unquantised original, and for QLoRA set `model.load_in_4bit: true`."
         )
 
 
 def cause(model: Model, config: Any) -> str | None:
-    """What asks for 4-bit weights, if anything does."""
+    """Returns what asks for 4-bit weights, if anything does."""
     if is_stored_packed(config):
         return f"the 4-bit checkpoint {model.pretrained_model_name_or_path}"
     return "`model.load_in_4bit`" if model.load_in_4bit else None
 
 
 def layers_to_pack(base: Any, model: Model, config: Any) -> tuple[str, ...]:
-    """The layers of the dense `base` that the run holds in 4 bits, by their names without its adapters."""
+    """Returns the layers of the dense `base` to hold in 4 bits, by their names without adapters."""
     if not (asker := cause(model, config)):
         return ()
     require("bitsandbytes", asker, install_command("qlora"))

@@ -1,4 +1,4 @@
-"""How to build a model as it is before a run's first step."""
+"""Describes how to build a model as it is before a run's first step."""
 
 import copy
 from dataclasses import dataclass, field
@@ -40,19 +40,19 @@ class ModelSpec:
 
     @property
     def base_skeleton(self) -> Any:
-        """The transformers model inside peft's, with the adapters' layers in it."""
+        """Returns the transformers model inside peft's, with the adapters' layers in it."""
         return self.skeleton if self.settings.peft_config is None else self.skeleton.get_base_model()
 
     @property
     def adapters_change_base(self) -> bool:
-        """PiSSA, OLoRA and their like move a part of each weight into its adapter."""
+        """Returns whether the adapters start by taking a part of each weight, as PiSSA and OLoRA do."""
         adapters = self.settings.peft_config or {}
         start = adapters.get("init_lora_weights", True)
         return start not in (False, *_STARTS_AT_ZERO) or bool(adapters.get("kasa_config"))
 
     @property
     def packed_weights(self) -> set[Any]:
-        """The skeleton's."""
+        """Returns the skeleton's weights that the run holds in 4 bits."""
         return {self.base_skeleton.get_submodule(name).weight for name in self.packed}
 
     @property
@@ -61,13 +61,13 @@ class ModelSpec:
 
     @property
     def starts_as_its_base(self) -> bool:
-        """Whether turning the adapters off gives the model as it was before the first step."""
+        """Returns whether turning the adapters off gives the model as it was before the first step."""
         starts_at_zero = (self.settings.peft_config or {}).get("init_lora_weights", True) in _STARTS_AT_ZERO
         return starts_at_zero and not (self.adapters_change_base or holds_adapters(self.starting_weights()))
 
     @property
     def why_base_differs(self) -> str | None:
-        """Why what is under the adapters is not what the model's name loads."""
+        """Returns why what is under the adapters is not what the model's name loads."""
         reasons = {
             "its weights are random": not self.settings.pretrained,
             "its weights come from `load_path`": self.base_weights_from,
@@ -81,7 +81,10 @@ class ModelSpec:
 
     @property
     def base_weights_from(self) -> Path | None:
-        """The checkpoint with the base's weights, if any. A checkpoint of adapters names their base's."""
+        """Returns the checkpoint with the base's weights, if any.
+
+        A checkpoint of adapters names their base's.
+        """
         if self.weights_from is None:
             return None
         state = read_checkpoint(self.weights_from, self.trusted)

@@ -1,4 +1,4 @@
-"""Vision and audio wrappers, of which transformers loads only the language model for some families."""
+"""Finds vision and audio wrappers, of which transformers loads only the language model for some families."""
 
 import copy
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class MultimodalWrapper:
 
 
 def find_wrapper(config: Any, text_model: Any) -> MultimodalWrapper | None:
-    """The model that `config` describes, on the meta device, if `text_model` is only a part of it."""
+    """Returns the model that `config` describes, on the meta device, if `text_model` is only a part of it."""
     mapping = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if type(text_model.config) is type(config) or type(config) not in mapping:
         return None

@@ -14,7 +14,10 @@ from .spec import ModelSpec
 
 
 def place(spec: ModelSpec, hold: Callable[[Any], nn.Module], placement: Placement) -> PlacedModel:
-    """The model on this rank's device, or its shards. `hold` puts an objective's own parts round it."""
+    """Returns the model on this rank's device, or its shards.
+
+    `hold` puts an objective's own parts round it.
+    """
 
     def build(device: torch.device) -> nn.Module:
         loaded = spec.starting_weights()

@@ -1,4 +1,4 @@
-"""Tokens that the tokenizer has and the model was not trained with: their embeddings, and LoRA on them."""
+"""Gives embeddings, and LoRA on them, to the tokenizer's tokens that the model was not trained with."""
 
 import re
 from contextlib import suppress
@@ -42,7 +42,7 @@ def plan_new_tokens(base: Any, model: Model, settings: Tokenizer, tokenizer: Any
 
 
 def grow(base: Any, size: int) -> None:
-    """New rows start as the mean of the others, so the model's predictions barely move."""
+    """Adds embeddings up to `size`. They start as the mean of the others, so predictions barely move."""
     rows = base.get_input_embeddings().num_embeddings
     if size <= rows:
         return
@@ -56,7 +56,7 @@ def grow(base: Any, size: int) -> None:
 
 
 def _added_ids(model: Model, settings: Tokenizer, tokenizer: Any) -> set[int]:
-    """Many models have spare embeddings, so a token can be new and still have one."""
+    """Returns the ids that the base's own tokenizer lacks. With spare embeddings, they may have a row."""
     if settings.kwargs or settings.name != model.pretrained_model_name_or_path:
         for name in filter(None, (model.pretrained_model_name_or_path, settings.name)):
             with suppress(RecipeError):  # A folder of weights may come with no tokenizer.
@@ -66,7 +66,7 @@ def _added_ids(model: Model, settings: Tokenizer, tokenizer: Any) -> set[int]:
 
 
 def table_names(base: Any) -> list[str]:
-    """The names of the embedding and of the head."""
+    """Returns the names of the embedding and of the head."""
     names = {module: name for name, module in base.named_modules()}
     return [names[base.get_input_embeddings()], names[base.get_output_embeddings()]]
 
@@ -87,7 +87,7 @@ def _trained_already(base: Any, peft_config: dict[str, Any]) -> bool:
 
 
 def trainable_tokens(base: Any, peft_config: dict[str, Any], new: list[int]) -> dict[str, Any]:
-    """peft's setting that trains these rows of the embedding and the head, beside those that it names."""
+    """Returns peft's setting that trains these rows of the embedding and the head, and the recipe's."""
     layers, given = table_names(base), peft_config.get("trainable_token_indices") or []
     frozen = [name for name in layers if not _is_adapted(name, peft_config)]
     if base.get_input_embeddings().weight is base.get_output_embeddings().weight and frozen == layers:

@@ -1,1 +1,1 @@
-"""A recipe's `objective`: its settings, its data, the models beside the trained one, and its loss."""
+"""This package holds a recipe's objectives: their settings, their data, their models and their losses."""

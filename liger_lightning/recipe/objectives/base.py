@@ -1,4 +1,4 @@
-"""What an objective is: its keys, its rows, the models beside the trained one, and its loss."""
+"""Defines what an objective is: its keys, its rows, the models beside the trained one, and its loss."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -27,7 +27,7 @@ from .objective_model import ObjectiveModel
 
 @dataclass
 class GlobalBatch:
-    """The rows that one loss is a mean over: a step's, or an evaluation's, on all ranks."""
+    """Holds the rows that one loss is a mean over: a step's, or an evaluation's, on all ranks."""
 
     feed: Any
     rows: Any
@@ -36,7 +36,7 @@ class GlobalBatch:
 
 @dataclass
 class RunContext:
-    """What an objective may know of the run that it is part of."""
+    """Holds what an objective may know of the run that it is part of."""
 
     placement: Placement
     batching: Batching
@@ -53,7 +53,7 @@ class RunContext:
         return "torch" if self.liger is None else self.liger.get("backend", "auto")
 
     def frozen(self, spec: ModelSpec, rounds_alike: bool = False) -> nn.Module:
-        """A holder whose model never trains, sharded and rewritten as the trained one is.
+        """Returns a model that never trains, sharded and rewritten as the trained one is.
 
         It stays out of FP8, unless it `rounds_alike`: a reference must start with the policy's own scores.
         """
@@ -70,14 +70,17 @@ class RunContext:
 
 
 class Objective:
-    """A run calls `settle`, `check_dataset`, `plan_models`, `rows` and `check_tokens`.
+    """This is the base of all objectives. A run first calls the methods from `settle` to `check_tokens`.
 
     It then calls `prepare` and `hold`, and `loss` for each microbatch.
     """
 
     @dataclass(kw_only=True)
     class Keys(Section):
-        """The recipe's `objective` section. A key that is None takes the loss function's own default."""
+        """This is the recipe's `objective` section.
+
+        A key that is None takes the loss function's own default.
+        """
 
         name: str
 
@@ -91,12 +94,12 @@ class Objective:
         self.keys = keys
 
     def given(self, *names: str) -> dict[str, Any]:
-        """The keys that are set, of `names` or of all."""
+        """Returns the keys that are set, of `names` or of all."""
         found = vars(self.keys).items()
         return {key: value for key, value in found if value is not None and (key in names or not names)}
 
     def settle(self, model: Model, locate: Callable[[Any], Any]) -> None:
-        """Fill in defaults, find files, and refuse keys that would be ignored or wrong."""
+        """Fills in defaults, finds files, and refuses keys that would be ignored or wrong."""
 
     def check_dataset(self, dataset: Dataset, key: str) -> None:
         refuse(
@@ -106,25 +109,28 @@ class Objective:
         )
 
     def plan_models(self, policy: ModelSpec, tokenizer: Any, precision: str, notices: Notices) -> None:
-        """Check the models that it needs beside the trained one, before any weights load."""
+        """Checks the models that it needs beside the trained one, before any weights load."""
 
     def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
-        """How its rows are read and batched."""
+        """Returns the reader of its rows, and the class that batches them."""
         return TextReader(), Feed
 
     def check_tokens(self, feed: Feed) -> None:
         """Refuses rows whose tokens its other models would read as other tokens."""
 
     def prepare(self, context: RunContext) -> None:
-        """Build its other models. The trained one is built later, so they need not share the card with it."""
+        """Builds its other models.
+
+        The trained one is built later, so they need not share the card with it.
+        """
         self.context = context
 
     def hold(self, model: Any) -> nn.Module:
-        """What is trained."""
+        """Returns the module that is trained."""
         return ObjectiveModel(model)
 
     def loss(self, trainee: nn.Module, batch: Batch, global_batch: GlobalBatch) -> Outcome:
-        """The mean over the microbatch's `supervised` items."""
+        """Returns the mean over the microbatch's `supervised` items."""
         outcomes: list[Outcome] = []
 
         def compute(holder: ObjectiveModel) -> torch.Tensor:
@@ -135,7 +141,7 @@ class Objective:
         return Outcome(trainee(compute), outcomes[0].terms, outcomes[0].counts)
 
     def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> Outcome:
-        """The loss, inside the holder's call."""
+        """Returns the loss. It runs inside the call of `holder`."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Distillation in a recipe, from a teacher that runs beside the student or from stored outputs."""
+"""Distils from a teacher that runs beside the student, or from stored outputs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

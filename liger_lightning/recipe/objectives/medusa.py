@@ -1,4 +1,4 @@
-"""Medusa's heads in a recipe."""
+"""Trains Medusa's heads in a recipe."""
 
 from collections.abc import Callable
 from contextlib import nullcontext

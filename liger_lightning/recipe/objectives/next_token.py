@@ -1,4 +1,4 @@
-"""Next-token cross-entropy, the objective of a recipe that names none."""
+"""Computes next-token cross-entropy, the objective of a recipe that names none."""
 
 from typing import Any
 
@@ -14,12 +14,12 @@ from .regularisers import ModelSetting, auxiliary_loss_weights, zeroed
 
 
 class NextToken(Objective):
-    """The loss is the model's own, so it needs no holder, and its rows may be packed."""
+    """Takes the model's own loss, so it needs no `ObjectiveModel`, and its rows may be packed."""
 
     _auxiliary: list[ModelSetting] | None = None
 
     def check_dataset(self, dataset: Dataset, key: str) -> None:
-        """Every key of a dataset goes with it."""
+        """Accepts every key of a dataset."""
 
     def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
         return TextReader(), NextTokenFeed

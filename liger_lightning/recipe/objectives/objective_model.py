@@ -1,4 +1,4 @@
-"""The module that holds a model for an objective, beside any parts that the objective adds."""
+"""Defines the module that holds a model for an objective, beside any parts that the objective adds."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 class ObjectiveModel(nn.Module):
-    """The root of FSDP's units. A whole loss runs inside its call, where the heads' weights are gathered."""
+    """This is the root of FSDP's units.
+
+    A whole loss runs inside its call, where the heads' weights are gathered.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -27,13 +30,13 @@ class ObjectiveModel(nn.Module):
         return compute(self)
 
     def read(self, batch: Batch) -> tuple[HeadInputs, Tensor]:
-        """What the head is given, and each position's target."""
+        """Returns what the head is given, and each position's target."""
         target = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
         return head_inputs(self.model, batch["input_ids"], batch["attention_mask"], target), target
 
     @contextmanager
     def at_rest(self, adapters: bool = True) -> Iterator[None]:
-        """No gradient, dropout or noise."""
+        """Turns gradients, dropout and noise off while it is open, and the adapters too unless `adapters`."""
         modes = {module: module.training for module in self.model.modules()}
         switched: list[Any] = [] if adapters else [m for m in modes if hasattr(m, "disable_adapters")]
         switched = [module for module in switched if module.disable_adapters is False]

@@ -1,4 +1,4 @@
-"""DPO, ORPO, SimPO, CPO and KTO in a recipe."""
+"""Runs DPO, ORPO, SimPO, CPO and KTO in a recipe."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,7 +20,7 @@ from .reference import ReferenceKind, WithReference, logprobs
 
 
 def _both_answers(batch: Batch) -> Batch:
-    """One batch: the chosen rows, then the rejected."""
+    """Returns one batch: the chosen rows, then the rejected."""
     width = max(batch["labels"].shape[1], batch["rejected_labels"].shape[1])
     return {
         name: torch.cat(
@@ -31,7 +31,7 @@ def _both_answers(batch: Batch) -> Batch:
 
 
 def _chosen_tokens(batch: Batch, global_batch: GlobalBatch) -> float:
-    """What to divide by, so that the microbatches add up to one mean over the global batch's chosen tokens."""
+    """Returns the divisor by which microbatches add up to one mean over the global batch's chosen tokens."""
     global_batch.summary = global_batch.summary or global_batch.feed.chosen_targets(global_batch.rows) / len(
         global_batch.rows
     )
@@ -53,7 +53,7 @@ class _Preference(Objective):
         return PairReader(self.keys.name), PairFeed
 
     def _scored(self, holder: ObjectiveModel, sequences: Batch) -> tuple[Tensor, Tensor]:
-        """Each position's log-probability, and whether it counts."""
+        """Returns each position's log-probability, and whether it counts."""
         mask = F.pad(sequences["labels"][:, 1:] != IGNORED, (0, 1))
         return logprobs(holder, sequences, self.context.backend), mask
 
@@ -122,7 +122,7 @@ class Kto(WithReference, _Preference):
         )
 
     def _baseline(self, holder: ObjectiveModel, global_batch: GlobalBatch) -> Tensor:
-        """The estimate of the KL, from the global batch, so that it does not depend on microbatches."""
+        """Returns the KL as estimated on the global batch, so that it does not depend on microbatches."""
 
         def log_ratios(sequences: Batch) -> Tensor:
             reference = 0 if self.precomputed else self.reference_logprobs(holder, sequences)

@@ -1,4 +1,4 @@
-"""Log-probabilities under the reference model, which is the policy as it started."""
+"""Computes log-probabilities under the reference model, which is the policy as it started."""
 
 import gc
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def logprobs(holder: ObjectiveModel, sequences: Batch, backend: Any) -> Tensor:
 
 
 class WithReference(Objective):
-    """The part of an objective that has the key `reference`.
+    """This is the part of an objective that has the key `reference`.
 
     The policy has no dropout, as the reference has none: noise in one score would pass for a reward.
     """
@@ -93,7 +93,10 @@ class WithReference(Objective):
         second: bool,
         title: str = "",
     ) -> Tensor:
-        """The summed `score` of each row's first or second sequence. The ranks share the work, in step."""
+        """Returns the summed `score` of each row's first or second sequence.
+
+        The ranks share the work, in step.
+        """
         ranks = self.context.placement.ranks
         sums, size = (
             torch.zeros(len(rows), device=ranks.device),
@@ -107,7 +110,10 @@ class WithReference(Objective):
         return ranks.total(sums)
 
     def _precompute(self) -> None:
-        """For the rows that the remaining steps read. A resumed run does it again, from the same weights."""
+        """Scores the rows that the remaining steps read.
+
+        A resumed run does it again, from the same weights.
+        """
         context, batching, schedule = self.context, self.context.batching, self.context.schedule
         last = min(schedule.steps, context.steps_done + 2 * schedule.steps_per_epoch)
         wanted: dict[Any, Any] = {batching.train: np.arange(len(batching.train))}

@@ -1,4 +1,4 @@
-"""Every objective that a recipe can name."""
+"""Lists every objective that a recipe can name."""
 
 import dataclasses
 from typing import Any

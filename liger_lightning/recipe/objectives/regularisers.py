@@ -16,7 +16,7 @@ _DROPOUT, _JITTER, _LOSS_WEIGHT = (re.compile(word) for word in ("drop", "jitter
 
 
 class ModelSetting(NamedTuple):
-    """A number above zero that a module or a config holds."""
+    """This is a number above zero that a module or a config holds."""
 
     owner: nn.Module | PretrainedConfig
     name: str

@@ -1,4 +1,4 @@
-"""A teacher: checked against the student before any weights load, and built beside it."""
+"""Checks a teacher against the student before any weights load, and builds it beside the student."""
 
 import copy
 import re
@@ -23,7 +23,7 @@ from ..model.spec import ModelSpec
 
 @dataclass
 class Teacher(ModelSpec):
-    """`renamed` has the student's added tokens whose ids mean something else to the teacher."""
+    """Describes a teacher. `renamed` has the student's added tokens whose ids mean something else to it."""
 
     renamed: dict[int, str] = field(default_factory=dict)
     moved: set[int] = field(default_factory=set)  # Those of them that the teacher has under another id.
@@ -96,7 +96,7 @@ def plan_teacher(name: str, student: ModelSpec, tokenizer: Any, precision: str, 
 
 
 def first_classes(inputs: HeadInputs, classes: int) -> tuple[torch.Tensor, Head]:
-    """The teacher's rows and head, without the padding of a head that is wider than the student's."""
+    """Returns the teacher's rows and head, without the padding of a head that is wider than the student's."""
     weight, bias = inputs.head[:2]
     if weight is None:
         return inputs.rows[..., :classes], inputs.head

@@ -1,1 +1,1 @@
-"""The training loop's parts, and the two trainers that drive them."""
+"""This package holds the training loop's parts, and the two trainers that drive them."""

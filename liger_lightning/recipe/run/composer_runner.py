@@ -51,7 +51,7 @@ class _Recorder(LoggerDestination):
 
 
 class _FindsUnused(Algorithm):
-    """Composer takes this setting of DDP's from algorithms alone."""
+    """Makes DDP look for unused parameters. Composer takes that setting from algorithms alone."""
 
     find_unused_parameters = True
 
@@ -59,7 +59,7 @@ class _FindsUnused(Algorithm):
         return False
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        """It matches no event."""
+        """Does nothing, since it matches no event."""
 
 
 class _Driver(Callback):
@@ -138,7 +138,7 @@ def fit(run: TrainingRun) -> None:
         )
 
     def split(batch: Batch, size: int) -> list[dict[str, Any]]:
-        """Each microbatch of a sharded model needs every rank, even one whose rows have run out."""
+        """Returns the microbatches. Under sharding, a rank whose rows have run out gets some of weight 0."""
         parts = split_batch(batch, size)
         parts += [
             plan.train.collate([])

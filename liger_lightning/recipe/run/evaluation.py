@@ -1,4 +1,4 @@
-"""A run's evaluations: when they are due, their batches, and their means."""
+"""Says when a run's evaluations are due, and gives their batches and their means."""
 
 import math
 
@@ -19,7 +19,7 @@ class Evaluation:
         self.means = MeanTracker()
 
     def is_due(self, step: int) -> bool:
-        """Step 0 is before training."""
+        """Returns whether an evaluation follows `step`. Step 0 is before training."""
         return self._batching.eval is not None and (self._interval.is_due(step) if step else self._first)
 
     def batches(self) -> RunLoader | None:
@@ -36,12 +36,12 @@ class Evaluation:
         return self._global_batch
 
     def end(self) -> dict[str, float]:
-        """The mean loss and terms over all ranks."""
+        """Returns the mean loss and terms over all ranks."""
         self._global_batch = None
         return self.means.send(self._batching.ranks).read()[0]
 
     def for_loggers(self, means: dict[str, float]) -> dict[str, float]:
-        """Under llm-foundry's names."""
+        """Returns the means under llm-foundry's names."""
         if self._is_cross_entropy:
             loss = means["loss"]
             means = {"LanguageCrossEntropy": loss, "LanguagePerplexity": math.exp(min(loss, 700))}

@@ -1,4 +1,4 @@
-"""When and where a run exports, with its weights safe on the disk meanwhile."""
+"""Decides when and where a run exports, with its weights safe on the disk meanwhile."""
 
 import shlex
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ from .stopping import StopSignals
 
 
 class ExportScheduler:
-    """Every rank makes every call. `facts` gives what the model card says of a step."""
+    """Starts a run's exports. Every rank makes every call, and `facts` gives a step's model card."""
 
     def __init__(
         self,

@@ -47,12 +47,12 @@ class _Module(LightningModule):
         self._run.loss(batch, False)
 
     def cpu(self) -> "_Module":
-        """Lightning's teardown calls this. The export reads the weights where they are."""
+        """Leaves the weights where they are, for the export. Lightning's teardown calls this."""
         return self
 
 
 class _AlreadySharded(DDPStrategy):
-    """Several ranks, with nothing to wrap, move or broadcast."""
+    """Runs several ranks, with nothing to wrap, move or broadcast."""
 
     def setup(self, trainer: Trainer) -> None:
         self.accelerator.setup(trainer)
@@ -74,7 +74,7 @@ class _Recorder(loggers.Logger):
         )
 
     def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """The resolved recipe holds them."""
+        """Does nothing, since the stored recipe holds them."""
 
 
 class _Driver(Callback):

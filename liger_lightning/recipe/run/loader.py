@@ -1,4 +1,4 @@
-"""The loader that a recipe gives to either trainer."""
+"""Defines the loader that a recipe gives to either trainer."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -7,7 +7,7 @@ from ..data.feed import Batch
 
 
 class RunLoader:
-    """A loader that holds the whole run, so that a trainer sees one epoch however many there are."""
+    """Serves the whole run's batches, so that a trainer sees one epoch however many there are."""
 
     def __init__(self, make: Callable[[int], Batch], count: int) -> None:
         self._make, self._count = lru_cache(maxsize=1)(make), count
@@ -22,6 +22,6 @@ class RunLoader:
             yield dict(self._make(index))  # A copy, since a trainer moves a batch to the device in place.
 
     def prepare_next(self) -> None:
-        """Collate the next batch now, while the GPU is busy."""
+        """Collates the next batch now, while the GPU is busy."""
         if self._next < self._count:
             self._make(self._next)

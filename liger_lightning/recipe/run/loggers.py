@@ -10,7 +10,10 @@ _WANDB_LOGIN = "settings"  # Of `init_kwargs`, the part that wandb logs in with 
 
 
 def without_recorded_secrets(loggers: Loggers) -> Loggers:
-    """The loggers' settings, with secrets only where they log in. This also scrubs the command line."""
+    """Returns the loggers' settings, with secrets only where they log in.
+
+    This also scrubs the command line.
+    """
     wandb, mlflow, path = loggers.wandb, loggers.mlflow, ("loggers",)
     if wandb:
         sys.argv[:] = map(scrub, sys.argv)  # wandb records it.

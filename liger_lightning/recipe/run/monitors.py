@@ -1,4 +1,4 @@
-"""The monitors that a recipe asks for, from either trainer's adapter."""
+"""Builds the monitors that a recipe asks for, from either trainer's adapter."""
 
 from types import ModuleType
 from typing import Any
@@ -7,7 +7,7 @@ from ..config.schema import Callbacks
 
 
 def build_monitors(callbacks: Callbacks, adapter: ModuleType, pretrained: bool | None) -> list[Any]:
-    """`pretrained`: whether the first loss should beat chance; None if that is unknown."""
+    """Returns the monitors. `pretrained` says whether the first loss should beat chance, if that is known."""
     monitors = []
     # One monitor does the work of both of llm-foundry's, and logs under their names.
     if callbacks.speed_monitor or callbacks.runtime_estimator:

@@ -1,4 +1,4 @@
-"""A recipe's optimizer. Each clips inside `step`, so both trainers clip alike, and calls `_after_norm`."""
+"""Builds a recipe's optimizer. Each clips inside `step`, for both trainers, and calls `_after_norm`."""
 
 import inspect
 import math
@@ -19,7 +19,7 @@ from ..config.values import Off
 def build_optimizer(
     settings: Optimizer, clipping: Clipping | Off, model: torch.nn.Module, step: Callable[[], int] = int
 ) -> Any:
-    """`step` gives the number of the step that is being taken, which seeds the rounding of bf16 weights."""
+    """Returns the optimizer. `step` gives the current step's number, which seeds the rounding to bf16."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     options: dict[str, Any] = {
         "lr": settings.lr,
@@ -96,7 +96,7 @@ class Lion(torch.optim.Optimizer):
 
 
 class ClippedAdafactor(Adafactor):
-    """transformers' Adafactor at the rate that the schedule gives."""
+    """This is transformers' Adafactor at the rate that the schedule gives."""
 
     def __init__(
         self,
@@ -130,7 +130,7 @@ class ClippedAdafactor(Adafactor):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch would round the fp32 statistics to their weight's dtype."""
+        """Loads the state with its statistics in fp32, which torch would round to their weight's dtype."""
         super().load_state_dict(state_dict)
         for number, weight in enumerate(self.param_groups[0]["params"]):
             for key, value in state_dict["state"].get(number, {}).items():

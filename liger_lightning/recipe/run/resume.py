@@ -1,4 +1,4 @@
-"""Where a run starts: fresh, from `load_path`, or from its own last checkpoint."""
+"""Decides where a run starts: fresh, from `load_path`, or from its own last checkpoint."""
 
 import re
 from contextlib import suppress
@@ -22,7 +22,7 @@ _MAY_CHANGE_ON_LOAD = ("optimizer", "scheduler", "model")
 
 
 def signature(plan: Plan) -> dict[str, Any]:
-    """What must be the same for a run to carry on where it stopped."""
+    """Returns what must be the same for a run to carry on where it stopped."""
     recipe = resolved(plan.recipe)
     loader, model = recipe["train_loader"], recipe["model"]
     order = {key: loader["dataset"].get(key) for key in ("shuffle", "shuffle_seed", "packing_ratio")}
@@ -46,7 +46,7 @@ def signature(plan: Plan) -> dict[str, Any]:
 
 
 def resumed_checkpoint(recipe: Recipe, own_checkpoint: Path | None) -> Path | None:
-    """The checkpoint that the run goes on from: its own, or a `load_path` that is loaded whole."""
+    """Returns the checkpoint that the run goes on from: its own, or a `load_path` that is loaded whole."""
     return own_checkpoint or (
         Path(recipe.load_path) if recipe.load_path and not recipe.load_weights_only else None
     )
@@ -61,7 +61,7 @@ def reading_version(checkpoint: Path | None, trusted: bool = False) -> int:
 
 
 def read_progress(plan: Plan, own_checkpoint: Path | None) -> dict[str, Any] | None:
-    """The checkpoint whose step and optimizer this run takes over, checked against the recipe."""
+    """Returns the checkpoint whose step and optimizer this run takes over, checked against the recipe."""
     recipe, path = plan.recipe, resumed_checkpoint(plan.recipe, own_checkpoint)
     if plan.model.weights_from:
         refuse_damaged(plan.model.weights_from, plan.ranks)
@@ -92,7 +92,10 @@ def read_progress(plan: Plan, own_checkpoint: Path | None) -> dict[str, Any] | N
 
 
 def _agrees(stored: object, current: object) -> bool:
-    """Whether two settings are equal. Early releases stored `***` for a name that looked like a token."""
+    """Returns whether two settings are equal.
+
+    Early releases stored `***` for a name that looked like a token.
+    """
     if isinstance(stored, dict) and isinstance(current, dict):
         return stored.keys() == current.keys() and all(_agrees(stored[key], current[key]) for key in stored)
     if isinstance(stored, list) and isinstance(current, list):
@@ -103,7 +106,7 @@ def _agrees(stored: object, current: object) -> bool:
 
 
 def read_own(path: Path, ranks: Ranks, trusted: bool = False) -> dict[str, Any]:
-    """A checkpoint that a recipe wrote, with what older versions left out filled in."""
+    """Returns a checkpoint that a recipe wrote, with what older versions left out filled in."""
     refuse_damaged(path, ranks)
     state = read_checkpoint(path, trusted)
     if "signature" not in state:
@@ -116,7 +119,7 @@ def read_own(path: Path, ranks: Ranks, trusted: bool = False) -> dict[str, Any]:
 
 
 def refuse_other_model(progress: dict[str, Any], plan: Plan) -> None:
-    """The model may have moved, since its frozen weights are compared."""
+    """Refuses a checkpoint of other adapters or overrides. The base may move, as its weights are compared."""
     if progress["signature"]["model"][1:] != signature(plan)["model"][1:]:
         raise RecipeError(
             f"{progress['path']} was written with other `config_overrides` or `peft_config`. Put them back."

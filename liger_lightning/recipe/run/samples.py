@@ -1,4 +1,4 @@
-"""What the model answers to a recipe's prompts, as training goes on."""
+"""Samples what the model answers to a recipe's prompts, as training goes on."""
 
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ class ReplySampler:
         self._trainee, self._seed = trainee, seed
 
     def sample(self) -> list[dict[str, str]]:
-        """Every rank calls this, and rank 0 gets the samples."""
+        """Returns the samples on rank 0. Every rank calls this."""
         placement = self._trainee.placement
         if not (placement.is_sharded or placement.ranks.is_main):
             return []

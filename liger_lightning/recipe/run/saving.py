@@ -24,7 +24,7 @@ class SavePolicy:
 
 
 class CheckpointSaver:
-    """Every rank makes every call. `describe` gives what a checkpoint holds beside tensors."""
+    """Writes checkpoints. Every rank makes every call, and `describe` gives what one holds beside tensors."""
 
     def __init__(
         self,
@@ -75,7 +75,10 @@ class CheckpointSaver:
 
     @contextlib.contextmanager
     def safeguard(self, step: int, is_last: bool) -> Iterator[Path]:
-        """The weights are on the disk throughout. A checkpoint made just for that goes if all went well."""
+        """Keeps the weights on the disk while it is open.
+
+        A checkpoint made just for that goes if all went well.
+        """
         if not (self._latest and self._latest[0] == step):
             self._write(step, is_temporary=True, weights_only=is_last)
         assert self._latest
@@ -123,7 +126,7 @@ class CheckpointSaver:
         self._latest = step, path
 
     def _moments(self) -> dict[str, dict[str, Any]]:
-        """FSDP1 gives an empty piece no gradient, so its step count stands still."""
+        """Returns the optimizer's state for this rank's pieces. FSDP1 counts no steps for an empty one."""
         trainee, state = self._trainee, self._optimizer.state
         return {
             name: state.get(x, {}) for name, x in trainee.trained.items() if len(trainee.piece(name).values)

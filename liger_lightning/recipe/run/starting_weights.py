@@ -1,4 +1,4 @@
-"""What a run's model started as, and the check that borrowed weights meet the base they were trained on."""
+"""Records what a run's model started as, and checks that loaded adapters meet the base they belong on."""
 
 import re
 
@@ -15,12 +15,12 @@ _BF16_TOLERANCE = 2e-2  # Rounding moves a weight by up to 2^-8 of its norm, and
 
 
 def _frozen_form(model: ModelSpec) -> dict[str, bool]:
-    """How a run rounds its frozen weights."""
+    """Returns how a run rounds its frozen weights."""
     return {"bf16": model.settings.in_bf16, "4bit": bool(model.packed)}
 
 
 def describe_start(model: ModelSpec) -> dict[str, object]:
-    """What a checkpoint records, so that the model that its weights belong on can be built again."""
+    """Returns what a checkpoint records, so that the model that its weights belong on can be built again."""
     base = model.base_weights_from
     return {
         "frozen_form": _frozen_form(model),
@@ -31,12 +31,15 @@ def describe_start(model: ModelSpec) -> dict[str, object]:
 
 
 def exact_tolerance(model: ModelSpec) -> float:
-    """How far equal weights may differ. A decomposition or a quantiser depends a little on the device."""
+    """Returns how far equal weights may differ.
+
+    A decomposition or a quantiser depends a little on the device.
+    """
     return 1e-3 if model.adapters_change_base or model.is_quantised_here else 1e-9
 
 
 def refuse_other_base(model: ModelSpec, trainee: PlacedModel) -> None:
-    """Every rank calls this, before the first step. The same weights pass if they are rounded otherwise."""
+    """Refuses `load_path` on other frozen weights, however they are rounded. Every rank calls this."""
     path = model.weights_from
     header = trainee.placement.ranks.on_main(lambda: read_header(path)) if path else None
     if not (header and (frozen := header.get("frozen", {}).get("model"))):

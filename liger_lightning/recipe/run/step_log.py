@@ -1,4 +1,4 @@
-"""What a run tells of its steps: the metrics file, the guard's findings, the bar and the console."""
+"""Reports a run's steps to the metrics file, the guard's findings, the bar and the console."""
 
 import sys
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from ..storage.run_folder import RunFolder
 
 
 class StepLog:
-    """Every rank keeps the step's record, and rank 0 writes it."""
+    """Keeps a step's record on every rank, and writes it on rank 0."""
 
     def __init__(self, folder: RunFolder, is_main: bool, console: Interval, progress_bar: bool) -> None:
         self._folder, self._is_main = folder, is_main

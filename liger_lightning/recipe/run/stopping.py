@@ -1,4 +1,4 @@
-"""Why a run ends before its last step: a signal, or a metric that has stopped improving."""
+"""Ends a run before its last step, on a signal or when a metric has stopped improving."""
 
 import math
 import os
@@ -15,7 +15,7 @@ _NAMES = {signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C"}
 
 
 class StopSignals:
-    """SIGTERM and Ctrl-C ask the run to stop, which it does once its work is on the disk."""
+    """Takes SIGTERM and Ctrl-C as requests to stop, which a run does once its work is on the disk."""
 
     def __init__(self, is_main: bool) -> None:
         self._is_main = is_main
@@ -28,7 +28,7 @@ class StopSignals:
         return self._number is not None
 
     def listen(self) -> None:
-        """Call again whenever a trainer has set its own handlers, which would stop without saving."""
+        """Sets our handlers. Call it again whenever a trainer has set its own, which would not save."""
         self._handle({signal.SIGTERM: self._ask, signal.SIGINT: signal.SIG_DFL if self.asked else self._ask})
 
     def close(self) -> None:
@@ -57,7 +57,7 @@ class StopSignals:
 
 
 class EarlyStopping:
-    """As Composer's EarlyStopper: it runs out more than `steps` steps after the metric's last improvement."""
+    """Runs out more than `steps` steps after the metric's last improvement, like Composer's EarlyStopper."""
 
     def __init__(self, settings: EarlyStopper, steps: int) -> None:
         self._settings, self._steps = settings, steps
@@ -67,7 +67,7 @@ class EarlyStopping:
         self._best, self.best_step, self.has_run_out = math.inf, 0, False
 
     def observe(self, step: int, record: Mapping[str, Any]) -> None:
-        """`record` is a row of metrics.jsonl, so a resumed run reads its earlier rows again."""
+        """Takes a row of metrics.jsonl, so a resumed run can give it the earlier rows again."""
         if self._column not in record:
             return
         value = math.nan if record[self._column] is None else record[self._column]

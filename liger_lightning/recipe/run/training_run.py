@@ -1,4 +1,4 @@
-"""One run's steps, and when it evaluates, saves and stops. Each trainer drives it from its own loop."""
+"""Takes one run through its steps, evaluations and saves. Each trainer drives it from its own loop."""
 
 import math
 import shlex
@@ -116,7 +116,7 @@ class TrainingRun:
             self._patience.observe(step, record)
 
     def monitors(self, adapter: ModuleType) -> list[Any]:
-        """Their totals go into checkpoints, and carry on from the one that this run resumed."""
+        """Returns the monitors, whose totals carry on from the checkpoint that this run resumed."""
         recipe = self.plan.recipe
         # What a checkpoint has learnt is unknown, and an objective's loss is no cross-entropy.
         pretrained = None if recipe.load_path or self.step else recipe.model.pretrained
@@ -132,7 +132,7 @@ class TrainingRun:
         return bool(report and report.fused.get("unpad"))
 
     def loss(self, batch: Batch, training: bool) -> torch.Tensor:
-        """The microbatch's mean, which is also counted towards the step's or the evaluation's."""
+        """Returns the microbatch's mean, which is also counted towards the step's or the evaluation's."""
         placement, weight = self.plan.placement, batch["supervised"].sum()
         means, global_batch = (
             (self._means, self._global_batch)
@@ -148,11 +148,11 @@ class TrainingRun:
 
     @property
     def step_weight(self) -> int:
-        """How many items the step's loss is a mean over."""
+        """Returns how many items the step's loss is a mean over."""
         return int(self.plan.train.row_weights(self._global_batch.rows).sum())
 
     def start(self, scaler: Any) -> None:
-        """Call once the trainer has set its own signal handlers."""
+        """Starts the run. Call it once the trainer has set its own signal handlers."""
         self._scaler = scaler
         if scaler is not None and scaler.is_enabled() and self._scaler_state:
             scaler.load_state_dict(self._scaler_state)
@@ -167,7 +167,7 @@ class TrainingRun:
         self._global_batch = GlobalBatch(self.plan.train, self.plan.batching.step_rows(self.step))
 
     def seed_step(self) -> None:
-        """Dropout and noise depend on the step alone, so a checkpoint needs no random state."""
+        """Seeds dropout and noise by the step alone, so a checkpoint needs no random state."""
         entropy = [self.plan.recipe.seed, self.step, self.plan.ranks.rank]
         seed, device = int(np.random.SeedSequence(entropy).generate_state(1)[0]), self.plan.ranks.device
         # Not torch.manual_seed, which records a stack trace for every kind of device that is absent.
@@ -176,7 +176,7 @@ class TrainingRun:
         ).manual_seed(seed)
 
     def end_evaluation(self) -> dict[str, float]:
-        """The metrics for the trainer's loggers."""
+        """Records an evaluation, and returns the metrics for the trainer's loggers."""
         means = self.evaluation.end()
         self.step_log.note({f"{'' if self.step else 'initial_'}eval_{name}": x for name, x in means.items()})
         self.step_log.say(f"step {self.step}: held-out loss {means['loss']:.4f}")
@@ -187,11 +187,14 @@ class TrainingRun:
         return self.evaluation.for_loggers(means)
 
     def _send_step(self, norm: torch.Tensor) -> None:
-        """Ahead of the update, so that the trainer can log and start the next step while the GPU does it."""
+        """Sends the step's numbers to the host ahead of the update, so the trainer need not wait."""
         self._sent = self._means.send(self.plan.ranks, self.signals.asked), Readout(norm)
 
     def measure_step(self) -> tuple[float, dict[str, float]]:
-        """After the update: the step's loss over all ranks, and the other metrics for the loggers."""
+        """Returns the step's loss over all ranks, and the other metrics for the loggers.
+
+        Call it after the update.
+        """
         if self._sent is None:  # fp16 overflowed, and the scaler skipped the update.
             self._send_step(torch.tensor(math.inf))
         assert self._sent is not None
@@ -203,7 +206,7 @@ class TrainingRun:
         return loss, {"grad_norm": norm} | {f"metrics/train/{name}": mean for name, mean in means.items()}
 
     def finish_step(self) -> None:
-        """After evaluation and logging: record the step, then save, so that no saved step lacks its row."""
+        """Records the step and then saves, so that no saved step lacks its row. Call it after evaluation."""
         self.step_log.write_step(self.step)
         self._record_rewrite(self.liger and self.liger.report)
         self._saving.after_step(self.step, self.ends_early)
@@ -216,14 +219,18 @@ class TrainingRun:
         self.show_step()
 
     def _record_rewrite(self, report: Any) -> None:
-        """After the first step, and again after the first that CUDA graphs replay."""
+        """Writes rewrite.json after the first step, and again after the first that CUDA graphs replay."""
         replays = bool(report and "graphs" in report.ran)
-        if self.plan.ranks.is_main and (self.step == self.first_step + 1 or replays > self._has_replayed):
+        is_first_replay = replays and not self._has_replayed
+        if self.plan.ranks.is_main and (self.step == self.first_step + 1 or is_first_replay):
             self.folder.write_rewrite(report)
         self._has_replayed |= replays
 
     def show_step(self, catching_up: bool = False) -> None:
-        """The step's samples and export, if they are due. A resumed run makes those that a stop cut off."""
+        """Makes the step's samples and export, if they are due.
+
+        A resumed run makes those that a stop cut off.
+        """
         ranks, step = self.plan.ranks, self.step
         if self._sampler and (self._samples_due.is_due(step) or self.ends_early):
             taken = (
@@ -252,7 +259,7 @@ class TrainingRun:
             self.folder.append(SAMPLES, {"step": self.step, "samples": samples})
 
     def end(self) -> None:
-        """After the last step."""
+        """Frees the optimizer's state and exports, after the last step."""
         self.optimizer.state.clear()
         self.optimizer.zero_grad()
         if self._patience and self.ends_early:
@@ -272,7 +279,7 @@ class TrainingRun:
         return self.plan.facts(step, self._saving.losses.get(step))
 
     def _state(self) -> dict[str, Any]:
-        """What a checkpoint holds beside weights and the optimizer's state."""
+        """Returns what a checkpoint holds beside weights and the optimizer's state."""
         monitors = {type(monitor).__name__: monitor.state_dict() for monitor in self._monitors}
         return {
             "signature": signature(self.plan),

@@ -1,1 +1,1 @@
-"""What a run writes: its folder, checkpoints and exports."""
+"""This package reads and writes a run's folder and checkpoints."""

@@ -26,7 +26,7 @@ def sync(path: Path) -> None:
 
 
 def discard(path: Path) -> None:
-    """A folder loses its name first, so that a kill never leaves half of one under it."""
+    """Deletes `path`. A folder loses its name first, so that a kill never leaves half of one under it."""
     doomed = path.with_name(f"{path.name}.old{PARTIAL}")
     remove(doomed)
     if os.path.lexists(path):
@@ -40,7 +40,7 @@ def set_aside(path: Path) -> Path:
 
 
 def commit(partial: Path, path: Path) -> None:
-    """`partial` takes the place of `path` once it is on the disk."""
+    """Renames `partial` to `path` once it is on the disk."""
     for written in [*partial.rglob("*"), partial]:
         sync(written)
     if partial.is_dir():

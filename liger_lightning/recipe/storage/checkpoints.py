@@ -1,4 +1,4 @@
-"""A folder of checkpoints, each a file or a folder of shards, and the same under both trainers."""
+"""Manages a folder of checkpoints, each a file or a folder of shards, the same under both trainers."""
 
 import contextlib
 import re
@@ -25,7 +25,7 @@ class Checkpoints:
         self.folder = folder
 
     def by_step(self) -> dict[int, Path]:
-        """Oldest first."""
+        """Returns the checkpoints by step, oldest first."""
         matches = {path: _NAME.fullmatch(path.name) for path in self.folder.glob("ba*")}
         return dict(sorted((int(match[1]), path) for path, match in matches.items() if match))
 
@@ -33,7 +33,7 @@ class Checkpoints:
         return next(reversed(self.by_step().values()), None)
 
     def best(self, losses: dict[int, float]) -> int | None:
-        """The step of the checkpoint with the lowest of these losses."""
+        """Returns the step of the checkpoint with the lowest of these losses."""
         return min((step for step in self.by_step() if step in losses), key=losses.__getitem__, default=None)
 
     def save(self, step: int, state: dict[str, Any]) -> Path:
@@ -45,7 +45,10 @@ class Checkpoints:
         return path
 
     def save_shards(self, step: int, state: dict[str, Any], pieces: dict[str, Piece], ranks: Ranks) -> Path:
-        """Every rank calls this with its own pieces. Rank 0 writes the shared `state`."""
+        """Saves a sharded checkpoint.
+
+        Every rank gives its own pieces, and rank 0 writes the shared `state`.
+        """
         path = self.folder / f"ba{step}.shards"
         partial, writing = path.with_name(path.name + PARTIAL), self._writing(path)
 
@@ -89,7 +92,7 @@ class Checkpoints:
 
 
 def read_header(path: Path) -> dict[str, Any] | None:
-    """What a checkpoint says of its run, or None if no recipe wrote it or it cannot be read."""
+    """Returns what a checkpoint says of its run, or None if no recipe wrote it or it cannot be read."""
     try:
         state = read_checkpoint(path / SHARDS_INDEX if path.is_dir() else path, trusted=False)
     except RecipeError:
@@ -119,7 +122,7 @@ def _write(path: Path, state: dict[str, Any]) -> None:
 
 
 def refuse_damaged(path: Path, ranks: Ranks) -> None:
-    """Every rank calls this, and reads a share. The error offers the sound checkpoint before `path`."""
+    """Refuses a damaged checkpoint, and offers the sound one before it. Every rank reads a share."""
 
     def damage(path: Path) -> str | None:
         if not path.is_dir():

@@ -27,7 +27,7 @@ def record_files(folder: Path, run_id: str | None = None) -> None:
 
 
 def own_files(folder: Path) -> set[Path]:
-    """The files in `folder` that an export wrote, and that are still as it left them."""
+    """Returns the files in `folder` that an export wrote, and that are still as it left them."""
     files = _files(folder)
     if MANIFEST in files:
         stamps = _manifest(folder).get("files", {})
@@ -39,7 +39,7 @@ def own_files(folder: Path) -> set[Path]:
 
 
 def writer_of(folder: Path) -> str | None:
-    """The id of the run that wrote an export, if the export says."""
+    """Returns the id of the run that wrote an export, if the export says."""
     return _manifest(folder).get("run_id")
 
 
@@ -56,13 +56,16 @@ def remove_own(folder: Path) -> None:
 
 
 def _files(folder: Path) -> dict[str, Path]:
-    """The regular files under `folder`, by relative name. An export holds no link, so none is followed."""
+    """Returns the regular files under `folder`, by relative name.
+
+    An export holds no link, so none is followed.
+    """
     found = folder.rglob("*") if folder.is_dir() and not folder.is_symlink() else ()
     return {x.relative_to(folder).as_posix(): x for x in found if x.is_file() and not x.is_symlink()}
 
 
 def _stamp(path: Path) -> list[int]:
-    """A file's size and the checksum of its start, which a copy keeps and an edit changes."""
+    """Returns a file's size and the checksum of its start, which a copy keeps and an edit changes."""
     with path.open("rb") as file:
         return [path.stat().st_size, zlib.crc32(file.read(_SAMPLED_BYTES))]
 

@@ -1,4 +1,4 @@
-"""Tensors that are split between ranks, or read from the disk a part at a time.
+"""Describes tensors that are split between ranks, or read from the disk a part at a time.
 
 Either version of FSDP gives each rank, in order, one run of a flattened weight. So one kind of piece serves
 both, and any number of ranks can cut their own from what another number saved.
@@ -15,14 +15,14 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Piece:
-    """The flat `values` from `start` on, of a tensor of `shape`."""
+    """Holds the flat `values` from `start` on, of a tensor of `shape`."""
 
     shape: torch.Size
     start: int
     values: Tensor
 
     def boxes(self) -> Iterator[tuple[torch.Size, Tensor]]:
-        """The piece as rectangular blocks of the tensor, each with its corner."""
+        """Yields the piece as rectangular blocks of the tensor, each with its corner."""
         done = 0
         for corner, sizes in _boxes(tuple(self.shape), self.start, self.start + len(self.values)):
             yield torch.Size(corner), self.values[done : done + math.prod(sizes)].view(sizes)
@@ -30,7 +30,7 @@ class Piece:
 
 
 def _boxes(shape: Sequence[int], start: int, end: int) -> Iterator[tuple[list[int], list[int]]]:
-    """The rest of a first row, whole rows, and the start of a last row; and so on within those two."""
+    """Yields the rest of a first row, whole rows, and the start of a last row, and so on within those two."""
     if start < end and not shape:
         yield [], []
     while start < end and shape:
@@ -47,7 +47,7 @@ def _boxes(shape: Sequence[int], start: int, end: int) -> Iterator[tuple[list[in
 
 
 class LazyTensor:
-    """A tensor that is read only where it is used. A subclass gives `rows`, or its own `run`."""
+    """This is a tensor that is read only where it is used. A subclass gives `rows`, or its own `run`."""
 
     shape: torch.Size
 

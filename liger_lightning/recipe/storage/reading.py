@@ -27,7 +27,10 @@ def checksum(path: Path) -> int:
 
 
 def find_damage(path: Path, part: slice = slice(None)) -> str | None:
-    """What is wrong with a checkpoint, if anything. Ranks may each take a `part` of a folder's files."""
+    """Returns what is wrong with a checkpoint, if anything.
+
+    Ranks may each take a `part` of a folder's files.
+    """
     if not path.is_dir():
         return _damage_in_archive(path)
     if damage := _damage_in_archive(path / SHARDS_INDEX):
@@ -44,7 +47,7 @@ def find_damage(path: Path, part: slice = slice(None)) -> str | None:
 
 
 def _damage_in_archive(path: Path) -> str | None:
-    """torch writes a CRC-32 for each record of its zip files, but never reads it."""
+    """Returns what is wrong with a torch file, by the CRC-32 of each record, which torch never reads."""
     try:
         with zipfile.ZipFile(path) as archive:
             # `torch.serialization.set_crc32_options(False)` leaves them 0.
@@ -62,7 +65,7 @@ def _files_of_format_1(folder: Path, index: dict[str, Any]) -> list[Path]:
 
 
 def read_checkpoint(path: Path, trusted: bool) -> dict[str, Any]:
-    """Its tensors are read from the disk only where they are used."""
+    """Returns a checkpoint. Its tensors are read from the disk only where they are used."""
     if not path.is_dir():
         return _read_file(path, trusted)
     index = _read_file(path / SHARDS_INDEX)
@@ -97,14 +100,14 @@ def _read_file(path: Path, trusted: bool = False) -> dict[str, Any]:
 
 
 def stored_weights(state: dict[str, Any]) -> dict[str, Any]:
-    """The model's part of our checkpoint, Composer's or Lightning's, or a bare state dict."""
+    """Returns the model's part of our checkpoint, Composer's or Lightning's, or a bare state dict."""
     return state.get("weights") or state.get("state", {}).get("model") or state.get("state_dict") or state
 
 
 def fitting_weights(
     stored: dict[str, Any], needed: Collection[str], shapes: Mapping[str, torch.Size], path: Path | None
 ) -> dict[str, Any]:
-    """The stored weights by the model's names, on which a trainer's wrapper may have put a prefix."""
+    """Returns the stored weights by the model's names, on which a trainer's wrapper may have put a prefix."""
     first = next(iter(needed))
     prefix = min((name.removesuffix(first) for name in stored if name.endswith(first)), key=len, default="")
     weights = {name.removeprefix(prefix): value for name, value in stored.items() if name.startswith(prefix)}
@@ -122,7 +125,7 @@ def fitting_weights(
 
 
 def load_weights(model: torch.nn.Module, stored: dict[str, Any], path: Path | None) -> None:
-    """Into a model that is not sharded. Every trained weight must be there."""
+    """Loads weights into a model that is not sharded. Every trained weight must be there."""
     own = model.state_dict()
     needed = [name for name, weight in model.named_parameters() if weight.requires_grad]
     for name, value in fitting_weights(stored, needed, {n: x.shape for n, x in own.items()}, path).items():

@@ -1,4 +1,4 @@
-"""The run folder: who may write to it, and its files."""
+"""Manages the run folder: who may write to it, and its files."""
 
 import json
 import math
@@ -66,7 +66,10 @@ class RunFolder:
 
     @property
     def run_id(self) -> str | None:
-        """What tells this run's checkpoints and exports from another's. Early releases stored none."""
+        """Returns what tells this run's checkpoints and exports from another's.
+
+        Early releases stored none.
+        """
         return self._identity().get("run_id")
 
     def _identity(self) -> dict[str, Any]:
@@ -76,7 +79,10 @@ class RunFolder:
             return {}
 
     def wrote(self, checkpoint: dict[str, Any]) -> bool:
-        """Whether this run wrote a checkpoint. Where one of them has no id, their settings must agree."""
+        """Returns whether this run wrote a checkpoint.
+
+        Where one of them has no id, their settings must agree.
+        """
         if checkpoint.get("run_id") and (run_id := self.run_id):
             return checkpoint["run_id"] == run_id
         recipe, keys = resolved(self._recipe), ("seed", "global_train_batch_size", "optimizer", "scheduler")
@@ -91,7 +97,7 @@ class RunFolder:
             )
 
     def find_start(self) -> Path | None:
-        """The checkpoint to resume from, if any. Refuses a folder that this run may not write to."""
+        """Returns the checkpoint to resume from, if any, and refuses a folder that is not this run's."""
         recipe = self._recipe
         present = [
             name for name in (*self._logs, _REWRITE, "hf", "recipe.yaml") if (self.path / name).exists()
@@ -127,12 +133,15 @@ class RunFolder:
         return stored.is_file() and stored.read_bytes().startswith(HEADER.strip().encode())
 
     def _holds_a_model(self) -> bool:
-        """Whether the run got as far as its final export, or as a checkpoint that was then exported."""
+        """Returns whether the run got as far as its final export, or a checkpoint of it was exported."""
         exports = [path for path in _matching(self.path, _EXPORT_IN_RUN) if path.name.startswith("hf")]
         return any(next(path.glob("*config.json"), None) for path in exports)
 
     def _earlier_exports(self) -> list[Path]:
-        """The exports of the run that this folder holds. Outside it, they may lie among another run's."""
+        """Returns the exports of the run that this folder holds.
+
+        Outside it, they may lie among another run's.
+        """
         if not self._holds_a_run():
             return []
         found = _matching(self.path, _EXPORT_IN_RUN) + _matching(self.path / "huggingface", _EXPORT_OF_STEP)
@@ -141,7 +150,7 @@ class RunFolder:
         return found + [x for x in _matching(self.exports, _EXPORT_OF_STEP) if writer_of(x) is None]
 
     def _refuse_replacing(self, start: Path | None) -> None:
-        """What this run reads, or another run's exports."""
+        """Refuses to replace what this run reads, or another run's exports."""
         recipe, export = self._recipe, self._recipe.callbacks.hf_checkpointer
         exports = sorted(self.exports.glob("ba*")) if self.exports else []
         if (
@@ -169,7 +178,7 @@ class RunFolder:
         return self._recipe.autoresume and (self.path / "recipe.yaml").exists()
 
     def open(self, start: Path | None, step: int) -> None:
-        """Take the folders, and forget whatever was logged after `step`."""
+        """Takes the folders, and forgets whatever was logged after `step`."""
         for path, key in self._lock_files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -209,7 +218,7 @@ class RunFolder:
             lock.release()
 
     def records(self, name: str, through: float = math.inf) -> list[dict[str, Any]]:
-        """A log's records, up to a step."""
+        """Returns a log's records, up to a step."""
         path, kept = self.path / name, []
         for line in path.read_text(errors="replace").splitlines() if path.exists() else []:
             try:
@@ -240,7 +249,7 @@ class RunFolder:
 
 
 def _is_record_file(path: Path) -> bool:
-    """Whether a file starts as those that a run logs to. It may be empty, or torn by a kill."""
+    """Returns whether a file starts as those that a run logs to. It may be empty, or torn by a kill."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -260,6 +269,6 @@ def _remove_export(path: Path) -> None:
 
 
 def _to_json(record: dict[str, Any]) -> str:
-    """JSON has no NaN or infinity: they are stored as null."""
+    """Returns a record as JSON, with null for NaN and infinity, which JSON lacks."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
     return json.dumps({"format_version": FORMAT_VERSION, **finite})

@@ -1,4 +1,4 @@
-"""Sharded checkpoints of format 2: torch.distributed.checkpoint folders, which PyTorch's own tools open."""
+"""Reads and writes sharded checkpoints of format 2, which are torch.distributed.checkpoint folders."""
 
 import pickle
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ FORMAT_VERSION = 2
 
 
 def write(folder: Path, pieces: dict[str, Piece]) -> None:
-    """Every rank calls this. What several ranks hold is written once."""
+    """Writes every rank's pieces. What several ranks hold is written once."""
     try:
         dcp.save({}, storage_writer=dcp.FileSystemWriter(folder), planner=_PiecePlanner(pieces))
     except dcp.CheckpointException as error:
@@ -29,7 +29,7 @@ def write(folder: Path, pieces: dict[str, Piece]) -> None:
 
 
 def read(folder: Path, trained: list[str]) -> dict[str, Any]:
-    """The weights, and the optimizer's state by each weight's place in `trained`."""
+    """Returns the weights, and the optimizer's state by each weight's place in `trained`."""
     reader, numbers = _Reader(folder), {name: number for number, name in enumerate(trained)}
     state: dict[str, Any] = {"weights": {}, "optimizer": {}}
     for key, described in reader.metadata.state_dict_metadata.items():

@@ -23,7 +23,7 @@ class _JoinedShards(LazyTensor):
 
 
 def _merge(entries: list[dict[str, Any]]) -> dict[str, Any]:
-    """A piece is {"shape", "start", "values"}. Any other value is the same on each rank that has it."""
+    """Joins the ranks' pieces, each {"shape", "start", "values"}. Other values are the same on all ranks."""
     merged = {}
     for key in dict.fromkeys(key for entry in entries for key in entry):
         values = [entry[key] for entry in entries if key in entry]
@@ -36,7 +36,7 @@ def _merge(entries: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def read(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    """The weights and the optimizer's state, from what the ranks' files hold."""
+    """Returns the weights and the optimizer's state, from what the ranks' files hold."""
     states = [_merge(list(entries)) for entries in zip(*(part["optimizer"] for part in parts), strict=True)]
     return {
         "weights": _merge([part["weights"] for part in parts]),

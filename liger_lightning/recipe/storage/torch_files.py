@@ -47,7 +47,7 @@ def load_bytes(content: bytes) -> object:
 
 
 class _Storage(NamedTuple):
-    """The place of a storage's bytes in the file."""
+    """This is the place of a storage's bytes in the file."""
 
     start: int
     length: int
@@ -55,7 +55,7 @@ class _Storage(NamedTuple):
 
 
 class _View(NamedTuple):
-    """What the pickle says of a tensor. None of it has been checked."""
+    """This is what the pickle says of a tensor. None of it has been checked."""
 
     storage: _Storage
     offset: int

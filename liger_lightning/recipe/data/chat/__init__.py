@@ -1,1 +1,1 @@
-"""Conversations: read from a row, written by the chat template, and cut into examples."""
+"""This package reads conversations from rows, renders them with the chat template, and cuts examples."""

@@ -1,4 +1,4 @@
-"""A row's turns and the columns that go with them, from the OpenAI, ShareGPT and Alpaca layouts."""
+"""Reads a row's turns and the columns that go with them, from the OpenAI, ShareGPT and Alpaca layouts."""
 
 import json
 import re
@@ -38,7 +38,7 @@ Message = dict[str, Any]
 
 @dataclass
 class Conversation:
-    """It ends with a reply. `learned` has each turn's mark, or None where the row gives none."""
+    """A conversation ends with a reply. `learned` has each turn's mark, or None where the row gives none."""
 
     messages: list[Message]
     learned: list[bool | None]
@@ -49,7 +49,7 @@ class Conversation:
 
     @property
     def replies(self) -> list[int]:
-        """The assistant's turns, apart from one that opens the conversation."""
+        """Returns the assistant's turns, apart from one that opens the conversation."""
         return [n for n, message in enumerate(self.messages) if n and message["role"] == "assistant"]
 
 
@@ -58,7 +58,7 @@ def is_empty(reply: Message) -> bool:
 
 
 def is_turns(value: Any) -> bool:
-    """Whether a cell that may hold text or messages holds messages. A table's holds them as JSON."""
+    """Returns whether a cell that may hold text or messages holds messages. A table's holds them as JSON."""
     return isinstance(value, list) or (isinstance(value, str) and bool(_TURNS_AS_TEXT.match(value)))
 
 
@@ -74,7 +74,7 @@ def system_of(row: Row) -> str | None:
 
 
 def context_of(row: Row) -> str | None:
-    """Text, or a list of passages. Anything else stays in the row, to be named as unused."""
+    """Removes a row's `context` and returns it as text. Any other kind of value stays, as unused."""
     context = row.get("context")
     if isinstance(context, list) and all(isinstance(passage, str) for passage in context):
         context = "\n\n".join(context)
@@ -123,7 +123,7 @@ def _too_many() -> RecipeError:
 
 
 def _with_columns(messages: list[Message], row: Row, notes: RowNotes) -> list[Message]:
-    """With the row's `context` in the first question, and its `system` and `history` before that."""
+    """Returns the turns with the row's `context` in the first question, after its `system` and `history`."""
     first = next((message for message in messages if message["role"] == "user"), None)
     if first and (context := context_of(row)) and context not in first["content"]:
         first["content"] = f"{context}\n\n{first['content']}"
@@ -189,7 +189,10 @@ def _is_part(item: Any) -> bool:
 
 
 def _joined_parts(parts: list[Any], name: str, thoughts: list[Any], fields: dict[str, Any]) -> str:
-    """The text of content in parts. Reasoning goes to `thoughts`, and other keys to the turn's `fields`."""
+    """Returns the text of content in parts.
+
+    Reasoning goes to `thoughts`, and other keys to the turn's `fields`.
+    """
     texts = []
     for part in parts:
         if not isinstance(part, Mapping):

@@ -14,7 +14,7 @@ _WORDS = re.compile(r"</?\w+>|(\w+)")  # Tags such as <think> are the template's
 
 
 def shape_of(messages: list[Message], learned: set[int], tools: list[Any]) -> int:
-    """Conversations of one shape lose the same parts to a template."""
+    """Returns a hash of a conversation's shape. Those of one shape lose the same parts to a template."""
     turns = [
         (x["role"], *x, bool(x["content"].strip()), *map(_keys, x.get("tool_calls", ())), number in learned)
         for number, x in enumerate(messages)
@@ -33,7 +33,7 @@ def _properties(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def unwritten(locator: ReplyLocator, messages: list[Message], learned: set[int]) -> list[str]:
-    """Notes on what the template leaves out. It is refused if the replies make no sense without that."""
+    """Returns notes on what the template leaves out, or refuses it if the replies need those parts."""
     needed: dict[str, str] = {}
     optional: dict[str, str] = {}
     notes = []
@@ -103,7 +103,7 @@ def _called(field: str) -> str:
 
 
 def check_reply(message: Message, number: int, written: str, notes: RowNotes) -> None:
-    """What a template cuts from a reply can depend on its text, as with everything before </think>."""
+    """Refuses or notes what a template cut from this reply, as some cut everything before </think>."""
     for field in ("content", _REASONING):
         text = message.get(field, "").strip()
         if text in written or all(word in written for word in set(_WORDS.findall(text))):

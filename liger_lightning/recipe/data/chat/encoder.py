@@ -28,7 +28,10 @@ _SCORED_IN_PART = (
 
 
 class ConversationEncoder:
-    """`reply_ends` are the tokens that ended replies. `unreached` counts targets left beyond the limit."""
+    """Turns conversations into tokens and targets.
+
+    `reply_ends` are the tokens that ended replies. `unreached` counts targets left beyond the limit.
+    """
 
     def __init__(
         self, words: TextTokenizer, dataset: Dataset, options: dict[str, Any], notes: RowNotes
@@ -175,7 +178,7 @@ class ConversationEncoder:
             )
 
     def _replies(self, passage: Passage) -> Iterator[tuple[TokenSequence, Reply]]:
-        """Examples whose targets are the replies, each with the last reply that it holds."""
+        """Yields examples whose targets are the replies, each with the last reply that it holds."""
         words, text = self._words, passage.text
         ids, ends = words.ids_and_ends(text)
         targets = np.zeros(len(ids), dtype=bool)
@@ -207,7 +210,7 @@ class ConversationEncoder:
     def _all_but(
         self, passage: Passage, learned: set[int], history: list[Span]
     ) -> tuple[TokenSequence, Reply]:
-        """An example whose targets are the prompts too: all but `history` and the replies not learned."""
+        """Returns an example whose targets are all but `history` and the replies that are not learned."""
         ids, ends = self._words.ids_and_ends(passage.text)
         targets = np.ones(len(ids), dtype=bool)
         for span in history:
@@ -221,13 +224,13 @@ class ConversationEncoder:
 
 
 def _tokens(ends: np.ndarray, start: int, end: int) -> slice:
-    """The tokens that hold these characters. Several tokens can end on one character."""
+    """Returns the tokens that hold these characters. Several tokens can end on one character."""
     last = max(np.searchsorted(ends, end, "right"), np.searchsorted(ends, end, "left") + 1)
     return slice(np.searchsorted(ends, start, "right"), last)
 
 
 def _starts_beyond(targets: np.ndarray, limit: int) -> bool:
-    """Whether the last reply starts past the limit, as every later one then would."""
+    """Returns whether the last reply starts past the limit, as every later one then would."""
     return len(targets) > limit and bool((targets[limit:] & ~targets[limit - 1 : -1]).any())
 
 

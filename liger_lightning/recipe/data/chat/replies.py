@@ -1,4 +1,4 @@
-"""Where replies lie in a template's text.
+"""Finds where replies lie in a template's text.
 
 A model is given the turns before a reply, rendered with the generation prompt. It is asked for what the
 template adds to those for the reply, up to the token that stops generation. Replies share a passage where
@@ -33,7 +33,7 @@ class Reply(NamedTuple):
 
 
 class Passage(NamedTuple):
-    """The text of one example, which ends with its last reply."""
+    """This is the text of one example, which ends with its last reply."""
 
     text: str
     replies: list[Reply]
@@ -49,7 +49,7 @@ class ReplyLocator:
     tools: list[Any]
 
     def passages(self, messages: list[Message], turns: list[int], learned: set[int]) -> Iterator[Passage]:
-        """The fewest passages that hold the replies at `turns`, each as it is when the model writes it."""
+        """Yields the fewest passages that hold the replies at `turns`, each as the model writes it."""
         if len(turns) > _WINDOW and (whole := self._by_windows(messages, turns, learned)):
             return iter([whole])
         return self._one_by_one(messages, turns, learned)
@@ -67,7 +67,7 @@ class ReplyLocator:
         yield passage
 
     def _by_windows(self, messages: list[Message], turns: list[int], learned: set[int]) -> Passage | None:
-        """One passage, if every window reads as its stretch of the whole conversation does."""
+        """Returns one passage, if every window reads as its stretch of the whole conversation does."""
         whole, found = self.last_reply(messages[: turns[-1] + 1]), list[Reply]()
         every = [
             n for n, message in enumerate(messages[: turns[-1] + 1]) if n and message["role"] == "assistant"
@@ -88,7 +88,8 @@ class ReplyLocator:
             stretch = part.text[here : part.replies[-1].end]
             if len(part.replies) < len(window) or not whole.text.startswith(stretch, there):
                 return None
-            found += [reply.moved(reply.turn + cut, there - here) for reply in part.replies[bool(found) :]]
+            fresh = part.replies[1:] if found else part.replies
+            found += [reply.moved(reply.turn + cut, there - here) for reply in fresh]
         asked = set(turns)
         found = [reply for reply in found if reply.turn in asked]
         return Passage(whole.text, found) if found[-1].spans == whole.replies[0].spans else None
@@ -115,7 +116,7 @@ class ReplyLocator:
         return Passage(text, [Reply(len(messages) - 1, len(given), end, spans, text != written, is_reworded)])
 
     def in_history(self, messages: list[Message], text: str) -> Span:
-        """Where the last of `messages` lies in a longer conversation's text, which may have rewritten it."""
+        """Returns where the last of `messages` lies in a longer text, which may have rewritten it."""
         for later in ([], [QUESTION]):
             written, other = (
                 self.template.render([*messages[:-1], reply, *later], self.tools, prompting=bool(later))
@@ -134,7 +135,7 @@ class ReplyLocator:
         )
 
     def _reply_alone(self, messages: list[Message]) -> tuple[str, bool]:
-        """The reply's text, where the template writes the turns before it differently once it is there."""
+        """Returns the reply's text, for a template that rewrites the turns before it once it is there."""
         *earlier, asked, reply = messages
         earlier.append(asked | {"content": asked["content"] + tag(0)})
         texts = [
@@ -156,7 +157,7 @@ class ReplyLocator:
         return answered[len(_whole_tags(prompted[: shared_length(*seams)])) :], True
 
     def _with_stop(self, text: str, start: int, has_calls: bool, is_learned: bool) -> tuple[str, int, int]:
-        """The text, with a token that stops generation if it had none, and where that token lies."""
+        """Returns the text, with a token that stops generation if it had none, and where that token lies."""
         template, ending = self.template, self.template.ending
         reply = text[start:].removesuffix(ending.trailer).rstrip()
         stops = template.controls if ending.has_token else (template.eos,)
@@ -176,7 +177,7 @@ class ReplyLocator:
 
 
 def _whole_tags(shared: str) -> str:
-    """<think> and </think> start alike, but what they share is no part of either."""
+    """Returns the text without a tag that is cut short: <think> and </think> only start alike."""
     return re.sub(r"<[^<>]{0,40}$", "", shared)
 
 

@@ -1,4 +1,4 @@
-"""A chat template, and its habits, which are found by rendering small conversations with it."""
+"""Renders with a chat template, and finds its habits by rendering small conversations."""
 
 import inspect
 import json
@@ -21,7 +21,7 @@ Span = tuple[int, int]
 
 
 def tag(number: int) -> str:
-    """A word that no template writes, and that none changes."""
+    """Returns a word that no template writes, and that none changes."""
     return f"zq{number}qz"
 
 
@@ -45,7 +45,7 @@ class TemplateRefuses(RecipeError):
 
 
 class ReplyEnding(NamedTuple):
-    """How a reply ends: with a token of its own and `trailer` after it, or with the next turn's first."""
+    """A reply ends with a token of its own and `trailer` after it, or with the next turn's first token."""
 
     has_token: bool
     trailer: str = ""
@@ -99,19 +99,23 @@ class ChatTemplate:
             raise TemplateRefuses(f"{problem}. Mend or remove the row.") from None
 
     def marked(self, messages: list[Message], tools: list[Any], text: str) -> list[Span]:
-        """What the template's `{% generation %}` blocks wrote of `text`, which these messages render as."""
+        """Returns the spans that `{% generation %}` blocks wrote of `text`, the rendering of `messages`."""
         pieces = re.split(f"[{_OPENS}{_CLOSES}]", self.render(messages, tools, source=self._with_brackets))
         if "".join(pieces) != text:
             return []
         spans, position = [], 0
         for number, piece in enumerate(pieces):
-            spans += [(position, position + len(piece))] * (number % 2)
+            if number % 2:
+                spans.append((position, position + len(piece)))
             position += len(piece)
         return spans
 
     @cached_property
     def _with_brackets(self) -> str:
-        """The source, writing a character at each end of a block. White space is handled as before."""
+        """Returns the source, changed to write a character at each end of a block.
+
+        White space stays as it was.
+        """
 
         def bracket(found: re.Match[str]) -> str:
             before, name, after = found.groups()
@@ -145,7 +149,7 @@ class ChatTemplate:
 
     @cached_property
     def end_tokens(self) -> tuple[str, ...]:
-        """The special tokens that close a last reply, an earlier one or a tool call, and the EOS token."""
+        """Returns the EOS token, and those that close a last reply, an earlier one or a tool call."""
         found = []
         for messages, word in (([QUESTION, _REPLY], tag(2)), ([QUESTION, _CALL], tag(3))):
             _, is_written, tail = self._tried(messages).removesuffix(self.ending.trailer).rpartition(word)
@@ -158,7 +162,7 @@ class ChatTemplate:
 
     @cached_property
     def after_history(self) -> str:
-        """What follows an earlier reply's end token when `QUESTION` is the last turn."""
+        """Returns what follows an earlier reply's end token when `QUESTION` is the last turn."""
         seam = self.render([QUESTION, _REPLY, QUESTION], [], prompting=True).rpartition(tag(2))[2]
         own = self._tried([QUESTION, _REPLY]).rpartition(tag(2))[2].removesuffix(self.ending.trailer)
         tokens = list(self.control.finditer(seam))[: max(len(self.control.findall(own)), 1)]

@@ -1,4 +1,4 @@
-"""Tool lists and tool calls, in the one form that chat templates are written for."""
+"""Puts tool lists and tool calls into the one form that chat templates are written for."""
 
 import json
 from typing import Any
@@ -13,7 +13,7 @@ _NULLABLE = ("default", "const")
 
 
 def tools_of(value: Any, padded: bool) -> list[dict[str, Any]]:
-    """`padded` says that the row has been through a table, which gave it the keys of other rows."""
+    """Returns a row's tools. `padded` says that a table has given the row the keys of other rows."""
     tools = []
     for item in _several(value, "tools", _TOOL):
         tool = _without_nulls(as_object(item, "tools", f"[{_TOOL}]"), () if padded else _NULLABLE)
@@ -28,7 +28,7 @@ def tools_of(value: Any, padded: bool) -> list[dict[str, Any]]:
 
 
 def _schema(value: Any) -> Any:
-    """Exports leave a schema as JSON text from wherever its shape differs between rows."""
+    """Returns a schema with its JSON text parsed. Tables hold it so wherever its shape differs by row."""
     if not isinstance(schema := parsed(value), dict):
         return value
     if "items" in schema:

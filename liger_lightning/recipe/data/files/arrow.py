@@ -1,4 +1,4 @@
-"""The rows of Parquet files and `datasets` sets, without what Arrow's one type a column adds to them."""
+"""Reads Parquet files and `datasets` sets, without what Arrow's single type for a column adds to rows."""
 
 import datetime
 import hashlib
@@ -58,7 +58,7 @@ def _apply(restore: Restore | None, value: Any) -> Any:
 
 
 def _restorer(kind: Any, in_object: bool = False) -> Restore | None:
-    """What turns a value of this type back into the JSON that it was made from. None if it is that."""
+    """Returns a function that turns a value of this type back into its JSON, or None if none is needed."""
     from pyarrow import types
 
     if getattr(kind, "extension_name", None) == "arrow.json":
@@ -83,11 +83,11 @@ def _restorer(kind: Any, in_object: bool = False) -> Restore | None:
 
 
 def _number(value: float) -> float:
-    """One decimal in a column makes decimals of its whole numbers."""
+    """Returns a whole number as an int, since one decimal in a column makes decimals of them all."""
     return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _spelled_time(value: Any) -> str:
-    """Arrow's JSON reader makes a timestamp of text such as 2024-01-15."""
+    """Returns a time as text, since Arrow's JSON reader makes a timestamp of text such as 2024-01-15."""
     is_day = isinstance(value, datetime.datetime) and value.timetz() == datetime.time()
     return (value.date() if is_day else value).isoformat()

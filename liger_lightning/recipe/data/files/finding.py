@@ -20,7 +20,7 @@ WILDCARD = re.compile(r"[*?[]")
 
 @dataclass
 class FileFinder:
-    """`key` is the dataset's place in the recipe. `is_legacy` is as in `RowNotes`."""
+    """Finds one dataset's files. `key` is its place in the recipe, and `is_legacy` is as in `RowNotes`."""
 
     source: Source
     key: str
@@ -149,7 +149,7 @@ class FileFinder:
         return files
 
     def _mention_split(self, path: Path, name: Path) -> None:
-        """A file that is named is read whatever its split, which may surprise."""
+        """Gives a notice if a named file seems to be of another split, since it is read all the same."""
         split = self.split
         if self.is_for_training and splits.is_held_out(name):
             self.notices.add(

@@ -1,4 +1,4 @@
-"""The rows of JSON lines, of a JSON list, or of a document that holds one list of rows."""
+"""Reads the rows of JSON lines, of a JSON list, or of a document that holds one list of rows."""
 
 import json
 import re
@@ -55,8 +55,8 @@ class _Cursor:
 
     def skip(self, character: str) -> bool:
         """Moves past `character` if it comes next."""
-        is_next = self.peek() == character
-        self._start += is_next
+        if is_next := self.peek() == character:
+            self._start += 1
         return is_next
 
     def value(self) -> object:

@@ -1,4 +1,4 @@
-"""Which reader a file gets."""
+"""Decides which reader a file gets."""
 
 import zlib
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Which split a file belongs to, by its name and its folders' names."""
+"""Decides which split a file belongs to, by its name and its folders' names."""
 
 import re
 from pathlib import Path
@@ -23,7 +23,10 @@ def splits_named(name: str) -> set[str]:
 
 
 def splits_of(relative: Path) -> set[str]:
-    """What the file's own name says, or else the nearest folder's. More than one means that it is unclear."""
+    """Returns the splits that a file's name says, or else the nearest folder's.
+
+    Several mean it is unclear.
+    """
     own, *folders = map(splits_named, reversed(relative.parts))
     nearest = next(filter(None, folders), set())
     # test/train.jsonl may be either. train/test.jsonl is held out, which is the safe reading.
@@ -35,7 +38,7 @@ def is_held_out(relative: Path) -> bool:
 
 
 def choose(folder: Path, files: list[Path], split: str, key: str) -> list[Path]:
-    """Those of a folder's files that make up the split."""
+    """Returns those of a folder's files that make up the split."""
     wanted, chosen = splits_named(split), []
     for path in files:
         relative = path.relative_to(folder)
@@ -47,7 +50,8 @@ def choose(folder: Path, files: list[Path], split: str, key: str) -> list[Path]:
             belongs = bool(is_named) and (not found or bool(found & (wanted or {"train"})))
         if belongs and len(found) > 1 and found != wanted:
             raise _unclear(path, found, key)
-        chosen += [path] * belongs
+        if belongs:
+            chosen.append(path)
     if not chosen and split == "train" and not any(splits_of(path.relative_to(folder)) for path in files):
         chosen = files
     if not chosen:
@@ -59,7 +63,7 @@ def choose(folder: Path, files: list[Path], split: str, key: str) -> list[Path]:
 
 
 def trainable(matches: dict[Path, Path], key: str) -> list[Path]:
-    """A glob's files, given with their names from where it starts to vary, without the held-out ones."""
+    """Returns a glob's files that are not held out. `matches` has the part of each path that varies."""
     if (
         all(map(is_held_out, matches.values()))
         and len({*map(frozenset, map(splits_of, matches.values()))}) == 1

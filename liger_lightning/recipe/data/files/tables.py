@@ -1,4 +1,4 @@
-"""The rows of a CSV or TSV file, whose header may stand below a title."""
+"""Reads the rows of a CSV or TSV file, whose header may stand below a title."""
 
 import csv
 import itertools
@@ -18,7 +18,7 @@ _LIKE_A_NAME = re.compile(r"\s*[^\W\d][\w .()-]{0,39}\s*")
 
 
 class _Line(NamedTuple):
-    """One way to cut a line into cells."""
+    """This is one way to cut a line into cells."""
 
     number: int
     delimiter: str
@@ -117,7 +117,7 @@ def _find_header(head: list[str], skipped: int, path: Path, source: Source, note
 
 
 def _start_of_a_table(above: list[_Line], header: _Line, source: Source) -> _Line | None:
-    """Where a table starts that `header` could be a row of. A title is narrower, or stands apart."""
+    """Returns where a table starts that `header` could be a row of. A title is narrower, or stands apart."""
     rows = [
         line
         for line in above
@@ -131,4 +131,4 @@ def _start_of_a_table(above: list[_Line], header: _Line, source: Source) -> _Lin
         return None
     adjoins = rows[-1].number + 1 == header.number
     has_names = rows[0].filled > 1 and all(_LIKE_A_NAME.fullmatch(cell) for cell in rows[0].cells if cell)
-    return rows[0] if adjoins + has_names + (len(rows) > 1) >= 2 else None
+    return rows[0] if [adjoins, has_names, len(rows) > 1].count(True) >= 2 else None

@@ -27,7 +27,7 @@ _SCANNED_TOKENS = 1 << 22
 
 
 class TokenisedSet:
-    """`lengths` and `supervised` count tokens by example. An example is one sequence, or a pair.
+    """Maps a source's cached tokens. `lengths` and `supervised` count them by example: a sequence or a pair.
 
     Examples from equal rows have equal `fingerprints`. `counts` and `notes` are the whole source's.
     """
@@ -66,7 +66,7 @@ class TokenisedSet:
         return int(self._lengths.max(initial=0))
 
     def part(self, kept: np.ndarray) -> "TokenisedSet":
-        """The examples for which `kept` is true."""
+        """Returns the examples for which `kept` is true."""
         part = copy.copy(self)
         for name, values in vars(self).items():
             if (
@@ -89,7 +89,7 @@ class TokenisedSet:
         return self._ids[span], self._targets[span]
 
     def teacher(self, index: int) -> np.ndarray:
-        """For each target: k stored logits, then their k ids."""
+        """Returns k stored logits and then their k ids, for each target."""
         end = self._table_ends[index]
         return self._teacher[end - self._table_sizes[index] : end].reshape(self.supervised[index], -1)
 

@@ -49,7 +49,7 @@ class ExampleEncoder:
 
     @cached_property
     def _end_tokens(self) -> dict[str, int]:
-        """The tokens after which a text needs no further end, with their ids."""
+        """Returns the tokens after which a text needs no further end, with their ids."""
         tokenizer = self.words.tokenizer
         tokens = (tokenizer.eos_token,) if self._notes.is_legacy else end_tokens(self.words)
         return {token: tokenizer.convert_tokens_to_ids(token) for token in tokens}
@@ -63,7 +63,7 @@ class ExampleEncoder:
         return not self._notes.is_legacy and not without_end(text, tuple(self._end_tokens)).strip()
 
     def encode(self, batch: list[tuple[str, Example]]) -> Iterator[list[TokenSequence]]:
-        """What each example becomes, in order. Texts go to the tokenizer together, which is faster."""
+        """Yields what each example becomes, in order. Texts go to the tokenizer together, which is faster."""
         texts: list[str] = []
         for where, example in batch:
             if _size(example) > MAX_ROW_CHARACTERS:

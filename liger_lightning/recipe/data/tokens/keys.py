@@ -1,4 +1,4 @@
-"""What the token cache's key is made of: the rows after preprocessing, and all that the tokenizer does."""
+"""Makes the parts of the token cache's key: the rows after preprocessing, and all that a tokenizer does."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ from ..sources import OpenSource, Records
 
 
 class HashedRecords(NamedTuple):
-    """A source's records, with a digest that differs whenever they do."""
+    """Holds a source's records, with a digest that differs whenever they do."""
 
     digest: str
     records: Records
@@ -29,7 +29,7 @@ class HashedRecords(NamedTuple):
 def hashed_records(
     opened: OpenSource, read: Reader, notes: RowNotes, scratch: Path
 ) -> Iterator[HashedRecords]:
-    """Stored rows are hashed as they lie. Preprocessed ones wait in a file in `scratch` once hashed.
+    """Yields the records with their digest. Preprocessed ones wait in a file in `scratch` once hashed.
 
     So a `preprocessing_fn` sees each row once, as one that counts rows or drops repeats needs.
     """

@@ -1,4 +1,4 @@
-"""Fingerprints, by which copies of a row are known in any file, layout and tokenizer."""
+"""Hashes rows, so that their copies are known in any file, layout and tokenizer."""
 
 import hashlib
 

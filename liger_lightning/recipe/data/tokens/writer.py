@@ -145,7 +145,8 @@ def _fitted(
         notes.add(f"a pair whose answers are equal{cause} teaches nothing, so it is dropped")
         return []
     if fits:
-        counts.empty += not examples
+        if not examples:
+            counts.empty += 1
         return examples
     counts.lost_targets += _targets_in(examples) - _targets_in(kept)
     if not kept:
@@ -179,7 +180,7 @@ def _joined(examples: list[tuple[TokenSequence, ...]], limit: int) -> bytes:
 
 
 def _has_equal_sides(example: tuple[TokenSequence, ...]) -> bool:
-    """Whether it is a pair whose sides do not differ in any token that is scored, or that leads to one."""
+    """Returns whether it is a pair whose sides are equal up to their last scored tokens."""
     if len(example) != 2:
         return False
     chosen, rejected = (ids[: np.flatnonzero(targets).max(initial=0) + 1] for ids, targets in example)
@@ -191,7 +192,7 @@ def _targets_in(examples: list[tuple[TokenSequence, ...]]) -> int:
 
 
 def pieces(ids: list[int], targets: np.ndarray, limit: int, prefix: list[int]) -> Iterator[TokenSequence]:
-    """Sequences within `limit` that hold each target once, behind the start token and what led to it."""
+    """Yields sequences within `limit` that hold each target once, after the start token and some context."""
     prefix = prefix if ids[: len(prefix)] == prefix and limit > 2 * len(prefix) + 1 else []
     places, done = np.flatnonzero(targets), 0
     while limit > 1 and (number := np.searchsorted(places, done)) < len(places):
@@ -210,7 +211,7 @@ def pieces(ids: list[int], targets: np.ndarray, limit: int, prefix: list[int]) -
 def _contents(
     record: Record, example: tuple[TokenSequence, ...], where: str, counts: RowCounts
 ) -> dict[str, bytes]:
-    """What one example adds to each file."""
+    """Returns what one example adds to each file."""
     contents = {"sizes": b"", "ids": b"", "targets": b""}
     for ids, targets in example:
         counts.targets += (learned := int(np.count_nonzero(targets)))
