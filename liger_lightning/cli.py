@@ -127,11 +127,12 @@ def _rank() -> str:
 def _report(run_dirs: list[Path], output: Path | None) -> None:
     from .monitor.report import write_report
 
+    page = output or run_dirs[0] / "report.html"
     # A stranger's folder could point the page at any of the user's files.
-    if output is None and (output := run_dirs[0] / "report.html").is_symlink():
-        raise _Failure(f"{output} is a link, and is not written through. Name a page with --output.", 1)
+    if output is None and page.is_symlink():
+        raise _Failure(f"{page} is a link, and is not written through. Name a page with --output.", 1)
     try:
-        print(write_report(run_dirs, output))
+        print(write_report(run_dirs, page))
     except (ValueError, OSError) as error:
         raise _Failure(str(error), 1) from None
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from .._compat.extras import install_command
 from ..ops._fp8 import require_card
@@ -27,6 +28,7 @@ from .model import models
 from .model.adapter_rules import check_adapters, check_four_bit
 from .model.adapter_targets import complete_targets, keep_adapters
 from .model.adapters import add_adapters
+from .model.models import LanguageModel
 from .model.placement import Placement
 from .model.quantisation import layers_to_pack
 from .model.spec import ModelSpec
@@ -44,7 +46,7 @@ class Plan:
 
     recipe: Recipe
     model: ModelSpec
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     objective: Objective
     placement: Placement
     batching: Batching
@@ -57,11 +59,11 @@ class Plan:
         return self.placement.ranks
 
     @property
-    def config(self) -> Any:
+    def config(self) -> PretrainedConfig:
         return self.model.config
 
     @property
-    def skeleton(self) -> Any:
+    def skeleton(self) -> LanguageModel:
         return self.model.skeleton
 
     @property
@@ -76,7 +78,7 @@ class Plan:
     def meta_trainee(self) -> torch.nn.Module:
         return self.objective.hold(self.model.on_meta())
 
-    def facts(self, step: int, evaluation_loss: float | None) -> dict[str, Any]:
+    def facts(self, step: int, evaluation_loss: float | None) -> dict[str, object]:
         """Returns what a model card says of the run."""
         recipe, adapters = self.recipe, self.recipe.model.peft_config
         facts = {
@@ -224,13 +226,13 @@ def liger_options(recipe: Recipe, notices: Notices) -> dict[str, Any] | None:
     return options
 
 
-def _positions(config: Any) -> tuple[str, int]:
+def _positions(config: PretrainedConfig) -> tuple[str, int]:
     """Returns the setting that limits a sequence's length, and its value; 0 for no limit."""
     key = "max_seq_len" if config.model_type == "mpt" else "max_position_embeddings"
     return key, max(getattr(config.get_text_config(), key, None) or 0, 0)
 
 
-def _check_fit(feed: Feed, config: Any, vocabulary: int) -> None:
+def _check_fit(feed: Feed, config: PretrainedConfig, vocabulary: int) -> None:
     counts = max((tokenised.counts for tokenised in feed.sets), key=lambda counts: counts.largest_id)
     if counts.largest_id >= vocabulary:
         raise RecipeError(

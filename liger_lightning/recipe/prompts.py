@@ -3,6 +3,7 @@
 from typing import Any
 
 import jinja2
+from transformers import PreTrainedTokenizerBase
 
 from .config.schema import Generate
 from .errors import RecipeError, first_line
@@ -17,7 +18,9 @@ def generate_options(settings: Generate) -> dict[str, Any]:
     return {"max_new_tokens": None if settings.max_length else _NEW_TOKENS} | given
 
 
-def encode_prompts(settings: Generate, tokenizer: Any, positions: int = 0) -> list[list[int]]:
+def encode_prompts(
+    settings: Generate, tokenizer: PreTrainedTokenizerBase, positions: int = 0
+) -> list[list[int]]:
     """Returns each prompt's ids. Text is taken as it is, and messages go through the chat template."""
     encoded = []
     for prompt in [settings.prompts] if isinstance(settings.prompts, str) else settings.prompts:
@@ -44,7 +47,7 @@ def encode_prompts(settings: Generate, tokenizer: Any, positions: int = 0) -> li
     return encoded
 
 
-def _start_tokens(tokenizer: Any) -> list[int]:
+def _start_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Returns the tokens that open any text, without the end token that some tokenizers add too."""
     framed, bare = (tokenizer("a", add_special_tokens=framing)["input_ids"] for framing in (True, False))
     return framed[: framed.index(bare[0])]

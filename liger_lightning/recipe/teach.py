@@ -68,7 +68,9 @@ def teach(recipe: Recipe, path: Path, notices: Notices, output: Path, top_k: int
     return f"Stored in {output}. To train on it, add:\n  objective.teacher=null {' '.join(overrides)}"
 
 
-def _outputs(holder: ObjectiveModel, batch: Batch, classes: int, top_k: int) -> list[tuple[Any, Any, float]]:
+def _outputs(
+    holder: ObjectiveModel, batch: Batch, classes: int, top_k: int
+) -> list[tuple[list[list[float]], list[list[int]], float]]:
     """Returns each row's top logits, their ids, and its cross-entropy."""
     inputs, target = holder.read(batch)
     rows, head = first_classes(inputs, classes)
@@ -82,7 +84,7 @@ def _outputs(holder: ObjectiveModel, batch: Batch, classes: int, top_k: int) -> 
     return [(x.tolist(), ids.tolist(), mean) for x, ids, mean in zip(logits, indices, means, strict=True)]
 
 
-def _rows(plan: Plan, feed: Feed, teachers: list[Any], top_k: int) -> Iterator[dict[str, Any]]:
+def _rows(plan: Plan, feed: Feed, teachers: list[torch.nn.Module], top_k: int) -> Iterator[dict[str, object]]:
     device, size = plan.ranks.device, plan.batching.microbatch
     vocabulary = stored_teachers.vocabulary_digest(plan.tokenizer)
     for start in tqdm.trange(0, len(feed), size, desc="Teaching", disable=not plan.recipe.progress_bar):
@@ -97,7 +99,7 @@ def _rows(plan: Plan, feed: Feed, teachers: list[Any], top_k: int) -> Iterator[d
             row = {
                 name: batch[name][number, real].tolist() for name in ("input_ids", "attention_mask", "labels")
             }
-            stored: dict[str, Any] = {
+            stored: dict[str, object] = {
                 "format_version": stored_teachers.FORMAT_VERSION,
                 "vocabulary": vocabulary,
             }

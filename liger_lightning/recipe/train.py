@@ -1,6 +1,7 @@
 """Implements `liger-lightning train`, which plans, builds, trains and exports."""
 
 import importlib
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -86,7 +87,7 @@ def _train(plan: Plan, folder: RunFolder, start: Path | None, recipe_folder: Pat
     recipe, ranks = plan.recipe, plan.ranks
     progress = read_progress(plan, start)
     if start and progress:
-        ranks.on_main(lambda: folder.refuse_foreign(progress))
+        ranks.on_main(partial(folder.refuse_foreign, progress))
     companions: dict[str, bytes] = {}  # Only rank 0 has them.
     ranks.on_main(lambda: companions.update(_take_snapshot(plan, folder, start)))
     plan.objective.prepare(plan.context(progress["step"] if progress else 0))

@@ -37,7 +37,7 @@ class Source(Section):
     columns: Columns | None = None
     preprocessing_fn: str | None = None
     chat_template: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, object] | None = None
 
 
 @dataclass(kw_only=True)

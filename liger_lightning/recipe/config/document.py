@@ -70,7 +70,7 @@ def _yaml_problem(error: yaml.MarkedYAMLError, text: str) -> str:
 
 def _resolved(
     config: Any, overrides: Sequence[str], keys: Collection[str], notices: Notices, as_written: bool
-) -> tuple[Any, set[str]]:
+) -> tuple[dict, set[str]]:
     """Returns the values, and the top-level names that serve as variables."""
     referenced = _referenced(config)
     for override in overrides:
@@ -149,7 +149,7 @@ def _is_variable(config: DictConfig, key: str) -> bool:
     return key.removeprefix("variables.") in _referenced(config)
 
 
-def _strings(tree: Any) -> Iterator[str]:
+def _strings(tree: object) -> Iterator[str]:
     if isinstance(tree, dict | list):
         for value in tree.values() if isinstance(tree, dict) else tree:
             yield from _strings(value)

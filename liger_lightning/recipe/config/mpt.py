@@ -1,7 +1,5 @@
 """Maps llm-foundry's MPT on transformers' MPT, which builds one architecture whatever its config says."""
 
-from typing import Any
-
 from ..errors import RecipeError, unknown_key
 from .parse import Notices
 from .schema import INIT_DEVICE, Model
@@ -20,7 +18,7 @@ _FREE = {
     "attn_config.softmax_scale",
 }
 # The only values that transformers builds. The first is the one to suggest.
-_FIXED: dict[str, tuple[Any, ...]] = {
+_FIXED: dict[str, tuple[object, ...]] = {
     "no_bias": (True,),
     "expansion_ratio": (4,),
     "resid_pdrop": (0,),
@@ -59,7 +57,7 @@ _GROUPS = ("attn_config", "ffn_config")
 _FOUNDRY_DEFAULTS = {"no_bias": False, "attn_config.alibi": False}
 
 
-def gather_architecture(model: Any) -> None:
+def gather_architecture(model: object) -> None:
     """Moves the architecture keys, which `mpt_causal_lm` has beside `name`, under `config_overrides`."""
     if isinstance(model, dict) and model.get("name") == "mpt_causal_lm":
         own_keys = {*Model.__dataclass_fields__, *Model.IDLE, *Model.LACKING}
@@ -72,7 +70,7 @@ def gather_architecture(model: Any) -> None:
             model["config_overrides"] = architecture | overrides
 
 
-def settle(stored: dict[str, Any], overrides: dict[str, Any], foundry: bool, notices: Notices) -> dict:
+def settle(stored: dict[str, object], overrides: dict[str, object], foundry: bool, notices: Notices) -> dict:
     """Returns the values for transformers' config, or refuses all that it would silently get wrong."""
     prefix = "model." if foundry else "model.config_overrides."
     given = {key: value for key, value in _flatten(overrides).items() if key != "model_type"}
@@ -108,8 +106,8 @@ def settle(stored: dict[str, Any], overrides: dict[str, Any], foundry: bool, not
     return {key: value for key, value in nested.items() if key not in _FIXED} | {"learned_pos_emb": False}
 
 
-def _flatten(values: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+def _flatten(values: dict[str, object]) -> dict[str, object]:
+    flat: dict[str, object] = {}
     for key, value in values.items():
         if key in _GROUPS and isinstance(value, dict):
             flat.update({f"{key}.{name}": item for name, item in value.items()})

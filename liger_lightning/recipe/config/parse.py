@@ -48,7 +48,7 @@ class _Mismatch(Exception):
     pass
 
 
-def parse(kind: Any, value: Any, path: str, notices: Notices) -> Any:
+def parse(kind: Any, value: object, path: str, notices: Notices) -> Any:
     try:
         return _convert(kind, value, path, notices)
     except _Mismatch:
@@ -56,12 +56,11 @@ def parse(kind: Any, value: Any, path: str, notices: Notices) -> Any:
         raise RecipeError(f"`{path}` is {found}. Set it to {_describe(kind)}.") from None
 
 
-def _convert(kind: Any, value: Any, path: str, notices: Notices) -> Any:
+def _convert(kind: Any, value: object, path: str, notices: Notices) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind in (int, float, bool):
         value = unquote(value)
-    is_number = type(value) in (int, float) and math.isfinite(value)
-    if kind is Any:
+    if kind in (Any, object):
         return value
     if origin in (Union, types.UnionType):
         for option in arguments:
@@ -83,8 +82,9 @@ def _convert(kind: Any, value: Any, path: str, notices: Notices) -> Any:
         return {str(key): parse(arguments[1], item, f"{path}.{key}", notices) for key, item in value.items()}
     elif dataclasses.is_dataclass(kind) and (isinstance(value, dict) or value is True):
         return _section(kind, {} if value is True else value, path, notices)
-    elif (kind is float and is_number) or (kind is int and is_number and value == int(value)):
-        return kind(value)
+    elif kind in (int, float) and isinstance(value, int | float) and not isinstance(value, bool):
+        if math.isfinite(value) and (kind is float or value == int(value)):
+            return kind(value)
     elif kind in (bool, str) and type(value) is kind:
         return value
     raise _Mismatch
@@ -100,7 +100,7 @@ def unquote(value: object) -> object:
     return {"true": True, "false": False}.get(value.lower(), value)
 
 
-def _section(cls: Any, given: dict[Any, Any], path: str, notices: Notices) -> Any:
+def _section(cls: Any, given: dict[str, object], path: str, notices: Notices) -> object:
     prefix = f"{path}." if path else ""
     kinds = typing.get_type_hints(cls, include_extras=True)
     fields = {field.name: field for field in dataclasses.fields(cls)}
@@ -127,11 +127,11 @@ def _section(cls: Any, given: dict[Any, Any], path: str, notices: Notices) -> An
     return cls(**values)
 
 
-def _spell(value: Any) -> str:
+def _spell(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _describe(kind: Any) -> str:
+def _describe(kind: object) -> str:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (Union, types.UnionType):
         return " or ".join(_describe(option) for option in arguments if option is not type(None))
@@ -139,5 +139,11 @@ def _describe(kind: Any) -> str:
         return arguments[1].words
     if origin is Literal:
         return " or ".join(f"`{_spell(option)}`" for option in arguments)
-    words = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
+    words: dict[object, str] = {
+        bool: "true or false",
+        int: "a whole number",
+        float: "a number",
+        str: "text",
+        list: "a list",
+    }
     return words.get(origin or kind, "a mapping")

@@ -21,7 +21,7 @@ class Model(Section):
     name: Literal["hf_causal_lm", "mpt_causal_lm"] = "hf_causal_lm"
     pretrained_model_name_or_path: str | None = None
     pretrained: bool | None = None
-    config_overrides: dict[str, Any] = field(default_factory=dict)
+    config_overrides: dict[str, object] = field(default_factory=dict)
     peft_config: dict[str, Any] | None = None
     complete_peft_config: bool = True
     master_weights_dtype: Literal["float32", "fp32", "bfloat16", "bf16"] = "float32"
@@ -153,7 +153,7 @@ class EarlyStopper(Section):
 
 @dataclass(kw_only=True)
 class Generate(Section):
-    prompts: list[str | list[dict[str, Any]]] | str
+    prompts: list[str | list[dict[str, object]]] | str
     interval: Duration
     batch_size: Count | None = None
     # These go to transformers' `generate`.
@@ -201,7 +201,7 @@ class Wandb(Section):
     group: str | None = None
     name: str | None = None
     tags: list[str] | None = None
-    init_kwargs: dict[str, Any] = field(default_factory=dict)
+    init_kwargs: dict[str, object] = field(default_factory=dict)
 
     LACKING: ClassVar[Reasons] = {"log_artifacts": "Upload run_dir/hf after the run."}
 
@@ -211,7 +211,7 @@ class Mlflow(Section):
     experiment_name: str = "liger-lightning"
     run_name: str | None = None
     tracking_uri: str | None = None
-    tags: dict[str, Any] | None = None
+    tags: dict[str, object] | None = None
 
 
 @dataclass(kw_only=True)

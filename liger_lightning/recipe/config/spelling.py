@@ -31,7 +31,7 @@ def verbatim(text: str) -> Any:
     return yaml.load(text, _Verbatim)
 
 
-def respelled(values: dict[str, Any], spelled: dict[str, Any], notices: Notices) -> dict[str, Any]:
+def respelled(values: dict[str, object], spelled: dict[str, object], notices: Notices) -> dict[str, object]:
     """Returns `values` with their text as it was typed. `spelled` is the same recipe, read by `verbatim`."""
     kept = _respelled(Recipe, values, spelled)
     as_numbers = _run_folder(values)
@@ -43,14 +43,15 @@ def respelled(values: dict[str, Any], spelled: dict[str, Any], notices: Notices)
     return kept
 
 
-def _run_folder(values: dict[str, Any]) -> str:
+def _run_folder(values: dict[str, object]) -> str:
     folder = str(values.get("run_dir") or "runs/{run_name}")
     return os.path.expanduser(folder.replace("{run_name}", str(values.get("run_name"))))
 
 
-def _respelled(kind: Any, value: Any, spelled: Any) -> Any:
+def _respelled(kind: object, value: object, spelled: object) -> Any:
     options = [x for x in typing.get_args(kind) if x is not type(None)] if _is_union(kind) else [kind]
-    inner = next((typing.get_args(x)[-1] for x in options if typing.get_origin(x) in (list, dict)), Any)
+    inner = next((typing.get_args(x)[-1] for x in options if typing.get_origin(x) in (list, dict)), object)
+    is_untyped = options in ([Any], [object])
     inner = str if kind is str else inner
     if isinstance(value, dict) and isinstance(spelled, dict) and len(value) == len(spelled):
         section = next(filter(dataclasses.is_dataclass, options), None)
@@ -63,10 +64,10 @@ def _respelled(kind: Any, value: Any, spelled: Any) -> Any:
         return [_respelled(inner, *pair) for pair in zip(value, spelled, strict=True)]
     if not isinstance(spelled, str) or value is None:
         return value
-    if options == [Any] and type(value) in (int, float):
+    if is_untyped and type(value) in (int, float):
         return value if _ORDINARY_NUMBER.fullmatch(spelled) else spelled
-    return spelled if options == [str] or (options == [Any] and isinstance(value, str)) else value
+    return spelled if options == [str] or (is_untyped and isinstance(value, str)) else value
 
 
-def _is_union(kind: Any) -> bool:
+def _is_union(kind: object) -> bool:
     return typing.get_origin(kind) in (typing.Union, type(int | str))

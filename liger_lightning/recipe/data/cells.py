@@ -22,11 +22,11 @@ class SpelledNumber(float):
         self.spelling = spelling
 
 
-def column_name(name: Any) -> str:
+def column_name(name: object) -> str:
     return str(name).strip().strip('"').lower()
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     """Returns whether a cell stands for nothing: Arrow has null for that, CSV no text, and pandas NaN."""
     if isinstance(value, str):
         return not value.strip()
@@ -35,11 +35,11 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def as_flag(label: Any) -> bool | None:
+def as_flag(label: object) -> bool | None:
     return _VERDICTS.get(str(label).strip().lower())
 
 
-def as_text(value: Any, name: str) -> str:
+def as_text(value: object, name: str) -> str:
     if isinstance(value, str):
         try:
             value.encode()
@@ -54,19 +54,19 @@ def as_text(value: Any, name: str) -> str:
     raise RecipeError(f"`{name}` is {found}, not text. Mend or remove the row.")
 
 
-def as_list(value: Any, name: str, example: str) -> list[Any]:
+def as_list(value: object, name: str, example: str) -> list[object]:
     if not isinstance(value := parsed(value), list):
         raise RecipeError(f"`{name}` is not a list. Write it like {example}.")
     return value
 
 
-def as_object(value: Any, name: str, example: str) -> dict[str, Any]:
+def as_object(value: object, name: str, example: str) -> dict[str, Any]:
     if not isinstance(value := parsed(value), Mapping):
         raise RecipeError(f"`{name}` is not an object. Write it like {example}.")
     return dict(value)
 
 
-def parsed(value: Any) -> Any:
+def parsed(value: object) -> object:
     """Returns the list or object that a cell holds as JSON, or as pandas prints it. Other text stays."""
     if not isinstance(value, str):
         return value

@@ -1,7 +1,7 @@
 """Gives a row our column names, and recognises the layout that they make."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from ..config.data import Source
@@ -49,7 +49,7 @@ def check_columns(source: Source) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _names(columns: tuple[Any, ...]) -> tuple[str, ...]:
+def _names(columns: tuple[Hashable, ...]) -> tuple[str, ...]:
     return tuple(map(column_name, columns))
 
 
@@ -58,14 +58,14 @@ def _layouts(names: tuple[str, ...]) -> list[Layout]:
     return [layout for layout in _LAYOUTS + _DERIVED if set(layout) <= set(names)]
 
 
-def recognises(columns: Iterable[Any], source: Source) -> bool:
+def recognises(columns: Iterable[Hashable], source: Source) -> bool:
     names = _names(tuple(columns))
     if source.columns:
         return set(names).issuperset(map(column_name, _mapped(source).values()))
     return bool(_layouts(names)) or any(map(set(names).issuperset, FOR_OBJECTIVES))
 
 
-def named_row(raw: Any, source: Source) -> tuple[Row, Row] | None:
+def named_row(raw: object, source: Source) -> tuple[Row, Row] | None:
     """Returns the columns to read and those that `columns` passes over, or None if the row is blank."""
     if not isinstance(raw, Mapping):
         raise RecipeError('the row is not an object. Write it like {"prompt": "...", "response": "..."}.')

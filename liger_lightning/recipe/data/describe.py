@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from .feed import Feed, StoredSequence
 from .notes import printable
@@ -101,12 +101,12 @@ def _losses(purpose: str, feed: Feed) -> Iterator[str]:
             yield f"{purpose} loses {' and '.join(shares)} of {tokenised.name}. {' '.join(mends)}"
 
 
-def first_example(feed: Feed, tokenizer: Any) -> str:
+def first_example(feed: Feed, tokenizer: PreTrainedTokenizerBase) -> str:
     text = _marked(feed.sets[0].sequence(0), tokenizer, _SHORTENED_TO)
     return f"First example, with the supervised span in [[ ]]:\n  {text}"
 
 
-def shown_rows(feed: Feed, tokenizer: Any, count: int) -> str:
+def shown_rows(feed: Feed, tokenizer: PreTrainedTokenizerBase, count: int) -> str:
     """Returns the rows that training starts with, whole."""
     lines = ["The first rows of training, with targets in [[ ]]:"]
     for number, row in enumerate(feed.rows(1, len(feed))[:count], 1):
@@ -123,7 +123,7 @@ def _titles(tokenised: TokenisedSet, index: int) -> list[str]:
     return ["chosen: ", "rejected: "] if tokenised.sequences == 2 else [""]
 
 
-def _marked(sequence: StoredSequence, tokenizer: Any, longest: int | None = None) -> str:
+def _marked(sequence: StoredSequence, tokenizer: PreTrainedTokenizerBase, longest: int | None = None) -> str:
     ids, text, start = sequence[0].tolist(), "", 0
     for is_target, run in itertools.groupby(sequence[1]):
         end = start + len(list(run))

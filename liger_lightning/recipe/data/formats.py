@@ -2,14 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..config.data import Source
 from ..errors import RecipeError
 from .cells import as_flag, as_text, is_blank
-from .chat.conversation import Conversation, context_of, conversation_of, is_turns, system_of, turns_of
+from .chat.conversation import (
+    Conversation,
+    Message,
+    context_of,
+    conversation_of,
+    is_turns,
+    system_of,
+    turns_of,
+)
 from .columns import FOR_OBJECTIVES, Row, has_other_layout, layout_of, take
 from .notes import RowNotes
 from .token_rows import TokenRow, read_tokens
@@ -113,7 +121,7 @@ def refuse_media(row: Row) -> None:
 
 
 def answered(
-    prompt: Any, answer: Any, names: tuple[str, ...], row: Row, chat_template: bool, notes: RowNotes
+    prompt: object, answer: object, names: tuple[str, ...], row: Row, chat_template: bool, notes: RowNotes
 ) -> Example | None:
     """Returns a prompt and its answer, each text or messages, with the columns of `row` that go with them."""
     if row:
@@ -152,14 +160,14 @@ def answered(
     return PromptResponse(prompt, answer, request)
 
 
-def _turn(role: str, content: Any) -> dict[str, Any]:
+def _turn(role: str, content: object) -> Message:
     return {"role": role, "content": content}
 
 
-def _joined_turns(prompt: Any, answer: Any, names: tuple[str, ...]) -> tuple[list[Any], int]:
+def _joined_turns(prompt: object, answer: object, names: tuple[str, ...]) -> tuple[list[object], int]:
     """Returns the turns of both, and how many of them are the prompt."""
-    reply = turns_of(answer, names[1]) if is_turns(answer) else [_turn("assistant", answer)]
-    asked = turns_of(prompt, names[0]) if is_turns(prompt) else [_turn("user", prompt)]
+    reply: list[object] = turns_of(answer, names[1]) if is_turns(answer) else [_turn("assistant", answer)]
+    asked: list[object] = turns_of(prompt, names[0]) if is_turns(prompt) else [_turn("user", prompt)]
     # Many sets repeat the prompt at the start of each answer's conversation.
     repeats = reply[: len(asked)] == asked if is_turns(prompt) else len(reply) > 1 and _is_asked(reply[0])
     if repeats and len(reply) > 1:
@@ -167,6 +175,6 @@ def _joined_turns(prompt: Any, answer: Any, names: tuple[str, ...]) -> tuple[lis
     return asked + reply, len(asked)
 
 
-def _is_asked(turn: Any) -> bool:
+def _is_asked(turn: object) -> bool:
     speaker = turn.get("role") or turn.get("from") if isinstance(turn, dict) else None
     return speaker not in ("assistant", "gpt", "function_call")

@@ -1,7 +1,6 @@
 """Reads the rows of objectives: a pair of answers, a judged answer, or tokens with a teacher's outputs."""
 
 import dataclasses
-from typing import Any
 
 from ..config.data import Source
 from ..errors import RecipeError
@@ -33,7 +32,7 @@ def _first_given(row: Row, *names: str) -> str:
 
 
 def _answered(
-    prompt: Any, answer: Any, names: tuple[str, str], row: Row, source: Source, notes: RowNotes
+    prompt: object, answer: object, names: tuple[str, str], row: Row, source: Source, notes: RowNotes
 ) -> Example | None:
     prompt, answer = (
         turns_of(x, name) if is_turns(x) else x for x, name in zip((prompt, answer), names, strict=True)

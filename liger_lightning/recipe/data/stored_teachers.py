@@ -4,9 +4,9 @@ import hashlib
 import itertools
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import RecipeError
 from .columns import Row
@@ -29,11 +29,11 @@ def columns(teacher: int) -> tuple[str, str, str]:
     return f"per_step_aligned_logits_{n}", f"per_step_aligned_indices_{n}", f"metric_ce_aligned_{n}"
 
 
-def vocabulary_digest(tokenizer: Any) -> str:
+def vocabulary_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     return hashlib.sha256(repr(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
 
 
-def _numbers(values: Any, name: str) -> np.ndarray:
+def _numbers(values: object, name: str) -> np.ndarray:
     try:
         numbers = np.array(values, dtype=np.float64) if isinstance(values, list) else None
     except (TypeError, ValueError, OverflowError):
@@ -45,7 +45,7 @@ def _numbers(values: Any, name: str) -> np.ndarray:
     return numbers
 
 
-def _table(row: dict[str, Any], name: str, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _table(row: Row, name: str, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns a list for each real token as a matrix, and which of its slots are filled."""
     lists = row.get(name)
     if not isinstance(lists, list) or not all(isinstance(entry, list) for entry in lists):
@@ -119,7 +119,7 @@ class StoredTeachers:
         return values.astype(np.int64)
 
     def _distribution(
-        self, row: dict[str, Any], teacher: int, real: np.ndarray, otherwise: Any = None
+        self, row: Row, teacher: int, real: np.ndarray, otherwise: tuple[np.ndarray, np.ndarray] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns log-probabilities and ids. Where a further teacher has none, the first one's stand in."""
         names = columns(teacher)
@@ -134,7 +134,7 @@ class StoredTeachers:
         standing_in = np.where(filled[:, :1], ABSENT, otherwise[0])
         return np.hstack([own[0], standing_in]), np.hstack([own[1], otherwise[1]])
 
-    def _shares(self, row: dict[str, Any]) -> dict[int, float]:
+    def _shares(self, row: Row) -> dict[int, float]:
         """Returns the teachers that count in this row, and by how much."""
         further = (re.fullmatch(r"per_step_aligned_(?:logits|indices)_(\d+)", name) for name in row)
         teachers = [0, *sorted({int(match[1]) + 1 for match in further if match})]

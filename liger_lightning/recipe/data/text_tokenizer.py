@@ -1,8 +1,7 @@
 """Tokenises text that starts a sequence, and text that goes on from other text."""
 
-from typing import Any
-
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 TokenSequence = tuple[list[int], np.ndarray]  # Token ids, and which are targets.
 
@@ -11,7 +10,7 @@ _ANCHORS = ("\n", "\u2603", "0")
 
 
 class TextTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self.end = tokenizer, tokenizer.eos_token_id
         added = tokenizer.added_tokens_decoder
         self.control_ids = {index for index, token in added.items() if token.content.strip()} | {self.end}

@@ -74,7 +74,8 @@ def take_token_marks(
     if notes.is_legacy:
         masks = [mask for name in _FIRST_MASKS if (mask := _per_token(row, name, length)) is not None]
         return real, np.all([labelled, *masks], axis=0), ()
-    lists = {name: x for name, value in row.items() if _may_mark_tokens(name, x := parsed(value))}
+    cells = {name: parsed(value) for name, value in row.items()}
+    lists = {name: x for name, x in cells.items() if isinstance(x, list) and x and _may_mark_tokens(name, x)}
     learned = labelled.copy()
     for name in filter(_TARGET_MASK.fullmatch, lists):
         if not all(x in (0, 1) for x in lists[name]):
@@ -102,12 +103,10 @@ def take_token_marks(
     return real, learned, tuple((np.flatnonzero(is_start) + 1).tolist())
 
 
-def _may_mark_tokens(name: str, value: object) -> bool:
-    """Returns whether a cell is a list of numbers, or any list under a name that is known as a mark."""
-    if not (isinstance(value, list) and value):
-        return False
+def _may_mark_tokens(name: str, values: list[object]) -> bool:
+    """Returns whether a list holds numbers, or has a name that is known as a mark."""
     is_known = any(pattern.fullmatch(name) for pattern in (_TARGET_MASK, _LENGTHS, _OFFSETS))
-    return is_known or any(isinstance(x, int | float) for x in value)
+    return is_known or any(isinstance(x, int | float) for x in values)
 
 
 def _is_padding(owners: np.ndarray) -> np.ndarray:

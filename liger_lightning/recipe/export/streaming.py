@@ -24,6 +24,8 @@ class StreamedModel:
 
     def __init__(self, model: nn.Module, device: torch.device, fetch: Fetch) -> None:
         self._model, self._device, self._fetch = model.eval(), device, fetch
+        self._owner = 0
+        self._copies: dict[Tensor, Tensor] = {}
         self._begin(torch.float32, 0.0)
         lent: set[nn.Module] = set()
         for module in list(model.modules()):
@@ -64,7 +66,7 @@ class StreamedModel:
     def _begin(self, dtype: torch.dtype, noise: float) -> None:
         self._dtype, self._noise = dtype, noise
         self._generator = torch.Generator(self._device).manual_seed(0)
-        self._owner, self._copies = 0, dict[Tensor, Tensor]()
+        self._owner, self._copies = 0, {}
 
     def _lend_during(self, wrapper: nn.Module, base: nn.Module) -> None:
         """Serves `target_parameters`, where peft's parametrization would pile up on ours with each call."""

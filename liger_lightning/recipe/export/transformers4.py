@@ -55,7 +55,7 @@ def _add_older_keys(values: dict, config: PretrainedConfig) -> None:
 def _add_rope_keys(values: dict, config: PretrainedConfig) -> None:
     if not (tables := _rope_tables(values.get("rope_parameters"))):
         return
-    kind, older = type(config), {}
+    kind, older = type(config), dict[str, object]()
     for name in _ROPE_NAMES:
         # A marked value shows where in `rope_parameters` this family puts an older key, if it has that key.
         marked = _read_rope(kind, _without(values, "rope_parameters") | {name: _MARK})

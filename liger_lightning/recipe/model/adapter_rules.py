@@ -7,6 +7,7 @@ from ..config.parse import Notices
 from ..errors import RecipeError
 from . import quantisation
 from .adapters import adapts_experts
+from .models import LanguageModel
 from .placement import Placement
 from .spec import ModelSpec
 
@@ -14,7 +15,7 @@ _STARTS_FROM_DATA = ("eva", "lora_ga")  # peft itself refuses the others of this
 
 
 def check_adapters(
-    skeleton: Any, settings: dict[str, Any], is_fused: bool, placement: Placement, notices: Notices
+    skeleton: LanguageModel, settings: dict[str, Any], is_fused: bool, placement: Placement, notices: Notices
 ) -> None:
     if not any(weight.requires_grad for weight in skeleton.parameters()):
         raise RecipeError("`model.peft_config` leaves no weight to train. Remove its `inference_mode`.")

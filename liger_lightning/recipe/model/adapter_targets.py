@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -18,6 +18,9 @@ from ..storage.reading import read_checkpoint, stored_weights
 from .adapters import lora_config, stacked_experts
 from .models import errors_as
 from .spec import holds_adapters
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 # What a stacked parameter's matrices are called where each is a linear layer.
 _USUAL_NAMES = {
@@ -67,7 +70,7 @@ def _as_layers(expert: str) -> list[str]:
     return [f"{holder}.{name}" for holder in holders for name in (own, *_USUAL_NAMES.get(own, ()))]
 
 
-def _is_targeted(config: Any, expert: str) -> bool:
+def _is_targeted(config: "LoraConfig", expert: str) -> bool:
     """Returns whether peft would adapt `expert` if it were linear layers."""
     from peft.tuners.tuners_utils import check_target_module_exists
 

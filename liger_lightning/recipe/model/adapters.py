@@ -1,13 +1,16 @@
 """Puts a recipe's LoRA adapters on a model, through peft."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from ..errors import RecipeError, require, unknown_key
 from .models import errors_as
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 _MEND = "`target_modules: all-linear` fits every model."
 _MEND_FOR_EXPERTS = (
@@ -25,7 +28,7 @@ def adapts_experts(model: nn.Module) -> bool:
     return any(hasattr(module, "parameter_name") for module in model.modules())
 
 
-def lora_config(peft_config: dict[str, Any]) -> Any:
+def lora_config(peft_config: dict[str, Any]) -> "LoraConfig":
     """Returns peft's `LoraConfig` for a recipe's `model.peft_config`."""
     require("peft", "`model.peft_config`", "pip install peft")
     import peft

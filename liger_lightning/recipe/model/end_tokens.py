@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.parse import Notices
 from ..ranks import Ranks
@@ -63,7 +63,7 @@ def train_end_tokens(
     )
 
 
-def _untrained(spec: ModelSpec, base: nn.Module, ends: Sequence[int]) -> list[int]:
+def _untrained(spec: ModelSpec, base: PreTrainedModel, ends: Sequence[int]) -> list[int]:
     tokens = [token for token in ends if token < base.get_input_embeddings().num_embeddings]
     if not (tokens and (spec.settings.pretrained or spec.base_weights_from)):
         return []
@@ -75,7 +75,7 @@ def _untrained(spec: ModelSpec, base: nn.Module, ends: Sequence[int]) -> list[in
     return [token for token, is_alike in zip(tokens, alike, strict=True) if is_alike]
 
 
-def _stored_tables(spec: ModelSpec, base: nn.Module) -> list[LazyTensor | Tensor]:
+def _stored_tables(spec: ModelSpec, base: PreTrainedModel) -> list[LazyTensor | Tensor]:
     """Returns the embedding and the head, as far as they can be read without loading the model."""
     names = [f"{name}.weight" for name in table_names(base)]
     if path := spec.base_weights_from:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -11,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from ..._compat.training import viewed
 from ..data.feed import IGNORED, PADDED_WITH, Batch
 from ..ranks import Ranks
+from .models import LanguageModel
 
 _SHORTEST_IN_GROUP = 0.75
 
@@ -53,7 +53,7 @@ def activations_on_host(device: torch.device) -> torch.autograd.graph.saved_tens
     """Returns hooks that keep what the backward pass needs in host memory, apart from weights."""
     move = torch.autograd.graph.save_on_cpu(pin_memory=device.type == "cuda")
 
-    def pack(x: torch.Tensor) -> Any:
+    def pack(x: torch.Tensor) -> object:
         is_computed = viewed(x).grad_fn is not None
         return move.pack_hook(x) if is_computed else x
 
@@ -62,7 +62,7 @@ def activations_on_host(device: torch.device) -> torch.autograd.graph.saved_tens
     )
 
 
-def add_neftune(model: Any, alpha: float, length: float) -> RemovableHandle:
+def add_neftune(model: LanguageModel, alpha: float, length: float) -> RemovableHandle:
     """Adds uniform noise on the embeddings in training. `length` is the data's mean, not a batch's width."""
 
     def add_noise(module: torch.nn.Module, _: object, embedded: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ def packed_layers(model: nn.Module) -> dict[str, Any]:
     return {f"{name}.weight": x for name, x in layers if is_packed(parameters_of(x).get("weight"))}
 
 
-def is_packed(weight: Any) -> bool:
+def is_packed(weight: object) -> bool:
     return getattr(weight, "quant_state", None) is not None
 
 
@@ -34,7 +34,9 @@ def packed_bytes(count: int, nested: bool) -> int:
     return count // 2 + (blocks + 4 * blocks // _BLOCKS_IN_A_GROUP if nested else 4 * blocks)
 
 
-def settings(model: nn.Module, packed: Collection[str], dtype: torch.dtype, like: Any = None) -> Any:
+def settings(
+    model: nn.Module, packed: Collection[str], dtype: torch.dtype, like: Any = None
+) -> transformers.BitsAndBytesConfig:
     """Returns transformers' settings to pack these layers: as QLoRA does, or `like` a packed weight."""
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
@@ -46,7 +48,7 @@ def settings(model: nn.Module, packed: Collection[str], dtype: torch.dtype, like
     )
 
 
-def pack(model: Any, packed: Collection[str], device: torch.device) -> None:
+def pack(model: transformers.PreTrainedModel, packed: Collection[str], device: torch.device) -> None:
     """Packs layers as `settings` has transformers do, for weights that do not come from the model's files."""
     from bitsandbytes.nn import Linear4bit, Params4bit
 

@@ -2,14 +2,15 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ... import distributed
 from ..storage.pieces import LazyTensor, whole
 from . import models
+from .models import LanguageModel
 from .placed import PlacedModel
 from .placement import Placement
 from .pretrained import PretrainedFiles
@@ -18,7 +19,7 @@ from .towers import find_wrapper
 
 
 def place_in_parts(
-    spec: ModelSpec, hold: Callable[[Any], nn.Module], placement: Placement
+    spec: ModelSpec, hold: Callable[[LanguageModel], nn.Module], placement: Placement
 ) -> PlacedModel | str:
     """Returns the sharded model, or the reason why one host has to hold all of it."""
     if not spec.settings.pretrained:
@@ -28,8 +29,9 @@ def place_in_parts(
     if spec.adapters_change_base:
         return "its adapters start by changing its weights"
     ranks, base = placement.ranks, _without_weights(spec)
-    sources = _sources(spec, base)
-    if missing := next(filter(None, ranks.on_all(lambda: _first_missing(sources))), None):
+    found = _sources(spec, base)
+    sources = {name: source for name, source in found.items() if source is not None}
+    if missing := next(filter(None, ranks.on_all(lambda: _first_missing(found))), None):
         return f"{missing} cannot be read alone from safetensors files"
     built: list[nn.Module] = []
 
@@ -50,7 +52,7 @@ def place_in_parts(
     return placed
 
 
-def _without_weights(spec: ModelSpec) -> Any:
+def _without_weights(spec: ModelSpec) -> PreTrainedModel:
     """Returns the model with no weights. Its buffers are real, since files hold few of them."""
     from accelerate import init_empty_weights
 
@@ -60,7 +62,7 @@ def _without_weights(spec: ModelSpec) -> Any:
     return base
 
 
-def _sources(spec: ModelSpec, base: Any) -> dict[str, LazyTensor | None]:
+def _sources(spec: ModelSpec, base: PreTrainedModel) -> dict[str, LazyTensor | None]:
     """Returns each tensor's place in the files, by its first name. A tied one may be stored under any."""
     files, wrapper = PretrainedFiles(spec.settings), find_wrapper(spec.config, base)
     sources: dict[str, LazyTensor | None] = {}
@@ -70,14 +72,15 @@ def _sources(spec: ModelSpec, base: Any) -> dict[str, LazyTensor | None]:
         if wrapper and not found:
             found = files.find(wrapper.skeleton, wrapper.names[name], x.shape)
         first = firsts.setdefault(id(x), name)
-        if found and sources.get(first):  # transformers unties what the files hold twice, if the two differ.
-            sources[first] = None if _differ(found, sources[first]) else found
+        # transformers unties what the files hold twice, if the two differ.
+        if found and (earlier := sources.get(first)):
+            sources[first] = None if _differ(found, earlier) else found
         else:
             sources[first] = sources.get(first) or found
     return sources
 
 
-def _differ(first: Any, second: Any) -> bool:
+def _differ(first: LazyTensor, second: LazyTensor) -> bool:
     length = min(first.shape.numel(), 1 << 20)
     return not torch.equal(first.run(0, length), second.run(0, length))
 
@@ -86,7 +89,7 @@ def _first_missing(sources: dict[str, LazyTensor | None]) -> str | None:
     return next((name for name, source in sources.items() if source is None), None)
 
 
-def _read_all_but_layers(base: Any, sources: dict[str, Any]) -> dict[nn.Parameter, str]:
+def _read_all_but_layers(base: PreTrainedModel, sources: dict[str, LazyTensor]) -> dict[nn.Parameter, str]:
     """Reads FSDP's root unit, which each rank holds whole in every step. Returns the layers' placeholders."""
     in_layers = {weight for layer in distributed.units(base) for weight in layer.parameters()}
     waiting, tensors = {}, base.state_dict(keep_vars=True)

@@ -6,10 +6,12 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 import torch
 import transformers
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto
 
 from ..config import mpt
@@ -19,6 +21,11 @@ from ..config.redaction import is_secret, redact
 from ..config.schema import Model
 from ..errors import RecipeError, unknown_key
 from . import quantisation
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+LanguageModel: TypeAlias = "PreTrainedModel | PeftModel"  # It has its adapters, if the recipe has any.
 
 _OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling")
 _KWARGS = ("tokenizer", "kwargs")
@@ -38,7 +45,14 @@ def errors_as(key: str, mend: str) -> Iterator[None]:
         raise RecipeError(f"`{key}`: {' '.join(str(error).split())[:400].rstrip('.')}. {mend}") from None
 
 
-def hub_options(model: Model) -> dict[str, Any]:
+class HubOptions(TypedDict):
+    """These are the keywords that find a model's files on the Hub."""
+
+    token: bool | str | None
+    revision: str
+
+
+def hub_options(model: Model) -> HubOptions:
     return {"token": model.use_auth_token, "revision": model.revision or "main"}
 
 
@@ -46,7 +60,7 @@ _CHECK_MODEL = "Use a causal language model, with sizes that fit and an `attn_im
 _CHECK_NAME = "Check the name or folder, the network, and `hf auth login` for a gated model."
 
 
-def load_config(model: Model, notices: Notices) -> Any:
+def load_config(model: Model, notices: Notices) -> PretrainedConfig:
     source, overrides = model.pretrained_model_name_or_path, dict(model.config_overrides)
     foundry_mpt = model.name == "mpt_causal_lm"
     stored: dict[str, Any] = {}
@@ -90,7 +104,7 @@ def load_config(model: Model, notices: Notices) -> Any:
     return config
 
 
-def _builtin_config_class(model_type: str | None, stored: dict[str, Any]) -> Any:
+def _builtin_config_class(model_type: str | None, stored: dict[str, object]) -> type[PretrainedConfig]:
     if model_type in transformers.CONFIG_MAPPING:
         return transformers.CONFIG_MAPPING[model_type]
     if "auto_map" in stored:
@@ -106,7 +120,9 @@ def _builtin_config_class(model_type: str | None, stored: dict[str, Any]) -> Any
     raise RecipeError(f"transformers knows no model type `{model_type}`. Mend it, or upgrade transformers.")
 
 
-def _override(config_class: Any, stored: dict, overrides: dict[str, Any], notices: Notices) -> dict:
+def _override(
+    config_class: type[PretrainedConfig], stored: dict, overrides: dict[str, object], notices: Notices
+) -> dict:
     values = dict(stored)
     usual = config_class().to_dict() | stored
     known = {*usual, *config_class.attribute_map}
@@ -133,11 +149,11 @@ def _override(config_class: Any, stored: dict, overrides: dict[str, Any], notice
     return values
 
 
-def load_tokenizer(settings: Tokenizer, model: Model) -> Any:
+def load_tokenizer(settings: Tokenizer, model: Model) -> PreTrainedTokenizerBase:
     name = settings.name
-    options = {"trust_remote_code": model.trust_remote_code, "token": model.use_auth_token}
+    options: dict[str, object] = {"trust_remote_code": model.trust_remote_code, "token": model.use_auth_token}
     if name == model.pretrained_model_name_or_path and not os.path.isdir(str(name)):
-        options |= hub_options(model)
+        options.update(hub_options(model))
     for key, value in settings.kwargs.items():
         # A tokenizer would take any other keyword that ends in `_token` into its vocabulary.
         is_login = key == "use_auth_token" or (key.endswith("_token") and is_secret((*_KWARGS, key), value))
@@ -159,13 +175,13 @@ def load_tokenizer(settings: Tokenizer, model: Model) -> Any:
     return tokenizer
 
 
-def _attention(model: Model, config: Any) -> str | None:
+def _attention(model: Model, config: PretrainedConfig) -> str | None:
     """Returns the model's own attention, which runs wherever ours does not. None is transformers' choice."""
     caps_scores = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     return model.attn_implementation or ("eager" if caps_scores else None)  # SDPA would drop the cap.
 
 
-def settle_attention(model: Model, config: Any, notices: Notices) -> None:
+def settle_attention(model: Model, config: PretrainedConfig, notices: Notices) -> None:
     """Falls back from flash attention where it is absent. Recipes name it out of habit."""
     name = model.attn_implementation or ""
     if name.startswith("flash_attention") and not (torch.cuda.is_available() and find_spec("flash_attn")):
@@ -175,16 +191,18 @@ def settle_attention(model: Model, config: Any, notices: Notices) -> None:
         notices.add("model.attn_implementation", "sdpa leaves out this model's soft cap; `eager` keeps it")
 
 
-def _build_options(model: Model, config: Any, dtype: Any = None) -> dict[str, Any]:
+def _build_options(
+    model: Model, config: PretrainedConfig, dtype: torch.dtype | str | None = None
+) -> dict[str, object]:
     dtype = dtype or (torch.bfloat16 if model.in_bf16 else torch.float32)
     dtype_key = "dtype" if hasattr(config, "dtype") else "torch_dtype"
-    options = {"trust_remote_code": model.trust_remote_code, dtype_key: dtype}
+    options: dict[str, object] = {"trust_remote_code": model.trust_remote_code, dtype_key: dtype}
     if attention := _attention(model, config):
         options["attn_implementation"] = attention
     return options
 
 
-def auto_class(config: Any) -> Any:
+def auto_class(config: PretrainedConfig) -> type[transformers.AutoModel]:
     """Returns the class that loads a config.
 
     Some vision wrappers, such as Mistral 3, are no causal models.
@@ -198,7 +216,9 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if is_wrapper_only else transformers.AutoModelForCausalLM
 
 
-def _from_pretrained(loader: Any, source: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+def _from_pretrained(
+    loader: type[transformers.AutoModel], source: str | Path | None, **options: object
+) -> tuple[PreTrainedModel, dict[str, list[str]]]:
     if hasattr(transformers.PreTrainedModel, "use_kernels"):
         # Newer transformers would fetch Hub kernels, and put them over ours at each train() or eval().
         options["use_kernels"] = False
@@ -206,8 +226,8 @@ def _from_pretrained(loader: Any, source: Any, **options: Any) -> tuple[Any, dic
 
 
 def load_as_stored(
-    source: Any, revision: str | None, model: Model, config: Any
-) -> tuple[Any, dict[str, Any]]:
+    source: str | Path, revision: str | None, model: Model, config: PretrainedConfig
+) -> tuple[PreTrainedModel, dict[str, list[str]]]:
     """Returns a model on the host with its own config and dtype, and transformers' loading report."""
     options = _build_options(model, config, "auto")
     options |= {"token": model.use_auth_token, "revision": revision or "main"}
@@ -218,7 +238,7 @@ def load_as_stored(
     return _from_pretrained(auto_class(config), source, **options)
 
 
-def from_config(model: Model, config: Any, context: AbstractContextManager) -> Any:
+def from_config(model: Model, config: PretrainedConfig, context: AbstractContextManager) -> PreTrainedModel:
     """Returns the model with random weights. `context` says where they go."""
     with errors_as("model", _CHECK_MODEL):
         # This imports the model's module, which may compute with tensors and fail on the meta device.
@@ -230,7 +250,12 @@ def from_config(model: Model, config: Any, context: AbstractContextManager) -> A
             )
 
 
-def build_model(model: Model, config: Any, device: torch.device, packing: Any = None) -> Any:
+def build_model(
+    model: Model,
+    config: PretrainedConfig,
+    device: torch.device,
+    packing: transformers.BitsAndBytesConfig | None = None,
+) -> PreTrainedModel:
     """Returns the base model, without adapters. On the meta device no weights are read.
 
     `packing` is transformers' settings for weights that are to be quantised as they are read.
@@ -238,7 +263,9 @@ def build_model(model: Model, config: Any, device: torch.device, packing: Any = 
     if not model.pretrained or device.type == "meta":
         return from_config(model, config, device)
     source, options = model.pretrained_model_name_or_path, _build_options(model, config)
-    options |= hub_options(model) | ({"quantization_config": packing} if packing else {})
+    options.update(hub_options(model))
+    if packing:
+        options["quantization_config"] = packing
     if packing or quantisation.stored_settings(config):
         options["device_map"] = {"": device}  # A weight at a time, so that the host never holds them all.
     widens = quantisation.is_dequantised(config) and not model.in_bf16

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ... import distributed
 from ..._compat.wrappers import local_part, plain_name, unwrapped
-from ..storage.pieces import Piece, run_of, whole
+from ..storage.pieces import LazyTensor, Piece, StoredWeights, run_of, whole
 from ..storage.reading import fitting_weights
 from . import four_bit
 from .placement import Placement
@@ -95,7 +95,7 @@ class PlacedModel:
         return unwrapped(self.module.get_submodule(path)).get_buffer(attribute)
 
     @torch.no_grad()
-    def fill(self, name: str, value: Any, like: Tensor | None = None) -> None:
+    def fill(self, name: str, value: Tensor | LazyTensor, like: Tensor | None = None) -> None:
         """Reads only this rank's part of `value`."""
         name = self.first_names[name]
         if name not in self.weights:
@@ -105,7 +105,7 @@ class PlacedModel:
         elif len((own := self.piece(name, like)).values):
             own.values.copy_(run_of(value, own.start, len(own.values)))
 
-    def load(self, stored: dict[str, Any], path: Path) -> None:
+    def load(self, stored: StoredWeights, path: Path) -> None:
         for name, value in fitting_weights(stored, self.trained, self.shapes, path).items():
             self.fill(name, value)
 
@@ -113,7 +113,7 @@ class PlacedModel:
         own = torch.stack([self.piece(name).values.isfinite().all() for name in self.trained]).all()
         return not self._ranks.any(not own)
 
-    def at_rest(self, action: Callable[[Any], T]) -> T:
+    def at_rest(self, action: Callable[[nn.Module], T]) -> T:
         """Returns `action(module)` with no gradient or dropout.
 
         It runs inside the call that FSDP gathers for.
@@ -124,7 +124,7 @@ class PlacedModel:
             vars(inner).get("forward"),
         )
 
-        def forward(action: Callable[[Any], T]) -> None:
+        def forward(action: Callable[[nn.Module], T]) -> None:
             del inner.forward
             if own_forward is not None:
                 inner.forward = own_forward

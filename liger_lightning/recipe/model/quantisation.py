@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
 
 from ... import distributed
 from ..._compat.extras import install_command
@@ -15,26 +16,26 @@ from . import four_bit
 _DEQUANTISED = ("mxfp4", "fp8")  # transformers can load these as ordinary weights.
 
 
-def stored_settings(config: Any) -> dict[str, Any]:
+def stored_settings(config: PretrainedConfig) -> dict[str, Any]:
     return getattr(config, "quantization_config", None) or {}
 
 
-def is_stored_packed(config: Any) -> bool:
+def is_stored_packed(config: PretrainedConfig) -> bool:
     return bool(stored_settings(config).get("load_in_4bit"))
 
 
-def is_dequantised(config: Any) -> bool:
+def is_dequantised(config: PretrainedConfig) -> bool:
     return stored_settings(config).get("quant_method") in _DEQUANTISED
 
 
-def forget(config: Any) -> Any:
+def forget(config: PretrainedConfig) -> PretrainedConfig:
     """Makes it the config of the same model with ordinary weights."""
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     return config
 
 
-def settle_stored(model: Model, config: Any, notices: Notices) -> None:
+def settle_stored(model: Model, config: PretrainedConfig, notices: Notices) -> None:
     if not model.pretrained:
         forget(config)
     if not (stored := stored_settings(config)):
@@ -54,14 +55,14 @@ def settle_stored(model: Model, config: Any, notices: Notices) -> None:
         )
 
 
-def cause(model: Model, config: Any) -> str | None:
+def cause(model: Model, config: PretrainedConfig) -> str | None:
     """Returns what asks for 4-bit weights, if anything does."""
     if is_stored_packed(config):
         return f"the 4-bit checkpoint {model.pretrained_model_name_or_path}"
     return "`model.load_in_4bit`" if model.load_in_4bit else None
 
 
-def layers_to_pack(base: Any, model: Model, config: Any) -> tuple[str, ...]:
+def layers_to_pack(base: PreTrainedModel, model: Model, config: PretrainedConfig) -> tuple[str, ...]:
     """Returns the layers of the dense `base` to hold in 4 bits, by their names without adapters."""
     if not (asker := cause(model, config)):
         return ()

@@ -3,30 +3,32 @@
 import copy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PretrainedConfig, PreTrainedModel
 
 from ..config.schema import Model
 from ..errors import RecipeError
+from ..storage.pieces import StoredWeights
 from ..storage.reading import load_weights, read_checkpoint, stored_weights
 from . import four_bit, models, quantisation
 from .adapters import add_adapters
+from .models import LanguageModel
 from .vocabulary import grow
 
 _TOKEN_ROWS = "trainable_tokens_delta"
 _STARTS_AT_ZERO = (True, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def holds_adapters(weights: dict[str, Any]) -> bool:
+def holds_adapters(weights: StoredWeights) -> bool:
     return any("lora_" in name for name in weights)
 
 
 @dataclass
 class ModelSpec:
     settings: Model
-    config: Any
-    skeleton: Any  # The model with its adapters, on the meta device.
+    config: PretrainedConfig
+    skeleton: LanguageModel  # The model with its adapters, on the meta device.
     seed: int = 0
     weights_from: Path | None = None  # A checkpoint whose weights replace the model's own.
     trusted: bool = False
@@ -39,7 +41,7 @@ class ModelSpec:
         return len(self.skeleton.get_output_embeddings().weight)
 
     @property
-    def base_skeleton(self) -> Any:
+    def base_skeleton(self) -> PreTrainedModel:
         """Returns the transformers model inside peft's, with the adapters' layers in it."""
         return self.skeleton if self.settings.peft_config is None else self.skeleton.get_base_model()
 
@@ -51,7 +53,7 @@ class ModelSpec:
         return start not in (False, *_STARTS_AT_ZERO) or bool(adapters.get("kasa_config"))
 
     @property
-    def packed_weights(self) -> set[Any]:
+    def packed_weights(self) -> set[torch.Tensor]:
         """Returns the skeleton's weights that the run holds in 4 bits."""
         return {self.base_skeleton.get_submodule(name).weight for name in self.packed}
 
@@ -93,13 +95,13 @@ class ModelSpec:
         earlier = state.get("base_weights_from")
         return Path(earlier) if earlier and Path(earlier).exists() else None
 
-    def starting_weights(self) -> dict[str, Any]:
+    def starting_weights(self) -> StoredWeights:
         return stored_weights(read_checkpoint(self.weights_from, self.trusted)) if self.weights_from else {}
 
-    def on_meta(self) -> Any:
+    def on_meta(self) -> LanguageModel:
         return copy.deepcopy(self.skeleton)
 
-    def build(self, device: torch.device, loaded: dict[str, Any] | None = None) -> Any:
+    def build(self, device: torch.device, loaded: StoredWeights | None = None) -> LanguageModel:
         loaded = self.starting_weights() if loaded is None else loaded
         has_adapters, base_weights = holds_adapters(loaded), loaded
         if has_adapters:
@@ -112,14 +114,14 @@ class ModelSpec:
             load_weights(model, self._with_end_rows(loaded, model), self.weights_from)
         return model
 
-    def _with_end_rows(self, loaded: dict[str, Any], model: torch.nn.Module) -> dict[str, Any]:
+    def _with_end_rows(self, loaded: StoredWeights, model: torch.nn.Module) -> StoredWeights:
         """Adapters that were trained with no rows for the end tokens go on with the base's rows."""
         if not self.end_tokens or any(_TOKEN_ROWS in name for name in loaded):
             return loaded
         wrapper = next(name for name in loaded if "lora_" in name).partition("base_model.")[0]
         return loaded | {wrapper + name: x for name, x in model.state_dict().items() if _TOKEN_ROWS in name}
 
-    def _dense_base(self, device: torch.device, loaded: dict[str, Any]) -> Any:
+    def _dense_base(self, device: torch.device, loaded: StoredWeights) -> PreTrainedModel:
         base = models.build_model(self.settings, copy.deepcopy(self.config), device)
         if loaded:
             if any(values.shape[:1] == (self.grown_to,) for values in loaded.values()):
@@ -127,7 +129,7 @@ class ModelSpec:
             load_weights(base, loaded, self.weights_from)
         return base
 
-    def _packed_base(self, device: torch.device, loaded: dict[str, Any]) -> Any:
+    def _packed_base(self, device: torch.device, loaded: StoredWeights) -> PreTrainedModel:
         settings, dtype = self.settings, self.base_skeleton.dtype
         if loaded and not self.is_quantised_here:
             raise RecipeError(
@@ -144,7 +146,7 @@ class ModelSpec:
         four_bit.settle(base, dtype)
         return base.to(device)
 
-    def adapt(self, base: Any) -> Any:
+    def adapt(self, base: PreTrainedModel) -> LanguageModel:
         if self.settings.pretrained:  # So that adapters start the same however the weights were read.
             torch.manual_seed(self.seed)
         grow(base, self.grown_to)

@@ -2,21 +2,21 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import transformers
+from transformers import PretrainedConfig, PreTrainedModel
 
 from .quantisation import forget
 
 
 @dataclass
 class MultimodalWrapper:
-    skeleton: Any
+    skeleton: PreTrainedModel
     names: dict[str, str]  # The wrapper's name for each tensor of the language model.
 
 
-def find_wrapper(config: Any, text_model: Any) -> MultimodalWrapper | None:
+def find_wrapper(config: PretrainedConfig, text_model: PreTrainedModel) -> MultimodalWrapper | None:
     """Returns the model that `config` describes, on the meta device, if `text_model` is only a part of it."""
     mapping = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if type(text_model.config) is type(config) or type(config) not in mapping:

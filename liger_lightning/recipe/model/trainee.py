@@ -1,19 +1,19 @@
 """Builds what a run trains: on its device or in shards, with its adapters and starting weights."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 
 from ..storage.reading import load_weights
 from .in_parts import place_in_parts
+from .models import LanguageModel
 from .placed import PlacedModel
 from .placement import Placement
 from .spec import ModelSpec
 
 
-def place(spec: ModelSpec, hold: Callable[[Any], nn.Module], placement: Placement) -> PlacedModel:
+def place(spec: ModelSpec, hold: Callable[[LanguageModel], nn.Module], placement: Placement) -> PlacedModel:
     """Returns the model on this rank's device, or its shards.
 
     `hold` puts an objective's own parts round it.
@@ -40,10 +40,12 @@ def place(spec: ModelSpec, hold: Callable[[Any], nn.Module], placement: Placemen
     return PlacedModel(built.pop() if built else hold(spec.on_meta()), placement)
 
 
-def build_trainee(spec: ModelSpec, hold: Callable[[Any], nn.Module], placement: Placement) -> PlacedModel:
+def build_trainee(
+    spec: ModelSpec, hold: Callable[[LanguageModel], nn.Module], placement: Placement
+) -> PlacedModel:
     """Returns the model as it is before a run's first step."""
 
-    def for_training(model: Any) -> nn.Module:
+    def for_training(model: LanguageModel) -> nn.Module:
         if placement.checkpoints_activations:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return hold(model).train()

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.data import Tokenizer
 from ..config.parse import Notices
@@ -15,7 +16,13 @@ from . import models
 _KEY = "model.allow_embedding_resizing"
 
 
-def plan_new_tokens(base: Any, model: Model, settings: Tokenizer, tokenizer: Any, notices: Notices) -> int:
+def plan_new_tokens(
+    base: PreTrainedModel,
+    model: Model,
+    settings: Tokenizer,
+    tokenizer: PreTrainedTokenizerBase,
+    notices: Notices,
+) -> int:
     """Fits `base` and `model.peft_config` to the tokenizer. Returns the size to `grow` to, or 0."""
     if not model.allow_embedding_resizing and model.peft_config is None:
         return 0
@@ -41,7 +48,7 @@ def plan_new_tokens(base: Any, model: Model, settings: Tokenizer, tokenizer: Any
     return needed if needed > rows else 0
 
 
-def grow(base: Any, size: int) -> None:
+def grow(base: PreTrainedModel, size: int) -> None:
     """Adds embeddings up to `size`. They start as the mean of the others, so predictions barely move."""
     rows = base.get_input_embeddings().num_embeddings
     if size <= rows:
@@ -55,7 +62,7 @@ def grow(base: Any, size: int) -> None:
                 values[rows:] = values[:rows].mean(0, dtype=torch.float32)
 
 
-def _added_ids(model: Model, settings: Tokenizer, tokenizer: Any) -> set[int]:
+def _added_ids(model: Model, settings: Tokenizer, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """Returns the ids that the base's own tokenizer lacks. With spare embeddings, they may have a row."""
     if settings.kwargs or settings.name != model.pretrained_model_name_or_path:
         for name in filter(None, (model.pretrained_model_name_or_path, settings.name)):
@@ -65,13 +72,13 @@ def _added_ids(model: Model, settings: Tokenizer, tokenizer: Any) -> set[int]:
     return set()
 
 
-def table_names(base: Any) -> list[str]:
+def table_names(base: PreTrainedModel) -> list[str]:
     """Returns the names of the embedding and of the head."""
     names = {module: name for name, module in base.named_modules()}
     return [names[base.get_input_embeddings()], names[base.get_output_embeddings()]]
 
 
-def _names(name: str, patterns: Any) -> bool:
+def _names(name: str, patterns: str | list[str] | None) -> bool:
     if isinstance(patterns, str):
         return bool(re.fullmatch(patterns, name))
     return any(f".{name}".endswith(f".{pattern}") for pattern in patterns or ())
@@ -81,12 +88,12 @@ def _is_adapted(name: str, peft_config: dict[str, Any]) -> bool:
     return any(_names(name, peft_config.get(key)) for key in ("modules_to_save", "target_modules"))
 
 
-def _trained_already(base: Any, peft_config: dict[str, Any]) -> bool:
+def _trained_already(base: PreTrainedModel, peft_config: dict[str, Any]) -> bool:
     is_adapted = any(_is_adapted(name, peft_config) for name in table_names(base))
     return is_adapted or bool(peft_config.get("trainable_token_indices"))
 
 
-def trainable_tokens(base: Any, peft_config: dict[str, Any], new: list[int]) -> dict[str, Any]:
+def trainable_tokens(base: PreTrainedModel, peft_config: dict[str, Any], new: list[int]) -> dict[str, Any]:
     """Returns peft's setting that trains these rows of the embedding and the head, and the recipe's."""
     layers, given = table_names(base), peft_config.get("trainable_token_indices") or []
     frozen = [name for name in layers if not _is_adapted(name, peft_config)]

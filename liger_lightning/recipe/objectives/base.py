@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from ...losses import Outcome
+from ...ops._backend import Backend
 from ...rewrite.core.options import Options
 from ...rewrite.trainers import TrainerRewrite
 from ..batching import Batching
@@ -19,6 +22,7 @@ from ..data.feed import Batch, Feed
 from ..data.formats import Reader, TextReader
 from ..errors import RecipeError
 from ..model.fingerprint import Fingerprint, fingerprint
+from ..model.models import LanguageModel
 from ..model.placement import Placement
 from ..model.spec import ModelSpec
 from ..model.trainee import place
@@ -29,8 +33,8 @@ from .objective_model import ObjectiveModel
 class GlobalBatch:
     """Holds the rows that one loss is a mean over: a step's, or an evaluation's, on all ranks."""
 
-    feed: Any
-    rows: Any
+    feed: Feed
+    rows: np.ndarray
     summary: Any = None  # What an objective has worked out about them all, at its first microbatch.
 
 
@@ -49,7 +53,7 @@ class RunContext:
     fingerprints: dict[str, Fingerprint] = field(default_factory=dict)  # Of each model's frozen weights.
 
     @property
-    def backend(self) -> Any:
+    def backend(self) -> Backend:
         return "torch" if self.liger is None else self.liger.get("backend", "auto")
 
     def frozen(self, spec: ModelSpec, rounds_alike: bool = False) -> nn.Module:
@@ -98,7 +102,7 @@ class Objective:
         found = vars(self.keys).items()
         return {key: value for key, value in found if value is not None and (key in names or not names)}
 
-    def settle(self, model: Model, locate: Callable[[Any], Any]) -> None:
+    def settle(self, model: Model, locate: Callable[[str | None], str | None]) -> None:
         """Fills in defaults, finds files, and refuses keys that would be ignored or wrong."""
 
     def check_dataset(self, dataset: Dataset, key: str) -> None:
@@ -108,10 +112,12 @@ class Objective:
             "with `algorithms.liger`, padding costs nothing.",
         )
 
-    def plan_models(self, policy: ModelSpec, tokenizer: Any, precision: str, notices: Notices) -> None:
+    def plan_models(
+        self, policy: ModelSpec, tokenizer: PreTrainedTokenizerBase, precision: str, notices: Notices
+    ) -> None:
         """Checks the models that it needs beside the trained one, before any weights load."""
 
-    def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
+    def rows(self, tokenizer: PreTrainedTokenizerBase, classes: int) -> tuple[Reader, type[Feed]]:
         """Returns the reader of its rows, and the class that batches them."""
         return TextReader(), Feed
 
@@ -125,7 +131,7 @@ class Objective:
         """
         self.context = context
 
-    def hold(self, model: Any) -> nn.Module:
+    def hold(self, model: LanguageModel) -> nn.Module:
         """Returns the module that is trained."""
         return ObjectiveModel(model)
 

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ... import losses
+from ...ops._head import Head
 from ..config.data import Dataset
 from ..config.parse import Notices
 from ..config.schema import Model
@@ -34,7 +36,7 @@ class Distillation(Objective):
         combine: Literal["weighted", "lowest_ce"] | None = None
         teacher_weights: list[NonNegative] | None = None
 
-    def settle(self, model: Model, locate: Callable[[Any], Any]) -> None:
+    def settle(self, model: Model, locate: Callable[[str | None], str | None]) -> None:
         keys = self.keys
         keys.teacher = locate(keys.teacher)
         stored, weights = keys.teacher is None, keys.teacher_weights
@@ -69,7 +71,9 @@ class Distillation(Objective):
                 f"stored teacher outputs come with their tokens. Remove `{key}.chat_template` and `columns`.",
             )
 
-    def plan_models(self, policy: ModelSpec, tokenizer: Any, precision: str, notices: Notices) -> None:
+    def plan_models(
+        self, policy: ModelSpec, tokenizer: PreTrainedTokenizerBase, precision: str, notices: Notices
+    ) -> None:
         self._classes = policy.classes
         if self.keys.teacher:
             self.frozen_model = plan_teacher(self.keys.teacher, policy, tokenizer, precision, notices)
@@ -78,7 +82,7 @@ class Distillation(Objective):
         if isinstance(self.frozen_model, Teacher):
             self.frozen_model.check_tokens(feed)
 
-    def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
+    def rows(self, tokenizer: PreTrainedTokenizerBase, classes: int) -> tuple[Reader, type[Feed]]:
         keys = self.keys
         if keys.teacher:
             return super().rows(tokenizer, classes)
@@ -96,7 +100,7 @@ class Distillation(Objective):
         self._teacher = context.frozen(self.frozen_model) if self.frozen_model else None
 
     def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
-        teacher: Any
+        teacher: losses.TopK | tuple[torch.Tensor, Head]
         if self._teacher is None:
             teacher = losses.TopK(batch["teacher_logits"], batch["teacher_indices"])
         else:

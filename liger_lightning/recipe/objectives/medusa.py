@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -13,14 +14,15 @@ from ..config.parse import Within
 from ..config.schema import Model
 from ..config.values import Positive
 from ..data.feed import IGNORED, Batch
+from ..model.models import LanguageModel
 from .base import GlobalBatch, Objective, refuse
 from .objective_model import ObjectiveModel
 
 
 class _Residual(nn.Module):
-    def __init__(self, width: int, **placement: Any) -> None:
+    def __init__(self, width: int, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.linear = nn.Linear(width, width, **placement)
+        self.linear = nn.Linear(width, width, device=device, dtype=dtype)
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
 
@@ -36,7 +38,7 @@ class Medusa(Objective):
         train_backbone: bool | None = None
         heads_weight: Positive | None = None
 
-    def settle(self, model: Model, locate: Callable[[Any], Any]) -> None:
+    def settle(self, model: Model, locate: Callable[[str | None], str | None]) -> None:
         keys, has_adapters = self.keys, model.peft_config is not None
         if keys.train_backbone is None:
             keys.train_backbone = has_adapters
@@ -50,7 +52,7 @@ class Medusa(Objective):
             "Remove them, or set `objective.train_backbone: true`.",
         )
 
-    def hold(self, model: Any) -> nn.Module:
+    def hold(self, model: LanguageModel) -> nn.Module:
         holder, weight = ObjectiveModel(model), model.get_output_embeddings().weight
         # FSDP wants one dtype in all that is trained, and adapters may be wider than their base.
         dtype = next(parameter.dtype for parameter in model.parameters() if parameter.requires_grad)

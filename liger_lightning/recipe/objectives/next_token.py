@@ -1,14 +1,14 @@
 """Computes next-token cross-entropy, the objective of a recipe that names none."""
 
-from typing import Any
-
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from ...losses import Outcome
 from ..config.data import Dataset
 from ..data.feed import Batch, Feed, NextTokenFeed
 from ..data.formats import Reader, TextReader
 from ..model.forward import mean_loss
+from ..model.models import LanguageModel
 from .base import GlobalBatch, Objective
 from .regularisers import ModelSetting, auxiliary_loss_weights, zeroed
 
@@ -21,10 +21,10 @@ class NextToken(Objective):
     def check_dataset(self, dataset: Dataset, key: str) -> None:
         """Accepts every key of a dataset."""
 
-    def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
+    def rows(self, tokenizer: PreTrainedTokenizerBase, classes: int) -> tuple[Reader, type[Feed]]:
         return TextReader(), NextTokenFeed
 
-    def hold(self, model: Any) -> nn.Module:
+    def hold(self, model: LanguageModel) -> nn.Module:
         return model
 
     def loss(self, trainee: nn.Module, batch: Batch, global_batch: GlobalBatch) -> Outcome:

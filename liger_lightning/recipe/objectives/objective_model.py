@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..._compat.training import switch_adapters
 from ...rewrite.runtime.head_inputs import HeadInputs, head_inputs
 from ..data.feed import IGNORED, Batch
+from ..model.models import LanguageModel
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ class ObjectiveModel(nn.Module):
     A whole loss runs inside its call, where the heads' weights are gathered.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: LanguageModel) -> None:
         super().__init__()
         self.model = model
 

@@ -1,11 +1,12 @@
 """Runs DPO, ORPO, SimPO, CPO and KTO in a recipe."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ... import losses
 from ..config.data import Dataset
@@ -32,6 +33,7 @@ def _both_answers(batch: Batch) -> Batch:
 
 def _chosen_tokens(batch: Batch, global_batch: GlobalBatch) -> float:
     """Returns the divisor by which microbatches add up to one mean over the global batch's chosen tokens."""
+    assert isinstance(global_batch.feed, PairFeed)
     global_batch.summary = global_batch.summary or global_batch.feed.chosen_targets(global_batch.rows) / len(
         global_batch.rows
     )
@@ -49,7 +51,7 @@ class _Preference(Objective):
         super().check_dataset(dataset, key)
         refuse_other_targets(self.keys.name, "each row's answer", dataset, key)
 
-    def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
+    def rows(self, tokenizer: PreTrainedTokenizerBase, classes: int) -> tuple[Reader, type[Feed]]:
         return PairReader(self.keys.name), PairFeed
 
     def _scored(self, holder: ObjectiveModel, sequences: Batch) -> tuple[Tensor, Tensor]:
@@ -105,7 +107,7 @@ class Kto(WithReference, _Preference):
         undesirable_weight: Positive | None = None
         reference: ReferenceKind | None = None
 
-    def rows(self, tokenizer: Any, classes: int) -> tuple[Reader, type[Feed]]:
+    def rows(self, tokenizer: PreTrainedTokenizerBase, classes: int) -> tuple[Reader, type[Feed]]:
         return JudgedReader(), JudgedFeed
 
     def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:

@@ -3,18 +3,21 @@
 import gc
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 import tqdm
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from ... import losses
+from ...ops._backend import Backend
 from ..config.parse import Notices
 from ..config.schema import Model
-from ..data.feed import Batch
+from ..data.feed import Batch, Feed
 from ..data.objective_feeds import AnswerFeed
+from ..model.models import LanguageModel
 from ..model.spec import ModelSpec
 from .base import GlobalBatch, Objective, RunContext, refuse
 from .objective_model import ObjectiveModel
@@ -23,7 +26,7 @@ from .regularisers import dropout_rates, jittering_modules, turn_off_dropout
 ReferenceKind = Literal["copy", "adapters_off", "precomputed"]
 
 
-def logprobs(holder: ObjectiveModel, sequences: Batch, backend: Any) -> Tensor:
+def logprobs(holder: ObjectiveModel, sequences: Batch, backend: Backend) -> Tensor:
     inputs, target = holder.read(sequences)
     return losses.token_logprobs(inputs.rows, inputs.head, target, backend=backend)
 
@@ -36,7 +39,7 @@ class WithReference(Objective):
 
     _jittering: list[nn.Module] | None = None
 
-    def settle(self, model: Model, locate: Callable[[Any], Any]) -> None:
+    def settle(self, model: Model, locate: Callable[[str | None], str | None]) -> None:
         # Trained biases would stay as they are with the adapters off.
         separable = model.peft_config is not None and model.peft_config.get("bias", "none") == "none"
         self.keys.reference = self.keys.reference or ("adapters_off" if separable else "copy")
@@ -45,7 +48,9 @@ class WithReference(Objective):
             "`objective.reference: adapters_off` needs a `model.peft_config` with no `bias`. Use `copy`.",
         )
 
-    def plan_models(self, policy: ModelSpec, tokenizer: Any, precision: str, notices: Notices) -> None:
+    def plan_models(
+        self, policy: ModelSpec, tokenizer: PreTrainedTokenizerBase, precision: str, notices: Notices
+    ) -> None:
         self._policy = policy
         if dropout_rates(policy.skeleton):
             notices.add("objective.reference", "the model is compared with it, so dropout is off, LoRA's too")
@@ -58,15 +63,15 @@ class WithReference(Objective):
 
     def prepare(self, context: RunContext) -> None:
         super().prepare(context)
-        self.precomputed: dict[AnswerFeed, Tensor] = {}
+        self.precomputed: dict[Feed, Tensor] = {}
         is_apart = self.keys.reference != "adapters_off"
-        self._copy: Any = context.frozen(self._policy, rounds_alike=True) if is_apart else None
+        self._copy: nn.Module | None = context.frozen(self._policy, rounds_alike=True) if is_apart else None
         if self.keys.reference == "precomputed":
             self._precompute()
             self._copy = None
             gc.collect()  # A sharded model refers to itself.
 
-    def hold(self, model: Any) -> nn.Module:
+    def hold(self, model: LanguageModel) -> nn.Module:
         turn_off_dropout(model)
         return super().hold(model)
 
@@ -77,18 +82,19 @@ class WithReference(Objective):
             module.training = False
         return super().loss(trainee, batch, global_batch)
 
-    def reference_logprobs(self, holder: Any, sequences: Batch) -> Tensor:
+    def reference_logprobs(self, holder: ObjectiveModel | None, sequences: Batch) -> Tensor:
         score = partial(logprobs, sequences=sequences, backend=self.context.backend)
         if self._copy is not None:
             with torch.no_grad():
                 return self._copy(score)
+        assert holder is not None
         with holder.at_rest(adapters=False):
             return score(holder)
 
     def sums(
         self,
         score: Callable[[Batch], Tensor],
-        feed: AnswerFeed,
+        feed: Feed,
         rows: np.ndarray,
         second: bool,
         title: str = "",
@@ -97,6 +103,7 @@ class WithReference(Objective):
 
         The ranks share the work, in step.
         """
+        assert isinstance(feed, AnswerFeed)
         ranks = self.context.placement.ranks
         sums, size = (
             torch.zeros(len(rows), device=ranks.device),
@@ -116,7 +123,7 @@ class WithReference(Objective):
         """
         context, batching, schedule = self.context, self.context.batching, self.context.schedule
         last = min(schedule.steps, context.steps_done + 2 * schedule.steps_per_epoch)
-        wanted: dict[Any, Any] = {batching.train: np.arange(len(batching.train))}
+        wanted: dict[Feed, np.ndarray] = {batching.train: np.arange(len(batching.train))}
         if last == schedule.steps:
             steps = [batching.step_rows(step) for step in range(context.steps_done + 1, last + 1)]
             wanted[batching.train] = np.unique(np.concatenate([np.zeros(0, dtype=np.int64), *steps]))

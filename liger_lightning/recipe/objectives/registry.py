@@ -1,7 +1,6 @@
 """Lists every objective that a recipe can name."""
 
 import dataclasses
-from typing import Any
 
 from ..config.parse import Notices, parse
 from ..errors import RecipeError, unknown_key
@@ -22,7 +21,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
 }
 
 
-def read_objective(section: dict[str, Any] | None, notices: Notices) -> Objective:
+def read_objective(section: dict[str, object] | None, notices: Notices) -> Objective:
     if section is None:
         return NextToken(NextToken.Keys(name="next_token"))
     given = {key: value for key, value in section.items() if value is not None}

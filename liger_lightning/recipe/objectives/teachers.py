@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ...ops._head import Head
 from ...rewrite.runtime.head_inputs import HeadInputs
@@ -17,8 +17,10 @@ from ..config.schema import Model
 from ..data.feed import Feed
 from ..errors import RecipeError
 from ..model import models
+from ..model.models import LanguageModel
 from ..model.quantisation import layers_to_pack
 from ..model.spec import ModelSpec
+from ..storage.pieces import StoredWeights
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Teacher(ModelSpec):
                 "Use a teacher with the student's tokenizer."
             )
 
-    def build(self, device: torch.device, loaded: dict[str, Any] | None = None) -> Any:
+    def build(self, device: torch.device, loaded: StoredWeights | None = None) -> LanguageModel:
         with _as_teacher():
             return super().build(device, loaded)
 
@@ -59,7 +61,9 @@ def _as_teacher() -> Iterator[None]:
         raise RecipeError(f"`objective.teacher`: {problem}") from None
 
 
-def plan_teacher(name: str, student: ModelSpec, tokenizer: Any, precision: str, notices: Notices) -> Teacher:
+def plan_teacher(
+    name: str, student: ModelSpec, tokenizer: PreTrainedTokenizerBase, precision: str, notices: Notices
+) -> Teacher:
     classes = student.classes
     model = Model(
         pretrained_model_name_or_path=name,

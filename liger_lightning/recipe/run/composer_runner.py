@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsFloat
 
 import composer
 import torch
@@ -36,7 +36,9 @@ class _Model(composer.ComposerModel):
         # Composer would add a bare tensor to a zero from the host, whose copy waits for the forward pass.
         return {"total": outputs["loss"].clone()}
 
-    def eval_forward(self, batch: Batch, outputs: Any = None) -> dict[str, torch.Tensor]:
+    def eval_forward(
+        self, batch: Batch, outputs: dict[str, torch.Tensor] | None = None
+    ) -> dict[str, torch.Tensor]:
         return outputs or {"loss": self._loss(batch, False)}
 
 
@@ -44,7 +46,7 @@ class _Recorder(LoggerDestination):
     def __init__(self, run: TrainingRun) -> None:
         self._run = run
 
-    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+    def log_metrics(self, metrics: dict[str, SupportsFloat], step: int | None = None) -> None:
         self._run.step_log.note(
             {name: value for name, value in metrics.items() if not _NOT_RECORDED.match(name)}
         )

@@ -32,6 +32,7 @@ class Evaluation:
     @property
     def global_batch(self) -> GlobalBatch:
         if self._global_batch is None:
+            assert self._batching.eval is not None
             self._global_batch = GlobalBatch(self._batching.eval, np.concatenate(self._batching.eval_rows()))
         return self._global_batch
 

@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, loggers
@@ -73,7 +72,7 @@ class _Recorder(loggers.Logger):
             {name: value for name, value in metrics.items() if not _NOT_RECORDED.match(name)}
         )
 
-    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+    def log_hyperparams(self, *_: object, **__: object) -> None:
         """Does nothing, since the stored recipe holds them."""
 
 
@@ -98,7 +97,7 @@ class _Driver(Callback):
             trainer.limit_val_batches = 1.0 if run.evaluation.is_due(run.step) else 0
 
     def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Batch, index: int
+        self, trainer: Trainer, module: LightningModule, outputs: object, batch: Batch, index: int
     ) -> None:
         if (index + 1) % self._run.plan.batching.microbatches == 0:
             loss, metrics = self._run.measure_step()

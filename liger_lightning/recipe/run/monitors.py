@@ -1,12 +1,14 @@
 """Builds the monitors that a recipe asks for, from either trainer's adapter."""
 
 from types import ModuleType
-from typing import Any
 
+from ...monitor.callbacks import Monitor
+from ..config.parse import Section
 from ..config.schema import Callbacks
+from ..config.values import Off
 
 
-def build_monitors(callbacks: Callbacks, adapter: ModuleType, pretrained: bool | None) -> list[Any]:
+def build_monitors(callbacks: Callbacks, adapter: ModuleType, pretrained: bool | None) -> list[Monitor]:
     """Returns the monitors. `pretrained` says whether the first loss should beat chance, if that is known."""
     monitors = []
     # One monitor does the work of both of llm-foundry's, and logs under their names.
@@ -20,5 +22,5 @@ def build_monitors(callbacks: Callbacks, adapter: ModuleType, pretrained: bool |
     return monitors
 
 
-def _given(section: Any) -> dict[str, Any]:
+def _given(section: Section | Off) -> dict[str, object]:
     return {key: value for key, value in vars(section).items() if value is not None} if section else {}

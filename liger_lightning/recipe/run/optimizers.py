@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers.optimization import Adafactor
@@ -15,10 +15,12 @@ from ...optim._shards import gradient_norm
 from ..config.schema import Clipping, Optimizer
 from ..config.values import Off
 
+Closure = Callable[[], torch.Tensor]
+
 
 def build_optimizer(
     settings: Optimizer, clipping: Clipping | Off, model: torch.nn.Module, step: Callable[[], int] = int
-) -> Any:
+) -> "AdamW | Lion | ClippedAdafactor":
     """Returns the optimizer. `step` gives the current step's number, which seeds the rounding to bf16."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     options: dict[str, Any] = {
@@ -32,11 +34,11 @@ def build_optimizer(
         return Lion(parameters, betas=settings.betas or (0.9, 0.99), run_step=step, **options)
     decoupled = settings.name == "decoupled_adamw"
     beta1, beta2 = settings.betas or (0.9, 0.95 if decoupled else 0.999)
-    decay: Any = "composer" if decoupled else "torch"
+    decay: Literal["composer", "torch"] = "composer" if decoupled else "torch"
     return AdamW(parameters, betas=(beta1, beta2), eps=settings.eps or 1e-8, decay=decay, **options)
 
 
-def _backward_and_clip(optimizer: Any, closure: Callable[[], Any] | None) -> Any:
+def _backward_and_clip(optimizer: "Lion | ClippedAdafactor", closure: Closure | None) -> torch.Tensor | None:
     loss = None
     if closure is not None:
         with torch.enable_grad():
@@ -69,10 +71,11 @@ class Lion(torch.optim.Optimizer):
         *,
         max_grad_norm: float,
         run_step: Callable[[], int] = int,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         super().__init__(parameters, settings | {"initial_lr": settings["lr"]})
-        self.max_grad_norm, self._after_norm, self._run_step = max_grad_norm, (), run_step
+        self.max_grad_norm, self._run_step = max_grad_norm, run_step
+        self._after_norm: tuple[Callable[[torch.Tensor], None], ...] = ()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -104,12 +107,13 @@ class ClippedAdafactor(Adafactor):
         *,
         max_grad_norm: float,
         run_step: Callable[[], int] = int,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         super().__init__(parameters, scale_parameter=False, relative_step=False, **settings)
-        self.max_grad_norm, self._after_norm, self._run_step = max_grad_norm, (), run_step
+        self.max_grad_norm, self._run_step = max_grad_norm, run_step
+        self._after_norm: tuple[Callable[[torch.Tensor], None], ...] = ()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Closure | None = None) -> torch.Tensor | None:
         loss = _backward_and_clip(self, closure)
         (group,) = self.param_groups
         weights = group["params"]

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..config.schema import Generate
 from ..model.placed import PlacedModel
@@ -13,7 +14,12 @@ from ..prompts import encode_prompts, generate_options
 
 class ReplySampler:
     def __init__(
-        self, settings: Generate, tokenizer: Any, generation: Any, trainee: PlacedModel, seed: int
+        self,
+        settings: Generate,
+        tokenizer: PreTrainedTokenizerBase,
+        generation: GenerationConfig,
+        trainee: PlacedModel,
+        seed: int,
     ) -> None:
         self._settings, self._tokenizer, self._generation = settings, tokenizer, generation
         self._trainee, self._seed = trainee, seed

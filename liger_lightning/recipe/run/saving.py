@@ -15,6 +15,8 @@ from ..storage.checkpoints import delete_checkpoint, read_header
 from ..storage.pieces import Piece, whole
 from ..storage.run_folder import RunFolder
 
+Moments = dict[str, dict[str, torch.Tensor]]  # This is the optimizer's state for each weight, by its name.
+
 
 @dataclass(frozen=True)
 class SavePolicy:
@@ -31,7 +33,7 @@ class CheckpointSaver:
         folder: RunFolder,
         policy: SavePolicy,
         trainee: PlacedModel,
-        optimizer: Any,
+        optimizer: torch.optim.Optimizer,
         describe: Callable[[], dict],
     ) -> None:
         self._folder, self._checkpoints, self._policy = folder, folder.checkpoints, policy
@@ -125,14 +127,14 @@ class CheckpointSaver:
             path = ranks.on_main(lambda: self._checkpoints.save(step, state))
         self._latest = step, path
 
-    def _moments(self) -> dict[str, dict[str, Any]]:
+    def _moments(self) -> Moments:
         """Returns the optimizer's state for this rank's pieces. FSDP1 counts no steps for an empty one."""
         trainee, state = self._trainee, self._optimizer.state
         return {
             name: state.get(x, {}) for name, x in trainee.trained.items() if len(trainee.piece(name).values)
         }
 
-    def _pieces(self, moments: dict[str, dict[str, Any]]) -> dict[str, Piece]:
+    def _pieces(self, moments: Moments) -> dict[str, Piece]:
         trainee = self._trainee
         pieces = {f"weights.{name}": trainee.piece(name) for name in trainee.trained}
         pieces |= {f"weights.{name}": _as_piece(trainee.whole(name)) for name in trainee.buffer_names}
@@ -141,7 +143,7 @@ class CheckpointSaver:
                 pieces[f"optimizer.{name}.{key}"] = trainee.piece(name, x) if x.ndim else _as_piece(x)
         return pieces
 
-    def _whole_tensors(self, moments: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    def _whole_tensors(self, moments: Moments) -> dict[str, object]:
         trainee, names = self._trainee, [*self._trainee.trained, *self._trainee.buffer_names]
         if not trainee.placement.is_sharded:
             optimizer = self._optimizer.state_dict()["state"] if moments else {}
@@ -157,7 +159,7 @@ class CheckpointSaver:
             for name, entry in moments.items()
         }
         outlines = {name: entry for rank in self._ranks.on_all(lambda: own) for name, entry in rank.items()}
-        states: dict[int, dict[str, Any]] = {}
+        states: dict[int, dict[str, torch.Tensor | None]] = {}
         for number, name in enumerate(trainee.trained):
             for key, single in outlines.get(name, {}).items():
                 states.setdefault(number, {})[key] = (

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import SupportsFloat
 
 import tqdm
 
@@ -17,8 +17,8 @@ class StepLog:
         self._folder, self._is_main = folder, is_main
         self._console, self._shows_bar = console, progress_bar and is_main
         self._bar: tqdm.tqdm | None = None
-        self.record: dict[str, Any] = {}
-        self.findings: list[dict[str, Any]] = []  # The guard's own list, if there is a guard.
+        self.record: dict[str, float] = {}
+        self.findings: list[dict[str, object]] = []  # The guard's own list, if there is a guard.
         self._findings_written = 0
 
     def start(self, step: int) -> None:
@@ -31,7 +31,7 @@ class StepLog:
             mininterval=0.1 if sys.stderr.isatty() else 10,
         )
 
-    def note(self, metrics: Mapping[str, Any]) -> None:
+    def note(self, metrics: Mapping[str, SupportsFloat]) -> None:
         self.record.update({name: float(value) for name, value in metrics.items()})
 
     def write_step(self, step: int) -> None:

@@ -66,11 +66,12 @@ class EarlyStopping:
         self._sign = 1 if falls else -1
         self._best, self.best_step, self.has_run_out = math.inf, 0, False
 
-    def observe(self, step: int, record: Mapping[str, Any]) -> None:
+    def observe(self, step: int, record: Mapping[str, float | None]) -> None:
         """Takes a row of metrics.jsonl, so a resumed run can give it the earlier rows again."""
         if self._column not in record:
             return
-        value = math.nan if record[self._column] is None else record[self._column]
+        if (value := record[self._column]) is None:
+            value = math.nan
         value = self._sign * (
             math.exp(min(value, 700)) if self._settings.monitor == "LanguagePerplexity" else value
         )

@@ -2,14 +2,18 @@
 
 import math
 import shlex
+from collections.abc import Mapping
 from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.amp import GradScaler
 
 from ..._compat.transfers import Readout
+from ...monitor.callbacks import Monitor
+from ...rewrite.core.report import Report
 from ..data.feed import Batch
 from ..errors import RecipeError, first_line
 from ..export import snapshot
@@ -76,10 +80,10 @@ class TrainingRun:
         self._has_replayed = False
         plan.objective.context.isolates = self._isolates
         self._frozen = plan.objective.context.fingerprints | {"model": fingerprint(trainee)}
-        self._monitors: list[Any] = []
+        self._monitors: list[Monitor] = []
         self._monitor_states: dict[str, Any] = {}
-        self._scaler: Any = None
-        self._scaler_state: Any = None
+        self._scaler: GradScaler | None = None
+        self._scaler_state: dict[str, float] | None = None
         self._means = MeanTracker()
         self._sent: tuple[PendingMeans, Readout] | None = None
         self._must_stop = False  # A signal has reached some rank.
@@ -111,11 +115,11 @@ class TrainingRun:
     def is_finished(self) -> bool:
         return self.ends_early or self.step >= self.plan.schedule.steps
 
-    def _observe(self, step: int, record: dict[str, Any]) -> None:
+    def _observe(self, step: int, record: Mapping[str, float | None]) -> None:
         if self._patience and step:
             self._patience.observe(step, record)
 
-    def monitors(self, adapter: ModuleType) -> list[Any]:
+    def monitors(self, adapter: ModuleType) -> list[Monitor]:
         """Returns the monitors, whose totals carry on from the checkpoint that this run resumed."""
         recipe = self.plan.recipe
         # What a checkpoint has learnt is unknown, and an objective's loss is no cross-entropy.
@@ -151,7 +155,7 @@ class TrainingRun:
         """Returns how many items the step's loss is a mean over."""
         return int(self.plan.train.row_weights(self._global_batch.rows).sum())
 
-    def start(self, scaler: Any) -> None:
+    def start(self, scaler: GradScaler | None) -> None:
         """Starts the run. Call it once the trainer has set its own signal handlers."""
         self._scaler = scaler
         if scaler is not None and scaler.is_enabled() and self._scaler_state:
@@ -218,7 +222,7 @@ class TrainingRun:
             )
         self.show_step()
 
-    def _record_rewrite(self, report: Any) -> None:
+    def _record_rewrite(self, report: Report | None) -> None:
         """Writes rewrite.json after the first step, and again after the first that CUDA graphs replay."""
         replays = bool(report and "graphs" in report.ran)
         is_first_replay = replays and not self._has_replayed
@@ -275,10 +279,10 @@ class TrainingRun:
                 f"The checkpoint of step {best} has the lowest held-out loss. To export it: {command}"
             )
 
-    def _facts(self, step: int) -> dict[str, Any]:
+    def _facts(self, step: int) -> dict[str, object]:
         return self.plan.facts(step, self._saving.losses.get(step))
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, object]:
         """Returns what a checkpoint holds beside weights and the optimizer's state."""
         monitors = {type(monitor).__name__: monitor.state_dict() for monitor in self._monitors}
         return {

@@ -36,7 +36,7 @@ class Checkpoints:
         """Returns the step of the checkpoint with the lowest of these losses."""
         return min((step for step in self.by_step() if step in losses), key=losses.__getitem__, default=None)
 
-    def save(self, step: int, state: dict[str, Any]) -> Path:
+    def save(self, step: int, state: dict[str, object]) -> Path:
         path = self.folder / f"ba{step}.pt"
         with self._writing(path):
             self._prepare()
@@ -44,7 +44,9 @@ class Checkpoints:
                 _write(partial, {"format_version": FILE_FORMAT_VERSION, "step": step, **state})
         return path
 
-    def save_shards(self, step: int, state: dict[str, Any], pieces: dict[str, Piece], ranks: Ranks) -> Path:
+    def save_shards(
+        self, step: int, state: dict[str, object], pieces: dict[str, Piece], ranks: Ranks
+    ) -> Path:
         """Saves a sharded checkpoint.
 
         Every rank gives its own pieces, and rank 0 writes the shared `state`.
@@ -55,7 +57,11 @@ class Checkpoints:
         @writing
         def finish(sums: list[dict[str, int]]) -> None:
             checksums = {name: value for own in sums for name, value in own.items()}
-            index = {"format_version": shards.FORMAT_VERSION, "step": step, "checksums": checksums}
+            index: dict[str, object] = {
+                "format_version": shards.FORMAT_VERSION,
+                "step": step,
+                "checksums": checksums,
+            }
             _write(partial / SHARDS_INDEX, index | state)
             commit(partial, path)
 
@@ -116,7 +122,7 @@ def delete_checkpoint(path: Path) -> None:
             file.unlink()
 
 
-def _write(path: Path, state: dict[str, Any]) -> None:
+def _write(path: Path, state: dict[str, object]) -> None:
     with path.open("wb") as file:
         torch.save(state, file)
 

@@ -7,7 +7,6 @@ both, and any number of ranks can cut their own from what another number saved.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,7 +59,10 @@ class LazyTensor:
         return self.rows(first, math.ceil((skipped + length) / width)).flatten()[skipped : skipped + length]
 
 
-def whole(value: Any) -> Any:
+StoredWeights = dict[str, Tensor | LazyTensor]
+
+
+def whole(value: Tensor | LazyTensor) -> Tensor:
     return value.run(0, value.shape.numel()).view(value.shape) if isinstance(value, LazyTensor) else value
 
 

@@ -12,7 +12,7 @@ import torch
 from ..config.values import SHARDS_INDEX
 from ..errors import RecipeError, first_line
 from . import shards, shards_v1, torch_files
-from .pieces import whole
+from .pieces import StoredWeights, whole
 
 FILE_FORMAT_VERSION = 1
 _BLOCK_BYTES = 1 << 24
@@ -37,7 +37,9 @@ def find_damage(path: Path, part: slice = slice(None)) -> str | None:
         return damage
     index = _read_file(path / SHARDS_INDEX)
     if index["format_version"] == 1:
-        return next(filter(None, map(_damage_in_archive, _files_of_format_1(path, index)[part])), None)
+        return next(
+            filter(None, map(_damage_in_archive, _files_of_format_1(path, index["shards"])[part])), None
+        )
     for name, expected in list(index["checksums"].items())[part]:
         if not (path / name).is_file():
             return f"{name} is missing"
@@ -60,8 +62,8 @@ def _damage_in_archive(path: Path) -> str | None:
     return None
 
 
-def _files_of_format_1(folder: Path, index: dict[str, Any]) -> list[Path]:
-    return [folder / f"rank{rank}.pt" for rank in range(index["shards"])]
+def _files_of_format_1(folder: Path, count: int) -> list[Path]:
+    return [folder / f"rank{rank}.pt" for rank in range(count)]
 
 
 def read_checkpoint(path: Path, trusted: bool) -> dict[str, Any]:
@@ -71,7 +73,9 @@ def read_checkpoint(path: Path, trusted: bool) -> dict[str, Any]:
     index = _read_file(path / SHARDS_INDEX)
     try:
         if index["format_version"] == 1:
-            return index | shards_v1.read([_read_file(file) for file in _files_of_format_1(path, index)])
+            return index | shards_v1.read(
+                [_read_file(file) for file in _files_of_format_1(path, index["shards"])]
+            )
         return index | shards.read(path, index["trained"])
     except (OSError, RuntimeError, ValueError, KeyError, pickle.UnpicklingError) as error:
         raise RecipeError(f"{path} cannot be read ({first_line(error)}). Use another.") from None
@@ -99,14 +103,14 @@ def _read_file(path: Path, trusted: bool = False) -> dict[str, Any]:
     return state
 
 
-def stored_weights(state: dict[str, Any]) -> dict[str, Any]:
+def stored_weights(state: dict[str, Any]) -> StoredWeights:
     """Returns the model's part of our checkpoint, Composer's or Lightning's, or a bare state dict."""
     return state.get("weights") or state.get("state", {}).get("model") or state.get("state_dict") or state
 
 
 def fitting_weights(
-    stored: dict[str, Any], needed: Collection[str], shapes: Mapping[str, torch.Size], path: Path | None
-) -> dict[str, Any]:
+    stored: StoredWeights, needed: Collection[str], shapes: Mapping[str, torch.Size], path: Path | None
+) -> StoredWeights:
     """Returns the stored weights by the model's names, on which a trainer's wrapper may have put a prefix."""
     first = next(iter(needed))
     prefix = min((name.removesuffix(first) for name in stored if name.endswith(first)), key=len, default="")
@@ -124,7 +128,7 @@ def fitting_weights(
     return weights
 
 
-def load_weights(model: torch.nn.Module, stored: dict[str, Any], path: Path | None) -> None:
+def load_weights(model: torch.nn.Module, stored: StoredWeights, path: Path | None) -> None:
     """Loads weights into a model that is not sharded. Every trained weight must be there."""
     own = model.state_dict()
     needed = [name for name, weight in model.named_parameters() if weight.requires_grad]

@@ -6,11 +6,13 @@ import os
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from ...rewrite.core.report import Report
 from ..config.schema import Recipe
 from ..config.stored import HEADER, resolved, stored_text
 from ..errors import RecipeError
@@ -72,7 +74,7 @@ class RunFolder:
         """
         return self._identity().get("run_id")
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, str]:
         try:
             return dict(json.loads((self.path / _IDENTITY).read_bytes()))
         except (OSError, ValueError, TypeError):
@@ -233,12 +235,12 @@ class RunFolder:
         with atomically(self.path / name) as partial:
             partial.write_text(text, encoding="utf-8")
 
-    def append(self, name: str, record: dict[str, Any]) -> None:
+    def append(self, name: str, record: Mapping[str, object]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(_to_json(record) + "\n")
 
-    def write_rewrite(self, report: Any) -> None:
-        record: dict[str, Any] = {"backend": None, "fused": {}, "skipped": [], "ran": {}}
+    def write_rewrite(self, report: Report | None) -> None:
+        record: dict[str, object] = {"backend": None, "fused": {}, "skipped": [], "ran": {}}
         if report is not None:
             record = {name: getattr(report, name) for name in record} | {"first_step": report._first_step}
         self._write(_REWRITE, _to_json(record) + "\n")
@@ -268,7 +270,7 @@ def _remove_export(path: Path) -> None:
         path.unlink()
 
 
-def _to_json(record: dict[str, Any]) -> str:
+def _to_json(record: Mapping[str, object]) -> str:
     """Returns a record as JSON, with null for NaN and infinity, which JSON lacks."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
     return json.dumps({"format_version": FORMAT_VERSION, **finite})

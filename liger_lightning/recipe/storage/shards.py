@@ -62,13 +62,14 @@ class _PiecePlanner(dcp.DefaultSavePlanner):
         self.plan = dcp.SavePlan(items, planner_data={key: (key,) for key in self._shapes})
         return self.plan
 
-    def resolve_data(self, write_item: Any) -> Tensor:
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
         # A copy, since torch would store all of the storage that a view is part of.
+        assert write_item.index.offset is not None
         return self._boxes[write_item.index.fqn, write_item.index.offset].to("cpu", copy=True)
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not (is_dtype or name in METADATA_GLOBALS.get(module, ())):
             raise pickle.UnpicklingError(f"its .metadata names {module}.{name}, which might run code")

@@ -1,7 +1,7 @@
 """Reads sharded checkpoints of format 1: a torch file of flat pieces for each rank."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -9,10 +9,16 @@ from torch import Tensor
 from .pieces import LazyTensor
 
 
+class _StoredPiece(TypedDict):
+    shape: list[int]
+    start: int
+    values: Tensor
+
+
 @dataclass
 class _JoinedShards(LazyTensor):
     shape: torch.Size
-    pieces: list[dict[str, Any]]
+    pieces: list[_StoredPiece]
 
     def run(self, start: int, length: int) -> Tensor:
         found = [
@@ -35,7 +41,7 @@ def _merge(entries: list[dict[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def read(parts: list[dict[str, Any]]) -> dict[str, Any]:
+def read(parts: list[dict[str, Any]]) -> dict[str, object]:
     """Returns the weights and the optimizer's state, from what the ranks' files hold."""
     states = [_merge(list(entries)) for entries in zip(*(part["optimizer"] for part in parts), strict=True)]
     return {

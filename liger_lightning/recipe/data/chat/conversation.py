@@ -11,7 +11,7 @@ from ..cells import as_list, as_object, as_text, column_name, is_blank, parsed
 from ..columns import COMPANIONS, Row, take
 from ..marks import lift_part_marks, take_listed_marks, take_turn_marks
 from ..notes import RowNotes
-from .tools import calls_of, tools_of
+from .tools import ToolObject, calls_of, tools_of
 
 MAX_TURNS = 2000
 # Templates differ in which of these they read. A conversation holds reasoning under the first.
@@ -42,8 +42,8 @@ class Conversation:
 
     messages: list[Message]
     learned: list[bool | None]
-    tools: list[dict[str, Any]]
-    options: dict[str, Any]
+    tools: list[ToolObject]
+    options: dict[str, object]
     answer_start: int = 0  # The turns before this one came as a prompt, in a column of their own.
     is_scored: bool = False  # An objective gives it one score, so it has to stay one sequence.
 
@@ -57,12 +57,12 @@ def is_empty(reply: Message) -> bool:
     return not (reply["content"].strip() or "tool_calls" in reply)
 
 
-def is_turns(value: Any) -> bool:
+def is_turns(value: object) -> bool:
     """Returns whether a cell that may hold text or messages holds messages. A table's holds them as JSON."""
     return isinstance(value, list) or (isinstance(value, str) and bool(_TURNS_AS_TEXT.match(value)))
 
 
-def turns_of(value: Any, name: str) -> list[Any]:
+def turns_of(value: object, name: str) -> list[object]:
     return as_list(value, name, f"[{_TURN}]")
 
 
@@ -85,7 +85,7 @@ def context_of(row: Row) -> str | None:
 
 
 def conversation_of(
-    turns: list[Any], row: Row, notes: RowNotes, prompt_turns: int = 0
+    turns: list[object], row: Row, notes: RowNotes, prompt_turns: int = 0
 ) -> Conversation | None:
     """Returns None if it has no reply. The first `prompt_turns` came in a column for the prompt."""
     if len(turns) > MAX_TURNS:
@@ -148,7 +148,7 @@ def _with_columns(messages: list[Message], row: Row, notes: RowNotes) -> list[Me
     return opening + history + rest
 
 
-def _message(turn: Any, name: str, padded: bool, notes: RowNotes) -> Message:
+def _message(turn: object, name: str, padded: bool, notes: RowNotes) -> Message:
     if not isinstance(turn := parsed(turn), Mapping):
         raise RecipeError(f"{name} is not an object. Give it a `role` and a `content`.")
     fields = {column_name(key): value for key, value in turn.items() if value is not None}
@@ -183,12 +183,12 @@ def _message(turn: Any, name: str, padded: bool, notes: RowNotes) -> Message:
     return message
 
 
-def _is_part(item: Any) -> bool:
+def _is_part(item: object) -> bool:
     kind = str(item.get("type")) if isinstance(item, Mapping) else ""
     return any(word in kind for word in ("text", "image", "audio", "video"))
 
 
-def _joined_parts(parts: list[Any], name: str, thoughts: list[Any], fields: dict[str, Any]) -> str:
+def _joined_parts(parts: list[object], name: str, thoughts: list[object], fields: Message) -> str:
     """Returns the text of content in parts.
 
     Reasoning goes to `thoughts`, and other keys to the turn's `fields`.

@@ -1,19 +1,19 @@
 """Finds the parts of a conversation that a template does not write."""
 
 import re
-from typing import Any
 
 from ..notes import RowNotes
 from .conversation import REASONING_FIELDS, Message
 from .replies import ReplyLocator, left_out
 from .template import tag
+from .tools import ToolObject
 
 _REASONING = REASONING_FIELDS[0]
 _CALL_KEYS = ("type", "id", "index", "function", "name", "arguments")
 _WORDS = re.compile(r"</?\w+>|(\w+)")  # Tags such as <think> are the template's to write or not.
 
 
-def shape_of(messages: list[Message], learned: set[int], tools: list[Any]) -> int:
+def shape_of(messages: list[Message], learned: set[int], tools: list[ToolObject]) -> int:
     """Returns a hash of a conversation's shape. Those of one shape lose the same parts to a template."""
     turns = [
         (x["role"], *x, bool(x["content"].strip()), *map(_keys, x.get("tool_calls", ())), number in learned)
@@ -22,11 +22,11 @@ def shape_of(messages: list[Message], learned: set[int], tools: list[Any]) -> in
     return hash((*turns, *map(_keys, tools), any(map(_properties, tools))))
 
 
-def _keys(tool_or_call: dict[str, Any]) -> tuple[str, ...]:
+def _keys(tool_or_call: ToolObject) -> tuple[str, ...]:
     return (*tool_or_call, *tool_or_call.get("function", ()))
 
 
-def _properties(tool: dict[str, Any]) -> dict[str, Any]:
+def _properties(tool: ToolObject) -> dict[str, object]:
     schema = tool.get("function", {}).get("parameters")
     properties = schema.get("properties") if isinstance(schema, dict) else None
     return properties if isinstance(properties, dict) else {}

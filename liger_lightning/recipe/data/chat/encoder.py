@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -34,7 +33,7 @@ class ConversationEncoder:
     """
 
     def __init__(
-        self, words: TextTokenizer, dataset: Dataset, options: dict[str, Any], notes: RowNotes
+        self, words: TextTokenizer, dataset: Dataset, options: dict[str, object], notes: RowNotes
     ) -> None:
         if not words.tokenizer.chat_template:
             raise RecipeError(
@@ -234,6 +233,6 @@ def _starts_beyond(targets: np.ndarray, limit: int) -> bool:
     return len(targets) > limit and bool((targets[limit:] & ~targets[limit - 1 : -1]).any())
 
 
-def _make_room(remembered: dict[Any, Any]) -> None:
+def _make_room(remembered: dict) -> None:
     if len(remembered) >= _MAX_REMEMBERED:
         remembered.clear()

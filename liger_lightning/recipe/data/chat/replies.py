@@ -8,11 +8,12 @@ that text is the same as in the longer conversation.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...errors import RecipeError
 from .conversation import REASONING_FIELDS, Message
 from .template import QUESTION, ChatTemplate, Span, shared_length, tag
+from .tools import ToolObject
 
 # Replies are found this many at a time, behind the opening turns alone, which keeps the cost linear.
 _WINDOW = 6
@@ -46,7 +47,7 @@ class Passage(NamedTuple):
 @dataclass
 class ReplyLocator:
     template: ChatTemplate
-    tools: list[Any]
+    tools: list[ToolObject]
 
     def passages(self, messages: list[Message], turns: list[int], learned: set[int]) -> Iterator[Passage]:
         """Yields the fewest passages that hold the replies at `turns`, each as the model writes it."""

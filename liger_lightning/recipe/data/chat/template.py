@@ -5,13 +5,14 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 
 from ...errors import RecipeError, first_line
 from ..text_tokenizer import TextTokenizer
 from .conversation import REASONING_FIELDS, Message
+from .tools import ToolObject
 
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(generation|endgeneration)\s*([-+]?)%\}")
 # Unicode keeps these two for a program's own use.
@@ -32,7 +33,7 @@ def shared_length(*sequences: Sequence[str]) -> int:
 
 QUESTION, _REPLY = {"role": "user", "content": tag(1)}, {"role": "assistant", "content": tag(2)}
 _FUNCTION = {"name": "f", "arguments": {"k": tag(3)}}
-_CALL = {
+_CALL: Message = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"type": "function", "id": "123456789", "function": _FUNCTION}],
@@ -54,7 +55,7 @@ class ReplyEnding(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, words: TextTokenizer, source: str, options: dict[str, Any]) -> None:
+    def __init__(self, words: TextTokenizer, source: str, options: dict[str, object]) -> None:
         # `controls` are the tokens that are matched whole: any of them may open or end a turn.
         tokenizer, controls, self._specials = words.tokenizer, words.controls, words.specials
         taken = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
@@ -80,7 +81,7 @@ class ChatTemplate:
         return bool(re.search(rf"\b{re.escape(name)}\b", self._source))
 
     def render(
-        self, messages: list[Message], tools: list[Any], prompting: bool = False, source: str = ""
+        self, messages: list[Message], tools: list[ToolObject], prompting: bool = False, source: str = ""
     ) -> str:
         try:
             return self._tokenizer.apply_chat_template(
@@ -98,7 +99,7 @@ class ChatTemplate:
             problem = f"the chat template refuses this conversation ({first_line(error)})"
             raise TemplateRefuses(f"{problem}. Mend or remove the row.") from None
 
-    def marked(self, messages: list[Message], tools: list[Any], text: str) -> list[Span]:
+    def marked(self, messages: list[Message], tools: list[ToolObject], text: str) -> list[Span]:
         """Returns the spans that `{% generation %}` blocks wrote of `text`, the rendering of `messages`."""
         pieces = re.split(f"[{_OPENS}{_CLOSES}]", self.render(messages, tools, source=self._with_brackets))
         if "".join(pieces) != text:
@@ -172,13 +173,13 @@ class ChatTemplate:
         found = self.control.match(text, len(text) - len(text.lstrip()))
         return text[: found.end()] if found else ""
 
-    def _tried(self, messages: list[Any]) -> str:
+    def _tried(self, messages: list[Message]) -> str:
         try:
             return self.render(messages, [])
         except TemplateRefuses:
             return ""
 
-    def _writes(self, messages: list[Any], text: str) -> bool:
+    def _writes(self, messages: list[Message], text: str) -> bool:
         return text in self._tried(messages)
 
     def _adapted(self, message: Message) -> Message:
@@ -214,6 +215,6 @@ def without_end(text: str, tokens: tuple[str, ...]) -> str:
     return text[:kept]
 
 
-def _quoted(call: dict[str, Any]) -> dict[str, Any]:
+def _quoted(call: ToolObject) -> ToolObject:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}

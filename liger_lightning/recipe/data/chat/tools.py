@@ -11,8 +11,10 @@ _CALL = '{"type": "function", "function": {"name": "...", "arguments": {...}}}'
 # In a JSON schema, only these can be null.
 _NULLABLE = ("default", "const")
 
+ToolObject = dict[str, Any]  # This is the JSON object of a tool, of a call to one, or of its function.
 
-def tools_of(value: Any, padded: bool) -> list[dict[str, Any]]:
+
+def tools_of(value: object, padded: bool) -> list[ToolObject]:
     """Returns a row's tools. `padded` says that a table has given the row the keys of other rows."""
     tools = []
     for item in _several(value, "tools", _TOOL):
@@ -27,7 +29,7 @@ def tools_of(value: Any, padded: bool) -> list[dict[str, Any]]:
     return tools
 
 
-def _schema(value: Any) -> Any:
+def _schema(value: object) -> object:
     """Returns a schema with its JSON text parsed. Tables hold it so wherever its shape differs by row."""
     if not isinstance(schema := parsed(value), dict):
         return value
@@ -38,7 +40,7 @@ def _schema(value: Any) -> Any:
     return schema
 
 
-def calls_of(value: Any, name: str, padded: bool) -> list[dict[str, Any]]:
+def calls_of(value: object, name: str, padded: bool) -> list[ToolObject]:
     calls = []
     for item in _several(value, name, _CALL):
         call = {key: x for key, x in as_object(item, name, f"[{_CALL}]").items() if x is not None}
@@ -64,19 +66,19 @@ def calls_of(value: Any, name: str, padded: bool) -> list[dict[str, Any]]:
     return calls
 
 
-def _several(value: Any, name: str, example: str) -> list[Any]:
+def _several(value: object, name: str, example: str) -> list[object]:
     value = parsed(value)
     return [value] if isinstance(value, dict) else as_list(value, name, f"[{example}]")
 
 
-def _function(holder: dict[str, Any], name: str, example: str) -> dict[str, Any]:
+def _function(holder: ToolObject, name: str, example: str) -> ToolObject:
     function = {key: x for key, x in as_object(holder["function"], name, example).items() if x is not None}
     if not isinstance(function.get("name"), str) or is_blank(function["name"]):
         raise RecipeError(f"a function in `{name}` has no `name`. Write it like {example}.")
     return function
 
 
-def _without_nulls(value: Any, kept: tuple[str, ...]) -> Any:
+def _without_nulls(value: object, kept: tuple[str, ...]) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(x, kept) for key, x in value.items() if x is not None or key in kept}
     return [_without_nulls(item, kept) for item in value] if isinstance(value, list) else value

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from ...errors import RecipeError, first_line
 from ..cells import SpelledNumber
 from .text import LocatedRows
 
+if TYPE_CHECKING:
+    import pyarrow
+
 BATCH_ROWS = 256
-Restore = Callable[[Any], Any]
+Restore = Callable[[Any], object]
 
 
 def parquet_rows(path: Path, source: Source) -> LocatedRows:
@@ -29,7 +32,9 @@ def parquet_rows(path: Path, source: Source) -> LocatedRows:
         raise RecipeError(f"{path}: not a Parquet file ({first_line(error)}). Save it again.") from None
 
 
-def arrow_rows(batches: Iterable[Any], name: str, as_stored: bool = False) -> LocatedRows:
+def arrow_rows(
+    batches: Iterable["pyarrow.RecordBatch | pyarrow.Table"], name: str, as_stored: bool = False
+) -> LocatedRows:
     number = 0
     for batch in batches:
         changed = {} if as_stored else {field.name: _restorer(field.type) for field in batch.schema}
@@ -40,7 +45,7 @@ def arrow_rows(batches: Iterable[Any], name: str, as_stored: bool = False) -> Lo
             yield f"{name}, row {number}", row
 
 
-def arrow_digest(tables: Iterable[Any]) -> str:
+def arrow_digest(tables: Iterable["pyarrow.Table"]) -> str:
     """Returns a hash of the tables' types and values."""
     import pyarrow
 
@@ -53,11 +58,11 @@ def arrow_digest(tables: Iterable[Any]) -> str:
     return digest.hexdigest()
 
 
-def _apply(restore: Restore | None, value: Any) -> Any:
+def _apply(restore: Restore | None, value: object) -> object:
     return value if restore is None or value is None else restore(value)
 
 
-def _restorer(kind: Any, in_object: bool = False) -> Restore | None:
+def _restorer(kind: "pyarrow.DataType", in_object: bool = False) -> Restore | None:
     """Returns a function that turns a value of this type back into its JSON, or None if none is needed."""
     from pyarrow import types
 
@@ -87,7 +92,8 @@ def _number(value: float) -> float:
     return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
-def _spelled_time(value: Any) -> str:
+def _spelled_time(value: datetime.date | datetime.time) -> str:
     """Returns a time as text, since Arrow's JSON reader makes a timestamp of text such as 2024-01-15."""
-    is_day = isinstance(value, datetime.datetime) and value.timetz() == datetime.time()
-    return (value.date() if is_day else value).isoformat()
+    if isinstance(value, datetime.datetime) and value.timetz() == datetime.time():
+        return value.date().isoformat()
+    return value.isoformat()

@@ -3,9 +3,9 @@
 import gzip
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from ...config.data import Source
 from ...errors import RecipeError
@@ -13,11 +13,11 @@ from ..cells import MAX_ROW_CHARACTERS, TOO_LONG
 
 _UNDECODED = re.compile("[\udc80-\udcff\x00]")
 
-LocatedRows = Iterator[tuple[str, Any]]
+LocatedRows = Iterator[tuple[str, object]]
 
 
 def open_text(path: Path, source: Source) -> IO[str]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    opener: Callable[..., IO] = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as file:
         encoding = source.hf_kwargs.get("encoding") or json.detect_encoding(file.read(4))
     try:
