@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 
 import pytest
 import torch
@@ -7,6 +8,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
     torch.set_num_threads(1)
+
+
+# `train` notes each run there.
+os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp()
 
 
 def pytest_addoption(parser):

@@ -10,10 +10,13 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 not_compiled: Callable[[Any], Any] = torch._disable_dynamo
 assert_on_device = torch._assert_async
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+VERSION = "_version"
 wrapper_tensor = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
 UNSAFE_VIEW, TO_COPY = torch.ops.aten._unsafe_view.default, torch.ops.aten._to_copy.default
 # Earlier releases have it too, but their results for an empty group have not been checked.
@@ -50,6 +53,18 @@ def is_batched_gradient(grad: Tensor | None) -> bool:
 
 def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def register_first_hook(x: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    """Registers a hook that sees x's gradient before its other hooks do."""
+    handle, hooks = x.register_hook(hook), x._backward_hooks
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
+    return handle
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def backward_fills_grad() -> bool:

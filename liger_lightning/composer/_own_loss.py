@@ -59,8 +59,8 @@ def _probe(wrapper: nn.Module, code: Code, device: torch.device) -> bool:
 
     require_stateless(x for child in twin.children() for x in child.modules())
     with leaving_unchanged(twin.modules()):
-        # llm-foundry's loss has a branch for a batch with no target, where ours is 0 too.
-        if not type(twin).loss.__module__.startswith("llmfoundry."):
+        if code.is_foreign:
+            code.require_one_mode()
             batch = sample(2, 5, 7), torch.randint(7, (2, 5))
             require_no_branch(their_loss, batch, {}, (2, 5), is_a_loss=True)
         return predicts_next_token(their_loss)

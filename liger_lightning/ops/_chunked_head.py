@@ -66,7 +66,8 @@ def score_by_definition(
 ) -> None:
     """Computes a job's `score` in plain PyTorch."""
     leaf = logits.detach().requires_grad_(upstream is not None)
-    with torch.enable_grad():
+    # A checkpoint round the caller must not see this short-lived graph.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
         found = definition(leaf)
     values.copy_(found)
     if upstream is not None:

@@ -28,9 +28,6 @@ class Padding(Protocol):
     def real(self) -> Tensor:
         """Returns a flag for each position of the batch, on the host."""
 
-    def can_fill(self) -> bool:
-        """Returns whether their values can still be computed."""
-
 
 @dataclass(eq=False)
 class Values:
@@ -108,7 +105,8 @@ class LazyTensor(Tensor):
         return self.own.get()
 
     def can_be_kept(self) -> bool:
-        return self.padding is None or self.padding.can_fill()
+        """Returns whether an output that a script sets aside should be built now."""
+        return True
 
     def without_values(
         self, func: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
@@ -159,7 +157,7 @@ class LazyTensor(Tensor):
         with private.without_subclass_functions():
             lazy = args[0] if args and isinstance(args[0], LazyTensor) else None
             if lazy is not None and name in _READS_MEMORY:
-                return func(lazy.build(name), *args[1:], **kwargs)
+                return getattr(lazy.build(name), name)(*args[1:], **kwargs)
             if lazy is not None and (result := lazy.without_values(func, args[1:], kwargs)) is not None:
                 return result
             # DDP clones outputs in an autograd function, and ZeRO-3 detaches them, not to keep them.

@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ..._compat.modules import calling_module, forward_slot, parameters_of
 from ..._compat.tensors import not_compiled
@@ -19,7 +20,8 @@ from .options import Options
 
 # A rewrite is called with the module, then the forward's arguments.
 Rewrite = Callable[..., Any]
-_is_unfused: ContextVar[bool] = ContextVar("unfused", default=False)
+_passed_over: "ContextVar[frozenset[Patch]]" = ContextVar("passed_over", default=frozenset())
+_patches_in: "weakref.WeakKeyDictionary[nn.Module, frozenset[Patch]]" = weakref.WeakKeyDictionary()
 
 
 def original(module: nn.Module, /, *args: object, **kwargs: object) -> Any:
@@ -33,11 +35,17 @@ def run_unfused(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, o
     """
     if torch.compiler.is_compiling():
         return original(module, *args, **kwargs)
-    token = _is_unfused.set(True)
+    tokens = kwargs.get("input_ids")
+    # The patches are listed for a prompt, and not again for each new token.
+    if module not in _patches_in or not (isinstance(tokens, Tensor) and tokens.shape[1:] == (1,)):
+        found = [(x, patch) for x in module.modules() if (patch := patch_of(x))]
+        shared = {patch for x, patch in found if patch.module() is not x}  # Shallow copies have these.
+        _patches_in[module] = frozenset(patch for _, patch in found) - shared
+    token = _passed_over.set(_patches_in[module])
     try:
         return original(module, *args, **kwargs)
     finally:
-        _is_unfused.reset(token)
+        _passed_over.reset(token)
 
 
 class Patch:
@@ -52,14 +60,14 @@ class Patch:
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         module = self.module()
-        if not torch.compiler.is_compiling():
+        if not is_dynamo_compiling():
+            if self in _passed_over.get() and module is not None:
+                return type(module).forward(module, *args, **kwargs)
             caller = calling_module()
             shares = caller is not module and caller is not None and caller.__dict__.get("forward") is self
             # A module of another class has only borrowed the forward, as a bound method would be.
             if shares and (module is None or isinstance(caller, type(module))):
                 return _run_copy(caller, args, kwargs)
-            if _is_unfused.get() and module is not None:
-                return type(module).forward(module, *args, **kwargs)
         if "liger_run" in kwargs:
             return _run_given(module, args, kwargs)
         if module is None:

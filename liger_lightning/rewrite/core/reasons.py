@@ -11,7 +11,7 @@ class Reason(Enum):
     # With these, the backbone's own code must get the call as it is.
     NOT_FLAT = "the mask or the positions do not have one value for each token. Pass a 2-D attention_mask"
     POSITIONS_JUMP = "position_ids break off to something other than 0. Start each packed example at 0"
-    CACHE = f"a cache is expected. Pass labels or use_cache=False, or use {_ALWAYS}"
+    CACHE = f"a cache is expected. Pass none, and pass a language model's labels or use {_ALWAYS}"
     ATTENTION_WEIGHTS = "the config asks for attention weights. Turn output_attentions off"
     ARGUMENT = "the call has the argument {}. Leave it out"
     ATTENTION_REPLACED = "something has replaced PyTorch's attention function. Undo that patch"
@@ -35,12 +35,13 @@ class Reason(Enum):
     OUTPUT_HOOKED = f"a hook reads their output. Use {_ALWAYS}"
     HIDDEN_STATES = f"hidden states are asked for. Use {_ALWAYS}"
     LOSS_READS_PADDING = "the loss reads pad positions. Mask the padding out of it"
+    NO_RERUN = f"their pad positions could not be computed later. Use {_ALWAYS}"
     RERUN = "the values at pad positions were asked for"
 
     @property
     def was_asked_for(self) -> bool:
         """Returns whether the user has chosen this, so that it earns no warning and no `strict` error."""
-        return self in (Reason.UNPAD_OFF, Reason.KEEP_LOGITS, Reason.RERUN)
+        return self in (Reason.UNPAD_OFF, Reason.KEEP_LOGITS, Reason.NO_RERUN, Reason.RERUN)
 
     def words(self, detail: str = "") -> str:
         return self.value.format(detail)

@@ -43,6 +43,11 @@ class Stats:
         return torch.is_grad_enabled() if self._training is None else self._training
 
     @property
+    def is_idle(self) -> bool:
+        """Returns whether no forward, and no check of one, is under way."""
+        return self._training is None
+
+    @property
     def is_blank(self) -> bool:
         """Returns whether nothing was recorded, as for a frozen model under a head that is trained."""
         return not (self.report.ran or self.causes)

@@ -253,7 +253,7 @@ def _examine(
     calls = trained.calls
     for module in final_norms(twin):
         if first_foreign(module.modules()) is not None:
-            require_no_branch(module, (calls[-1].y,), {}, SHAPE)
+            require_no_branch(module, (calls[-1].y,), {}, SHAPE, is_replaced=False)
     # A foreign backbone may branch, so it gets the states that it expects, and its masks are checked.
     is_foreign = first_foreign([twin]) is not None
     restores = (

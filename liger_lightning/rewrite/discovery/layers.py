@@ -23,7 +23,7 @@ from ..modules.own_code import PaddedView
 from ..modules.registry import MIXERS
 from ..probing import stand_in
 from ..probing.branches import require_no_branch
-from ..probing.code import first_foreign
+from ..probing.code import first_foreign, require_one_mode
 from ..probing.compare import first_alike, runs_alike
 from ..probing.fingerprint import verdict
 from ..probing.probe import any_failure_declines, set_mode
@@ -34,8 +34,10 @@ from .plans import Executor, LayerPlan, MixerPlan
 def _require_no_branch(call: TracedCall, overlooked: Sequence[nn.Module] = ()) -> None:
     """Declines a module with foreign code that may act otherwise on one row of real tokens."""
     inside = {module for root in overlooked for module in root.modules()}
-    if first_foreign(x for x in call.module.modules() if x not in inside) is None:
+    own = [module for module in call.module.modules() if module not in inside]
+    if first_foreign(own) is None:
         return
+    require_one_mode(own)
     try:
         for training in (False, True):
             set_mode(call.module, training)

@@ -1,16 +1,20 @@
 """This module learns whether a language model's own forward, round its backbone, reads pad positions."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..core.calls import map_output, tensors_in
 from ..core.declined import Declined
 from ..modules.registry import mixers_as_defined
 from ..probing import limits
+from ..probing.branches import require_no_branch
 from ..probing.code import first_foreign
-from ..probing.probe import any_failure_declines, keeping_nothing
+from ..probing.probe import any_failure_declines, keeping_nothing, set_mode
 from ..probing.trace import SHAPE, DeterministicDropout, probe_mask
 from .backbone import probe_inputs, stand_in_for
 
@@ -33,17 +37,12 @@ def label_shift(model: nn.Module, backbone_path: str) -> int | None:
     """
     twin, maker = stand_in_for(model)
     limits.shrink([*maker.configs, *twin.modules()])
-    mask, leaves, zeroes_padding = probe_mask(False), list[Tensor](), False
+    backbone, mask, leaves = twin.get_submodule(backbone_path), probe_mask(False), list[Tensor]()
 
     def as_leaf(x: Tensor) -> Tensor:
-        if not x.is_floating_point() or x.numel() % mask.numel():
-            return x
-        if zeroes_padding:
-            return (x.reshape(*SHAPE, -1) * mask[..., None]).view(x.shape)
         leaves.append(x.detach().requires_grad_())
         return leaves[-1].clone()
 
-    twin.get_submodule(backbone_path).register_forward_hook(lambda _, __, output: map_output(as_leaf, output))
     arguments = probe_inputs(twin, mask, False)
     foreign = [module for module in outside_of(twin, backbone_path) if first_foreign([module]) is not None]
     with (
@@ -55,17 +54,47 @@ def label_shift(model: nn.Module, backbone_path: str) -> int | None:
         for shift in (1, 0):
             leaves.clear()
             labels = arguments["input_ids"].masked_fill(mask.roll(shift, 1) == 0, -100)
-            random_state, output = torch.get_rng_state(), arguments.pass_to(twin, labels=labels)
+            with _changing(backbone, as_leaf):
+                output = arguments.pass_to(twin, labels=labels)
             if not isinstance(output, Mapping | tuple):
                 return None
             loss = output.loss if hasattr(output, "loss") else _values(output)[0]
             grads = torch.autograd.grad(loss, leaves, materialize_grads=True)
             if grads[0].any() and not any(x.reshape(*SHAPE, -1)[mask == 0].any() for x in grads):
-                zeroes_padding = True
-                torch.set_rng_state(random_state)
-                is_unread = not foreign or _agree(output, arguments.pass_to(twin, labels=labels), mask != 0)
+                is_unread = not foreign or _never_reads_padding(
+                    twin, backbone, {**arguments, "labels": labels}
+                )
                 return shift if is_unread else None
     return None
+
+
+def _changing(backbone: nn.Module, change: Callable[[Tensor], Tensor]) -> RemovableHandle:
+    """Changes each of the backbone's outputs that has a value for each token."""
+
+    def if_for_tokens(x: Tensor) -> Tensor:
+        return change(x) if x.is_floating_point() and x.numel() % math.prod(SHAPE) == 0 else x
+
+    return backbone.register_forward_hook(lambda _, __, output: map_output(if_for_tokens, output))
+
+
+def _never_reads_padding(twin: nn.Module, backbone: nn.Module, given: dict[str, Any]) -> bool:
+    """Returns whether foreign code has no branch, and ignores NaNs and large values at pad positions."""
+    real = given["attention_mask"] != 0
+
+    def run(filler: float) -> object:
+        torch.default_generator.manual_seed(0)
+        with _changing(
+            backbone, lambda x: x.reshape(*SHAPE, -1).where(real[..., None], filler).view(x.shape)
+        ):
+            return twin(**given)
+
+    for training in (True, False):
+        set_mode(twin, training)
+        with torch.set_grad_enabled(training):
+            require_no_branch(twin, (), given, SHAPE, [backbone], is_a_loss=True, is_replaced=False)
+            if not all(_agree(run(0.0), run(filler), real) for filler in (math.nan, 1e4)):
+                return False
+    return True
 
 
 def _values(output: object) -> list[Tensor]:

@@ -147,7 +147,9 @@ def recognise(module: nn.Module) -> FusedRope:
     for name, theirs in _rotary_functions(module).items():
         if (getattr(theirs, "__module__", None) or "").startswith("liger_kernel"):
             raise Declined("Liger-Kernel has already patched its RoPE")
-        if fused := _form_of(name, theirs, stateless_code(theirs).is_foreign):
+        code = stateless_code(theirs)
+        code.require_one_mode()
+        if fused := _form_of(name, theirs, code.is_foreign):
             with_globals(type(module).forward, ((name, _Replacement(fused)),))
             return fused
     raise Declined("its RoPE is not a form that we know")

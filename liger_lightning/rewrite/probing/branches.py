@@ -27,21 +27,17 @@ from ..core.declined import Declined
 from .origin import is_foreign_name
 
 _GIVE_SIZES = {"size", "numel", "nelement"}
-_TAKE_SIZES = {
-    "view",
-    "reshape",
-    "expand",
-    "broadcast_to",
-    "unflatten",
-    "zeros",
-    "empty",
-    "new_zeros",
-    "new_empty",
-}
+_TAKE_SIZES = {"view", "reshape", "expand", "broadcast_to", "unflatten"}
+_TAKE_SIZES |= {"zeros", "empty", "new_zeros", "new_empty"}
 _REVEAL_SIZES = {"__len__", "stride", "nbytes"}
 _LEAVE_THE_TRACE = {"tolist", "numpy", "__array__", "data_ptr", "register_hook"}
 # These operators take an axis, but treat all places along it alike.
 _SAME_AT_ANY_SIZE = {"_softmax", "_log_softmax", "_safe_softmax", "permute", "squeeze", "unsqueeze", "stack"}
+# On floats, these act only beyond some value, which a probe may never reach.
+_WITH_A_LIMIT = ("clamp", "hardtanh", "minimum", "maximum", "nan_to_num", "threshold", "isinf", "isnan")
+_COMPARE = {"lt", "le", "gt", "ge"}
+_CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "contiguous"}
+_HALF = (torch.bfloat16, torch.float16)
 
 
 class _Use(NamedTuple):
@@ -121,7 +117,7 @@ def _cut_sizes(x: Tensor, index: object, may_shift: bool) -> Iterable[int]:
             yield size - item.stop.value
         elif type(item) is slice:
             if may_shift and all(
-                type(n) is not _Size and n in (None, 1, -1) for n in (item.start, item.stop)
+                type(n) is not _Size and n in (None, 0, 1, -1) for n in (item.start, item.stop)
             ):
                 continue
             parts = [part for part in (item.start, item.stop, item.step) if part is not None]
@@ -133,9 +129,10 @@ def _cut_sizes(x: Tensor, index: object, may_shift: bool) -> Iterable[int]:
 class _Operators(TorchDispatchMode):
     """It records the axes along which the operators of one foreign call work."""
 
-    def __init__(self, record: _Record, frame: FrameType, records_axes: bool) -> None:
+    def __init__(self, record: _Record, frame: FrameType, records_axes: bool, refuses_limits: bool) -> None:
         super().__init__()
-        self.record, self.frame, self.records_axes = record, frame, records_axes
+        self.record, self.frame = record, frame
+        self.records_axes, self.refuses_limits = records_axes, refuses_limits
 
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None
@@ -145,6 +142,11 @@ class _Operators(TorchDispatchMode):
             raise Declined(f"{self.frame.f_code.co_name}() reads a tensor's values, so it may branch on them")
         result = func(*args, **kwargs)
         x = next((x for x in tree_leaves(args) if isinstance(x, Tensor)), None)
+        has_a_limit = name.startswith(_WITH_A_LIMIT) or name in _COMPARE
+        if self.refuses_limits and has_a_limit and x is not None and x.is_floating_point():
+            raise Declined(
+                f"{self.frame.f_code.co_name}() has a limit on values, at line {self.frame.f_lineno}"
+            )
         if self.records_axes and x is not None and x.ndim and name not in _SAME_AT_ANY_SIZE:
             given = arguments_by_name(func, args, kwargs)
             axes = tree_leaves([given.get(key) for key in ("dim", "dims", "dimension")])
@@ -155,11 +157,15 @@ class _Operators(TorchDispatchMode):
 
 
 class _Trace(TorchFunctionMode):
-    """It hands foreign code opaque sizes, and records how that code uses them."""
+    """It hands foreign code opaque sizes, and records how that code uses them.
 
-    def __init__(self, is_a_loss: bool) -> None:
+    It tells that code that its floats have `dtype`, and records the calls that it then makes, but for casts.
+    """
+
+    def __init__(self, is_a_loss: bool, is_replaced: bool, dtype: torch.dtype) -> None:
         super().__init__()
-        self.record, self.is_a_loss, self.is_paused = _Record(), is_a_loss, False
+        self.is_a_loss, self.is_replaced, self.dtype, self.is_paused = is_a_loss, is_replaced, dtype, False
+        self.record, self.calls = _Record(), list[tuple[str, list[float]]]()
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         given, frame = (args, kwargs or {}), _caller()
@@ -167,7 +173,17 @@ class _Trace(TorchFunctionMode):
         if self.is_paused or not is_foreign_name(frame.f_globals.get("__name__")):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" else name
+        if name == "__get__":
+            name = func.__self__.__name__
+        elif name not in _CASTS:
+            numbers = [x for x in tree_leaves(given) if type(x) in (int, float) and abs(x) < 1e4]
+            self.calls.append((name, numbers))
+        if self.dtype in _HALF:
+            if name in ("half", "bfloat16"):
+                return args[0]
+            args, kwargs = tree_map_only(
+                torch.dtype, lambda x: torch.float32 if x in _HALF else x, (args, kwargs)
+            )
         if name in _LEAVE_THE_TRACE:
             raise Declined(f"{frame.f_code.co_name}() calls {name}(), which cannot be traced")
         self.record.forget_call_at(frame)
@@ -176,8 +192,10 @@ class _Trace(TorchFunctionMode):
             self.record.add(frame, *_cut_sizes(given[0][0], given[0][1], self.is_a_loss))
         elif name not in _TAKE_SIZES:
             self.record.add(frame, *(x.value for x in tree_leaves(given) if type(x) is _Size))
-        with _Operators(self.record, frame, not (is_index or self.is_a_loss)):
+        with _Operators(self.record, frame, not (is_index or self.is_a_loss), self.is_replaced):
             result = func(*args, **kwargs)
+        if result is torch.float32:
+            return self.dtype
         if name in _REVEAL_SIZES:
             self.record.add(frame, *tree_leaves(result))
         elif name == "shape" or name in _GIVE_SIZES:
@@ -212,17 +230,20 @@ def require_no_branch(
     batch: Sequence[int],
     overlooked: Iterable[nn.Module] = (),
     is_a_loss: bool = False,
+    is_replaced: bool = True,
 ) -> None:
     """Declines unless the foreign code in this call is the same for every batch.
 
     `batch` is the rows and the length of these arguments, or only their number of tokens. What happens inside
-    the `overlooked` modules does not count. A loss may shift its rows by one token, and sum over them.
+    the `overlooked` modules does not count. A loss may shift its rows by one token, and sum over them. Code
+    that `is_replaced` must also have no limit on values, and do the same in every dtype.
     """
-    records, overlooked = [], list(overlooked)
-    for resize in (Tensor.clone, lambda x: _smaller(x, batch)):
+    overlooked = list(overlooked)
+
+    def traced(resize: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32) -> _Trace:
         given = map_tensors(resize, args), {name: map_tensors(resize, x) for name, x in kwargs.items()}
         with ExitStack() as stack:
-            trace = _Trace(is_a_loss)
+            trace = _Trace(is_a_loss, is_replaced, dtype)
             for module in overlooked:
                 stack.enter_context(module.register_forward_pre_hook(partial(_pause, trace, True)))
                 stack.enter_context(module.register_forward_hook(partial(_pause, trace, False)))
@@ -233,11 +254,16 @@ def require_no_branch(
                 raise
             except Exception as error:  # Anything at all may be raised by code that expected other inputs.
                 raise Declined(f"it cannot be traced ({type(error).__name__}: {error!s:.80})") from error
-        records.append(trace.record)
-    for first, second in zip_longest(*records):
+        return trace
+
+    whole = traced(Tensor.clone)
+    for first, second in zip_longest(whole.record, traced(lambda x: _smaller(x, batch)).record):
         if first != second:
             use = first or second
             raise Declined(f"{use.function}() depends on the batch's shape, at line {use.line}")
+    for dtype in _HALF if is_replaced else ():
+        if traced(Tensor.clone, dtype).calls != whole.calls:
+            raise Declined(f"it does something else in {dtype}")
 
 
 def _pause(trace: _Trace, is_paused: bool, *_: object) -> None:

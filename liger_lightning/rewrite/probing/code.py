@@ -20,6 +20,9 @@ from .origin import STATEFUL_BUILTINS, is_config, is_constant, is_followed, is_f
 
 # A library's code is followed through this many calls. Foreign code is followed to its end.
 _DEPTH = 4
+# Code that names one of these may do something else in a mode that no probe runs in.
+_MODES = {"autocast", "is_autocast_enabled", "is_grad_enabled", "is_inference_mode_enabled", "requires_grad"}
+_MODES |= {"no_grad", "enable_grad", "set_grad_enabled"}
 _ENTRIES = ("__call__", "__getattr__", "__getattribute__")
 # A binding holds while `get(name) is value`.
 Binding = tuple[Callable[[str], object], str, object]
@@ -132,6 +135,11 @@ class Code:
     @property
     def bindings(self) -> Iterable[Binding]:
         return self._bindings.values()
+
+    def require_one_mode(self) -> None:
+        """Declines foreign code that reads or sets autocast or the gradient mode."""
+        for name in sorted(self._read_names & _MODES):
+            raise Declined(f"it uses `{name}`, so it may act otherwise in another mode")
 
     def holds(self) -> bool:
         return all(get(name) is value for get, name, value in self.bindings)
@@ -315,6 +323,11 @@ def require_stateless(modules: Iterable[nn.Module]) -> None:
     for module, code in codes_of(modules):
         if code.state is not None:
             raise Declined(f"{class_of(module).__name__} uses `{code.state}`, which may hold state")
+
+
+def require_one_mode(modules: Iterable[nn.Module]) -> None:
+    for _, code in codes_of(modules):
+        code.require_one_mode()
 
 
 def stateless_code(function: object) -> Code:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import partial
 from types import MethodType
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -126,7 +126,7 @@ def verdict(probe: Callable[..., _T], module: nn.Module, *options: Hashable) -> 
     return cast(_T, found[0])
 
 
-_class_verdicts: dict[object, tuple[Code, object]] = {}
+_class_verdicts: dict[object, tuple[Code, Any]] = {}
 
 
 def forget_changed_classes() -> None:
@@ -147,10 +147,11 @@ def class_verdict(probe: Callable[..., _T], module: nn.Module, *state: Hashable)
             with sandbox(), suppress(Declined):
                 found = probe(module, *state)
         known = _class_verdicts[key] = code, found
-    if known[0].is_foreign:  # Its instances may differ in any setting.
-        with suppress(Declined):
-            return verdict(probe, module, *state)
-    return cast("_T | None", known[1])
+    if not known[0].is_foreign:
+        return known[1]
+    with suppress(Declined):  # Its instances may differ in any setting.
+        return verdict(probe, module, *state)
+    return None
 
 
 def down_to_linears(module: nn.Module) -> Iterator[nn.Module]:

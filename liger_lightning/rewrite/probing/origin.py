@@ -15,7 +15,8 @@ import torch
 # These are the libraries that the sweep covers, and the packages that those call. Their code is followed, so
 # that a patch inside it is found.
 _LIBRARIES = {"transformers", "peft", "bitsandbytes", "accelerate", "deepspeed", "huggingface_hub", "kernels"}
-_LIBRARIES |= {"causal_conv1d", "einops", "fla", "flash_attn", "mamba_ssm"}
+_LIBRARIES |= {"causal_conv1d", "einops", "fla", "flash_attn", "mamba_ssm", "safetensors"}
+_LIBRARIES |= {"composer", "llmfoundry"}  # Tests of their own cover the modules that these two bring.
 _FOUNDATIONS = {"torch", "triton", "numpy", "liger_lightning", "packaging", "typing_extensions"}
 # Any other part of Python's own library may read a clock, a file or a random generator.
 _STATELESS = {"abc", "builtins", "collections", "contextlib", "copy", "dataclasses", "enum", "functools"}

@@ -13,7 +13,7 @@ from ..._compat.modules import buffers_of, is_bookkeeping, without_global_hooks
 from ..._compat.tensors import unobserved, version_of, without_onednn
 from ..core.declined import Declined
 from .branches import require_no_branch
-from .code import class_of, first_foreign, require_stateless
+from .code import class_of, first_foreign, require_one_mode, require_stateless
 from .origin import is_config
 
 # An outcome has a call's outputs, and then the gradients that it sends back.
@@ -147,6 +147,7 @@ def observe_module(
         for training in (False, True):
             set_mode(twin, training)
             if is_foreign:
+                require_one_mode(twin.modules())
                 require_no_branch(twin, tuple(inputs), kwargs, cast(Tensor, inputs[0]).shape[:-1])
     if not is_same:
         raise Declined("it computes something else in eval mode")

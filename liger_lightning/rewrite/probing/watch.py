@@ -2,7 +2,8 @@
 
 import weakref
 from collections.abc import Sequence
-from operator import itemgetter
+from itertools import chain, repeat
+from operator import contains, itemgetter
 
 from torch import Tensor, nn
 
@@ -45,10 +46,11 @@ class Watch:
                     configs[id(config)] = vars(config)
                     pending += vars(config).values()
         self.states, self.other_states = list(map(vars, below)), list(map(vars, others))
-        self.containers = [*configs.values(), *filter(None, map(children_of, others))]
-        self.containers += [children_of(x) for x in others if isinstance(x, nn.ModuleDict) and not len(x)]
+        self.configs = list(configs.values())
+        parents = [x for x in others if children_of(x) or isinstance(x, nn.ModuleDict)]
+        self.other_children = [children_of(x).values() for x in parents]
         self.outline = self._outline(root)
-        self.expected = [tuple(map(_copied, own)) for own in self._settings(root)], _copied(self.containers)
+        self.expected = [tuple(map(_copied, own)) for own in self._settings(root)], _copied(self.configs)
         codes = {id(code): code for _, code in codes_of([root, *self.modules])}.values()
         self.bindings = list({(x[0], x[1]): x for code in codes for x in code.bindings}.values())
 
@@ -58,7 +60,8 @@ class Watch:
             len(vars(root)),
             *map(type, self.modules),
             *map(len, self.states),
-            *["forward" in state for state in self.other_states],
+            *map(contains, self.other_states, repeat("forward")),
+            *chain.from_iterable(self.other_children),
         ]
 
     def _settings(self, root: nn.Module) -> list[tuple[object, ...]]:
@@ -70,8 +73,7 @@ class Watch:
                 return False
         try:
             return (
-                self._outline(root) == self.outline
-                and (self._settings(root), self.containers) == self.expected
+                self._outline(root) == self.outline and (self._settings(root), self.configs) == self.expected
             )
         # An attribute or a child is gone, or a setting has become an array.
         except (KeyError, ReferenceError, RuntimeError, ValueError):

@@ -82,7 +82,8 @@ class FusedBackbone:
                 return self._fall_back(backbone, arguments, caller, known, False)
             batch = batch_of(arguments, caller)
             if batch is None:
-                return self._fall_back(backbone, arguments, caller, Fallback(Reason.NOT_FLAT), False)
+                reason = Reason.CACHE if is_cached(arguments) else Reason.NOT_FLAT
+                return self._fall_back(backbone, arguments, caller, Fallback(reason), False)
             wants_no_cache = caller.labelled or batch.packed or self.options.unpad == "always"
             takes_the_switch = "use_cache" in parameter_names(backbone)
             if wants_no_cache and takes_the_switch and not (batch.jumps or is_cached(arguments)):

@@ -54,7 +54,7 @@ def call_info(
     caller: ForwardContext,
     batch: BatchInfo,
 ) -> CallInfo:
-    extras, whole = _extra_arguments(arguments), None
+    extras, whole = extra_arguments(arguments), None
     if any_watches(watched.hooks_in_use()):
         whole = Fallback(Reason.LAYERS_HOOKED)
     elif watched.linear_needs_padding:
@@ -101,7 +101,8 @@ def _is_built(mask: object) -> bool:
     return mask is not None and getattr(mask, "ndim", None) != 2
 
 
-def _extra_arguments(arguments: Arguments) -> list[str]:
+def extra_arguments(arguments: Arguments) -> list[str]:
+    """Returns the names of the arguments whose meaning we do not know."""
     known = _UNDERSTOOD | PACKING_HINTS if arguments.get("position_ids") is not None else _UNDERSTOOD
     given = (
         name for name, x in arguments.items() if x is not None and (x is not False or name == "is_causal")

@@ -14,7 +14,7 @@ from ..._compat.host_copies import on_host
 from ..._compat.tensors import is_transformed, not_compiled
 from ...ops._autograd import refuse_transform
 from ..core.batch_info import start_reading
-from ..core.calls import Arguments, head_of, parameter_names
+from ..core.calls import Arguments, embedding_of, head_of, parameter_names
 from ..core.declined import Declined
 from ..core.forward_context import (
     ForwardContext,
@@ -37,6 +37,7 @@ from ..probing.code import first_foreign, stateless_code
 from ..probing.fingerprint import forget_changed_classes, verdict
 from ..probing.probe import sandbox
 from ..probing.watch import MOST_CHANGES_IN_A_ROW, Watch
+from .call_info import extra_arguments
 from .graphs.runner import release_pools
 from .rerun import ModelState, RandomState, Rerun
 from .skipped_padding import SkippedPadding
@@ -155,8 +156,10 @@ class FusedModel:
         if own_targets is None and caller.pads_are_read is None:
             if self.options.keep_logits:
                 caller.pads_are_read = Reason.KEEP_LOGITS
-            elif self.loss_reads_padding and torch.is_grad_enabled():
-                caller.pads_are_read = Reason.LOSS_READS_PADDING
+            elif torch.is_grad_enabled():
+                caller.pads_are_read = Reason.LOSS_READS_PADDING if self.loss_reads_padding else None
+            elif self.stats.is_idle and self._state_of(model, None).obstacle():
+                caller.pads_are_read = Reason.NO_RERUN
         if self._needs_no_cache(caller):
             arguments = _without_a_cache(model, arguments)
         inputs = inputs_of(arguments)
@@ -168,10 +171,19 @@ class FusedModel:
                 self._state = None
             if random is None or caller.skipped is None:
                 return output
-            self._state = self._state or ModelState(model, caller.revision)
             run = partial(self._run_with_padding, model, to_score)
-            rerun = Rerun(model, self._state, arguments, random, run)
+            rerun = Rerun(
+                model, self._state_of(model, caller.revision), arguments, random, run, not self.options.fp8
+            )
             return SkippedPadding(caller.skipped, rerun, self.stats, self._keep_padding).defer(output)
+
+    def _state_of(self, model: nn.Module, revision: int | None) -> ModelState:
+        if self._state is None:
+            # A hook on any other module of the backbone makes its layers keep their padding.
+            outside = outside_of(model, self.backbone_path or "")[1:]
+            embedding = embedding_of(model.get_submodule(self.backbone_path)) if self.backbone_path else None
+            self._state = ModelState(model, revision, [*outside, *(embedding.modules() if embedding else ())])
+        return self._state
 
     def _keep_padding(self) -> None:
         self.loss_reads_padding = True
@@ -242,7 +254,11 @@ class FusedModel:
         # instead lets the host run ahead through the layers.
         waits = labelled and targets is None and (mask is not None or positions is not None)
         scores_every_row = type(kept := arguments.get("logits_to_keep", 0)) is int and kept == 0
-        if waits and scores_every_row and "ignore_index" not in arguments and self.shift is not None:
+        # Foreign code may read pad positions for an argument that no probe has given it.
+        is_as_probed = "ignore_index" not in arguments and not (
+            self._is_foreign and extra_arguments(arguments)
+        )
+        if waits and scores_every_row and is_as_probed and self.shift is not None:
             caller.pads_are_read = None
             targets = arguments.get("shift_labels") if self.has_usual_loss else None
             if targets is None:

@@ -1,23 +1,36 @@
 """This module runs a model's forward once more, as it was when it first ran."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
+from itertools import chain, compress
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._compat.modules import is_bookkeeping, is_sharded, parameters_of
-from ..._compat.tensors import version_of
+from ..._compat.modules import (
+    HookTable,
+    buffers_of,
+    hooks_of,
+    is_bookkeeping,
+    is_sharded,
+    parameters_of,
+    without_global_hooks,
+)
+from ..._compat.tensors import VERSION
 from ..core.calls import Arguments, tensors_in
 from ..core.optimizer_steps import optimizer_steps
 from ..core.patch import is_plain
+from ..probing.code import class_of, code_of
+from ..probing.origin import is_foreign_name
 
+CHANGED = "its weights or inputs have changed since the forward"
 # These have no setting that a script switches between two calls.
 _WITHOUT_SETTINGS = (nn.Linear, nn.Identity, nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
-_SAMPLE_SIZE = 64
-_Container = dict[str, Any] | list[object]
+_SAMPLE_SIZE, _COMPARED_TOKENS = 64, 32
+_Container = dict[Any, Any] | list[object]
+_version_of, _is_trained = attrgetter(VERSION), attrgetter("requires_grad")
 
 
 class RandomState:
@@ -26,6 +39,11 @@ class RandomState:
     def __init__(self, device: torch.device) -> None:
         self.device, self.host = device, torch.get_rng_state()
         self.card = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+    def has_advanced(self) -> bool:
+        now = RandomState(self.device)
+        is_same = self.card is None or now.card is None or torch.equal(self.card, now.card)
+        return not (is_same and torch.equal(self.host, now.host))
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -36,35 +54,62 @@ class RandomState:
             yield
 
 
+def _foreign_hooks(table: HookTable) -> list[int]:
+    homes = {key: getattr(getattr(hook, "func", hook), "__module__", None) for key, hook in table.items()}
+    return [key for key, home in homes.items() if is_foreign_name(home)]
+
+
 class ModelState:
     """It knows where a model's settings and weights are. It holds neither the model nor any weight."""
 
-    def __init__(self, model: nn.Module, revision: int) -> None:
+    def __init__(self, model: nn.Module, revision: int | None, hookable: Iterable[nn.Module]) -> None:
+        """`hookable` has the modules on which a hook does not keep the padding from being skipped."""
         self.revision, modules = revision, list(model.modules())[1:]
-        states = [vars(module) for module in modules if type(module) not in _WITHOUT_SETTINGS]
-        owned = (x for state in states for name, x in state.items() if not is_bookkeeping(name))
-        self.containers: list[_Container] = [*states, *(x for x in owned if type(x) in (dict, list))]
+        self._is_sharded = any(map(is_sharded, model.modules()))
+        self._hooks = [table for module in hookable for table in hooks_of(module)]
+        with_settings = [module for module in modules if type(module) not in _WITHOUT_SETTINGS]
+        read = {kind: code_of(kind).names for kind in set(map(class_of, with_settings))}
+        self.containers: list[_Container] = list(map(vars, with_settings))
+        for module in with_settings:
+            own = {name: x for name, x in vars(module).items() if name in read[class_of(module)]}
+            self.containers += [
+                x for name, x in own.items() if type(x) in (dict, list) and not is_bookkeeping(name)
+            ]
+        self.containers += filter(None, map(buffers_of, modules))
+        self.merged = [vars(x)["merged_adapters"] for x in with_settings if "merged_adapters" in vars(x)]
+        self._values: list[Collection[object]] = [
+            x.values() if isinstance(x, dict) else x for x in self.containers
+        ]
         self._weights = [own.values() for module in modules if (own := parameters_of(module))]
-        self.merged = [state["merged_adapters"] for state in states if "merged_adapters" in state]
         self._copies: list[_Container] = []
+        self._copied_values: list[object] | None = None
+
+    def obstacle(self) -> str | None:
+        """Returns why a forward that runs now cannot be run again, if it cannot."""
+        if self._is_sharded:
+            return "the model is sharded, and one rank cannot run it alone"
+        if any(map(_foreign_hooks, filter(None, self._hooks))):
+            return "a hook on the model would run twice"
+        return None
 
     def weights(self) -> list[Tensor]:
         return [x for x in chain.from_iterable(self._weights) if x is not None]
 
     def copies(self) -> list[_Container]:
         """Returns a copy of each container. Most steps change none, and then share the earlier copies."""
+        values = list(chain.from_iterable(self._values))
         with suppress(RuntimeError, ValueError):  # One array has replaced another.
-            if self.containers == self._copies:
+            if values == self._copied_values:
                 return self._copies
-        self._copies = [x.copy() for x in self.containers]
+        self._copies, self._copied_values = [x.copy() for x in self.containers], values
         return self._copies
 
 
-def _versions(tensors: list[Tensor]) -> list[int]:
+def _versions(tensors: list[Tensor]) -> list[int | None]:
     try:
-        return list(map(version_of, tensors))
-    except RuntimeError:  # Tensors of inference mode have none.
-        return [0 if x.is_inference() else version_of(x) for x in tensors]
+        return list(map(_version_of, tensors))
+    except RuntimeError:  # Tensors of inference mode have no version.
+        return [None if x.is_inference() else _version_of(x) for x in tensors]
 
 
 def _sample(weight: Tensor) -> Tensor:
@@ -85,6 +130,28 @@ def _put(container: _Container, contents: Any) -> None:
             del container[name]
 
 
+@contextmanager
+def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """Turns off hooks that were added since the forward, and gives the modules copies of their buffers."""
+    modules = list(model.modules())[1:]
+    tables = [table for module in modules for table in hooks_of(module) if table]
+    buffers = list(filter(None, map(buffers_of, modules)))
+    changed: list[dict[Any, Any]] = [*tables, *buffers]
+    before = [x.copy() for x in changed]
+    try:
+        for table in tables:
+            for key in _foreign_hooks(table):
+                del table[key]
+        for own in buffers:
+            own.update({name: x.clone() for name, x in own.items() if x is not None})
+        with without_global_hooks():
+            yield
+    finally:
+        for container, contents in zip(changed, before, strict=True):
+            container.clear()  # Hooks run in the order of their table.
+            container.update(contents)
+
+
 class Rerun:
     """It is made just after a forward. `run` makes that call again."""
 
@@ -95,14 +162,21 @@ class Rerun:
         arguments: Arguments,
         random: RandomState,
         run: Callable[[Arguments], object],
+        is_exact: bool,
     ) -> None:
+        """`is_exact` is False where the first run's results may be far from the original's, as in FP8."""
         self.model, self.state, self.arguments, self.random, self.run = model, state, arguments, random, run
+        self.known_obstacle, self.is_exact = state.obstacle(), is_exact
+        if self.known_obstacle is not None:
+            return
         self.settings = [vars(model).copy(), *state.copies()]
         kind = random.device.type
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        weights, self.inputs = state.weights(), tensors_in(list(arguments.values()))
+        weights = state.weights()
+        self.inputs = tensors_in([x for name, x in arguments.items() if not name.endswith("labels")])
         self.versions, self.updated = _versions([*weights, *self.inputs]), set[int]()
-        self.sampled = next((n for n in reversed(range(len(weights))) if weights[n].requires_grad), -1)
+        self.trained = list(map(_is_trained, weights))
+        self.sampled = next((n for n in reversed(range(len(weights))) if self.trained[n]), -1)
         self.sample, self.merged = _sample(weights[self.sampled]).clone(), sum(map(len, state.merged))
         optimizer_steps().listeners.add(self)
 
@@ -111,17 +185,30 @@ class Rerun:
 
     def obstacle(self) -> str | None:
         """Returns why the same forward cannot run now, if it cannot."""
+        if self.known_obstacle is not None:
+            return self.known_obstacle
         weights = self.state.weights()
-        if any(map(is_sharded, self.model.modules())):
-            return "the model is sharded, and one rank cannot run it alone"
-        if (
+        has_changed = (
             self.versions != _versions([*weights, *self.inputs])
             or any(id(x) in self.updated and x.requires_grad for x in weights)
             or self.merged != sum(map(len, self.state.merged))  # peft merges through `.data`.
             or not _is_same(_sample(weights[self.sampled]), self.sample)
-        ):
-            return "its weights or inputs have changed since the forward"
-        return None
+        )
+        return CHANGED if has_changed else None
+
+    def trained_weights(self) -> set[Tensor]:
+        """Returns the weights that needed a gradient in the forward."""
+        return set(compress(self.state.weights(), self.trained))
+
+    def is_like_the_first(self, first: Tensor, second: Tensor, real: Tensor) -> bool:
+        """Returns whether real tokens came out alike in both runs. That shows changes that left no mark."""
+        if not self.is_exact:
+            return True
+        tokens = real.nonzero().flatten()
+        tokens = tokens[:: max(len(tokens) // _COMPARED_TOKENS, 1)].to(first.device)
+        a, b = (x.reshape(len(real), -1)[tokens].float() for x in (first, second))
+        is_half = self.autocast[2] or min(x.element_size() for x in self.state.weights()) < 4
+        return not ((a - b).norm(dim=1) / b.norm(dim=1)).median() > (0.5 if is_half else 0.02)
 
     @contextmanager
     def as_it_was(self) -> Iterator[None]:
@@ -135,10 +222,12 @@ class Rerun:
                 if isinstance(container, dict) and container.get("gradient_checkpointing"):
                     container["gradient_checkpointing"] = False
             with (
+                _leaving_no_trace(self.model),
                 self.random.restored(),
                 torch.autocast(kind, dtype if is_on else None, is_on, cache_enabled=False),
             ):
                 yield
+                self.is_exact = self.is_exact and not self.random.has_advanced()  # Dropout's masks differ.
         finally:
             for container, contents in zip(containers, now, strict=True):
                 _put(container, contents)

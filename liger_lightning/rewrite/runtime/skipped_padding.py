@@ -2,7 +2,8 @@
 
 Each output that has a value for each token leaves the forward as a lazy tensor. Its first read runs the model
 again on the padded batch, and takes the pad positions from there. A gradient that arrives at them goes back
-through a third run. A step that reads only the loss does none of this.
+through a third run. A step that reads only the loss does none of this. Where the model cannot run again,
+only the real tokens can be read.
 """
 
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
@@ -12,14 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat.tensors import after_this_backward, backward_fills_grad, outside_of_dispatch
+from ..._compat.tensors import (
+    after_this_backward,
+    backward_fills_grad,
+    outside_of_dispatch,
+    register_first_hook,
+)
 from ...ops._autograd import Context, FusedFunction, Gradients
+from ..core.aliases import aliased_weights
 from ..core.batch_info import BatchInfo
 from ..core.calls import map_tensors, tensors_in
 from ..core.lazy_tensor import LazyTensor, values_of
 from ..core.stats import Stats
 from ..discovery.loss import has_a_value_for_each_token
-from .rerun import Rerun
+from .partly_known import PartlyKnown
+from .rerun import CHANGED, Rerun
 
 _RAN_AGAIN = (
     "an output was read at every position, so the model ran again on its padding. Use unpad='always' if only "
@@ -40,9 +48,6 @@ class SkippedPadding:
         """Returns a flag for each position of the batch, on the host."""
         with torch.inference_mode(False):
             return torch.from_numpy(self.batch.real.copy())
-
-    def can_fill(self) -> bool:
-        return self.rerun.obstacle() is None
 
     def defer(self, output: Any) -> object:
         """Returns the model's output, in which every value for a token is lazy."""
@@ -68,30 +73,27 @@ class SkippedPadding:
         real = real if x.shape[:2] == real.shape else real.flatten()
         return real.reshape(*real.shape, *[1] * (x.ndim - real.ndim))
 
-    def _require_rerun(self) -> None:
-        if obstacle := self.rerun.obstacle():
-            raise RuntimeError(
-                "The model skipped its padding, and cannot compute this output's pad positions now: "
-                f"{obstacle}. Pass keep_logits=True to compute them in the forward, or unpad='always' if "
-                "nothing reads them."
-            )
-
     def fill(self, key: str | int, number: int, ours: Tensor) -> Tensor:
-        """Returns `ours` with the original's values at the pad positions."""
-        self._require_rerun()
-        with torch.no_grad(), outside_of_dispatch():
-            if self._output is None:
-                with self.rerun.as_it_was():
-                    self._output = self.rerun.run(self.rerun.arguments)
-                self.causes[_RAN_AGAIN] = True
-            theirs = values_of(self._select(self._output[key])[number]).detach()
-            return torch.where(self.is_real(ours), values_of(ours), theirs, out=theirs)
+        """Returns `ours` with the original's values at the pad positions, or with flags if it cannot."""
+        ours, is_real, obstacle = values_of(ours), self.is_real(ours), self.rerun.obstacle()
+        if obstacle is None:
+            with torch.no_grad(), outside_of_dispatch():
+                if self._output is None:
+                    with self.rerun.as_it_was():
+                        self._output = self.rerun.run(self.rerun.arguments)
+                    self.causes[_RAN_AGAIN] = True
+                theirs = values_of(self._select(self._output[key])[number]).detach()
+                if self.rerun.is_like_the_first(ours, theirs, self.real.flatten()):
+                    return torch.where(is_real, ours, theirs, out=theirs)
+        return PartlyKnown.of(ours, ~is_real, _refusal(obstacle or CHANGED))
 
     def add_gradients(self, key: str | int, grads: Sequence[Tensor | None]) -> None:
         """Sends gradients back from the pad positions, to join those of the backward pass that is running."""
-        self._require_rerun()
-        self.on_gradient()
+        if obstacle := self.rerun.obstacle():
+            raise RuntimeError(_refusal(obstacle))
+        after_this_backward(self.on_gradient)  # Until then, a checkpoint may run the same forward again.
         sources: dict[Tensor, Tensor] = {}
+        trained = self.rerun.trained_weights()
 
         def as_leaf(x: Tensor) -> Tensor:
             if not x.requires_grad:
@@ -100,7 +102,12 @@ class SkippedPadding:
             sources[leaf] = x
             return leaf.clone()
 
-        with torch.enable_grad(), self.rerun.as_it_was():
+        with (
+            torch.enable_grad(),
+            self.rerun.as_it_was(),
+            aliased_weights(self.rerun.model.modules()) as aliases,
+        ):
+            sources |= {alias: weight for weight, alias in aliases.items() if weight in trained}
             arguments = self.rerun.arguments
             output: Any = self.rerun.run(
                 arguments.changed({name: map_tensors(as_leaf, x) for name, x in arguments.items()})
@@ -113,12 +120,21 @@ class SkippedPadding:
             if not pairs:
                 return
             outputs, upstream = zip(*pairs, strict=True)
-            leaves = list(_leaves(outputs))
+            unfrozen = set(aliases.values()) - sources.keys()
+            leaves = [x for x in _leaves(outputs) if x not in unfrozen]
             with torch.autocast(self.rerun.autocast[0], enabled=False):
                 extras = torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
         for leaf, extra in zip(leaves, extras, strict=True):
             if extra is not None:
                 _add_when_it_arrives(sources.get(leaf, leaf), [extra])
+
+
+def _refusal(obstacle: str) -> str:
+    return (
+        f"This reads pad positions, which the model has skipped and cannot compute now: {obstacle}. Mask the "
+        "padding out first, or pass keep_logits=True to compute them in the forward. If their values do not "
+        "matter, pass unpad='always'."
+    )
 
 
 def _leaves(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -134,7 +150,7 @@ def _leaves(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
 
 def _add_when_it_arrives(x: Tensor, extra: list[Tensor]) -> None:
     """Adds to x's gradient on its way, so that `.grad` is written once, as DDP requires."""
-    handle = x.register_hook(lambda grad: grad + extra.pop() if extra and grad is not None else grad)
+    handle = register_first_hook(x, lambda grad: grad + extra.pop() if extra and grad is not None else grad)
     fills_grad = backward_fills_grad()
 
     def finish() -> None:

@@ -329,3 +329,67 @@ def test_an_adapter_whose_gradient_rests_on_a_mean_over_the_batch():
     velora = peft.VeloraConfig(num_groups=4, init_type="batch_average")
     config = peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False, velora_config=velora)
     assert_trains_alike(*pair(peft.get_peft_model(tiny(), config).to(DEVICE)), batch())
+
+
+class WithATeacher(llama.LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, labels=None, teacher=None, **more):
+        output = super().forward(input_ids, attention_mask, labels=labels, **more)
+        if teacher is not None:
+            output.loss = output.loss + F.mse_loss(output.logits, teacher)
+        return output
+
+
+class PenalisedInEvaluation(llama.LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, labels=None, **more):
+        output = super().forward(input_ids, attention_mask, labels=labels, **more)
+        if not self.training:
+            output.loss = output.loss + output.logits.square().mean()
+        return output
+
+
+def test_a_models_subclass_that_reads_its_logits_on_a_branch():
+    model, inputs = tiny(), batch()
+    model.__class__ = WithATeacher
+    reference, fused = pair(model)
+    assert_trains_alike(reference, fused, inputs)
+    assert fused.report.ran["unpad"] == 1
+    assert_trains_alike(reference, fused, inputs | {"teacher": torch.randn(3, 12, 97, device=DEVICE)})
+    model.__class__ = PenalisedInEvaluation
+    assert_trains_alike(*pair(model.eval()), inputs)
+
+
+@pytest.mark.parametrize(
+    "penalty", [lambda x: x.square().mean() if x.shape[1] > 40 else 0, lambda x: F.relu(x.abs() - 20).mean()]
+)
+def test_a_loss_function_with_a_limit(penalty):
+    model = tiny()
+    model.lm_head.weight.data.mul_(20)
+    model.loss_function = lambda logits, **given: (
+        loss_utils.ForCausalLMLoss(logits, **given) + penalty(logits)
+    )
+    assert_trains_alike(*pair(model), batch((50, 20)))
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda self, y: y / 2 if y.dtype == torch.float16 else y, "something else in torch.float16"),
+        (lambda self, y: y / 2 if torch.is_autocast_enabled() else y, "`is_autocast_enabled`"),
+        (lambda self, y: y if torch.is_grad_enabled() else y / 2, "`is_grad_enabled`"),
+        (lambda self, y: y.clamp(-1e30, 1e30), "a limit on values"),
+    ],
+)
+@pytest.mark.parametrize("part", ["mlp", "input_layernorm"])
+def test_code_that_acts_otherwise_in_a_mode_or_beyond_a_value_is_not_replaced(part, forward, reason):
+    model = tiny()
+    subclass(model.model.layers[0].get_submodule(part), forward)
+    report = apply(model)
+    assert reason in dict(report.skipped)[f"model.layers.0.{part}"] and "block" not in report.fused
+
+
+def test_a_patch_of_cross_entropy_runs_once(monkeypatch):
+    usual = F.cross_entropy
+    monkeypatch.setattr(
+        F, "cross_entropy", lambda x, *args, **more: usual(x, *args, **more) + x.square().mean()
+    )
+    assert_trains_alike(*pair(tiny()), batch())

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from liger_lightning import apply
 from tests.accuracy import DEVICE
@@ -147,6 +148,52 @@ def test_a_read_after_the_weights_or_inputs_changed_is_an_error(change):
             (weight.data if change == "data" else weight.detach()).add_(1)
     with pytest.raises(RuntimeError, match=r"have changed since the forward.*keep_logits=True"):
         output.logits.sum()
+
+
+def test_a_change_that_leaves_no_mark_shows_in_the_real_tokens():
+    fused = pair(tiny())[1]
+    output = fused(**batch())
+    fused.get_input_embeddings().weight.data.add_(1)
+    with pytest.raises(RuntimeError, match="have changed since the forward"):
+        output.logits.sum()
+
+
+def test_labels_may_be_edited_and_hooks_added_before_the_first_read():
+    reference, fused = pair(tiny())
+    inputs, seen = batch(), []
+    expected, output = reference(**inputs).logits, fused(**inputs)
+    inputs["labels"].clamp_(min=0)
+    fused.model.layers[0].register_forward_hook(lambda *_: seen.append(1))
+    assert_same({"logits": output.logits + 0}, {"logits": expected})
+    assert not seen
+    fused(**inputs)
+    assert seen == [1]
+
+
+def test_a_hook_on_a_weight_sees_its_whole_gradient_once():
+    (reference, fused), seen = pair(tiny()), []
+    for model in (reference, fused):
+        model.model.layers[0].mlp.up_proj.weight.register_hook(lambda grad: seen.append(1) or grad.tanh())
+    assert_trains_alike(reference, fused, with_a_z_loss(batch()))
+    assert seen == [1, 1]
+
+
+def test_a_layer_that_is_unfrozen_after_the_forward_gets_no_gradient():
+    fused = pair(tiny())[1]
+    fused.model.layers[0].requires_grad_(False)
+    loss = with_a_z_loss(batch())(fused)
+    fused.requires_grad_(True)
+    loss.backward()
+    assert all(weight.grad is None for weight in fused.model.layers[0].parameters())
+
+
+def test_a_checkpoint_round_the_whole_model():
+    inputs = batch()
+
+    def loss(model):
+        return with_a_z_loss(inputs)(lambda **given: checkpoint(model, **given, use_reentrant=False))
+
+    assert_trains_alike(*pair(tiny()), loss)
 
 
 def test_logits_that_are_set_aside_before_the_step_stay_right():

@@ -24,6 +24,7 @@ from ...core.options import Options
 from ...core.patch import foreign_patch, install, is_plain, original, rewrite_of
 from ...probing import stand_in
 from ...probing.fingerprint import class_verdict
+from ...probing.origin import is_foreign_name
 from ...probing.probe import agrees, observe, observe_module, sample
 from ..linear import readers as linears
 from .call import HeadCall
@@ -118,6 +119,8 @@ def prepare(head: nn.Module, options: Options) -> bool:
         raise Declined(f"its head is a {kind.__module__}.{kind.__name__}, not a plain linear layer")
     if reason := foreign_patch(linear):
         raise Declined(f"its head is not ours to change: {reason}")
+    if is_foreign_name(getattr(F.cross_entropy, "__module__", None)):
+        raise Declined("something has replaced PyTorch's cross_entropy")
     if is_hooked(head) or is_hooked(linear):
         raise Declined("a hook on its head needs real logits")
     if is_new:

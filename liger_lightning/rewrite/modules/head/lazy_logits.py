@@ -74,7 +74,7 @@ class LazyLogits(LazyTensor):
         return self.own.get()
 
     def can_be_kept(self) -> bool:
-        return self.call.head is None and self.call.is_fresh() and super().can_be_kept()
+        return self.call.head is None and self.call.is_fresh()
 
     def without_values(
         self, func: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -38,7 +38,7 @@ def _foreign_mixes_tokens(module: nn.Module) -> bool:
     with keeping_nothing(twin):
         for training in (False, True):
             set_mode(twin, training)
-            require_no_branch(twin, (torch.randn(*_BATCH, inputs),), {}, _BATCH)
+            require_no_branch(twin, (torch.randn(*_BATCH, inputs),), {}, _BATCH, is_replaced=False)
     return _mixes_tokens(module)
 
 
@@ -60,7 +60,9 @@ def require_tokenwise(module: nn.Module, may_be_foreign: bool = True) -> None:
         elif is_dense and "base_layer" in children and ("lora_A" not in children or variants):
             choices = [x for own in state.values() if type(own) is dict for x in own.values()]
             settings = repr([*map(type, variants), *(x for x in choices if type(x) is str)])
-            mixes = bool(class_verdict(_mixes_tokens, module, settings))
+            mixes = (
+                class_verdict(_mixes_tokens, module, settings) is not False
+            )  # A failed probe shows nothing.
         else:
             mixes = False
         if mixes:

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...._compat.modules import children_of, parameters_of
+from ...._compat.modules import CHILDREN, PARAMETERS, children_of, parameters_of
 from ....block.linear import Dense, Linear
 from ....block.lora import Lora
 from ...core.declined import Declined
 from ...core.hooks import can_bypass
-from ...core.patch import is_plain, parameter
+from ...core.patch import parameter
 from ...probing import stand_in
 from ...probing.code import class_of, code_of
 from ...probing.fingerprint import class_verdict
@@ -25,6 +25,7 @@ from ...probing.stand_in import WIDTH, LowRankLinear
 from .four_bit import four_bit
 
 _OUTPUTS = 11
+_NUMBERS = (float, int, np.float64)
 _LINEAR_SETTINGS = {"training", "forward", "weight", "bias", "in_features", "out_features", "nf", "nx"}
 
 
@@ -62,22 +63,28 @@ def is_plain_class(module: nn.Module) -> bool:
     return class_verdict(_as_linear, module) == "plain"
 
 
-def _dense_weight(module: nn.Module) -> Tensor | None:
-    """Returns the weight as (outputs, inputs), or None if the module must be called."""
-    weight = parameter(module, "weight")
-    if not (is_plain(weight) and weight.dtype.is_floating_point and can_bypass(module)):
+def _dense(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+    """Returns the weight as (outputs, inputs) and the bias, or None if the module must be called.
+
+    A step reads hundreds of these on the host, so the usual case makes few calls.
+    """
+    state = vars(module)
+    if state[CHILDREN] or not can_bypass(module):
+        return None
+    own = state[PARAMETERS]
+    if "weight" in own and "bias" in own and "weight" not in state and "bias" not in state:
+        weight, bias = own["weight"], own["bias"]
+    else:
+        weight, bias = parameter(module, "weight"), parameter(module, "bias")
+    if type(weight) not in (nn.Parameter, Tensor) or not weight.dtype.is_floating_point:
         return None
     orientation = class_verdict(_as_linear, module)
-    return None if orientation is None else weight if orientation == "plain" else weight.T
+    return None if orientation is None else (weight if orientation == "plain" else weight.T, bias)
 
 
 def dense(module: nn.Module) -> Linear | None:
-    weight = None if children_of(module) else _dense_weight(module)
-    return None if weight is None else Dense(weight, parameter(module, "bias"))
-
-
-def _factor(module: nn.Module) -> Tensor | None:
-    return None if children_of(module) or parameter(module, "bias") is not None else _dense_weight(module)
+    found = _dense(module)
+    return None if found is None else Dense(*found)
 
 
 class _Ramp(nn.Module):
@@ -104,7 +111,7 @@ def active_adapter(module: Any) -> tuple[bool, str | None]:
     if module.merged or not can_bypass(module) or "lora_A" not in children:
         return False, None
     adapters = children_of(children["lora_A"])
-    active = [] if module.disable_adapters else [name for name in module.active_adapters if name in adapters]
+    active = [] if module.disable_adapters else list(filter(adapters.__contains__, module.active_adapters))
     if not active:
         # Other kinds, such as AdaLoRA, keep their weights elsewhere.
         held = (
@@ -113,7 +120,7 @@ def active_adapter(module: Any) -> tuple[bool, str | None]:
         return module.disable_adapters or all(x.keys().isdisjoint(module.active_adapters) for x in held), None
     varies = active[0] in state.get("lora_variant", ()) or state.get("use_dora", {}).get(active[0])
     # A scale that is a tensor may need a gradient, or change in place.
-    has_a_number = type(state["scaling"].get(active[0])) in (float, int, np.float64)
+    has_a_number = type(state["scaling"].get(active[0])) in _NUMBERS
     return len(active) == 1 and has_a_number and not varies, active[0]
 
 
@@ -128,12 +135,12 @@ def lora_parts(module: Any) -> tuple[Linear, nn.Module | None] | None:
         return None
     if name is None:
         return base, None
-    a, b = _factor(children_of(children["lora_A"])[name]), _factor(children_of(children["lora_B"])[name])
-    if a is None or b is None:
+    a, b = _dense(children_of(children["lora_A"])[name]), _dense(children_of(children["lora_B"])[name])
+    if a is None or b is None or a[1] is not None or b[1] is not None:
         return None
     dropout = children_of(children["lora_dropout"])[name]
     chance = _chance(dropout)
-    found = Lora(base, a, b, module.scaling[name], chance or 0.0)
+    found = Lora(base, a[0], b[0], module.scaling[name], chance or 0.0)
     return found, None if chance == 0 else dropout
 
 

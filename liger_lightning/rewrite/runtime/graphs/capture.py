@@ -14,6 +14,7 @@ from ...._compat.operators import OpOverload, reads_values
 from ...._compat.tensors import tree_leaves
 from ....block.recompute import Recompute
 from ....ops._attention import Segments
+from ...core.aliases import aliased_weights
 from ...core.calls import first_of
 from ...core.declined import Declined
 from ...core.layer_context import LayerContext, blank_mask
@@ -77,21 +78,14 @@ class _OnlyReplayable(TorchDispatchMode):
 
 @contextmanager
 def _apart_from_training(modules: list[nn.Module]) -> Iterator[None]:
-    """Swaps trained weights for aliases, which have no hooks and belong to no other stream."""
-    aliases: dict[Tensor, Tensor] = {}
-    found = [(x, name, weight) for x in map(parameters_of, modules) for name, weight in x.items()]
-    found = [(x, name, weight) for x, name, weight in found if _trains(weight)]
+    """Keeps the capture from the weights' hooks and streams, and from autocast's cache."""
     caches_casts = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)
-        for holder, name, weight in found:
-            holder[name] = aliases.setdefault(weight, nn.Parameter(weight.detach()))
-        with torch.autograd.set_multithreading_enabled(False):
+        with aliased_weights(modules), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
-        for holder, name, weight in found:
-            holder[name] = weight
 
 
 class Capture:
