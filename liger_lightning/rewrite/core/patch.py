@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import Any, TypeGuard
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -20,32 +19,12 @@ from .options import Options
 
 # A rewrite is called with the module, then the forward's arguments.
 Rewrite = Callable[..., Any]
-_passed_over: "ContextVar[frozenset[Patch]]" = ContextVar("passed_over", default=frozenset())
-_patches_in: "weakref.WeakKeyDictionary[nn.Module, frozenset[Patch]]" = weakref.WeakKeyDictionary()
+# These patches run their module's own code for now, in this thread alone.
+passed_over: "ContextVar[frozenset[Patch]]" = ContextVar("passed_over", default=frozenset())
 
 
 def original(module: nn.Module, /, *args: object, **kwargs: object) -> Any:
     return type(module).forward(module, *args, **kwargs)
-
-
-def run_unfused(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
-    """Runs the original code of the module and of all that it calls. No other thread is affected.
-
-    A decoding step is bound by the host, and our kernels' checks would cost it more than they save.
-    """
-    if torch.compiler.is_compiling():
-        return original(module, *args, **kwargs)
-    tokens = kwargs.get("input_ids")
-    # The patches are listed for a prompt, and not again for each new token.
-    if module not in _patches_in or not (isinstance(tokens, Tensor) and tokens.shape[1:] == (1,)):
-        found = [(x, patch) for x in module.modules() if (patch := patch_of(x))]
-        shared = {patch for x, patch in found if patch.module() is not x}  # Shallow copies have these.
-        _patches_in[module] = frozenset(patch for _, patch in found) - shared
-    token = _passed_over.set(_patches_in[module])
-    try:
-        return original(module, *args, **kwargs)
-    finally:
-        _passed_over.reset(token)
 
 
 class Patch:
@@ -61,7 +40,7 @@ class Patch:
     def __call__(self, *args: object, **kwargs: object) -> object:
         module = self.module()
         if not is_dynamo_compiling():
-            if self in _passed_over.get() and module is not None:
+            if self in passed_over.get() and module is not None:
                 return type(module).forward(module, *args, **kwargs)
             caller = calling_module()
             shares = caller is not module and caller is not None and caller.__dict__.get("forward") is self

@@ -29,6 +29,8 @@ class LeafForm:
 
     # The first-step line says this when a call was not served.
     why_not_served: ClassVar[str | None] = None
+    # It takes each token alone, so it is never given a batch's layout.
+    is_tokenwise: ClassVar[bool] = False
 
     def __call__(self, module: nn.Module, backend: str, /, *args: object, **kwargs: object) -> object:
         return NotImplemented
@@ -50,6 +52,7 @@ class Leaf:
     ) -> None:
         self.name, self.recognise, self.options, self.stats = name, recognise, options, stats
         self.form: LeafForm | None = form
+        self.is_tokenwise = form.is_tokenwise
         self.watch: Watch | None = None
         self.changes = 0
 

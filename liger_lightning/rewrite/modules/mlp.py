@@ -39,6 +39,7 @@ class FusedMlp(LeafForm, BranchForm):
     output: str
     gated: bool
     kind: str
+    is_tokenwise = True
 
     def __call__(self, module: nn.Module, backend: str, /, *args: object, **kwargs: object) -> object:
         children = children_of(module)
@@ -66,6 +67,7 @@ class FusedActivation(LeafForm):
     """It runs the activation module of an MLP without a gate."""
 
     kind: str
+    is_tokenwise = True
 
     def __call__(self, module: nn.Module, backend: str, /, *args: object, **kwargs: object) -> object:
         if kwargs or len(args) != 1 or not is_plain(args[0]):

@@ -26,6 +26,7 @@ class FusedNorm(LeafForm):
 
     norm: Norm
     weighted: bool = True
+    is_tokenwise = True
 
     def __call__(self, module: nn.Module, backend: str, /, *args: object, **kwargs: object) -> object:
         if kwargs or len(args) != 1 or not (is_plain(args[0]) and args[0].ndim):

@@ -29,9 +29,10 @@ from ..core.hooks import any_must_run
 from ..core.layer_context import LayerContext
 from ..core.masks import GivenMasks
 from ..core.options import Options
-from ..core.patch import original, run_unfused
+from ..core.patch import original
 from ..core.reasons import Reason
 from ..core.stats import Stats
+from ..core.unfused import run_unfused
 from ..discovery.watched import WatchedBackbone
 from ..probing.fingerprint import forget_changed_classes
 from .backbone_call import EXECUTOR, BackboneCall, run_checkpointed

@@ -25,9 +25,10 @@ from ..core.forward_context import (
     is_generating,
 )
 from ..core.options import Options
-from ..core.patch import original, run_unfused
+from ..core.patch import original
 from ..core.reasons import Reason
 from ..core.stats import Stats
+from ..core.unfused import run_unfused
 from ..discovery.loss import label_shift, outside_of
 from ..modules.head import deferral
 from ..modules.head.call import HeadCall
