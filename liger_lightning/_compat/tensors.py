@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 not_compiled: Callable[[Any], Any] = torch._disable_dynamo
 assert_on_device = torch._assert_async
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
-NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 VERSION = "_version"
 wrapper_tensor = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
 UNSAFE_VIEW, TO_COPY = torch.ops.aten._unsafe_view.default, torch.ops.aten._to_copy.default
@@ -57,7 +57,7 @@ def after_this_backward(callback: Callable[[], None]) -> None:
 
 def register_first_hook(x: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """Registers a hook that sees x's gradient before its other hooks do."""
-    handle, hooks = x.register_hook(hook), x._backward_hooks
+    handle, hooks = x.register_hook(hook), x._backward_hooks or {}
     for key in [key for key in hooks if key != handle.id]:
         hooks[key] = hooks.pop(key)
     return handle
@@ -74,15 +74,15 @@ def backward_fills_grad() -> bool:
 
 @contextmanager
 def outside_of_dispatch() -> Iterator[None]:
-    """Lets code that a `__torch_dispatch__` calls use autocast, views and tensor subclasses as usual."""
+    """Lets code that a `__torch_dispatch__` calls run as usual, without gradients or autocast."""
     keys = torch._C.DispatchKey
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    for key in (keys.Python, keys.PythonTLSSnapshot, keys.PythonDispatcher, keys.ADInplaceOrView):
-        excluded = excluded.remove(key)
-    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor):
-        excluded = excluded.remove(key)
+    usual = torch._C.DispatchKeySet(keys.AutocastCPU).add(
+        keys.AutocastCUDA
+    )  # Nothing else is off by default.
     with (
-        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), usual),
+        torch.inference_mode(torch.is_inference_mode_enabled()),
+        torch.no_grad(),
         torch._C._EnableTorchFunction(),
     ):
         yield

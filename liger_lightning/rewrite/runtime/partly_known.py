@@ -39,7 +39,7 @@ _DECIDING = {"mul": 0, "logical_and": 0, "bitwise_and": 0, "eq": -100, "ne": -10
 class PartlyKnown(Tensor):
     """`unknown` has the flags, and `message` is the error for whatever would read a flagged value."""
 
-    inner: Tensor
+    contents: Tensor
     unknown: Tensor
     message: str
     __torch_function__ = private.NO_TORCH_FUNCTION
@@ -58,7 +58,7 @@ class PartlyKnown(Tensor):
             dtype=values.dtype,
             device=values.device,
         )
-        x.inner, x.unknown, x.message = values, unknown.to(values.device).expand(values.shape), message
+        x.contents, x.unknown, x.message = values, unknown.to(values.device).expand(values.shape), message
         return x
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
@@ -68,7 +68,7 @@ class PartlyKnown(Tensor):
         _refuse
     )
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"tensor(size={tuple(self.shape)}, with pad positions that were not computed)"
 
     @classmethod
@@ -82,7 +82,7 @@ class PartlyKnown(Tensor):
         ):
             return parts
         flagged = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, PartlyKnown)]
-        plain = private.tree_map_only(PartlyKnown, lambda x: x.inner, (args, kwargs))
+        plain = private.tree_map_only(PartlyKnown, lambda x: x.contents, (args, kwargs))
         # A gradient that reaches a pad position is refused where the padding was skipped.
         is_harmless = private.is_in_backward() or name.endswith("_like") or name.startswith("new_")
         if is_harmless or not any(x.unknown.any() for x in flagged):
@@ -117,7 +117,7 @@ def _flags(x: object) -> Tensor:
 
 def _is(x: object, value: int) -> Tensor:
     """Returns where `x` is known to have this value."""
-    return torch.as_tensor((x.inner if isinstance(x, PartlyKnown) else x) == value) & ~_flags(x)
+    return torch.as_tensor((x.contents if isinstance(x, PartlyKnown) else x) == value) & ~_flags(x)
 
 
 def _flags_of_results(

@@ -77,7 +77,7 @@ class SkippedPadding:
         """Returns `ours` with the original's values at the pad positions, or with flags if it cannot."""
         ours, is_real, obstacle = values_of(ours), self.is_real(ours), self.rerun.obstacle()
         if obstacle is None:
-            with torch.no_grad(), outside_of_dispatch():
+            with outside_of_dispatch():
                 if self._output is None:
                     with self.rerun.as_it_was():
                         self._output = self.rerun.run(self.rerun.arguments)
