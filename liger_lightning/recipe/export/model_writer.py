@@ -6,9 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from ..._compat.checkpoints import fp32_patterns
 from ..model import four_bit
+from ..model.models import auto_class
 from ..model.towers import find_wrapper
 from ..storage.pieces import LazyTensor, whole
 from . import companions, transformers4
@@ -36,6 +38,9 @@ class ModelWriter:
         self._tower: dict[str, LazyTensor] = {}
         self._skeleton = self._with_tower(plain).to(self._dtype)
         self._skeleton.generation_config = GenerationConfig()  # The snapshot's takes its place.
+        if type(self._skeleton).__module__.startswith(TRANSFORMERS_DYNAMIC_MODULE_NAME):
+            # Otherwise version 4 saves no code for a model type that it has a class of its own for.
+            self._skeleton.register_for_auto_class(auto_class(self._spec.config))
         self._fp32_patterns = fp32_patterns(self._skeleton, self._dtype)
 
         file_bytes, placement = _LARGEST_FILE, trained.placed.placement

@@ -78,6 +78,7 @@ def test_code_in_a_run_folder_runs_only_with_trust(work, run, plant):
     assert not Path("ran").exists()
     assert work.command("export", run, "--trust", "--output", "trusted") == 0, work.err
     assert Path("ran").exists()
+    assert Path("trusted/own.py").exists() == (plant in (remote_model, remote_tokenizer))
 
 
 def test_a_checkpoint_that_holds_code_is_never_loaded(work, run):
