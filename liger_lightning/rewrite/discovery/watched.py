@@ -33,6 +33,7 @@ class WatchedBackbone:
     Attributes:
         plan: None if the backbone was declined, for the reason in `declined`.
         linear_needs_padding: Why one of its linear layers cannot be given the real tokens alone, if so.
+        hooks_in_use: The hooks of all its modules but the embedding, as of the latest `refresh`.
         revision: It grows whenever the backbone is probed again.
     """
 
@@ -44,13 +45,10 @@ class WatchedBackbone:
         self.plan: BackbonePlan | None = None
         self.watch: Watch | None = None
         self.declined = self.linear_needs_padding = ""
+        self.hooks_in_use: list[HookTable] = []
         self._hooks: list[HookTable] = []
         self.revision = self._new_plans = self._changes = 0
         self._probe(backbone)
-
-    def hooks_in_use(self) -> list[HookTable]:
-        """Returns the hooks of all modules in the backbone but its embedding."""
-        return list(filter(None, self._hooks))
 
     def _probe(self, backbone: nn.Module) -> None:
         options, path = self.options, path_to_layers(backbone)
@@ -71,6 +69,11 @@ class WatchedBackbone:
                 install(layer, self.idle_layer, options)
 
     def refresh(self, backbone: nn.Module) -> None:
+        """Runs before a forward waits for the device, so that the device does not wait for it."""
+        self._probe_if_changed(backbone)
+        self.hooks_in_use = list(filter(None, self._hooks))
+
+    def _probe_if_changed(self, backbone: nn.Module) -> None:
         if self.plan is None or (self.watch is not None and self.watch.holds(backbone)):
             self._new_plans = self._changes = 0
             return

@@ -214,7 +214,7 @@ class FusedBackbone:
     def _why_no_replay(self, backbone: nn.Module, arguments: Arguments, plan: ForwardPlan) -> str | None:
         if plan.keeps_padding is not None:
             return "the layers keep their padding"
-        if any_must_run(self.watched.hooks_in_use()):
+        if any_must_run(self.watched.hooks_in_use):
             return "the layers have hooks, or are sharded"
         for name in ("hidden_states", "router_logits"):
             if asks_for(backbone, arguments, f"output_{name}"):

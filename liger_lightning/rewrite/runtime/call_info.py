@@ -55,7 +55,7 @@ def call_info(
     batch: BatchInfo,
 ) -> CallInfo:
     extras, whole = extra_arguments(arguments), None
-    if any_watches(watched.hooks_in_use()):
+    if any_watches(watched.hooks_in_use):
         whole = Fallback(Reason.LAYERS_HOOKED)
     elif watched.linear_needs_padding:
         whole = Fallback(Reason.LINEAR, watched.linear_needs_padding)

@@ -8,6 +8,7 @@ from torch import nn
 
 from liger_lightning import apply
 from liger_lightning.ops._activation import TorchActivation
+from tests.accuracy import DEVICE
 from tests.models import BEFORE_5, assert_trains_alike, batch, pair, tiny
 
 ALL = {"norm", "rope", "mlp", "loss", "unpad", "block"}
@@ -165,3 +166,12 @@ def test_an_mlp_is_known_by_what_it_does(join, fused):
     expected = module(x)
     assert apply(module).fused == ({"mlp": 1} if fused else {})
     torch.testing.assert_close(module(x), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_torchs_own_rmsnorm_keeps_its_default_eps(dtype):
+    model = torch.nn.Sequential(torch.nn.RMSNorm(48)).to(DEVICE, dtype)
+    x = torch.randn(3, 48, device=DEVICE, dtype=dtype) * 1e-4  # Here eps outweighs the mean square.
+    expected = model(x)
+    assert apply(model).fused == {"norm": 1}
+    torch.testing.assert_close(model(x), expected)

@@ -1,12 +1,16 @@
 """A snapshot holds all of the layers' state that a capture has built in, and checks that it is the same."""
 
 from collections.abc import Collection
-from itertools import chain
+from itertools import chain, compress
+from operator import attrgetter
+from typing import cast
 
 from torch import Tensor, nn
 
 from ...._compat.modules import BUFFERS, CHILDREN, PARAMETERS, is_bookkeeping
 from ...probing.code import codes_of
+
+_kind_of = attrgetter("requires_grad", "dtype", "shape")
 
 
 class Snapshot:
@@ -28,6 +32,9 @@ class Snapshot:
                 if name in (CHILDREN, PARAMETERS, BUFFERS) or not is_bookkeeping(name):
                     self._add_contents(value)
         self.expected_settings = list(chain.from_iterable(self.settings))
+        self.is_tensor = [isinstance(x, Tensor) for x in chain.from_iterable(self.holders)]
+        # These stay alive, so that no other object gets their ids.
+        self.beside_tensors = [x for x in chain.from_iterable(self.holders) if not isinstance(x, Tensor)]
         self.expected_held = self._held()
         self.addresses = self._addresses()
 
@@ -48,26 +55,29 @@ class Snapshot:
             self._add_contents(vars(value), True)
 
     def tensors(self) -> list[Tensor]:
-        return [x for x in chain.from_iterable(self.holders) if isinstance(x, Tensor)]
+        """Returns what is now in the places that held tensors."""
+        return cast("list[Tensor]", list(compress(chain.from_iterable(self.holders), self.is_tensor)))
 
     def _held(self) -> list[object]:
-        return [
-            (id(x), x.requires_grad, x.dtype, x.shape, x.stride()) if isinstance(x, Tensor) else x
-            for x in chain.from_iterable(self.holders)
-        ]
+        tensors = self.tensors()
+        everything = map(id, chain.from_iterable(self.holders))
+        return [*everything, *map(_kind_of, tensors), *map(Tensor.stride, tensors)]
 
     def _addresses(self) -> list[int]:
         return list(map(Tensor.data_ptr, self.tensors()))
 
     def has_moved(self) -> bool:
-        return self._addresses() != self.addresses
+        try:
+            return self._addresses() != self.addresses
+        except TypeError:  # A tensor has given way to something else.
+            return True
 
     def holds(self) -> bool:
         try:
             return (
-                self._held() == self.expected_held
+                not self.has_moved()
+                and self._held() == self.expected_held
                 and list(chain.from_iterable(self.settings)) == self.expected_settings
-                and not self.has_moved()
                 and list(map(type, self.modules)) == self.kinds
                 and all(code.holds() for code in self.codes)
             )

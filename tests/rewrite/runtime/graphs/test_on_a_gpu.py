@@ -234,3 +234,24 @@ def test_auto_replays_only_where_the_device_waits():
         if "graphs" in model.report.ran:
             break
     assert "because the host was the limit" in str(model.report)
+
+
+def test_an_evaluation_gets_the_pools_memory():
+    workload = variant(
+        {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}, precision="bf16"
+    )
+    model, draw = rewritten(workload, graphs=True), torch.Generator().manual_seed(0)
+    for _ in range(3):
+        loss_and_gradients(model, on_device(workload.batch([300] * 32, 500, draw), CUDA))
+    held = runner_of(model).pool_bytes
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + held // 4
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(held * 3 // 4, dtype=torch.uint8, device=CUDA)
+        with torch.no_grad():
+            model.eval()(**batches_of(workload)[0])
+        assert len(torch.empty(held * 3 // 4, dtype=torch.uint8, device=CUDA)) > 2**28
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
