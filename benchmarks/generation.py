@@ -3,10 +3,12 @@
     python -m benchmarks.generation
 
 A figure is the time of a whole call, with its prompt, over the number of tokens that it adds to each row.
+Decoding waits for the host, whose speed varies, so each of the call's steps counts with its best time.
 """
 
 import argparse
 import copy
+import itertools
 import statistics
 import time
 from collections.abc import Sequence
@@ -28,34 +30,49 @@ QWEN_1_7B |= {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value
 QWEN_1_7B |= {"tie_word_embeddings": True}
 
 
-def _ms_per_token(model: transformers.PreTrainedModel, prompts: Tensor, new_tokens: int) -> float:
+class _Clock(transformers.StoppingCriteria):
+    """It notes when each token is done, and stops nothing."""
+
+    def __init__(self) -> None:
+        self.marks = [time.perf_counter()]
+
+    def __call__(self, input_ids: Tensor, scores: object, **_: object) -> Tensor:
+        machine.synchronize()
+        self.marks.append(time.perf_counter())
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def _steps_ms(model: transformers.PreTrainedModel, prompts: Tensor, new_tokens: int) -> list[float]:
+    """Returns the time of each token. The first has the prompt's."""
     machine.synchronize()
-    began = time.perf_counter()
+    clock = _Clock()
     # The config names no token that ends a row, so every call does the same work.
-    tokens = model.generate(
-        prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=new_tokens, do_sample=True
+    model.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        max_new_tokens=new_tokens,
+        do_sample=True,
+        stopping_criteria=[clock],
     )
-    machine.synchronize()
-    return (time.perf_counter() - began) * 1e3 / (tokens.shape[1] - prompts.shape[1])
+    return [(end - start) * 1e3 for start, end in itertools.pairwise(clock.marks)]
 
 
 def measure(
     models: dict[str, transformers.PreTrainedModel], prompts: Tensor, new_tokens: int, rounds: int
 ) -> Result:
-    """Returns each model's time in each round, after one call that warms it up."""
-    times: dict[str, list[float]] = {name: [] for name in models}
+    """Returns each model's steps in each round, after one call that warms it up."""
+    times: dict[str, list[list[float]]] = {name: [] for name in models}
     for number in range(1 + rounds):
         for name in reversed(models) if number % 2 else models:
-            times[name].append(_ms_per_token(models[name], prompts, new_tokens))
+            times[name].append(_steps_ms(models[name], prompts, new_tokens))
     return {"rows": len(prompts)} | {name: values[1:] for name, values in times.items()}
 
 
 def _cells(result: Result) -> list[str]:
-    before, after = result["before"], result["after"]
-    ratios = [new / old for old, new in zip(before, after, strict=True)]
-    medians = [f"{statistics.median(times):.2f}" for times in (before, after)]
-    spread = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
-    return [str(result["rows"]), *medians, spread]
+    before, after = (statistics.mean(map(min, zip(*result[x], strict=True))) for x in ("before", "after"))
+    by_round = [sum(new) / sum(old) for old, new in zip(result["before"], result["after"], strict=True)]
+    spread = f"{after / before:.3f} ({min(by_round):.3f} to {max(by_round):.3f} by round)"
+    return [str(result["rows"]), f"{before:.2f}", f"{after:.2f}", spread]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -65,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("--rows", nargs="+", type=int, default=[64, 1], help="batch sizes; default: 64 1")
     add("--new-tokens", type=int, default=32, help="default: 32")
-    add("--rounds", type=int, default=6, help="default: 6")
+    add("--rounds", type=int, default=10, help="default: 10")
     add("--output", type=Path, default=Path("runs/benchmarks"), help="folder for generation.json and .md")
     add("--tiny", action="store_true", help="toy sizes, to try the benchmark itself")
     arguments = parser.parse_args(argv)
@@ -87,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     publish(
         arguments.output / "generation.md",
         f"{machine.caption(description)}. Prompts of {workload.length}, {arguments.new_tokens} new tokens. "
-        f"Medians of {arguments.rounds} rounds.",
+        f"Each step's best of {arguments.rounds} rounds.",
         table(["Rows", "ms a token before `apply`", "After", "After over before"], map(_cells, results)),
     )
     return 0

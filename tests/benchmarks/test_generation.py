@@ -1,4 +1,4 @@
-import statistics
+import numpy as np
 
 from benchmarks import generation
 from benchmarks.reporting import load_results
@@ -10,5 +10,6 @@ def test_both_models_are_timed_in_each_round(tmp_path, capsys):
     assert "block x2" in capsys.readouterr().out
     results = load_results(tmp_path / "generation.json")
     assert [(x["rows"], len(x["before"]), len(x["after"])) for x in results] == [(3, 3, 3), (1, 3, 3)]
-    ratios = [new / old for old, new in zip(results[0]["before"], results[0]["after"], strict=True)]
-    assert f"| {statistics.median(ratios):.3f} (" in (tmp_path / "generation.md").read_text()
+    before, after = (np.array(results[0][name]) for name in ("before", "after"))
+    assert before.shape == (3, 4)
+    assert f"| {after.min(0).sum() / before.min(0).sum():.3f} (" in (tmp_path / "generation.md").read_text()
