@@ -83,7 +83,7 @@ class Attention(Core[AttentionSaved]):
     def costly(self, context: BlockContext, saved: AttentionSaved) -> list[Tensor] | None:
         assert context.segments is not None
         # A window makes attention as cheap as it is on short rows.
-        lengths = context.segments.lengths if (self.heads.window or LONG) >= LONG else (1,)
+        lengths = context.segments.attended if (self.heads.window or LONG) >= LONG else (1,)
         return [saved.mixed, *saved.lse] if keeps_attention(lengths) else None
 
     def backward(

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .. import kernels
@@ -35,6 +36,19 @@ class Segments:
     # A CUDA graph will replay the work with other `cu_seqlens`, some of them empty. Only the sum of `lengths`
     # is then true, and `longest` is a bound.
     replayed: bool = False
+    shares: "Shares | None" = None  # These tokens are one rank's share of a longer run.
+
+    @property
+    def attended(self) -> tuple[int, ...]:
+        """Returns the lengths of the sequences that attention runs over."""
+        return self.lengths if self.shares is None else self.shares.whole.lengths
+
+
+class Shares(NamedTuple):
+    """The ranks of `group` hold equal runs of the tokens of `whole`, in their order."""
+
+    group: "dist.ProcessGroup"
+    whole: Segments
 
 
 class Scoring(NamedTuple):

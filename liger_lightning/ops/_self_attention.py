@@ -11,6 +11,7 @@ from torch import Tensor
 from ._attention import Scoring, Segments, attention_backward, attention_forward
 from ._autograd import Context, FusedFunction, Gradients
 from ._precision import matmul_dtype, without_autocast
+from ._shared_attention import shared_backward, shared_forward
 
 
 @cache
@@ -57,6 +58,8 @@ class Heads(NamedTuple):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, segments: Segments, backend: str
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        if segments.shares is not None:
+            return shared_forward(q, k, v, segments.shares, self._scoring(q, sinks), backend)
         return attention_forward(q, k, v, segments, self._scoring(q, sinks), backend)
 
     def backward(
@@ -70,7 +73,11 @@ class Heads(NamedTuple):
         saved: Sequence[Tensor],
         segments: Segments,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        dq, dk, dv, *dsinks = attention_backward(dy, q, k, v, y, saved, segments, self._scoring(q, sinks))
+        scoring = self._scoring(q, sinks)
+        if segments.shares is not None:
+            dq, dk, dv, *dsinks = shared_backward(dy, q, k, v, y, saved, segments.shares, scoring)
+        else:
+            dq, dk, dv, *dsinks = attention_backward(dy, q, k, v, y, saved, segments, scoring)
         return dq, dk, dv, dsinks[0] if dsinks else None
 
 

@@ -17,6 +17,7 @@ from .core.batch_info import start_reading
 from .core.calls import Arguments, head_of
 from .core.hooks import is_bound_to_a_batch
 from .core.patch import original, suspended
+from .core.share import least
 from .modules.registry import mixers_as_defined
 from .probing import stand_in
 from .runtime.fp8.choice import forced
@@ -115,6 +116,8 @@ def verify(fused: FusedModel, model: nn.Module, arguments: Arguments) -> None:
         return
     examples, packed = _examples(arguments)
     length = _longest_that_fits(model, tokens.device)
+    if fused.sequence_group is not None:
+        (length,) = least([length], fused.sequence_group.group, tokens.device)
     ours, theirs = (
         {name: value.to(tokens.device) for name, value in batch.items()}
         for batch in _batches(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .batch_info import BatchInfo, PendingBatchInfo
 from .reasons import Reason
+from .share import Share
 
 CACHES = ("cache", "past_key_values", "cache_params")
 
@@ -24,6 +25,7 @@ class ForwardContext:
         reached: A backbone has taken the call.
         skipped: The batch, if the backbone has skipped padding in it.
         revision: A number that the backbone raises whenever its modules have changed.
+        share: What this rank runs of a batch whose rows are shared.
     """
 
     model: nn.Module | None = None
@@ -36,6 +38,7 @@ class ForwardContext:
     reached: bool = False
     skipped: BatchInfo | None = None
     revision: int = 0
+    share: Share | None = None
 
     @property
     def batch(self) -> BatchInfo | None:

@@ -3,6 +3,7 @@
 from enum import Enum
 
 _ALWAYS = "unpad='always' if nothing reads pad positions"
+_WHOLE_ROWS = "Train it without sequence parallelism"
 
 
 class Reason(Enum):
@@ -37,6 +38,16 @@ class Reason(Enum):
     LOSS_READS_PADDING = "the loss reads pad positions. Mask the padding out of it"
     NO_RERUN = f"their pad positions could not be computed later. Use {_ALWAYS}"
     RERUN = "the values at pad positions were asked for"
+    # With these, ranks cannot share each row.
+    NO_BACKBONE = "it has no single language model with rewritten layers. Leave unpad and block on"
+    WRAPPED = f"a wrapper round its layers, as for images, may build masks of its own. {_WHOLE_ROWS}"
+    OTHER_MIXER = f"{{}} does not run on our attention, as with a scan or attention dropout. {_WHOLE_ROWS}"
+    NEEDS_WHOLE_ROWS = f"the model's own code builds its masks or positions from whole rows. {_WHOLE_ROWS}"
+    LOSS_NOT_A_MEAN = f"the loss is not a mean over next tokens. {_WHOLE_ROWS}"
+    ROUTER_LOSS = "a router's loss is no sum over the ranks' tokens. Turn output_router_logits off"
+    HEADS_DO_NOT_DIVIDE = "its {} attention heads do not divide among them. Use a number of ranks that does"
+    POSITIONS_UNKNOWN = "padding comes before a token. Pad on the right, or pass position_ids"
+    BATCHES_DIFFER = "they were given different batches. Give each rank of a group the same one"
 
     @property
     def was_asked_for(self) -> bool:

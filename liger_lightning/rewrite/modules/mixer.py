@@ -106,6 +106,15 @@ class MixerStrategy(ABC):
         return self.takes_boundaries or not self.crosses_tokens
 
     @property
+    def reads_positions(self) -> bool:
+        """Returns whether it may take its tokens' positions from the backbone, as RoPE does."""
+        return True
+
+    def query_heads(self, module: nn.Module) -> int | None:
+        """Returns how many heads ranks can divide among them, if only our attention mixes its tokens."""
+        return None
+
+    @property
     def branch_form(self) -> BranchForm | None:
         """Returns what gives the block a core for this mixer, if the block can run it."""
         return None

@@ -31,6 +31,7 @@ from ..core.masks import GivenMasks
 from ..core.options import Options
 from ..core.patch import original
 from ..core.reasons import Reason
+from ..core.share import CannotShareRows, Share
 from ..core.stats import Stats
 from ..core.unfused import run_unfused
 from ..discovery.watched import WatchedBackbone
@@ -40,7 +41,7 @@ from .call_info import PACKING_HINTS, batch_of, call_info, positions_of
 from .fp8.choice import converted
 from .graphs.runner import GraphRunner
 from .layer import CheckpointedLayer
-from .planning import CallInfo, Fallback, ForwardPlan, Unpack, plan_forward
+from .planning import CallInfo, Fallback, ForwardPlan, Unpack, plan_forward, plan_share
 from .recompute import RecomputeLevels
 from .unpacking import run_unpacked
 
@@ -78,6 +79,8 @@ class FusedBackbone:
             forget_changed_classes()
             self.watched.refresh(backbone)
             caller.revision = self.watched.revision
+            if caller.share is not None:
+                return self._run_share(backbone, arguments, caller, caller.share)
             # Reading the batch may wait for the device, so it is not done where the outcome is known.
             if known := self._known_fallback(backbone, arguments, caller):
                 return self._fall_back(backbone, arguments, caller, known, False)
@@ -185,13 +188,15 @@ class FusedBackbone:
         assert inputs is not None and of_the_model is not None
         keeps_padding, device = plan.keeps_padding is not None, inputs.device
         on_host = layout.lay_out(batch, not keeps_padding, self.steady)
-        lengths = on_host.segments.lengths
         if plan.keeps_padding is not None:
             self._note_padding(caller, plan.keeps_padding)
         elif batch.padded:
             caller.skipped = batch
         if stats.counting:
-            stats.tokens, stats.slots = stats.tokens + sum(lengths), stats.slots + batch.real.size
+            stats.tokens, stats.slots = (
+                stats.tokens + sum(on_host.segments.lengths),
+                stats.slots + batch.real.size,
+            )
         stats.note("unpad", self, int(bool(options.unpad) and not keeps_padding))
         is_rerun = caller.pads_are_read is Reason.RERUN
         context = LayerContext(
@@ -202,7 +207,7 @@ class FusedBackbone:
             GivenMasks(batch, device, keeps_padding) if plan.validates_mask or keeps_padding else None,
             convert_linears=converted if options.fp8 else None,
         )
-        levels = () if is_rerun else self.levels.choose(backbone, self.watched, caller.model, lengths, device)
+        levels = () if is_rerun else self.levels.choose(backbone, self.watched, caller.model, context.layout)
         of_the_model = replace(of_the_model, skips_mask=plan.skips_mask, restores=plan.restores)
         call = BackboneCall(backbone, of_the_model, context, arguments, levels, self._refuse_gradient)
         if not (options.graphs and stats.counting and torch.is_grad_enabled()) or current_audit.get():
@@ -210,6 +215,26 @@ class FusedBackbone:
         has_a_head = caller.model is not None and hasattr(caller.model, "get_output_embeddings")
         outermost = caller.model if caller.model is not None and has_a_head else backbone
         return self.graphs.run(call, on_host, outermost, self._why_no_replay(backbone, arguments, plan))
+
+    def _run_share(
+        self, backbone: nn.Module, arguments: Arguments, caller: ForwardContext, share: Share
+    ) -> Result:
+        options, stats, watched, batch = self.options, self.stats, self.watched, caller.batch
+        assert batch is not None
+        plan = plan_share(watched.plan, call_info(backbone, watched, arguments, caller, batch), options)
+        if isinstance(plan, Fallback):
+            raise CannotShareRows(plan.words)
+        assert watched.plan is not None
+        if stats.counting:
+            stats.tokens, stats.slots = share.layout.segments.longest, share.slots
+        stats.note("unpad", self)
+        if options.graphs and stats.counting:
+            self.graphs.decline("ranks share each row")
+        converter = converted if options.fp8 else None
+        context = LayerContext(share.layout, options, stats, self.recompute, convert_linears=converter)
+        levels = self.levels.choose(backbone, watched, caller.model, share.layout)
+        placing = {name: x for name, x in share.positions.items() if name in parameter_names(backbone)}
+        return BackboneCall(backbone, watched.plan, context, arguments.changed(placing), levels).run()
 
     def _why_no_replay(self, backbone: nn.Module, arguments: Arguments, plan: ForwardPlan) -> str | None:
         if plan.keeps_padding is not None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..._compat.host_copies import on_host
 from ..._compat.tensors import is_transformed, not_compiled
 from ...ops._autograd import refuse_transform
+from ..core.auditing import current_audit
 from ..core.batch_info import start_reading
 from ..core.calls import Arguments, embedding_of, head_of, parameter_names
 from ..core.declined import Declined
@@ -27,6 +28,7 @@ from ..core.forward_context import (
 from ..core.options import Options
 from ..core.patch import original
 from ..core.reasons import Reason
+from ..core.share import CannotShareRows, SequenceGroup
 from ..core.stats import Stats
 from ..core.unfused import run_unfused
 from ..discovery.loss import label_shift, outside_of
@@ -98,6 +100,7 @@ class FusedModel:
         targets_to_score: Set by a wrapper that keeps the labels from the model. Their mean loss becomes the
             next output's.
         shift: How far ahead of a position its label lies. None if the loss may read pad positions.
+        sequence_group: The ranks that share the tokens of each call with labels, if any.
     """
 
     def __init__(
@@ -107,6 +110,7 @@ class FusedModel:
         self.backbone_path, self.fuses_loss = backbone_path, fuses_loss
         self.before_next_batch: Callable[[FusedModel, nn.Module, Arguments], None] | None = None
         self.targets_to_score: Tensor | None = None
+        self.sequence_group: SequenceGroup | None = None
         self.loss_is_verified = self.loss_reads_padding = False
         self._watch: Watch | None = None
         self._state: ModelState | None = None
@@ -142,6 +146,9 @@ class FusedModel:
         arguments, self.targets_to_score = Arguments.of(model, args, kwargs), None
         if arguments.get("labels") is own_targets is to_score is None and is_cached(arguments):
             return original(model, *args, **kwargs)
+        # `verify` compares the parts on whole rows, as the original runs them.
+        if self.sequence_group and arguments.get("labels") is not None and current_audit.get() is None:
+            return self._forward_share(model, arguments, self.sequence_group)
         try:
             return self._forward(model, arguments, own_targets, to_score)
         except torch.OutOfMemoryError:
@@ -177,6 +184,27 @@ class FusedModel:
                 model, self._state_of(model, caller.revision), arguments, random, run, not self.options.fp8
             )
             return SkippedPadding(caller.skipped, rerun, self.stats, self._keep_padding).defer(output)
+
+    def _forward_share(self, model: nn.Module, arguments: Arguments, group: SequenceGroup) -> object:
+        share = group.share_of(arguments)
+        self._check_first(model, arguments)
+        if asks_for(model, arguments, "output_router_logits"):
+            raise CannotShareRows(Reason.ROUTER_LOSS.words())
+        own = _without_a_cache(model, arguments.changed({**share.inputs, "return_dict": True}))
+        if "position_ids" in own:
+            own["position_ids"] = None
+        caller = self.read_call(model, own, None)
+        caller.share = share
+        with self.stats.forward():
+            output: Any = self._run(model, own, caller, False, None)
+        if not caller.reached:
+            raise CannotShareRows(Reason.NO_BACKBONE.words())
+        return type(output)(loss=group.whole_loss(output.loss, share))
+
+    def _check_first(self, model: nn.Module, arguments: Arguments) -> None:
+        if self.before_next_batch is not None:
+            check, self.before_next_batch = self.before_next_batch, None
+            check(self, model, arguments)
 
     def _state_of(self, model: nn.Module, revision: int | None) -> ModelState:
         if self._state is None:
@@ -237,9 +265,7 @@ class FusedModel:
 
     def read_call(self, model: nn.Module, arguments: Arguments, targets: Tensor | None) -> ForwardContext:
         """Starts to read the batch. `targets` are labels that the caller has shifted, and scores itself."""
-        if self.before_next_batch is not None:
-            check, self.before_next_batch = self.before_next_batch, None
-            check(self, model, arguments)
+        self._check_first(model, arguments)
         if self._watch is None or not self._watch.holds(model):
             self._changes += 1
             self._probe(model)

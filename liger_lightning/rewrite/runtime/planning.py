@@ -93,6 +93,24 @@ def plan_forward(
     )
 
 
+def plan_share(model: BackbonePlan | None, call: CallInfo, options: Options) -> ForwardPlan | Fallback:
+    """Plans one rank's share of a batch. No other code can run that, so a `Fallback` is a refusal."""
+    if obstacle := call.obstacle or call.needs_whole_batch:
+        return obstacle
+    if model is None:
+        return Fallback(Reason.NOT_RECOGNISED, call.not_recognised)
+    if not options.unpad:
+        return Fallback(Reason.UNPAD_OFF)
+    if call.pads_are_read in (Reason.OWN_LOSS, Reason.HEAD_MIXES):
+        return Fallback(Reason.LOSS_NOT_A_MEAN)
+    if not model.has_only_attention:
+        return Fallback(Reason.OTHER_MIXER, "a mixer")
+    sees_rows = model.restores or model.right_only or model.counts_columns or not model.skips_mask
+    if sees_rows or call.has_built_mask or call.has_extra_inputs:
+        return Fallback(Reason.NEEDS_WHOLE_ROWS)
+    return ForwardPlan(skips_mask=True)
+
+
 def _why_padding_stays(
     model: BackbonePlan | None, batch: BatchInfo, call: CallInfo, options: Options
 ) -> Fallback | None:

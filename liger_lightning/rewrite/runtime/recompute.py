@@ -10,10 +10,13 @@ from ..._compat.wrappers import local_part
 from ...block import memory
 from ...block.context import keeps_attention
 from ...block.recompute import LEVELS, Recompute
+from ...ops._attention import Segments
 from ...ops._chunked_head import KERNEL_CHUNK_BYTES
 from ...ops._precision import matmul_dtype
 from ..core.calls import embedding_of, head_of
+from ..core.layout import Layout
 from ..core.optimizer_steps import optimizer_steps
+from ..core.share import least
 from ..core.stats import Stats
 from ..discovery.watched import WatchedBackbone
 from ..discovery.widths import widths_of
@@ -51,7 +54,7 @@ class RecomputePlanner:
         model: nn.Module,
         layers: Sequence[nn.Module],
         fused: list[bool],
-        lengths: tuple[int, ...],
+        segments: Segments,
         device: torch.device,
     ) -> tuple[Recompute, ...]:
         """Returns each layer's level.
@@ -61,7 +64,7 @@ class RecomputePlanner:
         if device.type != "cuda" or not torch.is_grad_enabled():
             return (Recompute.CHEAP,) * len(layers)
         stream = next(embedding_of(model).parameters())
-        tokens, is_long = sum(lengths), keeps_attention(lengths)
+        tokens, is_long = sum(segments.lengths), keeps_attention(segments.attended)
         work, sizes = matmul_dtype(stream).itemsize, []
         for layer, widths, is_block in zip(layers, self.widths, fused, strict=True):
             casts = cast_bytes(layer, work)
@@ -72,7 +75,7 @@ class RecomputePlanner:
                 )
             )
         fits_the_host = (
-            self.host_bytes(model, (Recompute.OFFLOAD,) * len(layers), lengths) < offload.host_room()
+            self.host_bytes(model, (Recompute.OFFLOAD,) * len(layers), segments) < offload.host_room()
         )
         return memory.choose(sizes, self.room(model, device), head_bytes(model), fits_the_host)
 
@@ -80,9 +83,9 @@ class RecomputePlanner:
         optimizer_steps().listeners.add(self)
         return _room_on(device, model, self.stepped)
 
-    def host_bytes(self, model: nn.Module, levels: tuple[Recompute, ...], lengths: tuple[int, ...]) -> int:
-        stream, tokens = next(embedding_of(model).parameters()), sum(lengths)
-        attention = tokens * matmul_dtype(stream).itemsize if keeps_attention(lengths) else 0
+    def host_bytes(self, model: nn.Module, levels: tuple[Recompute, ...], segments: Segments) -> int:
+        stream, tokens = next(embedding_of(model).parameters()), sum(segments.lengths)
+        attention = tokens * matmul_dtype(stream).itemsize if keeps_attention(segments.attended) else 0
         return sum(
             offload.pinned_bytes(tokens * x.hidden * stream.itemsize)
             + offload.pinned_bytes(attention * x.mixed)
@@ -116,16 +119,12 @@ class RecomputeLevels:
         self._revision = 0
 
     def choose(
-        self,
-        backbone: nn.Module,
-        watched: WatchedBackbone,
-        model: nn.Module | None,
-        lengths: tuple[int, ...],
-        device: torch.device,
+        self, backbone: nn.Module, watched: WatchedBackbone, model: nn.Module | None, layout: Layout
     ) -> tuple[Recompute, ...]:
         """Returns nothing where every layer simply takes the option's level."""
         if not self.recompute.plans_memory:
             return ()
+        segments, device = layout.segments, layout.segments.cu_seqlens.device
         layers, plans = zip(*watched.layers(backbone), strict=True)
         if self._planner is None or self._revision != watched.revision:
             self._planner, self._revision = RecomputePlanner(backbone, layers), watched.revision
@@ -135,10 +134,13 @@ class RecomputeLevels:
                 plan.whole is not None and (is_fsdp_unit(layer) or plan.whole.can_run(layer))
                 for layer, plan in zip(layers, plans, strict=True)
             ]
-            levels = self._planner.levels(model or backbone, layers, fused, lengths, device)
+            levels = self._planner.levels(model or backbone, layers, fused, segments, device)
+            if segments.shares is not None:  # A layer that runs again needs all of its group to do so.
+                agreed = least([-LEVELS.index(level) for level in levels], segments.shares.group, device)
+                levels = tuple(LEVELS[-number] for number in agreed)
             self._note(levels)
         if device.type == "cuda" and torch.is_grad_enabled():
-            offload.require_room(self._planner.host_bytes(backbone, levels, lengths))
+            offload.require_room(self._planner.host_bytes(backbone, levels, segments))
         return levels
 
     def _note(self, levels: tuple[Recompute, ...]) -> None:

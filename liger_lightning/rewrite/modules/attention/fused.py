@@ -153,6 +153,13 @@ class FusedAttention(MixerStrategy):
         return self.form.window
 
     @property
+    def reads_positions(self) -> bool:
+        return self.form.pairing is not None
+
+    def query_heads(self, module: nn.Module) -> int | None:
+        return self.form.heads.q_width // self.form.heads.size
+
+    @property
     def branch_form(self) -> AttentionForm | None:
         return None if self.form.norm_forms is None else self.form
 

@@ -56,6 +56,10 @@ class AttentionInterface(MixerStrategy):
     def window(self) -> int | None:
         return self.limit
 
+    def query_heads(self, module: nn.Module) -> int | None:
+        in_config = getattr(getattr(module, "config", None), "num_attention_heads", None)
+        return getattr(module, "num_heads", in_config)
+
     def run(
         self, signature: MixerSignature, context: LayerContext, module: nn.Module, arguments: Arguments
     ) -> Result:

@@ -95,7 +95,7 @@ class GraphRunner:
         try:
             stack = self._ready(call, obstacle)
         except Declined as reason:
-            self._decline(str(reason))
+            self.decline(str(reason))
             stack = None
         if stack is None:
             return self._eagerly(call)
@@ -142,7 +142,7 @@ class GraphRunner:
         if self.changes > MOST_CHANGES_IN_A_ROW:
             self.given_up, self.stack = reason or "the layers change at every call", None
         if reason := reason or self.given_up:
-            self._decline(reason)
+            self.decline(reason)
         else:
             when = "from the next step on" if is_wanted else "if the host proves to be the limit"
             self.stats.tell_of_graphs(f"CUDA graphs will replay the layers {when}.", passing=True)
@@ -164,7 +164,7 @@ class GraphRunner:
             return "deterministic algorithms are asked for, and 'auto' goes by the clock. Use graphs=True"
         return None
 
-    def _decline(self, reason: str) -> None:
+    def decline(self, reason: str) -> None:
         if self.insists:
             self.stats.slow(f"graphs=True, but the layers run eagerly, because {reason}.")
         self.stats.tell_of_graphs(f"No CUDA graphs, because {reason}.")
@@ -197,7 +197,7 @@ class GraphRunner:
             y = replay.forward(inputs, on_host)
         except Declined as reason:
             if stack.snapshot.holds():
-                self._decline(str(reason))
+                self.decline(str(reason))
             else:
                 stack.let_go()
                 self._start_anew(call)
