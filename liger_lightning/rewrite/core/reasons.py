@@ -3,7 +3,7 @@
 from enum import Enum
 
 _ALWAYS = "unpad='always' if nothing reads pad positions"
-_WHOLE_ROWS = "Train it without sequence parallelism"
+_WHOLE_ROWS = "Turn sequence parallelism off"
 
 
 class Reason(Enum):
