@@ -45,6 +45,8 @@ def surroundings(code, folder):
     if "BitsAndBytesConfig" in code:
         pytest.importorskip("bitsandbytes")
         return names | {"model_name": save_tiny_model(folder / "model", "llama")}
+    if "BalancedBatchSampler" in code:
+        pytest.skip("tests/distributed/balanced.py runs it on two ranks")
     if "algorithms=" in code:
         composer = pytest.importorskip("composer")
         held = composer.models.HuggingFaceModel

@@ -13,7 +13,7 @@ from .. import distributed
 from .._compat.wrappers import uncompiled
 from ..rewrite.core.options import Options, takes_options
 from ..rewrite.trainers import LigerBase, TrainerRewrite
-from . import _metrics, _own_loss, _sharding
+from . import _metrics, _microbatches, _own_loss, _sharding
 
 _STATE_FORMAT = 1
 
@@ -58,6 +58,8 @@ class Liger(LigerBase, Algorithm):
         if event == Event.INIT:
             _sharding.prepare(state)
             self._finds_unused = state.fsdp_config is None and distributed.should_find_unused(state.model)
+        if event == Event.FIT_START:
+            _microbatches.refuse_unequal_counts(state)
         # A later algorithm may have swapped modules since INIT.
         model = uncompiled(state.model)
         model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model

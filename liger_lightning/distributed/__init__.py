@@ -4,10 +4,12 @@ from .fsdp import STRATEGIES, checkpoint_layers, fix_gloo_reduce_avg, shard, sha
 from .mesh import device_mesh
 from .meta_init import MetaInit, placeholder
 from .plan import layer_lists, units
+from .sampler import BalancedBatchSampler
 from .unused_weights import should_find_unused, tower_weights
 
 __all__ = [
     "STRATEGIES",
+    "BalancedBatchSampler",
     "MetaInit",
     "checkpoint_layers",
     "device_mesh",
