@@ -1,4 +1,4 @@
-"""Measures step time, rates, FLOPs utilisation and time left."""
+"""Measures step time, rates, FLOPs utilisation, the imbalance of ranks and time left."""
 
 from collections import deque
 from typing import NamedTuple
@@ -22,6 +22,8 @@ class _Work(NamedTuple):
     padding: float
     supervised: float
     flops: float
+    heaviest_rank: float  # In FLOPs, or else in real tokens.
+    mean_rank: float
 
 
 class Throughput(Instrument):
@@ -77,6 +79,8 @@ class Throughput(Instrument):
         recent = _Work(*map(sum, zip(*self._window, strict=True))) if self._window else work
         metrics = {"time/data_wait": max(step.table["waited"])}
         metrics |= self._rates(recent, step) | self._times(work, step)
+        if len(step.table["real"]) > 1 and recent.mean_rank:
+            metrics["throughput/imbalance"] = recent.heaviest_rank / recent.mean_rank
         if totals["real"] + totals["padding"]:
             metrics |= self._tokens(work, step)
         rate = "tokens" if "throughput/tokens_per_sec" in metrics else "samples"
@@ -91,9 +95,11 @@ class Throughput(Instrument):
 
         real = total("real")
         flops = self.costs.total(real, total("pairs"), total("window_pairs")) if self.costs else 0
-        return _Work(
-            step.seconds, 1, total("samples"), real, total("slots") - real, total("supervised"), flops
-        )
+        by_rank = step.table["real"]
+        if self.costs:
+            by_rank = list(map(self.costs.total, by_rank, step.table["pairs"], step.table["window_pairs"]))
+        counts = total("samples"), real, total("slots") - real, total("supervised")
+        return _Work(step.seconds, 1, *counts, flops, max(by_rank), sum(by_rank) / len(by_rank))
 
     def _rates(self, work: _Work, step: StepRecord) -> dict[str, float]:
         if work.seconds <= 0:

@@ -58,6 +58,7 @@ def test_two_ranks(trainer, tmp_path):
         54,
         24,
     ]
+    assert series("counts", "throughput/imbalance") == pytest.approx([30 / 21] * 20)
     assert series("counts", "memory/worst_rank")[-1] == 1
     assert on_both("counts", "findings") == []
 

@@ -63,6 +63,7 @@ def _figures(run: RunRecord) -> dict[str, str | None]:
     peaks = run.series("throughput/device/peak_flops_per_sec").values()
     of_peak = f" of {max(peaks) / 1e12:,.4g} TFLOP/s" if peaks else ""
     seconds = _step_seconds(run)
+    imbalance = _after_warm_up(run.series("throughput/imbalance")).values()
     return {
         "Steps": str(max(run.rows, default=0)),
         "First loss": _loss(losses, 0),
@@ -73,6 +74,7 @@ def _figures(run: RunRecord) -> dict[str, str | None]:
         "Tokens/s": f"{rate:,.0f}" if (rate := _tokens_per_second(run)) else None,
         "Step time": f"{seconds * 1000:,.1f} ms" if seconds else None,
         "Model FLOPs utilisation": f"{statistics.median(utilisation):.1%}{of_peak}" if utilisation else None,
+        "Slowest rank's work over the mean": f"{statistics.fmean(imbalance):.2f}" if imbalance else None,
         "Peak memory": f"{peak:.2f} GB {kind}" if peak else None,
         "Guard findings": str(len(run.findings)),
     }
