@@ -1,9 +1,9 @@
 """This private package holds what training on several ranks needs under any trainer."""
 
 from .fsdp import STRATEGIES, checkpoint_layers, fix_gloo_reduce_avg, shard, shard_flat
+from .layers import layer_lists, units
 from .mesh import device_mesh
 from .meta_init import MetaInit, placeholder
-from .plan import layer_lists, units
 from .sampler import BalancedBatchSampler
 from .unused_weights import should_find_unused, tower_weights
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.distributed import checkpointed
+from .layers import layer_lists, units
 from .meta_init import MetaInit, is_placeholder, own_tensors
-from .plan import layer_lists, units
 
 STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD")
 
