@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import distributed as distributed
     from . import losses, ops
     from . import nn as nn
     from .lightning import Liger as Liger
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from .rewrite.core.options import Options
     from .rewrite.core.report import Report
 
-# `Liger` and `nn` are public too, but a star import must neither need Lightning nor hide torch's `nn`.
+# `Liger`, `distributed` and `nn` are public too. A star import must not need Lightning or hide torch's.
 __all__ = ["Options", "Report", "apply", "losses", "ops", "revert"]
 
 # Names load on first use, so that the command line starts without torch, and `apply` without a trainer.
@@ -26,7 +27,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("losses", "nn", "ops"):
+    if name in ("distributed", "losses", "nn", "ops"):
         return import_module(f".{name}", __name__)
     if name in _HOMES:
         return getattr(import_module(_HOMES[name], __name__), name)

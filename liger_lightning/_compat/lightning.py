@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
@@ -43,6 +45,18 @@ def ddp_options(strategy: object) -> dict[str, object] | None:
 def plain_optimizer(optimizer: Optimizer) -> Optimizer:
     """Returns what a LightningOptimizer wraps."""
     return getattr(optimizer, "_optimizer", optimizer)
+
+
+@contextmanager
+def loading_any_module(strategy_class: type) -> Iterator[None]:
+    """Lets `ModelParallelStrategy` load a checkpoint into a module that has no sharded weight."""
+    space = sys.modules[strategy_class.__module__]._load_checkpoint.__globals__
+    before = space["_has_dtensor_modules"]
+    space["_has_dtensor_modules"] = lambda value: isinstance(value, nn.Module)
+    try:
+        yield
+    finally:
+        space["_has_dtensor_modules"] = before
 
 
 class WrapsModel:

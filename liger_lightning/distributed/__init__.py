@@ -1,24 +1,22 @@
-"""This private package holds what training on several ranks needs under any trainer."""
+"""Training on several ranks, under any trainer or none."""
 
-from .fsdp import STRATEGIES, checkpoint_layers, fix_gloo_reduce_avg, shard, shard_flat
-from .layers import layer_lists, units
-from .mesh import device_mesh
-from .meta_init import MetaInit, placeholder
+# Only the names in `__all__` are public.
+from .footprint import Precision as Precision
+from .fsdp import applied_to as applied_to
+from .fsdp import apply_plan as apply_plan
+from .fsdp import checkpoint_layers as checkpoint_layers
+from .fsdp import fix_gloo_reduce_avg as fix_gloo_reduce_avg
+from .fsdp import shard_flat as shard_flat
+from .layers import layer_lists as layer_lists
+from .layers import units as units
+from .mesh import device_mesh as device_mesh
+from .meta_init import MetaInit as MetaInit
+from .meta_init import placeholder as placeholder
+from .plan import STRATEGIES as STRATEGIES
+from .plan import ShardingPlan
 from .sampler import BalancedBatchSampler
-from .unused_weights import should_find_unused, tower_weights
+from .sharding import accumulating, plan_of, shard
+from .unused_weights import should_find_unused as should_find_unused
+from .unused_weights import tower_weights as tower_weights
 
-__all__ = [
-    "STRATEGIES",
-    "BalancedBatchSampler",
-    "MetaInit",
-    "checkpoint_layers",
-    "device_mesh",
-    "fix_gloo_reduce_avg",
-    "layer_lists",
-    "placeholder",
-    "shard",
-    "shard_flat",
-    "should_find_unused",
-    "tower_weights",
-    "units",
-]
+__all__ = ["BalancedBatchSampler", "ShardingPlan", "accumulating", "plan_of", "shard"]

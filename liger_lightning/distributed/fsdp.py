@@ -1,7 +1,10 @@
-"""Applies FSDP and activation checkpointing to a model's layers."""
+"""Applies a sharding plan, FSDP1 or activation checkpointing to a model's layers."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,33 +12,134 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.distributed import checkpointed
+from .footprint import ModelUnits, Precision
 from .layers import layer_lists, units
 from .meta_init import MetaInit, is_placeholder, own_tensors
+from .plan import ShardingPlan
+from .replicas import Replicas
+from .unused_weights import should_find_unused
 
-STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD")
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
+
+_APPLIED = "_liger_sharding"
 
 
-def shard(
-    root: nn.Module, mesh: DeviceMesh, device: torch.device, *, reshard: bool = True, **options: Any
+class Applied(NamedTuple):
+    """This is what a plan has made of a model."""
+
+    plan: ShardingPlan
+    units: list[FSDPModule]
+    replicas: Replicas | None
+
+
+def applied_to(root: nn.Module) -> Applied | None:
+    return getattr(root, _APPLIED, None)
+
+
+def apply_plan(
+    root: nn.Module,
+    plan: ShardingPlan,
+    mesh: DeviceMesh | None,
+    device: torch.device,
+    precision: Precision,
+    *,
+    casts_inputs: bool = False,
+    finds_unused: bool = False,
 ) -> None:
-    """Applies FSDP2, with `fully_shard`'s options. Every rank gets rank 0's weights, buffers and ties.
+    """Applies FSDP2 and DDP. Every rank gets rank 0's weights, buffers and ties.
 
     Other ranks may hold the model on the meta device, and so may rank 0, for random weights. The device holds
-    one whole unit at a time.
+    one whole unit at a time. `finds_unused` says that a backward pass may leave any weight out.
     """
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    layers = units(root)
-    for unit in _filled_from_rank_zero(root, layers, device):
-        # The root's weights are the first that the backward pass needs.
-        fully_shard(unit, mesh=mesh, reshard_after_forward=reshard and unit is not root, **options)
-    fix_gloo_reduce_avg(root, mesh)
+    # Rank 0 knows what is tied and what trains. Filling replaces the weights, so names stand for them.
+    layouts = [_Layout.of(root, plan, precision)]
+    dist.broadcast_object_list(layouts)
+    layout, policy = layouts[0], MixedPrecisionPolicy(*precision, cast_forward_inputs=casts_inputs)
+    layers = [root.get_submodule(path) for path in layout.layers]
+    head = root.get_submodule(layout.head) if layout.head else None
+    resharded = set(layers[: max(len(layers) - plan.kept_layers, 0)])
+    paths = {module: path for path, module in root.named_modules()}
+    made: dict[nn.Module, Any] = {}
+    for unit in _filled_from_rank_zero(root, [*layers, head] if head else layers, device):
+        # The checkpointing wrapper's own method would leave the wrapper out of the names.
+        named = dict(nn.Module.named_parameters(unit, paths[unit]))
+        whole = {x for name, x in named.items() if name in layout.replicated}
+        if len(whole) < len(named):
+            # The root's weights and the head's are the first that the backward pass needs.
+            made[unit] = fully_shard(
+                unit,
+                mesh=mesh,
+                reshard_after_forward=unit in resharded,
+                mp_policy=policy,
+                ignored_params=whole,
+            )
+    if made:
+        assert mesh is not None
+        fix_gloo_reduce_avg(root, mesh)
+        _prefetch(root, made, resharded, head, plan.prefetch)
+    if head in made:
+        root.get_submodule(layout.backbone).register_forward_hook(partial(_gather_head, made[head]))
+    trained = [x for name, x in root.named_parameters() if name in layout.replicated and x.requires_grad]
+    replicas = Replicas(trained, finds_unused or should_find_unused(root)) if trained else None
+    if replicas:
+        root.register_forward_hook(replicas)
+    setattr(root, _APPLIED, Applied(plan, list(made.values()), replicas))
+
+
+class _Layout(NamedTuple):
+    """These are the paths of a plan's units, and the names of the weights that it replicates."""
+
+    layers: list[str]
+    head: str  # It is empty where the head is no unit.
+    backbone: str
+    replicated: set[str]
+
+    @classmethod
+    def of(cls, root: nn.Module, plan: ShardingPlan, precision: Precision) -> _Layout:
+        found, paths = ModelUnits(root, precision), {module: path for path, module in root.named_modules()}
+        whole = found.replicated(plan)
+        if any(hasattr(x, "quant_state") or not x.is_floating_point() for x in root.parameters()):
+            raise ValueError(
+                "Quantised weights cannot be sharded. Wrap the model in DistributedDataParallel."
+            )
+        head, backbone = (found.head_module, found.backbone) if plan.splits_head else (None, None)
+        names = {name for name, x in root.named_parameters(remove_duplicate=False) if x in whole}
+        return cls([paths[x] for x in found.layers], paths.get(head, ""), paths.get(backbone, ""), names)
+
+
+def _prefetch(
+    root: nn.Module, made: dict[nn.Module, Any], resharded: set[nn.Module], head: nn.Module | None, depth: int
+) -> None:
+    """Has each unit start the next ones' gathers. Unasked, FSDP2 does so only if the host runs ahead."""
+    lists = [[layer for layer in members if layer in made] for members in layer_lists(root)]
+    for layers in lists:
+        # With several lists, as with a tower, a step may leave one out, so no other unit leads into it.
+        before = [root] if len(lists) == 1 else []
+        after = [head] if head in made else []
+        chain = [made[x] for x in (*before, *layers, *after)]
+        for number, unit in enumerate(chain):
+            # The head is as large as several layers, so its gather starts a layer earlier.
+            is_near = after and len(chain) - number <= depth + 2
+            unit.set_modules_to_forward_prefetch(chain[number + 1 : None if is_near else number + 1 + depth])
+        waiting: list[FSDPModule] = []
+        for unit in (*layers, *after, *before):
+            made[unit].set_modules_to_backward_prefetch(waiting[:depth])
+            if unit in resharded:
+                waiting.insert(0, made[unit])
+
+
+def _gather_head(head: FSDPModule, backbone: nn.Module, args: object, output: object) -> None:
+    """A loss may read the head's weight without calling the head."""
+    head.unshard()
 
 
 def shard_flat(
     root: nn.Module, mesh: DeviceMesh, device: torch.device, *, reshard: bool, **options: Any
 ) -> nn.Module:
-    """Does what `shard` does with FSDP1 and its options, and returns the wrapped root."""
+    """Shards every weight with FSDP1 and its options, from rank 0's values. Returns the wrapped root."""
     from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
     kind = "FULL_SHARD" if reshard else "SHARD_GRAD_OP"

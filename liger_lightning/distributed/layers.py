@@ -25,3 +25,18 @@ def units(root: nn.Module) -> list[nn.Module]:
     everywhere = uses(root)
     layers = [(layer, uses(layer)) for members in layer_lists(root) for layer in members]
     return [layer for layer, own in layers if own and all(everywhere[key] == own[key] for key in own)]
+
+
+def head_unit(root: nn.Module) -> tuple[nn.Module, nn.Module] | None:
+    """Returns a language model's head and the backbone that feeds it, if the head can be a unit.
+
+    It must be a plain linear layer whose weight nothing else shares.
+    """
+    models = [x for x in root.modules() if hasattr(type(x), "get_output_embeddings")]
+    heads = {x.get_output_embeddings() for x in models} - {None}  # type: ignore[operator]
+    lists = layer_lists(root)
+    if len(heads) != 1 or len(lists) != 1 or type(head := heads.pop()) is not nn.Linear:
+        return None
+    if sum(weight is head.weight for _, weight in root.named_parameters(remove_duplicate=False)) > 1:
+        return None
+    return head, next(x for x in root.modules() if any(child is lists[0] for child in x.children()))

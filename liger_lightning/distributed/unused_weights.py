@@ -23,15 +23,20 @@ def tower_weights(root: nn.Module) -> set[nn.Parameter]:
     return set(root.parameters()) - {weight for part in parts for weight in part.parameters()}
 
 
-def should_find_unused(root: nn.Module) -> bool:
-    """Returns whether DDP must look for weights that a step leaves out: a tower's, or an idle expert's."""
+def may_leave_out(root: nn.Module) -> set[nn.Parameter]:
+    """Returns the weights that a step may not reach: a tower's, and those of experts that are modules."""
     optional = tower_weights(root)
     for name, module in root.named_modules():
         if isinstance(module, nn.ModuleList | nn.ModuleDict) and name.endswith("experts"):
             optional.update(module.parameters())
-        if getattr(module, "gradient_checkpointing", False) and _reenters(module):
-            return False  # DDP cannot look through that kind of checkpoint, and fails if it is told to.
-    return any(weight.requires_grad for weight in optional)
+    return optional
+
+
+def should_find_unused(root: nn.Module) -> bool:
+    """Returns whether DDP must look for weights that a step leaves out."""
+    if any(getattr(x, "gradient_checkpointing", False) and _reenters(x) for x in root.modules()):
+        return False  # DDP cannot look through that kind of checkpoint, and fails if it is told to.
+    return any(weight.requires_grad for weight in may_leave_out(root))
 
 
 def _reenters(module: nn.Module) -> bool:

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import importlib
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import distributed
-from .._compat.lightning import WrapsModel
+from .._compat.lightning import WrapsModel, loading_any_module
 from .._compat.modules import is_fsdp_unit
+from ..block.recompute import Recompute
+from ..distributed.plan import ShardingPlan
+from ..distributed.sharding import agreed_plan
+from ..rewrite.trainers import LigerBase
 from ._namespace import _NAMESPACES
 
 if TYPE_CHECKING:
@@ -21,6 +27,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+_FIXED = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD")
 _HALF_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
@@ -28,15 +35,19 @@ def fsdp_strategy(
     module: nn.Module,
     *,
     version: Literal[1, 2] = 2,
-    sharding_strategy: Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD"] = "FULL_SHARD",
+    sharding_strategy: Literal["AUTO", "FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD"]
+    | ShardingPlan = "FULL_SHARD",
     activation_checkpointing: bool = False,
     state_dict_type: Literal["full", "sharded"] = "full",
+    tokens: int | None = None,
+    memory: float | None = None,
     **options: object,
 ) -> ParallelStrategy:
     """Returns a strategy that shards the LightningModule `module`, with each decoder layer as a unit.
 
     Version 2 is a `ModelParallelStrategy` and version 1 an `FSDPStrategy`; `options` go to that class. All
-    ranks start from rank 0's weights, so the others may build the model on the meta device.
+    ranks start from rank 0's weights, so the others may build the model on the meta device. "AUTO" takes the
+    least sharding that fits, with `tokens` and `memory` as in `distributed.shard`.
     """
     for name, value, choices in (
         ("version", version, (1, 2)),
@@ -44,11 +55,13 @@ def fsdp_strategy(
         ("activation_checkpointing", activation_checkpointing, (False, True)),
         ("state_dict_type", state_dict_type, ("full", "sharded")),
     ):
-        if value not in choices:
+        if value not in choices and not (name == "sharding_strategy" and isinstance(value, ShardingPlan)):
             raise ValueError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, choices))}.")
     for name in ("auto_wrap_policy", "activation_checkpointing_policy", "param_init_fn", "device_mesh"):
         if name in options:
             raise TypeError(f"fsdp_strategy chooses {name} itself. To set it, use Lightning's own strategy.")
+    if version == 1 and (sharding_strategy not in _FIXED or (tokens, memory) != (None, None)):
+        raise ValueError("'AUTO', a ShardingPlan, tokens and memory need version=2.")
     strategies = _strategies_for(module)
     if version == 1:
         made = type("FSDPStrategy", (_Version1, strategies.FSDPStrategy), {})(
@@ -62,6 +75,7 @@ def fsdp_strategy(
             **options,
         )
     made._kind, made._checkpoints_layers = sharding_strategy, activation_checkpointing
+    made._tokens, made._memory = tokens, memory
     return made
 
 
@@ -82,7 +96,7 @@ def _mesh(strategy: ParallelStrategy) -> DeviceMesh:
 
 
 def _require_layers(module: nn.Module) -> None:
-    if any(map(is_fsdp_unit, module.modules())):
+    if distributed.applied_to(module) or any(map(is_fsdp_unit, module.modules())):
         raise ValueError(
             "fsdp_strategy got a module that is already sharded. "
             "Build a new one, or use Lightning's own strategy."
@@ -130,7 +144,7 @@ class _Version1(WrapsModel):
 
 
 class _Version2:
-    """This mixin makes `ModelParallelStrategy` shard our units with FSDP2."""
+    """This mixin makes `ModelParallelStrategy` apply our plan."""
 
     def setup_environment(self: Any) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
@@ -140,8 +154,8 @@ class _Version2:
         from torch.distributed.fsdp import FSDPModule
 
         module = self.lightning_module
-        if not isinstance(module, FSDPModule):
-            self._shard(module)
+        if not (distributed.applied_to(module) or isinstance(module, FSDPModule)):
+            self._shard(module, trainer)
         # Weights that FSDP2 first gathers in inference mode could never be trained.
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False
@@ -152,18 +166,55 @@ class _Version2:
         finally:
             del module.configure_model
 
-    def _shard(self: Any, module: nn.Module) -> None:
-        from torch.distributed.fsdp import MixedPrecisionPolicy, register_fsdp_forward_method
+    def _shard(self: Any, module: nn.Module, trainer: Trainer) -> None:
+        from torch.distributed.fsdp import register_fsdp_forward_method
 
         _require_layers(module)
         self.precision_plugin.convert_module(module)
         if self._checkpoints_layers:
             distributed.checkpoint_layers(module)
         half = _HALF_DTYPES.get(self.precision_plugin.precision)
-        policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
-        # The LightningModule is the root, or weights outside the Hugging Face model would never be averaged.
-        distributed.shard(
-            module, _mesh(self), self.root_device, reshard=self._kind != "SHARD_GRAD_OP", mp_policy=policy
+        precision = distributed.Precision(half, half and torch.float32)
+        plan = agreed_plan(
+            module,
+            self._kind,
+            self.root_device,
+            precision,
+            self.world_size,
+            self.num_processes,
+            tokens=self._tokens,
+            recompute=Recompute.FULL if self._checkpoints_layers else _recompute_of(trainer),
+            accumulates=trainer.accumulate_grad_batches > 1 or not module.automatic_optimization,
+            memory=self._memory,
         )
+        is_manual, layers = not module.automatic_optimization, nn.ModuleList(distributed.units(module))
+        if self._kind in _FIXED:
+            # A step may then use the head's weight anywhere, and leave out any weight but the layers' own.
+            outside = set(module.parameters()) - set(layers.parameters())
+            is_free = is_manual or any(weight.requires_grad for weight in outside)
+            plan = replace(
+                plan, splits_head=False, replicates_trained=plan.replicates_trained and not is_free
+            )
+        mesh = distributed.device_mesh(self.root_device, plan.shards) if plan.shards > 1 else None
+        # The LightningModule is the root, or weights outside the Hugging Face model would never be averaged.
+        distributed.apply_plan(module, plan, mesh, self.root_device, precision, finds_unused=is_manual)
         for step in _STEPS:
-            register_fsdp_forward_method(module, step)
+            register_fsdp_forward_method(module, step)  # It passes over a module that is not sharded.
+
+    def load_checkpoint(self, *args: object, **kwargs: object) -> dict[str, object]:
+        with loading_any_module(type(self).__bases__[-1]):
+            return super().load_checkpoint(*args, **kwargs)  # type: ignore[misc]
+
+    def pre_backward(self: Any, closure_loss: Tensor) -> None:
+        applied = distributed.applied_to(self.lightning_module)
+        if applied and applied.replicas:
+            applied.replicas.arm(closure_loss)
+
+    def block_backward_sync(self: Any) -> AbstractContextManager[None]:
+        module = self.lightning_module
+        return distributed.accumulating(module) if distributed.applied_to(module) else nullcontext()
+
+
+def _recompute_of(trainer: Trainer) -> Recompute:
+    ligers = [x for x in trainer.callbacks if isinstance(x, LigerBase)]  # type: ignore[attr-defined]
+    return Recompute(ligers[0]._options.recompute) if ligers else Recompute.NONE

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 def _shard(model: nn.Module, placement: Placement) -> nn.Module:
     """Shards the model before either trainer sees it, so that `fsdp_config` means the same to both."""
-    from torch.distributed.fsdp import BackwardPrefetch, MixedPrecision, MixedPrecisionPolicy
+    from torch.distributed.fsdp import BackwardPrefetch, MixedPrecision
 
     config, device, gathered = placement.fsdp, placement.ranks.device, placement.gathered_dtype
     assert config
@@ -30,8 +30,9 @@ def _shard(model: nn.Module, placement: Placement) -> nn.Module:
     )
     reduced = gathered and (gathered if config.mixed_precision == "PURE" else torch.float32)
     if config.version == 2:
-        distributed.shard(
-            model, mesh, device, reshard=reshard, mp_policy=MixedPrecisionPolicy(gathered, reduced)
+        plan = distributed.ShardingPlan(placement.shards, 0 if reshard else len(distributed.units(model)))
+        distributed.apply_plan(
+            model, plan, mesh, device, distributed.Precision(gathered, reduced), casts_inputs=True
         )
         return model
     return distributed.shard_flat(

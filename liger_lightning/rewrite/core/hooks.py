@@ -12,6 +12,7 @@ _ONLY_RECORD += ("torch.utils.module_tracker",)
 # Hooks from these packages gather weights or record outputs, and never look at a tensor's shape or values.
 _HARMLESS = (
     *_ONLY_RECORD,
+    "liger_lightning.distributed",
     "torch.distributed.fsdp",
     "torch.distributed._composable",
     "deepspeed.runtime.zero",

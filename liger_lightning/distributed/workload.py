@@ -1,0 +1,96 @@
+"""Describes a model's step and the card to the planner."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..block import memory as block
+from ..block.recompute import Recompute
+from ..ops._chunked_head import FEW_CHUNKS, KERNEL_CHUNK_BYTES, most_rows
+from ..rewrite.discovery.widths import layer_widths, main_layers
+from .footprint import LayerActivations, ModelUnits, Precision, StepMemory, footprint
+from .plan import ShardingPlan, Workload
+from .unused_weights import may_leave_out
+
+# The rest is for NCCL's buffers, and for the blocks that FSDP's streams cache apart.
+USABLE_SHARE = 0.85
+ASSUMED_CARD = 80 * 10**9  # Where there is no GPU to measure.
+
+
+def usable_memory(device: torch.device, model: nn.Module | None = None) -> float:
+    """Returns the bytes that a plan may fill. With `model`, all else that is on the card counts as taken."""
+    if device.type != "cuda":
+        return USABLE_SHARE * ASSUMED_CARD
+    card = torch.cuda.get_device_properties(device).total_memory
+    usable = USABLE_SHARE * card * torch.cuda.get_per_process_memory_fraction(device)
+    if model is None:
+        return usable
+    own = sum(x.nbytes for x in model.parameters() if x.device == device)
+    return usable - (torch.cuda.memory_allocated(device) - own)
+
+
+def workload_of(
+    root: nn.Module,
+    precision: Precision,
+    tokens: int,
+    recompute: Recompute,
+    accumulates: bool,
+) -> Workload:
+    """Returns the workload of a rewritten model that AdamW trains on microbatches of `tokens`."""
+    units = ModelUnits(root, precision)
+    level = Recompute.CHEAP if recompute.is_automatic else recompute
+
+    @cache
+    def step(is_sharded: bool) -> StepMemory:
+        layers, loss = (
+            _activations(root, tokens, level, precision.gathered, is_sharded) if tokens else ({}, 0)
+        )
+        return StepMemory(layers, loss, accumulates=accumulates)
+
+    def peak(plan: ShardingPlan) -> int:
+        return footprint(units, step(plan.shards > 1), plan).peak
+
+    return Workload(
+        peak,
+        len(units.layers),
+        units.has_adapters,
+        units.has_frozen,
+        may_defer=accumulates and not units.has_adapters and not may_leave_out(root),
+        may_split_head=units.head_module is not None,
+    )
+
+
+def _activations(
+    root: nn.Module, tokens: int, level: Recompute, dtype: torch.dtype | None, is_sharded: bool
+) -> tuple[dict[nn.Module, LayerActivations], int]:
+    """Returns the bytes of the main layers' activations, and of the loss."""
+    layers = main_layers(root)
+    model: Any = next(
+        x for x in root.modules() if hasattr(type(x), "get_input_embeddings") and layers[0] in x.modules()
+    )
+    embedding = model.get_input_embeddings().weight
+    work = (dtype or embedding.dtype).itemsize
+    stream, sizes = work if is_sharded else embedding.itemsize, {}
+    for layer, widths in zip(layers, layer_widths(model), strict=True):
+        casts = 0 if is_sharded else sum(x.numel() * work for x in layer.parameters() if x.itemsize != work)
+        size = block.layer_bytes(widths, tokens, stream, work, True, casts)
+        sizes[layer] = LayerActivations(size.kept[level], size.working_at(level))
+    head = model.get_output_embeddings()
+    return sizes, 0 if head is None else loss_bytes(head.weight, tokens, stream, work)
+
+
+def loss_bytes(head: Tensor, tokens: int, stream: int, work: int, is_fused: bool = True) -> int:
+    """Returns what the loss holds beside the layers' activations.
+
+    `stream` is the bytes of a value in the residuals and in the head's weight, and `work` in the products.
+    """
+    classes, width = head.shape
+    # The last norm's input and output, the rows that are scored and their gradient, and the head's cast.
+    held = 2 * tokens * width * (stream + work) + (head.numel() * work if work < stream else 0)
+    if not is_fused:  # Logits, then in fp32 their log-softmax and two gradients.
+        return held + tokens * classes * (work + 12)
+    rows = min(tokens, most_rows(width, not head.requires_grad), KERNEL_CHUNK_BYTES // (classes * work))
+    gradient = head.numel() * (4 if tokens > FEW_CHUNKS * rows else stream) if head.requires_grad else 0
+    return held + rows * classes * work + gradient
