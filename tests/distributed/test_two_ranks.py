@@ -21,20 +21,16 @@ LAUNCHES += [("in_fp8", "")] * (ON_GPU and torch.cuda.get_device_capability() >=
 @pytest.mark.skipif(ON_GPU, reason="the launches that share the GPU run these cases")
 def test_on_a_cpu(tmp_path):
     """One launch, since its imports take as long as twenty cases."""
-<<<<<<< HEAD
     modules = [
         "under_lightning",
         "tensor_parallel",
         "recipes",
         "in_fp8",
         "shared_rows",
+        "plans",
         "lost_ranks",
         "balanced",
     ]
-=======
-    modules = ["under_lightning", "tensor_parallel", "recipes", "in_fp8", "shared_rows", "lost_ranks"]
-    modules += ["plans"]
->>>>>>> 79c0199 (Shard by a plan: the least that fits)
     pattern = ""
     if find_spec("composer"):  # It runs the cases that depend on the engine and not on the trainer.
         modules.append("under_composer")
