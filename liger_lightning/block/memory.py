@@ -105,8 +105,12 @@ def layer_bytes(
     casts: int = 0,
     new_grads: int = 0,
     is_long: bool = False,
+    is_share: bool = False,
 ) -> LayerBytes:
-    """`casts` is the size of the layer's weights that are copied into the dtype of the products."""
+    """`casts` is the size of the layer's weights that are copied into the dtype of the products.
+
+    With `is_share`, the tokens are one rank's share of rows, which attention swaps for heads.
+    """
     kept = {
         level: tokens * size + (0 if level.saves_memory else casts)
         for level, size in bytes_per_token(widths, stream, work, fused, is_long).items()
@@ -121,7 +125,8 @@ def layer_bytes(
         return LayerBytes(kept, working, new_grads)
     # The mixer's backward pass sets the peak, or else a tile of the MLP's beside what the mixer has saved.
     mixer = widths.hidden * 3 * stream + (widths.qkv + widths.mixed + widths.normed) * work
-    in_the_mixer = tokens * (mixer + widths.mixer.backward_bytes(widths.qkv, widths.mixed, work))
+    swapped = (widths.qkv + 2 * widths.mixed) * work if is_share else 0
+    in_the_mixer = tokens * (mixer + swapped + widths.mixer.backward_bytes(widths.qkv, widths.mixed, work))
     tile = TILE_ROWS * widths.inner * work * (5 if widths.gated else 3)
     in_a_tile = tokens * (mixer + widths.hidden * stream) + tile
     return LayerBytes(kept, working, new_grads, casts + max(in_the_mixer, in_a_tile))

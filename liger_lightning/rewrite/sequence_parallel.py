@@ -46,6 +46,7 @@ def _require_shareable_layers(backbone: nn.Module, ranks: int) -> None:
     if not isinstance(fused, FusedBackbone):
         raise CannotShareRows(Reason.NO_BACKBONE.words())
     watched = fused.watched
+    watched.refresh(backbone)
     for layer, plan in watched.layers(backbone):
         for mixer in plan.mixers:
             module = unwrapped(children_of(layer)[mixer.name])
@@ -55,6 +56,8 @@ def _require_shareable_layers(backbone: nn.Module, ranks: int) -> None:
                 raise CannotShareRows(Reason.HEADS_DO_NOT_DIVIDE.words(str(heads)))
             if mixer.strategy.reads_positions and "position_ids" not in parameter_names(backbone):
                 raise CannotShareRows(Reason.NEEDS_WHOLE_ROWS.words())
+    if watched.linear_needs_padding:
+        raise CannotShareRows(Reason.LINEAR_MIXES.words(watched.linear_needs_padding))
     outcome = plan_share(watched.plan, CallInfo(not_recognised=watched.declined), fused.options)
     if isinstance(outcome, Fallback):
         raise CannotShareRows(outcome.words)

@@ -179,6 +179,7 @@ CASES |= {
 }
 if not BEFORE_5:
     _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5}
+    CASES["no switch for the cache"] = partial(compare, "granitemoe", _EXPERTS)
     CASES["sinks"] = partial(compare, "gpt_oss", _EXPERTS, recompute="full")
 for _case in (
     *(keeping_attention, ranks_choose_other_levels, padding_anywhere, nothing_to_learn),

@@ -1,6 +1,7 @@
 """Models whose rows cannot be shared are refused. tests/distributed/shared_rows.py trains the others."""
 
 import pytest
+from torch import nn
 
 import liger_lightning
 from liger_lightning.rewrite.sequence_parallel import CannotShareRows, require_shareable
@@ -28,6 +29,18 @@ def test_refusals(family, settings, options, ranks, cause):
     liger_lightning.apply(model, **options)
     with pytest.raises(CannotShareRows, match=cause):
         require_shareable(model, ranks)
+
+
+def test_a_linear_layer_that_mixes_tokens_is_refused():
+    class Mixing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + x.mean(-2, keepdim=True))
+
+    model = tiny()
+    model.model.layers[0].mlp.up_proj.__class__ = Mixing
+    liger_lightning.apply(model)
+    with pytest.raises(CannotShareRows, match="Use another kind of adapter or linear layer"):
+        require_shareable(model, 2)
 
 
 def test_a_model_that_is_not_rewritten_is_refused():

@@ -44,6 +44,7 @@ class Reason(Enum):
     OTHER_MIXER = f"{{}} does not run on our attention, as with a scan or attention dropout. {_WHOLE_ROWS}"
     NEEDS_WHOLE_ROWS = f"the model's own code builds its masks or positions from whole rows. {_WHOLE_ROWS}"
     LOSS_NOT_A_MEAN = f"the loss is not a mean over next tokens. {_WHOLE_ROWS}"
+    LINEAR_MIXES = "{}. Use another kind of adapter or linear layer"
     ROUTER_LOSS = "a router's loss is no sum over the ranks' tokens. Turn output_router_logits off"
     HEADS_DO_NOT_DIVIDE = "its {} attention heads do not divide among them. Use a number of ranks that does"
     POSITIONS_UNKNOWN = "padding comes before a token. Pad on the right, or pass position_ids"

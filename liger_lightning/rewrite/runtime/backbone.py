@@ -3,6 +3,7 @@
 The rewrite plans each batch, and runs that plan.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -221,6 +222,7 @@ class FusedBackbone:
     ) -> Result:
         options, stats, watched, batch = self.options, self.stats, self.watched, caller.batch
         assert batch is not None
+        arguments = _with_those_taken(backbone, arguments, {"use_cache": False})
         plan = plan_share(watched.plan, call_info(backbone, watched, arguments, caller, batch), options)
         if isinstance(plan, Fallback):
             raise CannotShareRows(plan.words)
@@ -233,8 +235,8 @@ class FusedBackbone:
         converter = converted if options.fp8 else None
         context = LayerContext(share.layout, options, stats, self.recompute, convert_linears=converter)
         levels = self.levels.choose(backbone, watched, caller.model, share.layout)
-        placing = {name: x for name, x in share.positions.items() if name in parameter_names(backbone)}
-        return BackboneCall(backbone, watched.plan, context, arguments.changed(placing), levels).run()
+        arguments = _with_those_taken(backbone, arguments, share.positions)
+        return BackboneCall(backbone, watched.plan, context, arguments, levels).run()
 
     def _why_no_replay(self, backbone: nn.Module, arguments: Arguments, plan: ForwardPlan) -> str | None:
         if plan.keeps_padding is not None:
@@ -249,6 +251,10 @@ class FusedBackbone:
     @property
     def _refuse_gradient(self) -> "partial[None]":
         return partial(_refuse_gradient, self.options.unpad == "always")
+
+
+def _with_those_taken(backbone: nn.Module, arguments: Arguments, values: Mapping[str, object]) -> Arguments:
+    return arguments.changed({name: values[name] for name in values.keys() & parameter_names(backbone)})
 
 
 def _refuse_gradient(was_promised: bool) -> None:

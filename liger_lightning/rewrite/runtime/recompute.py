@@ -65,13 +65,13 @@ class RecomputePlanner:
             return (Recompute.CHEAP,) * len(layers)
         stream = next(embedding_of(model).parameters())
         tokens, is_long = sum(segments.lengths), keeps_attention(segments.attended)
-        work, sizes = matmul_dtype(stream).itemsize, []
+        work, is_share, sizes = matmul_dtype(stream).itemsize, segments.shares is not None, []
         for layer, widths, is_block in zip(layers, self.widths, fused, strict=True):
             casts = cast_bytes(layer, work)
             grads = sum(_local_bytes(x) for x in layer.parameters() if x.requires_grad and x.grad is None)
             sizes.append(
                 memory.layer_bytes(
-                    widths, tokens * _LONGER, stream.element_size(), work, is_block, casts, grads, is_long
+                    widths, tokens * _LONGER, stream.itemsize, work, is_block, casts, grads, is_long, is_share
                 )
             )
         fits_the_host = (
