@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
-from . import fp8_peer
+from . import fp8_peer, ranks
 from .workloads import Batch, Workload
 
 LEARNING_RATE, MAX_NORM = 1e-5, 1.0
@@ -37,6 +39,7 @@ class Contender:
     fp8: bool = False  # Ours with that option, or torchao's float8.
     checkout: Path | None = None  # The folder of another version of this package.
     options: tuple[tuple[str, object], ...] = ()  # Further keywords for `apply`.
+    frozen: str | None = None  # On several ranks, its frozen weights are "replicated" or "sharded".
 
     @property
     def base_name(self) -> str:
@@ -60,6 +63,13 @@ class Contender:
     def is_standard_in(self, workload: Workload) -> bool:
         if self.options:
             return True
+        if workload.ranks > 1 or self.frozen:
+            if self.frozen:
+                return workload.ranks > 1 and workload.lora_rank is not None
+            is_a_peer = self.name in ("transformers", "compile") or (
+                self.name == "compile-unpadded" and workload.padded
+            )
+            return self.name == "ours" or (workload.has_peers and is_a_peer)
         if self.fp8:
             return workload.name in ("8b", "dense", "sft", "lora")
         if not workload.has_peers:
@@ -136,6 +146,27 @@ class Contender:
             _apply_liger_kernel_to_instance(model)
         return None
 
+    def shard(self, model: nn.Module, workload: Workload) -> nn.Module:
+        """Spreads a model that was set up over the ranks, and returns what to call."""
+        if self.family != "ours":
+            return ranks.shard_peer(model, workload, self.frozen == "replicated")
+        from liger_lightning import distributed
+        from liger_lightning.rewrite import sequence_parallel
+
+        sharing = dist.get_world_size() if workload.shares_rows else 1
+        if workload.shares_rows:
+            sequence_parallel.share_rows(model, dist.group.WORLD)
+        return distributed.shard(
+            model,
+            sharding_strategy="FULL_SHARD" if self.frozen == "sharded" else "AUTO",
+            dtype=None if workload.precision == "fp32" else torch.bfloat16,
+            tokens=workload.rows * workload.length // sharing,
+            recompute=workload.recompute or "cheap",
+            accumulates=False,
+            # A toy model would fit whole, and never be sharded.
+            memory=None if torch.cuda.is_available() or workload.lora_rank else 1.0,
+        )
+
     def inputs(self, batch: Batch, workload: Workload) -> Batch:
         if self.by_hand:
             batch = _unpad(batch, workload.length)
@@ -157,7 +188,8 @@ class Contender:
             norm = None if self.our_optimizer else nn.utils.clip_grad_norm_(weights, MAX_NORM)
             optimizer.step()
             optimizer.zero_grad()
-            return optimizer.grad_norm if norm is None else norm
+            norm = optimizer.grad_norm if norm is None else norm
+            return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
         return update
 
@@ -242,6 +274,17 @@ CONTENDERS = {
         Contender("transformers-unpadded", "transformers, unpadded by hand", "transformers", by_hand=True),
         Contender("compile-unpadded", "torch.compile, unpadded by hand", "compile", by_hand=True),
         Contender("liger-x16-unpadded", "Liger-Kernel x16, unpadded by hand", "liger", False, True, 16),
+        Contender("compile-replicated", "torch.compile, replicated", "compile", frozen="replicated"),
+        Contender(
+            "reduce-overhead-replicated",
+            "torch.compile, reduce-overhead, replicated",
+            "compile",
+            mode="reduce-overhead",
+            frozen="replicated",
+        ),
+        Contender(
+            "ours-sharded", "ours, frozen weights sharded", "ours", our_optimizer=True, frozen="sharded"
+        ),
         Contender("ours-cold", "ours, empty Triton cache", "ours", our_optimizer=True, cold=True),
         Contender("ours-full", 'ours, recompute="full"', "ours", our_optimizer=True, recompute="full"),
         Contender("ours-mlp", 'ours, recompute="mlp"', "ours", our_optimizer=True, recompute="mlp"),

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from . import checkouts, machine, unsloth_peer
+from . import checkouts, machine, ranks, unsloth_peer
 from .contenders import Contender
 from .processes import Result
 from .workloads import Batch, Workload, on_device
@@ -22,6 +22,9 @@ from .workloads import Batch, Workload, on_device
 class Loop:
     def __init__(self, workload: Workload, contender: Contender, layers: int | None = None) -> None:
         self.device, self.autocasts, self.mode = machine.device(), workload.autocasts, contender.mode
+        self.ranks = (
+            ranks.Ranks(workload, f"{workload.name} {contender.name}") if workload.ranks > 1 else None
+        )
         build = unsloth_peer.load if contender.family == "unsloth" else Workload.build
         self.model = build(workload, self.device, layers)
         # Counting them takes private names, which another checkout may lack.
@@ -30,16 +33,23 @@ class Loop:
         vocabulary = self.model.config.get_text_config().vocab_size
         if workload.name == "vlm":
             vocabulary -= 64  # Its last ids stand for images.
+        rank = self.ranks.rank if self.ranks and not workload.shares_rows else 0
         self.warm_up, self.timed = (
             [on_device(contender.inputs(batch, workload), self.device) for batch in batches]
-            for batches in workload.batches(vocabulary)
+            for batches in workload.batches(vocabulary, rank)
         )
-        self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self.update = contender.optimizer(self.weights)
         machine.synchronize()
         self.began = time.perf_counter()
         self.report = contender.set_up(self.model, workload)
         self.set_up_seconds = self.seconds()
+        if self.ranks:
+            self.model = contender.shard(self.model, workload)
+            machine.empty_cache()
+        self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self.update = contender.optimizer(self.weights)
+
+    def on_any_rank(self, flag: bool) -> bool:
+        return self.ranks.any(flag) if self.ranks else flag
 
     def backward(self, batch: Batch) -> Tensor:
         if self.mode:
@@ -47,6 +57,8 @@ class Loop:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocasts):
             loss = self.model(**batch).loss
         loss.backward()
+        if self.ranks:
+            self.ranks.after_backward(self.weights)
         return loss.detach()
 
     def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -72,7 +84,7 @@ def rehearse(workload: Workload, contender: Contender, cache: Path) -> Result:
     for batch in loop.warm_up if workload.padded else loop.warm_up[:1]:
         loop.backward(batch)
         loop.model.zero_grad()
-    speck = loop.weights[0].new_ones(8, requires_grad=True)
+    speck = torch.ones(8, dtype=loop.weights[0].dtype, device=loop.device, requires_grad=True)
     speck.grad = torch.ones_like(speck)
     contender.optimizer([speck])()
     return {"compile_s": loop.seconds()}
@@ -89,12 +101,13 @@ def _further_passes(loop: Loop, workload: Workload) -> int:
     if loop.report is None:
         return 2 if loop.mode else 0  # torch.compile first runs each shape once without.
     # Among batches of many sizes, graphs="auto" may take a while to see three slow steps in a row.
-    return 3 if workload.padded else int("graphs" in loop.report.ran)
+    return 3 if workload.padded else int(loop.on_any_rank("graphs" in loop.report.ran))
 
 
 def _prepare(workload: Workload, contender: Contender, cache: Path, rehearsed: bool) -> None:
     """Does what needs hardly any of the card."""
     use_cache(cache)
+    ranks.take_own_card()
     checkouts.import_package(contender.checkout)
     if rehearsed and contender.family == "compile":
         # Nothing is left to compile, and a pool of compilers starting up would compete with the timed steps.
@@ -119,7 +132,8 @@ def _timed_round(loop: Loop, captures: list[float]) -> tuple[list[float], float 
     if len(loop.timed) > 1:
         loop.step(loop.timed[-1])  # After a pause, the host has no lead over the card.
     known = None
-    while known != len(captures):  # A capture among the timed steps would spoil the time and the peak.
+    # A capture among the timed steps would spoil the time and the peak.
+    while loop.on_any_rank(known != len(captures)):
         known = len(captures)
         machine.reset_peak()
         laps = machine.Laps()
@@ -141,7 +155,7 @@ def _peak_with_graphs(loop: Loop, captures: list[float]) -> float:
     peaks = []
     for batch in loop.timed:
         known = None
-        while known != len(captures):
+        while loop.on_any_rank(known != len(captures)):
             known = len(captures)
             machine.reset_peak()
             loop.step(batch)
@@ -166,6 +180,8 @@ def measure(
     loss, norm = map(float, loop.step(loop.warm_up[0]))
     result: Result = {"loss": loss, "grad_norm": norm, "first_step_s": loop.seconds()}
     result |= {"set_up_s": loop.set_up_seconds, "flops": loop.flops}
+    if loop.ranks:
+        result |= _of_the_ranks(loop, loop.ranks, workload)
     # graphs="auto" watches whether the card waits for the host, so ours warms up when it has both to itself.
     if loop.report is None:
         _finish_warm_up(loop, workload)
@@ -187,13 +203,27 @@ def measure(
         result["times"] = [statistics.median(laps) for laps in zip(*all_times, strict=True)]
         result |= {"ms": average(result["times"]), "rounds_ms": list(map(average, all_times))}
         result["peak_gib"] = peak and max(peaks)
-        if captures and number == rounds - 1:
+        if number == rounds - 1 and loop.on_any_rank(bool(captures)):
             result["peak_gib"] = _peak_with_graphs(loop, captures)
         if loop.report is not None:
             result |= {"report": str(loop.report), "ran": dict(loop.report.ran), "capture_s": sum(captures)}
         if profile and number == rounds - 1:
             result["profile"] = _profile(loop, result["times"][-1] if workload.padded else result["ms"])
         yield result
+
+
+def _of_the_ranks(loop: Loop, joined: ranks.Ranks, workload: Workload) -> Result:
+    """Returns what describes a sharded run, after its first step."""
+    result: Result = {"ranks": joined.size, "simulated": joined.link is not None}
+    if joined.link is not None:
+        result["sent_gib"] = joined.link.bytes_sent / machine.GIB
+    if workload.shares_rows and loop.flops:
+        result["flops"] = loop.flops / joined.size
+    if loop.report is not None:
+        from liger_lightning.distributed import plan_of
+
+        result["plan"] = str(plan_of(loop.model))
+    return result
 
 
 def _profile(loop: Loop, step_ms: float) -> Result:

@@ -4,6 +4,7 @@
     python -m benchmarks.steps --workloads sft mpt --contenders compile ours --profile
     python -m benchmarks.steps --model Qwen/Qwen2.5-1.5B --batch 8 --length 1024
     python -m benchmarks.steps --workloads sft chat --against HEAD~3
+    torchrun --nproc_per_node 8 -m benchmarks.steps --workloads fsdp fsdp-chat
     python -m benchmarks.steps --merge first/steps.json second/steps.json
 
 Exits with 1 if a contender fails, or if its first loss or gradient norm disagrees with the others'.
@@ -21,12 +22,12 @@ from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 
-from . import checkouts, loop, side_by_side, steps_report, unsloth_peer
+from . import checkouts, loop, ranks, side_by_side, steps_report, unsloth_peer
 from .contenders import CONTENDERS, Contender
 from .processes import Result, Workers
 from .rehearsal import Entry, cache_folder, rehearse
 from .reporting import load_results, report_failure, save_results
-from .workloads import WORKLOADS, Workload
+from .workloads import SHARDED, WORKLOADS, Workload
 
 # liger_lightning is not among these, since each worker imports its own checkout.
 _IMPORTS = ["torch._dynamo", "triton", "transformers.models.llama.modeling_llama"]
@@ -96,7 +97,8 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _workloads(arguments: argparse.Namespace) -> list[Workload]:
-    names = arguments.workloads or ([] if arguments.model else WORKLOADS)
+    every = [workload.name for workload in SHARDED] if ranks.launched() else list(WORKLOADS)
+    names = arguments.workloads or ([] if arguments.model else every)
     workloads = [WORKLOADS[name] for name in dict.fromkeys(names)]
     if arguments.model:
         rows, length, precision = (
@@ -111,6 +113,12 @@ def _workloads(arguments: argparse.Namespace) -> list[Workload]:
             workloads[-1].config()
         except (OSError, ValueError) as error:
             raise SystemExit(f"--model {arguments.model} has no config that can be read: {error}") from None
+    if ranks.launched() and (unsharded := [x.name for x in workloads if x.ranks == 1]):
+        raise SystemExit(
+            f"{unsharded[0]} runs on one card. Start it without torchrun, or name {', '.join(every)}."
+        )
+    if arguments.against and (sharded := [x.name for x in workloads if x.ranks > 1]):
+        raise SystemExit(f"--against cannot time {sharded[0]}, which is sharded. Name others in --workloads.")
     if arguments.tiny:
         workloads = [workload.tiny() for workload in workloads]
     return [dataclasses.replace(workload, steps=arguments.steps or workload.steps) for workload in workloads]
@@ -186,7 +194,7 @@ def _run(arguments: argparse.Namespace) -> list[Result]:
         os.environ[unsloth_peer.FOLDER] = str(workers.scratch / "model")
         for workload in (w for w, c in entries if c.family == "unsloth"):
             workers.run(partial(unsloth_peer.save, workload))
-        rehearsed = {} if arguments.no_rehearsal else rehearse(workers, entries)
+        rehearsed = {} if arguments.no_rehearsal or ranks.launched() else rehearse(workers, entries)
         print(f"[{time.monotonic() - began:3.0f} s] Ready to time.", flush=True)
         caches = {(w.name, c.name): cache_folder(workers, w, c) for w, c in entries}
         entrants = [
@@ -196,6 +204,8 @@ def _run(arguments: argparse.Namespace) -> list[Result]:
         for entrant, result in side_by_side.run(workers, entrants):
             result |= run | rehearsed.get(caches[entrant.workload, entrant.name], {})
             results.append(result | {"workload": entrant.workload, "contender": entrant.name})
+            if not ranks.is_first():
+                continue
             save_results(arguments.output / "steps.json", results)
             _announce(f"[{time.monotonic() - began:3.0f} s] {entrant.workload} {entrant.name}", result)
             for row in steps_report.checkout_ratios(results, only_latest=True):
@@ -210,6 +220,8 @@ def _announce(name: str, result: Result) -> None:
     captures = f", captures {result['capture_s']:.1f} s" if result.get("capture_s") else ""
     ran = ", ".join(f"{kind} x{count}" for kind, count in result.get("ran", {}).items())
     print(f"{name}: {steps_report.cell(result)}{captures}" + (f" ({ran})" if ran else ""), flush=True)
+    if "plan" in result:
+        print(f"  {steps_report.ranks_of(result)}; {result['plan']}")
     if profile := result.get("profile"):
         print(f"  kernels {profile['busy_ms']:.1f} ms, idle {profile['idle']:.1%}")
         for kernel, ms, count in profile["kernels"]:
@@ -225,6 +237,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         results = list({(result["workload"], result["contender"]): result for result in stored}.values())
     else:
         results = _run(arguments)
+    if not ranks.is_first():
+        return int(any("error" in result for result in results))
     save_results(arguments.output / "steps.json", results)
     faults = steps_report.write(results, arguments.output)
     return 1 if faults else 0

@@ -21,6 +21,15 @@ def cell(result: Result) -> str:
     return f"{result['ms']:.1f}" + (f" / {result['peak_gib']:.1f}" if result["peak_gib"] else "")
 
 
+def ranks_of(result: Result) -> str:
+    """Returns on how many ranks a sharded workload ran, and whether they were real."""
+    return f"{'simulated, one rank of' if result['simulated'] else 'real ranks:'} {result['ranks']}"
+
+
+def _name(result: Result) -> str:
+    return f"{result['workload']} ({ranks_of(result)})" if "ranks" in result else result["workload"]
+
+
 def _in_order(field: Field) -> Field:
     order = list(CONTENDERS)
     names = sorted(field, key=lambda name: (order.index(contender_named(name).base_name), name))
@@ -55,6 +64,8 @@ def faults_of(workload: str, field: Field) -> list[str]:
     """Failures, and disagreements with the first contender, which is transformers wherever that ran."""
     faults = [f"{workload}, {name}: {result['error']}" for name, result in field.items() if "error" in result]
     measured = [(name, result) for name, result in _measured(field).items() if "loss" in result]
+    # A simulated rank gathers copies of its own shard, so its values depend on what is sharded.
+    measured = [(name, result) for name, result in measured if not result.get("simulated")]
     for name, result in measured[1:]:
         for key, tolerance in (FP8_TOLERANCES if contender_named(name).fp8 else TOLERANCES).items():
             first, expected = measured[0][0], measured[0][1][key]
@@ -74,7 +85,7 @@ def _standing(workload: str, field: Field, by_hand: bool) -> list[str] | None:
         if contender_named(name).family != "ours" and contender_named(name).by_hand == by_hand
         if not contender_named(name).fp8
     ]
-    if not peers:
+    if not peers or "ranks" in peers[0]:
         return None
     fastest = min(peers, key=lambda result: result["ms"])
     name = f"{workload}, peers unpadded by hand" if by_hand else workload
@@ -85,6 +96,18 @@ def _standing(workload: str, field: Field, by_hand: bool) -> list[str] | None:
             cells[-1] += f" / {field[name]['peak_gib'] / min(peer['peak_gib'] for peer in peers):.2f}"
     has_both = not by_hand and {"reduce-overhead", "ours"} <= field.keys()
     return [*cells, f"{field['reduce-overhead']['ms'] / field['ours']['ms']:.2f}x" if has_both else ""]
+
+
+def _sharded_standings(field: Field) -> list[list[str]]:
+    """Returns a row for each peer of a sharded workload, with our speed and memory over that peer's."""
+    field, rows = _measured(field), []
+    for name, peer in field.items():
+        if "ranks" in peer and contender_named(name).family != "ours":
+            rows.append([_name(peer), contender_named(name).label])
+            for ours in map(field.get, ("ours", "ours-sharded")):
+                memory = f" / {ours['peak_gib'] / peer['peak_gib']:.2f}" if ours and peer["peak_gib"] else ""
+                rows[-1].append(f"{peer['ms'] / ours['ms']:.2f}x{memory}" if ours else "")
+    return rows
 
 
 def _fp8_standing(workload: str, field: Field) -> list[str] | None:
@@ -105,7 +128,7 @@ def _fp8_standing(workload: str, field: Field) -> list[str] | None:
 def _details(result: Result) -> list[str]:
     from liger_lightning.monitor.cards import peak_flops  # Only once no more workers will be forked.
 
-    cells = [result["workload"], contender_named(result["contender"]).label, cell(result)]
+    cells = [_name(result), contender_named(result["contender"]).label, cell(result)]
     if "ms" not in result:
         return cells + [""] * 5
     peak = peak_flops(result["machine"]["name"])
@@ -128,6 +151,7 @@ def write(results: list[Result], folder: Path) -> list[str]:
     ours = [contender_named(name).label for name in ("ours", "ours-torch", "ours-full")]
     peers_header = ["Workload", "Fastest peer", *ours, "ours over reduce-overhead"]
     ratios = checkout_ratios(results)
+    sharded = [row for field in fields.values() for row in _sharded_standings(field)]
     publish(
         folder / "steps.md",
         "; ".join(sorted({caption(result["machine"]) for result in results}))
@@ -142,6 +166,7 @@ def write(results: list[Result], folder: Path) -> list[str]:
         "from the caches that it filled.",
         "Speed over the fastest peer's / peak memory over the leanest peer's:" if any(standings) else "",
         table(peers_header, filter(None, standings)) if any(standings) else "",
+        table(["Workload", "Peer", "ours", CONTENDERS["ours-sharded"].label], sharded) if sharded else "",
         table(["Workload", "Checkouts", "Time (range over rounds)", "Peak memory"], ratios) if ratios else "",
         table(fp8_header, in_fp8) if in_fp8 else "",
         "\n".join(f"- FAULT: {fault}" for fault in faults),
@@ -177,7 +202,8 @@ def _draw(fields: dict[str, Field], path: Path) -> None:
             axes.tick_params(labelsize=8, length=0)
             axes.spines[["top", "right", "bottom"]].set_visible(False)
         row[0].invert_yaxis()
-        row[0].set_ylabel(workload, fontweight="bold")
+        is_simulated = next(iter(field.values())).get("simulated")
+        row[0].set_ylabel(f"{workload}\n(simulated)" if is_simulated else workload, fontweight="bold")
     grid[0][0].set_title("Milliseconds a step", loc="left")
     grid[0][1].set_title("Peak memory, GiB", loc="left")
     figure.align_ylabels()

@@ -83,17 +83,21 @@ class Workload:
     four_bit: bool = False  # NF4, double-quantised.
     recompute: str | None = None  # Ours, in place of "auto" or the default.
     has_peers: bool = True
+    ranks: int = 1  # They are simulated, unless torchrun has started the command.
+    shares_rows: bool = False  # All ranks work on the same rows, by sequence parallelism.
 
     @property
     def autocasts(self) -> bool:
         """Trainers run LoRA under autocast. Without it, peft multiplies its adapters in fp32."""
+        if self.lora_rank is None and self.ranks > 1:
+            return False  # FSDP gathers the weights in bf16.
         return self.precision == "mixed" or (self.precision == "bf16" and self.lora_rank is not None)
 
     def tiny(self) -> "Workload":
         """The same kind of work at a size for a CPU."""
         model = _tiny(self.model) if isinstance(self.model, dict) else self.model
         sizes = {"rows": min(self.rows, 3), "length": 48, "pad_to": min(self.pad_to, 8), "steps": 2}
-        return dataclasses.replace(self, model=model, **sizes)
+        return dataclasses.replace(self, model=model, ranks=min(self.ranks, 2), **sizes)
 
     def config(self, layers: int | None = None) -> Any:
         if isinstance(self.model, str):
@@ -137,20 +141,20 @@ class Workload:
             draw_adapters(model)
         return model.train()
 
-    def lengths(self) -> list[list[int]]:
+    def lengths(self, rank: int = 0) -> list[list[int]]:
         """The rows of each timed step."""
         if not self.padded:
             return [[self.length] * self.rows] * self.steps
-        draw, median = random.Random(0), 0.35 * self.length
+        draw, median = random.Random(rank), 0.35 * self.length
 
         def length() -> int:
             return min(max(round(draw.lognormvariate(math.log(median), 0.6)), 4), self.length)
 
         return [[length() for _ in range(self.rows)] for _ in range(self.steps)]
 
-    def batches(self, vocabulary: int) -> tuple[list[Batch], list[Batch]]:
+    def batches(self, vocabulary: int, rank: int = 0) -> tuple[list[Batch], list[Batch]]:
         """For the warm-up and for the timed steps: the same shapes, but other tokens."""
-        generator, timed = torch.Generator().manual_seed(0), self.lengths()
+        generator, timed = torch.Generator().manual_seed(rank), self.lengths(rank)
         warm_up = timed if self.padded else timed[:1] * self.warm_up
         if self.length > 2**16:  # A step this long dwarfs whatever a first one of its size adds.
             warm_up = [[2**14]]
@@ -226,4 +230,10 @@ ALONE += [Workload(f"{size}k", LLAMA_1B, 1, size * 1024, recompute="full", **_AL
 ALONE += [Workload(f"qlora-{size}k", LLAMA_8B, 1, size * 1024, **_QLORA) for size in (32, 128)]
 ALONE += [Workload(name, x, 8, 1024, "mixed", True, has_peers=False) for name, x in LITTLE.items()]
 ALONE += [Workload("moe-30b", QWEN_MOE | {"num_hidden_layers": 48}, 1, 4096, **_MOE_30B)]
-WORKLOADS = {workload.name: workload for workload in STANDARD + ALONE}
+SHARDED = [
+    Workload("fsdp", LLAMA_8B, 2, 2048, "mixed", ranks=8, warm_up=2, steps=3),
+    Workload("fsdp-sft", LLAMA_8B, 8, 1024, "mixed", padded=True, ranks=8, steps=4),
+    Workload("fsdp-chat", LLAMA_8B, 2, 1024, padded=True, lora_rank=16, ranks=8),
+    Workload("512k", LLAMA_8B, 1, 2**19, "mixed", ranks=8, shares_rows=True, recompute="full", **_ALONE),
+]
+WORKLOADS = {workload.name: workload for workload in STANDARD + ALONE + SHARDED}

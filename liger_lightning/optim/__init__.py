@@ -3,3 +3,5 @@
 from ._adamw import AdamW
 
 __all__ = ["AdamW"]
+
+AdamW.__module__ = __name__  # A pickle then names nothing private.
