@@ -3,6 +3,7 @@
 import copy
 import json
 from pathlib import Path
+from typing import Any
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
@@ -16,6 +17,8 @@ _ROPE_NAMES = (
     "partial_rotary_factor",
     "rotary_pct",
 )
+# For these families, version 4 refuses a `rope_scaling` with any other keys than `type` and its factors.
+_BARE_SCALING = ("phi3", "phi4_multimodal", "olmo", "olmo2", "fuyu", "chameleon")
 _MAMBA_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}  # Version 5 reads both names.
 _MARK = 0.515625  # This is a valid base and a valid fraction, and no model's default.
 _GENERIC_TOKENIZER = {"TokenizersBackend": "PreTrainedTokenizerFast"}
@@ -55,7 +58,7 @@ def _add_older_keys(values: dict, config: PretrainedConfig) -> None:
 def _add_rope_keys(values: dict, config: PretrainedConfig) -> None:
     if not (tables := _rope_tables(values.get("rope_parameters"))):
         return
-    kind, older = type(config), dict[str, object]()
+    kind, older = type(config), dict[str, Any]()
     for name in _ROPE_NAMES:
         # A marked value shows where in `rope_parameters` this family puts an older key, if it has that key.
         marked = _read_rope(kind, _without(values, "rope_parameters") | {name: _MARK})
@@ -70,8 +73,24 @@ def _add_rope_keys(values: dict, config: PretrainedConfig) -> None:
             older.setdefault("rope_scaling", scaling)
     # Version 5 reads the older keys too, so any that would change its model is left out.
     for name, value in older.items():
-        if _read_rope(kind, values | {name: value}) == tables:
-            values[name] = value
+        is_bare = name == "rope_scaling" and config.model_type in _BARE_SCALING
+        for form in (_bare(value), value) if is_bare else (value,):
+            if _meaning(_read_rope(kind, values | {name: form})) == _meaning(tables):
+                values[name] = form
+                break
+    bases = {table["rope_theta"] for table in tables.values() if "rope_theta" in table}
+    if "rope_theta" in older and not bases <= set(map(values.get, _ROPE_NAMES)):
+        print(
+            "Notice: this model's layers differ in `rope_theta`, and transformers 4 gives them all the same. "
+            "Load the export with transformers 5",
+            flush=True,
+        )
+
+
+def _bare(scaling: dict) -> dict:
+    """Returns it without what the rest of the config says too."""
+    factors = _without(_without(scaling, "rope_type"), "original_max_position_embeddings")
+    return factors | {"type": scaling["rope_type"]}
 
 
 def _read(kind: type[PretrainedConfig], values: dict) -> PretrainedConfig | None:
@@ -89,6 +108,10 @@ def _rope_tables(parameters: dict | None) -> dict[str, dict]:
     """Returns the RoPE settings for each kind of layer, or under "" those that serve all layers."""
     nested = {layers: table for layers, table in (parameters or {}).items() if isinstance(table, dict)}
     return nested or ({"": parameters} if parameters else {})
+
+
+def _meaning(tables: dict[str, dict]) -> dict[str, dict]:
+    return {layers: _without(table, "type") for layers, table in tables.items()}  # `rope_type` says the same.
 
 
 def extend_tokenizer_config(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -16,6 +16,13 @@ LINEAR = {"rope_type": "linear", "factor": 8.0}
 OLDER_KEYS = {
     "llama": {"rope_theta": 5e5},
     "qwen2": {"rope_theta": 1e6, "rope_scaling": YARN, "max_position_embeddings": 2048},
+    "phi3": {
+        "hidden_size": 128,
+        "max_position_embeddings": 512,
+        "original_max_position_embeddings": 128,
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 3.0]},
+    },
+    "olmo2": {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}},
     "apertus": {"rope_theta": 1.2e7},
     "phi": {"rope_theta": 2e4, "partial_rotary_factor": 0.25},
     "gpt_neox": {"rotary_emb_base": 3e4, "rotary_pct": 0.5},
@@ -31,17 +38,26 @@ OLDER_KEYS = {
 
 
 @pytest.mark.parametrize("family", [*OLDER_KEYS, "gemma3"])
-def test_the_config_names_its_settings_for_both_versions(tmp_path, family):
+def test_the_config_names_its_settings_for_both_versions(tmp_path, capsys, family):
     older = OLDER_KEYS.get(family, OLDER_KEYS["gemma3_text"])
     given = json.loads(json.dumps({"text_config": older} if family == "gemma3" else older))
     config = transformers.AutoConfig.for_model(family, **given)
     config.save_pretrained(tmp_path)
     extend_config(tmp_path, config)
+    assert not capsys.readouterr().out
     stored = json.loads((tmp_path / "config.json").read_text())
     assert {key: stored.get("text_config", stored).get(key) for key in older} == older
     loaded = transformers.AutoConfig.from_pretrained(tmp_path)
     for name in ("rope_parameters", "layer_types", "time_step_limit", "num_experts"):
         assert getattr(loaded.get_text_config(), name, None) == getattr(config.get_text_config(), name, None)
+
+
+def test_what_version_4_cannot_express_is_said(tmp_path, capsys):
+    bases = {"full_attention": 1e6, "sliding_attention": 5e5}
+    tables = {layers: {"rope_type": "default", "rope_theta": base} for layers, base in bases.items()}
+    (config := transformers.AutoConfig.for_model("olmo3", rope_parameters=tables)).save_pretrained(tmp_path)
+    extend_config(tmp_path, config)
+    assert "layers differ in `rope_theta`" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
