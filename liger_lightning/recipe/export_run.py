@@ -18,13 +18,18 @@ from .export.exporter import Exporter
 from .export.failures import explained
 from .model.adapter_targets import keep_adapters
 from .model.fingerprint import fingerprint
+from .model.models import is_login
 from .model.trainee import build_trainee
 from .plan import Plan, make_plan
 from .ranks import Ranks
 from .run.resume import read_own, reading_version, refuse_other_frozen_weights, refuse_other_model
 from .storage.atomic import PARTIAL
-from .storage.ownership import own_files
+from .storage.ownership import is_export
 from .storage.run_folder import RunFolder, evaluation_losses
+
+_OTHER_TOKENIZER = {"tokenizer", "tokenizer.name", "tokenizer.kwargs.revision", "tokenizer.kwargs.subfolder"}
+# These say where and how a tokenizer's files are got, and change nothing in it.
+_FETCHING = ("trust_remote_code", "revision", "subfolder", "cache_dir", "local_files_only", "force_download")
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,7 @@ def export_run(recipe: Recipe, run_dir: Path, notices: Notices, request: ExportR
         progress = read_own(checkpoint, ranks)
         ranks.on_main(lambda: folder.refuse_foreign(progress))
 
-        names_tokenizer = any(
-            key.startswith("tokenizer") and "trust" not in key for key in request.overridden
-        )
-        takes_snapshot = snapshot.exists(stored) and not names_tokenizer
-        if takes_snapshot:  # The other keywords have done their work in the stored tokenizer.
-            kwargs = {key: x for key, x in recipe.tokenizer.kwargs.items() if key == "trust_remote_code"}
-            recipe.tokenizer = Tokenizer(name=str(stored), kwargs=kwargs)
+        takes_snapshot = _choose_tokenizer(recipe, stored, request.overridden)
         keep_adapters(recipe, checkpoint, ranks)
         plan = make_plan(recipe, allowed.code_folder, ranks, notices, reading_version(checkpoint))
         refuse_other_model(progress, plan)
@@ -74,6 +73,26 @@ def export_run(recipe: Recipe, run_dir: Path, notices: Notices, request: ExportR
         lines = exporter.export(place, plan.facts(step, losses.get(step)), folder.run_id)
         if ranks.is_main:
             print(f"Exported step {step}, from {checkpoint}\n{lines}", flush=True)
+
+
+def _choose_tokenizer(recipe: Recipe, stored: Path, overridden: Collection[str]) -> bool:
+    """Points the recipe at the snapshot's tokenizer, unless the command line names another.
+
+    Returns whether the snapshot is exported as it is. The recipe's own keywords have done their work in it.
+    """
+    if not snapshot.exists(stored) or not _OTHER_TOKENIZER.isdisjoint(overridden):
+        return False
+    given = recipe.tokenizer.kwargs
+    typed = {key.split(".")[2] for key in overridden if key.startswith("tokenizer.kwargs.")}
+    changes = {
+        key: value
+        for key, value in given.items()
+        if (key in typed or "tokenizer.kwargs" in overridden)
+        and not (key in _FETCHING or is_login(key, value))
+    }
+    trust = {key: value for key, value in given.items() if key == "trust_remote_code"}
+    recipe.tokenizer = Tokenizer(name=str(stored), kwargs=trust | changes)
+    return not changes
 
 
 def _load(plan: Plan, progress: dict, companions: Path) -> Exporter:
@@ -108,7 +127,7 @@ def _choose_checkpoint(folder: RunFolder, asked: str | None, losses: dict[int, f
 
 def _choose_place(folder: RunFolder, request: ExportRequest, step: int) -> Path:
     if (output := request.output) is None:
-        is_final = request.step is None and not own_files(folder.final_export.resolve())
+        is_final = request.step is None and not is_export(folder.final_export.resolve())
         return folder.final_export if is_final else folder.path / f"hf-ba{step}"
     output = output.resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):

@@ -97,6 +97,13 @@ def save_tiny_model(folder, kind, **settings):
     return folder
 
 
+def save_as_bin(folder):
+    """Stores a model's weights as transformers did before safetensors."""
+    tensors = load_file(folder / "model.safetensors")
+    torch.save({name: x.clone() for name, x in tensors.items()}, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
 def rounded_copy(source, folder, kind="nf4", nested=True, dense=("vision",)):
     """The model with each layer's matrices at the values that bitsandbytes rounds them to."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit

@@ -8,7 +8,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..config.redaction import redact
 from ..data.feed import Feed
-from ..model.pretrained import find_file
+from ..model.models import find_file
 from ..model.spec import ModelSpec
 from . import transformers4
 
@@ -62,11 +62,8 @@ def _files_to_copy(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> dict[
         return {}
     is_wrapper = config.get_text_config() is not config
     names = list(_PROCESSOR_FILES) if is_wrapper or config.sub_configs else []
-    if not tokenizer.chat_template:  # Otherwise a processor would prefer these to the one that was trained.
-        if names:
-            names.append("chat_template.json")
-        if tokenizer.name_or_path == source:  # transformers takes an outage for a missing template.
-            names.append("chat_template.jinja")
+    if names and not tokenizer.chat_template:  # A processor would prefer it to the one that was trained.
+        names.append("chat_template.json")
     found = {name: path for name in names if (path := find_file(settings, name))}
     if is_wrapper and not found and constants.HF_HUB_OFFLINE and not Path(source).is_dir():
         print(f"Notice: the Hub is switched off, and its cache has no processor for {source}", flush=True)

@@ -16,7 +16,8 @@ from pathlib import Path
 from ..config.data import Source
 from ..config.schema import Recipe
 from ..errors import RecipeError
-from ..model.pretrained import PretrainedFiles, find_file
+from ..model.models import find_file
+from ..model.pretrained import PretrainedFiles
 from . import snapshot
 
 _FORMAT_VERSION = 1

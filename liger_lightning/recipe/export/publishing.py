@@ -43,10 +43,10 @@ def publish(draft: Path, folder: Path, run_id: str | None) -> None:
 
 def _holds_the_same(folder: Path, draft: Path) -> bool:
     """Returns whether `folder` holds this export. Edits to its card or settings do not count, and so stay."""
-    own, manifest = own_files(folder), (draft / MANIFEST).read_bytes()
-    if folder / MANIFEST not in own or (folder / MANIFEST).read_bytes() != manifest:
+    earlier, manifest = folder / MANIFEST, (draft / MANIFEST).read_bytes()
+    if not earlier.is_file() or earlier.read_bytes() != manifest:
         return False
-    paths = [folder / name for name in json.loads(manifest)["files"]]
+    own, paths = own_files(folder), [folder / name for name in json.loads(manifest)["files"]]
     return all(path in own if path.suffix == ".safetensors" else path.exists() for path in paths)
 
 

@@ -13,6 +13,7 @@ from ..data.feed import Feed
 from ..errors import RecipeError
 from ..model import models
 from ..model.spec import ModelSpec
+from ..storage.ownership import listed_files
 from . import companions
 from .failures import explained
 from .publishing import drafting, publish
@@ -26,7 +27,7 @@ _OF_THE_FILES = ("quantization_config", "transformers_weights", "auto_map")
 
 
 def exists(folder: Path) -> bool:
-    return (folder / _CONFIG).is_file() and not folder.is_symlink()
+    return _CONFIG in listed_files(folder)
 
 
 def take(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, feed: Feed) -> dict[str, bytes]:
@@ -36,7 +37,8 @@ def take(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, feed: Feed) -> dic
             companions.write(folder := Path(name), spec, tokenizer, feed)
             spec.config.to_json_file(folder / _CONFIG)
             companions.drop_secrets(folder / _CONFIG)
-            return {path.relative_to(folder).as_posix(): path.read_bytes() for path in _files(folder)}
+            paths = filter(Path.is_file, folder.rglob("*"))
+            return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
     except RecipeError as error:
         raise RecipeError(f"the tokenizer and processor could not be kept for the export: {error}") from None
 
@@ -49,12 +51,16 @@ def store(folder: Path, files: dict[str, bytes], run_id: str | None = None) -> N
 
 
 def copy_into(export: Path, folder: Path) -> None:
-    """Copies all that an export takes from the snapshot in `folder`."""
+    """Copies all that an export takes from the snapshot in `folder`.
+
+    That is neither a file that the user has added, nor a link, by which a stranger's snapshot could bring
+    this machine's files into an export.
+    """
     if not exists(folder):
         raise RecipeError(f"{folder} is gone")
-    for path in _files(folder):
+    for name, path in listed_files(folder).items():
         if not _NOT_COPIED.fullmatch(path.name):
-            _write(export / path.relative_to(folder), path.read_bytes())
+            _write(export / name, path.read_bytes())
 
 
 def restore_config(spec: ModelSpec, folder: Path) -> None:
@@ -71,11 +77,6 @@ def restore_config(spec: ModelSpec, folder: Path) -> None:
     base = models.build_model(spec.settings, copy.deepcopy(spec.config), torch.device("meta"))
     with torch.device("meta"):
         spec.skeleton = spec.adapt(base)
-
-
-def _files(folder: Path) -> list[Path]:
-    """Leaves out links, by which a stranger's snapshot could bring this machine's files into an export."""
-    return [path for path in sorted(folder.rglob("*")) if path.is_file() and not path.is_symlink()]
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -20,7 +20,7 @@ from ..config.parse import Notices, unquote
 from ..config.redaction import is_secret, redact
 from ..config.schema import Model
 from ..errors import RecipeError, unknown_key
-from . import quantisation
+from . import hub, quantisation
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -29,6 +29,15 @@ LanguageModel: TypeAlias = "PreTrainedModel | PeftModel"  # It has its adapters,
 
 _OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling")
 _KWARGS = ("tokenizer", "kwargs")
+# transformers loads a tokenizer without any of these that the Hub fails to serve.
+_OPTIONAL_TOKENIZER_FILES = (
+    "config.json",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 _MPT_ONLY_KEYS = ("max_seq_len", "attn_config")
 
 
@@ -58,6 +67,12 @@ def hub_options(model: Model) -> HubOptions:
 
 _CHECK_MODEL = "Use a causal language model, with sizes that fit and an `attn_implementation` that it has."
 _CHECK_NAME = "Check the name or folder, the network, and `hf auth login` for a gated model."
+
+
+def find_file(model: Model, name: str) -> Path | None:
+    """Returns a file of the model's folder or Hub repository, or None if it has no such file."""
+    with errors_as("model.pretrained_model_name_or_path", _CHECK_NAME):
+        return hub.fetch(str(model.pretrained_model_name_or_path), name, hub_options(model))
 
 
 def load_config(model: Model, notices: Notices) -> PretrainedConfig:
@@ -149,16 +164,23 @@ def _override(
     return values
 
 
+def is_login(key: str, value: object) -> bool:
+    """Returns whether a tokenizer's keyword is the Hub's token, and not one for its vocabulary."""
+    return key in ("token", "use_auth_token") or (
+        key.endswith("_token") and is_secret((*_KWARGS, key), value)
+    )
+
+
 def load_tokenizer(settings: Tokenizer, model: Model) -> PreTrainedTokenizerBase:
     name = settings.name
     options: dict[str, object] = {"trust_remote_code": model.trust_remote_code, "token": model.use_auth_token}
     if name == model.pretrained_model_name_or_path and not os.path.isdir(str(name)):
         options.update(hub_options(model))
     for key, value in settings.kwargs.items():
-        # A tokenizer would take any other keyword that ends in `_token` into its vocabulary.
-        is_login = key == "use_auth_token" or (key.endswith("_token") and is_secret((*_KWARGS, key), value))
-        options["token" if is_login else key] = value
+        options["token" if is_login(key, value) else key] = value
     with errors_as("tokenizer.name", _CHECK_NAME):
+        for file in _OPTIONAL_TOKENIZER_FILES:
+            hub.fetch(str(name), file, options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     # From a folder with a config but no tokenizer files, transformers builds an empty tokenizer.
     if not tokenizer("a", add_special_tokens=False)["input_ids"] or len(tokenizer) <= len(
@@ -173,6 +195,16 @@ def load_tokenizer(settings: Tokenizer, model: Model) -> PreTrainedTokenizerBase
     given = {key: tokenizer.init_kwargs.pop(key) for key in settings.kwargs if key in tokenizer.init_kwargs}
     tokenizer.init_kwargs |= redact(given, _KWARGS)  # `save_pretrained` writes them.
     return tokenizer
+
+
+def find_tokenizer(name: str, model: Model) -> PreTrainedTokenizerBase | None:
+    """Returns the tokenizer that comes with a model, if any. A folder of weights may have none."""
+    try:
+        return load_tokenizer(Tokenizer(name=name), model)
+    except hub.HubOutage:
+        raise
+    except RecipeError:
+        return None
 
 
 def _attention(model: Model, config: PretrainedConfig) -> str | None:

@@ -1,51 +1,22 @@
 """Reads any part of any weight, alone, from a pretrained model's files."""
 
 import json
-import os
+import pickle
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from http import HTTPStatus
 from pathlib import Path
 
 import torch
-from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from ..._compat.checkpoints import as_published
 from ..config.schema import Model
-from ..errors import RecipeError, first_line
+from ..storage import torch_files
 from ..storage.pieces import LazyTensor, whole
-from .models import hub_options
-
-
-def find_file(settings: Model, name: str) -> Path | None:
-    """Returns a file of the model's folder or Hub repository, or None if it has no such file.
-
-    An outage is an error, once the Hub's client has given up trying again.
-    """
-    source, options = str(settings.pretrained_model_name_or_path), hub_options(settings)
-    if os.path.isdir(source):
-        return path if (path := Path(source, name)).is_file() else None
-    try:
-        return Path(hf_hub_download(source, name, **options))
-    except LocalEntryNotFoundError as error:
-        # The cache remembers which files a repository lacked.
-        is_known = try_to_load_from_cache(source, name, revision=options["revision"]) is not None
-        # A mirror answers 404 without the header by which the Hub's client knows a missing file.
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        if is_known or status == HTTPStatus.NOT_FOUND or constants.HF_HUB_OFFLINE:
-            return None
-        problem = first_line(error.__cause__ or error)
-    except EntryNotFoundError:
-        return None
-    except Exception as error:  # The client's errors have no common class.
-        problem = first_line(error)
-    raise RecipeError(
-        f"{name} of {source} could not be fetched from the Hub ({problem}). Check the name, the network and "
-        "`hf auth login`, then try again. If the model is all in the cache, set HF_HUB_OFFLINE=1."
-    )
+from .models import find_file
 
 
 @dataclass
@@ -55,7 +26,7 @@ class StoredTensor(LazyTensor):
     path: Path
     key: str
     shape: torch.Size
-    dtype: str  # This is safetensors' name for it, such as BF16.
+    dtype: str  # As safetensors names them, fp32 is F32 and the FP8 types start with F8.
 
     def rows(self, first: int, count: int) -> Tensor:
         # Opened for each read, since pages that were read stay resident for as long as it is open.
@@ -63,6 +34,32 @@ class StoredTensor(LazyTensor):
             return (
                 file.get_slice(self.key)[first : first + count] if self.shape else file.get_tensor(self.key)
             )
+
+
+@dataclass
+class _MappedTensor(StoredTensor):
+    """This is one tensor of a .bin file."""
+
+    mapped: Tensor
+
+    def rows(self, first: int, count: int) -> Tensor:
+        value = self.mapped[first : first + count] if self.shape else self.mapped
+        return value.clone(memory_format=torch.contiguous_format)
+
+
+def _safetensors_in(path: Path) -> Iterator[StoredTensor]:
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118 (it is no dict)
+            stored = file.get_slice(key)
+            yield StoredTensor(path, key, torch.Size(stored.get_shape()), stored.get_dtype())
+
+
+def _torch_tensors_in(path: Path) -> Iterator[StoredTensor]:
+    content = torch_files.load_file(path)
+    for key, value in content.items() if isinstance(content, dict) else ():
+        if isinstance(value, Tensor):
+            dtype = str(value.dtype).replace("torch.float", "F")
+            yield _MappedTensor(path, key, value.shape, dtype, value)
 
 
 @dataclass
@@ -85,27 +82,28 @@ class _Rearranged(LazyTensor):
         return values
 
 
+def _weight_files(settings: Model, name: str) -> list[Path]:
+    """Returns the file of that name, or the shards that its index lists."""
+    if path := find_file(settings, name):
+        return [path]
+    index = find_file(settings, f"{name}.index.json")
+    shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index else ()
+    return [path for shard in sorted(shards) if (path := find_file(settings, shard))]
+
+
 class PretrainedFiles:
-    """Lists a model's safetensors files.
+    """Lists a model's safetensors files, or else its .bin files.
 
     It is empty if none open, and transformers then says what is wrong.
     """
 
     def __init__(self, settings: Model) -> None:
         self.stored: dict[str, StoredTensor] = {}
-        paths = [find_file(settings, SAFE_WEIGHTS_NAME)]
-        try:
-            if paths == [None] and (index := find_file(settings, SAFE_WEIGHTS_INDEX_NAME)):
-                names = set(json.loads(index.read_bytes())["weight_map"].values())
-                paths = [find_file(settings, name) for name in sorted(names)]
-            for path in filter(None, paths):
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 (it is no dict)
-                        stored = file.get_slice(key)
-                        shape = torch.Size(stored.get_shape())
-                        self.stored[key] = StoredTensor(path, key, shape, stored.get_dtype())
-        except (SafetensorError, ValueError, KeyError):
-            self.stored = {}
+        with suppress(SafetensorError, pickle.UnpicklingError, ValueError, KeyError):
+            for name, read in ((SAFE_WEIGHTS_NAME, _safetensors_in), (WEIGHTS_NAME, _torch_tensors_in)):
+                if paths := _weight_files(settings, name):
+                    self.stored = {tensor.key: tensor for path in paths for tensor in read(path)}
+                    break
 
     def find(self, model: nn.Module, name: str, shape: torch.Size) -> LazyTensor | None:
         """Returns the model's tensor of that name, if the files hold all of it and it can be read alone."""

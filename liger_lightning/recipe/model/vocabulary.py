@@ -1,7 +1,6 @@
 """Gives embeddings, and LoRA on them, to the tokenizer's tokens that the model was not trained with."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..config.data import Tokenizer
 from ..config.parse import Notices
 from ..config.schema import Model
-from ..errors import RecipeError
 from . import models
 
 _KEY = "model.allow_embedding_resizing"
@@ -66,9 +64,8 @@ def _added_ids(model: Model, settings: Tokenizer, tokenizer: PreTrainedTokenizer
     """Returns the ids that the base's own tokenizer lacks. With spare embeddings, they may have a row."""
     if settings.kwargs or settings.name != model.pretrained_model_name_or_path:
         for name in filter(None, (model.pretrained_model_name_or_path, settings.name)):
-            with suppress(RecipeError):  # A folder of weights may come with no tokenizer.
-                known = models.load_tokenizer(Tokenizer(name=name), model).get_vocab()
-                return set(tokenizer.get_vocab().values()) - set(known.values())
+            if (known := models.find_tokenizer(name, model)) is not None:
+                return set(tokenizer.get_vocab().values()) - set(known.get_vocab().values())
     return set()
 
 

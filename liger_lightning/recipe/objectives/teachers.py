@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -11,7 +11,6 @@ from transformers import PreTrainedTokenizerBase
 
 from ...ops._head import Head
 from ...rewrite.runtime.head_inputs import HeadInputs
-from ..config.data import Tokenizer
 from ..config.parse import Notices
 from ..config.schema import Model
 from ..data.feed import Feed
@@ -76,9 +75,7 @@ def plan_teacher(
         config = models.load_config(model, Notices())
         skeleton = models.build_model(model, copy.deepcopy(config), torch.device("meta"))
         packed = layers_to_pack(skeleton, model, config)
-    own, theirs = tokenizer.get_vocab(), None
-    with suppress(RecipeError):  # A folder of weights may come with no tokenizer.
-        theirs = models.load_tokenizer(Tokenizer(name=name), model)
+    own, theirs = tokenizer.get_vocab(), models.find_tokenizer(name, model)
     width = len(skeleton.get_output_embeddings().weight)
     # Within a family, larger models pad their heads further.
     ordinary = own.items() - tokenizer.get_added_vocab().items()

@@ -8,7 +8,7 @@ from ..config.schedule import Interval
 from ..errors import RecipeError
 from ..export.exporter import Exporter
 from ..ranks import Ranks
-from ..storage.ownership import own_files
+from ..storage.ownership import is_export
 from ..storage.run_folder import RunFolder
 from .saving import CheckpointSaver
 from .stopping import StopSignals
@@ -35,7 +35,7 @@ class ExportScheduler:
         if not self._interval.is_due(step):
             return None
         place = self._folder.export_of(step)
-        if unless_there and self._ranks.on_main(lambda: bool(own_files(place))):
+        if unless_there and self._ranks.on_main(lambda: is_export(place)):
             return None
         return self._export(step, place, is_last=False)
 

@@ -4,11 +4,12 @@ import contextlib
 import json
 import re
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 MANIFEST = ".liger-files.json"
 FORMAT_VERSION = 1
-_SAMPLED_BYTES = 1 << 24
+_BLOCK_BYTES = 1 << 22
 # Exports from before there were manifests are known by their card, and their files by name.
 _CARD_MARK = b"Trained with liger-lightning."
 _USUAL_NAME = re.compile(
@@ -21,21 +22,31 @@ _USUAL_NAME = re.compile(
 
 def record_files(folder: Path, run_id: str | None = None) -> None:
     """Notes that every file now in `folder` was written by the run `run_id`."""
-    files = {name: _stamp(path) for name, path in _files(folder).items() if name != MANIFEST}
+    files = _stamps({name: path for name, path in _files(folder).items() if name != MANIFEST})
     manifest = {"format_version": FORMAT_VERSION, "run_id": run_id, "files": files}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 
 
+def is_export(folder: Path) -> bool:
+    """Returns whether an export was written to `folder`, without reading its weights."""
+    files = _files(folder)
+    return MANIFEST in files or ("README.md" in files and _CARD_MARK in files["README.md"].read_bytes())
+
+
+def listed_files(folder: Path) -> dict[str, Path]:
+    """Returns the files in `folder` that its manifest names, changed or not."""
+    listed = _manifest(folder).get("files", {})
+    return {name: path for name, path in _files(folder).items() if name in listed}
+
+
 def own_files(folder: Path) -> set[Path]:
     """Returns the files in `folder` that an export wrote, and that are still as it left them."""
-    files = _files(folder)
-    if MANIFEST in files:
-        stamps = _manifest(folder).get("files", {})
-        unchanged = {path for name, path in files.items() if name in stamps and stamps[name] == _stamp(path)}
-        return unchanged | {folder / MANIFEST}
-    if "README.md" in files and _CARD_MARK in files["README.md"].read_bytes():
+    if not is_export(folder):
+        return set()
+    if MANIFEST not in (files := _files(folder)):
         return {path for name, path in files.items() if _USUAL_NAME.fullmatch(name)}
-    return set()
+    written, found = _manifest(folder).get("files", {}), _stamps(listed_files(folder))
+    return {files[name] for name in found if found[name] == written[name]} | {folder / MANIFEST}
 
 
 def writer_of(folder: Path) -> str | None:
@@ -64,10 +75,18 @@ def _files(folder: Path) -> dict[str, Path]:
     return {x.relative_to(folder).as_posix(): x for x in found if x.is_file() and not x.is_symlink()}
 
 
+def _stamps(files: dict[str, Path]) -> dict[str, list[int]]:
+    with ThreadPoolExecutor() as pool:
+        return dict(sorted(zip(files, pool.map(_stamp, files.values()), strict=True)))
+
+
 def _stamp(path: Path) -> list[int]:
-    """Returns a file's size and the checksum of its start, which a copy keeps and an edit changes."""
+    """Returns a file's size and checksum, which a copy keeps and an edit changes."""
+    checksum = 0
     with path.open("rb") as file:
-        return [path.stat().st_size, zlib.crc32(file.read(_SAMPLED_BYTES))]
+        while block := file.read(_BLOCK_BYTES):
+            checksum = zlib.crc32(block, checksum)
+        return [file.tell(), checksum]
 
 
 def _manifest(folder: Path) -> dict:

@@ -147,7 +147,9 @@ class RunFolder:
         if not self._holds_a_run():
             return []
         found = _matching(self.path, _EXPORT_IN_RUN) + _matching(self.path / "huggingface", _EXPORT_OF_STEP)
-        if (elsewhere := self._identity().get("exports")) and (run_id := self.run_id):
+        identity = self._identity()
+        is_original = identity.get("path") == str(self.path.resolve())  # A copy names the original's exports.
+        if is_original and (elsewhere := identity.get("exports")) and (run_id := self.run_id):
             found += [x for x in _matching(Path(elsewhere), _EXPORT_OF_STEP) if writer_of(x) == run_id]
         return found + [x for x in _matching(self.exports, _EXPORT_OF_STEP) if writer_of(x) is None]
 
@@ -197,7 +199,11 @@ class RunFolder:
             self._clear()
         # A run that goes on in a fresh folder, from its `save_folder`, is still the run that saved there.
         run_id = start and ((read_header(start) or {}).get("run_id") or self.run_id)
-        identity = {"run_id": run_id or secrets.token_hex(8), "exports": self.exports and str(self.exports)}
+        identity = {
+            "run_id": run_id or secrets.token_hex(8),
+            "path": str(self.path.resolve()),
+            "exports": self.exports and str(self.exports),
+        }
         self._write(_IDENTITY, _to_json(identity) + "\n")
         self._write("recipe.yaml", stored_text(self._recipe))
         for name in self._logs:

@@ -12,6 +12,7 @@ import transformers
 import yaml
 from safetensors.torch import load_file
 
+from liger_lightning.recipe.storage.ownership import record_files
 from tests.recipe.export.support import lora
 from tests.recipe.support import pretrained
 
@@ -67,6 +68,7 @@ def remote_tokenizer(run):
     (run / "snapshot/own.py").write_text(LEAVES_A_MARK + code)
     names = {"auto_map": {"AutoTokenizer": [None, "own.Own"]}, "tokenizer_class": "Own"}
     amend(run / "snapshot/tokenizer_config.json", **names)
+    record_files(run / "snapshot")
     amend(run / "recipe.yaml", tokenizer={"kwargs": {"trust_remote_code": True}})
 
 

@@ -1,5 +1,6 @@
 """An export holds all that its base did, with the tokenizer and config that the run trained with."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -11,13 +12,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from liger_lightning.recipe.config.data import Tokenizer
 from liger_lightning.recipe.config.schema import Model
 from liger_lightning.recipe.errors import RecipeError
-from liger_lightning.recipe.model import pretrained as hub_files
+from liger_lightning.recipe.model import hub, models
 from tests.models import BEFORE_5
 from tests.recipe.export.hub import serving
 from tests.recipe.export.support import assert_scores_as_trained, lora, train
-from tests.recipe.support import TINY, data, pretrained, save_tiny_model, tokenizer
+from tests.recipe.support import TINY, data, pretrained, save_as_bin, save_tiny_model, tokenizer
 
 IN_BF16 = "callbacks.hf_checkpointer.precision=bfloat16"
 TEMPLATE = (
@@ -35,15 +37,17 @@ def edit(path, **values):
 
 
 @pytest.mark.parametrize(
-    ("setting", "number"),
-    [(lora(), 2), ("model.config_overrides.num_hidden_layers=1", 1)],
-    ids=["adapters", "a layer fewer"],
+    ("setting", "number", "is_bin"),
+    [(lora(), 2, False), ("model.config_overrides.num_hidden_layers=1", 1, False), (lora(), 2, True)],
+    ids=["adapters", "a layer fewer", "from a .bin"],
 )
-def test_tensors_that_have_no_module_are_carried_over(work, llama, setting, number):
+def test_tensors_that_have_no_module_are_carried_over(work, llama, setting, number, is_bin):
     base = shutil.copytree(llama, work.path / "base")
     own, fc, norm = all_weights(base), torch.randn(32, 64).bfloat16(), torch.randn(32)
     extras = {"mtp.fc.weight": fc, "model.layers.2.enorm.weight": norm}
     save_file(own | extras, base / "model.safetensors", {"format": "pt"})
+    if is_bin:
+        save_as_bin(base)
     run = train(work, base, setting)
     assert_scores_as_trained(run)
     exported = all_weights(run / "hf")
@@ -95,30 +99,55 @@ def test_a_later_export_has_the_template_tokenizer_and_config_that_were_trained_
     words.add_tokens("<new>")
     words.save_pretrained(base)
     edit(base / "config.json", rms_norm_eps=0.5)
-    assert work.command("export", run, "--output", "later") == 0, work.err
-    later = transformers.AutoTokenizer.from_pretrained("later")
-    assert later.chat_template == TEMPLATE and later.get_vocab() == tokenizer().get_vocab()
-    assert transformers.AutoConfig.from_pretrained("later").rms_norm_eps == 1e-6
+    work.write(run / "snapshot/customers.csv", "private")
+    overrides = {"later": [], "login": ["tokenizer.kwargs.token=abcdefgh123"]}
+    overrides["padded"] = ["tokenizer.kwargs.padding_side=left"]
+    for folder, typed in overrides.items():
+        assert work.command("export", run, "--output", folder, *typed) == 0, work.err
+        later = transformers.AutoTokenizer.from_pretrained(folder)
+        assert later.chat_template == TEMPLATE and later.get_vocab() == tokenizer().get_vocab()
+        assert (later.padding_side == "left") == (folder == "padded")
+        assert transformers.AutoConfig.from_pretrained(folder).rms_norm_eps == 1e-6
+        assert not (work.path / folder / "customers.csv").exists()
 
 
-@pytest.mark.parametrize("failures", [0, 2, 1000])
-def test_an_outage_is_tried_again_and_is_never_taken_for_a_missing_file(work, monkeypatch, failures):
-    name, model = "preprocessor_config.json", Model(pretrained_model_name_or_path="someone/model")
-    served = work.write(f"served/{name}", '{"patch_size": 14}')
+@pytest.fixture
+def serve(work, monkeypatch):
+    """Stands in for the Hub, with no waits between tries."""
     monkeypatch.setattr("time.sleep", lambda _: None)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(work.path / "cache"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    model.use_auth_token = False
-    with serving(served.parent, {name: failures}, is_mirror=not failures) as address:
-        monkeypatch.setattr(
-            hub_files, "hf_hub_download", partial(hub_files.hf_hub_download, endpoint=address)
-        )
-        assert hub_files.find_file(model, "processor_config.json") is None
-        if failures < 1000:
-            assert hub_files.find_file(model, name).read_text() == served.read_text()
-        else:
-            with pytest.raises(RecipeError, match=f"{name} of someone/model could not be fetched.*503"):
-                hub_files.find_file(model, name)
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments, **keywords):
+            address = stack.enter_context(serving(*arguments, **keywords))
+            monkeypatch.setattr(hub, "hf_hub_download", partial(hub.hf_hub_download, endpoint=address))
+            return Model(pretrained_model_name_or_path="someone/model", use_auth_token=False)
+
+        yield start
+
+
+@pytest.mark.parametrize("failures", [0, 2, 1000])
+def test_an_outage_is_tried_again_and_is_never_taken_for_a_missing_file(work, serve, failures):
+    name = "preprocessor_config.json"
+    served = work.write(f"served/{name}", '{"patch_size": 14}')
+    model = serve(served.parent, {name: failures}, is_mirror=not failures)
+    assert models.find_file(model, "processor_config.json") is None
+    if failures < 1000:
+        assert models.find_file(model, name).read_text() == served.read_text()
+    else:
+        with pytest.raises(RecipeError, match=f"{name} of someone/model could not be fetched.*503"):
+            models.find_file(model, name)
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"])
+def test_no_tokenizer_is_loaded_without_a_file_that_the_hub_failed_to_serve(serve, llama, monkeypatch, name):
+    model = serve(llama, {name: 1000})
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: tokenizer())
+    with pytest.raises(RecipeError, match=f"{name} of another/tokenizer could not be fetched"):
+        models.load_tokenizer(Tokenizer(name="another/tokenizer"), model)
+    with pytest.raises(RecipeError, match="could not be fetched"):
+        models.find_tokenizer("someone/model", model)
 
 
 def test_a_finished_run_that_is_started_again_keeps_what_its_user_added(work):

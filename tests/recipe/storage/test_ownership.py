@@ -29,6 +29,23 @@ def test_files_that_were_added_or_changed_are_not_an_exports_own(work):
     assert (work.path / "elsewhere/config.json").exists()
 
 
+def test_an_edit_at_the_end_of_a_large_file_counts(work):
+    weights = work.write("hf/model.safetensors", bytes(1 << 25))
+    record_files(weights.parent)
+    weights.write_bytes(bytes((1 << 25) - 1) + b"1")
+    remove_own(weights.parent)
+    assert weights.exists()
+
+
+def test_replacing_a_copy_of_a_run_leaves_the_originals_exports(work):
+    run = work.train("callbacks.hf_checkpointer.save_folder=exports", "max_duration=1ba", run="run")
+    shutil.copytree(run, work.path / "copy", symlinks=True)
+    for replaced in ("copy", "run"):
+        assert (work.path / "exports/huggingface/ba1/model.safetensors").exists()
+        work.train("save_overwrite=true", NO_EXPORT, "max_duration=1ba", run=replaced)
+    assert not names(work.path / "exports")
+
+
 def test_an_export_with_no_manifest_is_known_by_its_card(work):
     weights = work.write("hf/model.safetensors", "")
     work.write("hf/model.gguf", "mine")
