@@ -84,7 +84,7 @@ def rehearse(workload: Workload, contender: Contender, cache: Path) -> Result:
     for batch in loop.warm_up if workload.padded else loop.warm_up[:1]:
         loop.backward(batch)
         loop.model.zero_grad()
-    speck = torch.ones(8, dtype=loop.weights[0].dtype, device=loop.device, requires_grad=True)
+    speck = nn.Parameter(torch.ones(8, dtype=loop.weights[0].dtype, device=loop.device))
     speck.grad = torch.ones_like(speck)
     contender.optimizer([speck])()
     return {"compile_s": loop.seconds()}

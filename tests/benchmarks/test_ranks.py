@@ -13,7 +13,7 @@ from benchmarks.workloads import WORKLOADS
 
 pytest.importorskip("matplotlib")
 pytestmark = pytest.mark.slow
-TINY = ["-m", "benchmarks.steps", "--tiny", "--no-rehearsal", "--rounds", "1"]
+TINY = ["-m", "benchmarks.steps", "--tiny", "--rounds", "1"]
 
 
 def results_of(launcher, folder, *arguments):
@@ -26,7 +26,7 @@ def results_of(launcher, folder, *arguments):
     run = subprocess.run(
         command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
     )
-    assert run.returncode == 0, run.stdout + run.stderr
+    assert run.returncode == 0 and "in its own turn" not in run.stdout, run.stdout + run.stderr
     return {(x["workload"], x["contender"]): x for x in load_results(folder / "steps.json")}
 
 
