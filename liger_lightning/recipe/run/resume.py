@@ -15,7 +15,7 @@ from ..plan import Plan
 from ..ranks import Ranks
 from ..storage.checkpoints import refuse_damaged
 from ..storage.reading import read_checkpoint
-from .starting_weights import exact_tolerance
+from .starting_weights import exact_tolerance, refuse_other_scale
 
 # A run continued under `load_path` may change its rates, but not what it has seen.
 _MAY_CHANGE_ON_LOAD = ("optimizer", "scheduler", "model")
@@ -65,6 +65,8 @@ def read_progress(plan: Plan, own_checkpoint: Path | None) -> dict[str, Any] | N
     recipe, path = plan.recipe, resumed_checkpoint(plan.recipe, own_checkpoint)
     if plan.model.weights_from:
         refuse_damaged(plan.model.weights_from, plan.ranks)
+    if recipe.load_path and own_checkpoint is None:
+        refuse_other_scale(plan.model, Path(recipe.load_path), plan.ranks)
     if path is None:
         return None
     state = read_own(path, plan.ranks, trusted=recipe.load_trusted and own_checkpoint is None)

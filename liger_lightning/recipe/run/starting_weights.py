@@ -1,16 +1,21 @@
 """Records what a run's model started as, and checks that loaded adapters meet the base they belong on."""
 
+import json
 import re
+from pathlib import Path
 
 from ..errors import RecipeError
 from ..model.fingerprint import fingerprint, first_difference
 from ..model.placed import PlacedModel
 from ..model.spec import ModelSpec
+from ..ranks import Ranks
 from ..storage.checkpoints import read_header
 
 # What an objective's holder and peft's wrappers add to a weight's name.
 _WRAPPERS = re.compile(r"^(model\.|base_model\.)+|\.(base_layer|token_adapter|original_module)(?=\.)")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
+# These change what an adapter's weights do, but not their shapes. The values are peft's defaults.
+_MEANING = {"lora_alpha": 8, "alpha_pattern": {}, "use_rslora": False, "alora_invocation_tokens": None}
 _BF16_TOLERANCE = 2e-2  # Rounding moves a weight by up to 2^-8 of its norm, and a fingerprint by some more.
 
 
@@ -36,6 +41,22 @@ def exact_tolerance(model: ModelSpec) -> float:
     A decomposition or a quantiser depends a little on the device.
     """
     return 1e-3 if model.adapters_change_base or model.is_quantised_here else 1e-9
+
+
+def refuse_other_scale(model: ModelSpec, path: Path, ranks: Ranks) -> None:
+    """Refuses adapters that the recipe would apply otherwise than they were trained."""
+    header = ranks.on_main(lambda: read_header(path))
+    then, now = header["signature"]["model"][2] if header else None, model.settings.peft_config
+    if then is None or now is None:
+        return
+    for key, usual in _MEANING.items():
+        trained, asked = (usual if settings.get(key) is None else settings[key] for settings in (then, now))
+        if trained != asked:
+            raise RecipeError(
+                f"the adapters in {path} were trained with `model.peft_config.{key}: {json.dumps(trained)}`, "
+                "and another value would change the model. Put it back, or export that run and name its "
+                "export as the model, with no `load_path`."
+            )
 
 
 def refuse_other_base(model: ModelSpec, trainee: PlacedModel) -> None:

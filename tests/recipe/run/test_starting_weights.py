@@ -45,3 +45,15 @@ def test_the_same_base_may_be_rounded_otherwise(work, llama, rounding):
     second = work.train(*settings, rounding, *weights_of(first))
     third = work.train(*settings, *weights_of(second))
     assert column(third, "initial_eval_loss") == pytest.approx(column(second, "eval_loss"), abs=0.05)
+
+
+def test_adapters_are_not_loaded_at_another_scale(work):
+    settings = [*STEP, LORA, "callbacks.hf_checkpointer=false"]
+    load = weights_of(work.train(*settings))
+    for key, value in (("lora_alpha", 64), ("use_rslora", "true"), ("alpha_pattern", "{q_proj: 1}")):
+        message = work.refusal(*settings, *load, f"model.peft_config.{key}={value}")
+        assert f"were trained with `model.peft_config.{key}:" in message
+    assert "`model.peft_config.lora_alpha: 8`" in work.refusal(
+        *settings, load[0], "model.peft_config.lora_alpha=1"
+    )
+    work.train(*settings, *load, "model.peft_config.lora_alpha=8", "model.peft_config.lora_dropout=0.1")
