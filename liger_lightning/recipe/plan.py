@@ -141,7 +141,7 @@ def make_plan(
     keep_adapters(recipe, ranks.on_main(lambda: _starting_checkpoint(recipe)), ranks)
     complete_targets(base, recipe.model, notices)
     with torch.device("meta"):
-        skeleton = add_adapters(base, recipe.model.peft_config)
+        skeleton = add_adapters(base, recipe.model)
     placement = Placement(ranks, recipe.fsdp_config, recipe.base_precision)
     if recipe.model.peft_config is not None:
         check_adapters(skeleton, recipe.model.peft_config, liger is not None, placement, notices)

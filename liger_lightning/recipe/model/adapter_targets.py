@@ -1,33 +1,39 @@
 """Holds LoRA's targets to the model: each must match something, and the MLP's names reach the experts."""
 
-import copy
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from transformers import PreTrainedModel
 
 from ..config.parse import Notices
 from ..config.schema import Model, Recipe
 from ..errors import RecipeError
 from ..ranks import Ranks
 from ..storage.reading import read_checkpoint, stored_weights
-from .adapters import lora_config, stacked_experts
+from .adapter_experts import (
+    LAYER_NUMBER,
+    as_layers,
+    is_targeted,
+    replicated,
+    spell_out,
+    stacked_experts,
+    unfit_for_experts,
+)
+from .adapters import lora_config
 from .models import errors_as
 from .spec import holds_adapters
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-# What a stacked parameter's matrices are called where each is a linear layer.
-_USUAL_NAMES = {
-    "gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"),
-    "gate_proj": ("w1",),
-    "up_proj": ("w3",),
-    "down_proj": ("w2",),
+_CHOICE = re.compile(r"(?<!\\)\((?:\?:)?([\w.\\]+(?:\|[\w.\\]+)+)\)")  # Such as (q_proj|v_proj).
+_MENDS = {
+    "target_modules": ", or set `target_modules: all-linear`",
+    "exclude_modules": ". For all that is inside a module, write one pattern, such as `.*vision_tower.*`",
 }
 
 
@@ -44,72 +50,99 @@ def keep_adapters(recipe: Recipe, checkpoint: Path | str | None, ranks: Ranks) -
         recipe.model.complete_peft_config = False
 
 
-def complete_targets(base: nn.Module, model: Model, notices: Notices) -> None:
-    """Refuses a name that matches nothing in `base`, and adds the experts that the targets stand for."""
+def complete_targets(base: PreTrainedModel, model: Model, notices: Notices) -> None:
+    """Refuses a name that matches nothing in `base`, and says what becomes of the experts."""
     if model.peft_config is None or not model.complete_peft_config:
         return
-    config, experts = lora_config(model.peft_config), stacked_experts(base)
+    config = lora_config(model.peft_config)
+    experts = replicated(stacked_experts(base), config)
     with errors_as("model.peft_config", "Mend the pattern."):
-        _refuse_unmatched(base, model.peft_config, experts)
-        reached = [name for name in experts if _is_targeted(config, name)]
-    if reached and model.peft_config.get("target_parameters") is None:
-        endings = sorted({".".join(name.split(".")[-2:]) for name in reached})
-        names = endings if reached == [name for name in experts if name.endswith(tuple(endings))] else reached
-        model.peft_config = model.peft_config | {"target_parameters": names}
-        notices.add(
-            "model.peft_config.target_modules", f"each expert gets adapters too, on {' and '.join(endings)}"
-        )
-    if model.peft_config.get("target_parameters") and config.lora_dropout:
+        _refuse_unmatched(base, model.peft_config, config, experts)
+        reached = sorted({".".join(name.split(".")[-2:]) for name in experts if is_targeted(config, name)})
+        has_bare_targets = spell_out(base, config).get("target_parameters", config.target_parameters)
+    if reached and config.target_parameters is None:
+        fate = f"each expert gets adapters too, on {' and '.join(reached)}"
+        if setting := unfit_for_experts(config):
+            fate = f"the experts stay frozen, since peft cannot adapt them with this `{setting}`"
+        notices.add("model.peft_config.target_modules", fate)
+    if has_bare_targets and config.lora_dropout:
         notices.add("model.peft_config.lora_dropout", "the experts' adapters run without it")
 
 
-def _as_layers(expert: str) -> list[str]:
-    """Returns what a stacked parameter would be called as a layer of one expert, of all, or of the MLP."""
-    path, _, own = expert.rpartition(".")
-    holders = (f"{path}.0", path, path.rpartition(".")[0])
-    return [f"{holder}.{name}" for holder in holders for name in (own, *_USUAL_NAMES.get(own, ()))]
-
-
-def _is_targeted(config: "LoraConfig", expert: str) -> bool:
-    """Returns whether peft would adapt `expert` if it were linear layers."""
-    from peft.tuners.tuners_utils import check_target_module_exists
-
-    if not config.target_modules:
-        return False
-    names, everything = _as_layers(expert), copy.copy(config)
-    everything.target_modules = ".*"
-    if not all(check_target_module_exists(everything, name) for name in (*names, expert.rpartition(".")[0])):
-        return False  # `exclude_modules` or `modules_to_save` names it.
-    is_all = str(config.target_modules).lower() == "all-linear"
-    return is_all or any(check_target_module_exists(config, name) for name in names)
-
-
-def _refuse_unmatched(base: nn.Module, settings: dict[str, Any], experts: list[str]) -> None:
-    modules = [name for name, _ in base.named_modules(remove_duplicate=False)]
-    weights = [name for name, _ in base.named_parameters(remove_duplicate=False)]
-    layers = [*modules, *(name for expert in experts for name in _as_layers(expert))]
+def _refuse_unmatched(
+    base: PreTrainedModel, settings: dict[str, Any], config: "LoraConfig", experts: Iterable[str]
+) -> None:
+    modules = list(replicated(dict(base.named_modules(remove_duplicate=False)), config))
+    weights = list(replicated(dict(base.named_parameters(remove_duplicate=False)), config))
+    of_experts = [name for expert in experts for name in as_layers(expert)]
+    layers, holders = modules + of_experts, sorted({name.rpartition(".")[0] for name in weights})
     # For each key: the names that it chooses from, and the pattern that peft matches an entry as.
     rules = {
         "target_modules": (layers, lambda entry: rf"(.*\.)?{re.escape(entry)}"),
+        "exclude_modules": (holders + of_experts, lambda entry: rf"(.*\.)?{re.escape(entry)}"),
         "target_parameters": (weights, lambda entry: rf"(.*\.)?{re.escape(entry)}"),
         "modules_to_save": (modules, lambda entry: f".*{re.escape(entry)}"),
         "rank_pattern": (layers + weights, lambda entry: rf"(.*\.)?({entry})"),
         "alpha_pattern": (layers + weights, lambda entry: rf"(.*\.)?({entry})"),
     }
-    for key, (names, pattern) in rules.items():
-        entries = settings.get(key)
-        for entry in map(str, entries if isinstance(entries, list | dict) else ()):
-            if not any(map(re.compile(pattern(entry)).fullmatch, names)):
+    towers = _outside_the_language_model(base)
+    for key, (names, pattern_of) in rules.items():
+        for entry, pattern in _patterns(settings.get(key), pattern_of):
+            if not (found := list(filter(re.compile(pattern).fullmatch, names))):
                 owners = [name.removesuffix(".weight") for name in weights if not name.endswith("bias")]
                 raise _unmatched(key, entry, weights if key == "target_parameters" else owners)
+            if key != "exclude_modules" and all(f"{name}.".startswith(towers) for name in found):
+                raise RecipeError(
+                    f"`model.peft_config.{key}`: `{entry}` matches only what text never trains, such as "
+                    f"{found[0]}. Remove it."
+                )
+    numbers = (LAYER_NUMBER.search(name) for name in modules if not name.startswith(towers))
+    depth = max((int(number[0]) + 1 for number in numbers if number), default=0)
+    asked = config.layers_to_transform
+    for layer in [asked] if isinstance(asked, int) else asked or ():
+        if layer not in range(depth):
+            raise RecipeError(
+                f"`model.peft_config.layers_to_transform`: the layers are 0 to {depth - 1}, so {layer!r} "
+                "matches nothing. Mend or remove it."
+            )
+
+
+def _patterns(setting: object, pattern_of: Callable[[str], str]) -> Iterator[tuple[str, str]]:
+    """Yields each name in a setting, with a pattern that has to match something.
+
+    A pattern with a choice of plain words is tried with each of them alone.
+    """
+    if isinstance(setting, str):
+        entries = {} if setting.lower() == "all-linear" else {setting: setting}
+    else:
+        entries = {str(x): pattern_of(str(x)) for x in (setting if isinstance(setting, list | dict) else ())}
+    for entry, pattern in entries.items():
+        for choice in _CHOICE.finditer(pattern):
+            for word in choice[1].split("|"):
+                yield word, f"{pattern[: choice.start(1)]}{word}{pattern[choice.end(1) :]}"
+        if "|" in pattern and not {"(", "["} & set(pattern):
+            yield from ((part, part) for part in pattern.split("|"))
+        yield entry, pattern
+
+
+def _outside_the_language_model(base: PreTrainedModel) -> tuple[str, ...]:
+    """Returns how the names start of a wrapper's towers and projectors."""
+    if base.config.get_text_config() is base.config:
+        return ()
+    parts = (base.get_decoder(), base.get_input_embeddings(), base.get_output_embeddings())
+    names = {module: f"{name}." for name, module in base.named_modules() if name}
+    used = tuple(names[part] for part in parts if part in names)
+    if parts[0] not in names:  # The wrapper is all language model.
+        return ()
+    outside = [x for x in names.values() if not (x.startswith(used) or any(y.startswith(x) for y in used))]
+    return tuple(outside)
 
 
 def _unmatched(key: str, entry: str, names: Iterable[str]) -> RecipeError:
     depth = entry.count(".") + 1
     endings = {".".join(name.split(".")[-depth:]) for name in names}
     nearest = ", ".join(difflib.get_close_matches(entry, sorted(endings), n=4, cutoff=0))
-    everything = ", or set `target_modules: all-linear`" if key == "target_modules" else ""
     return RecipeError(
         f"`model.peft_config.{key}`: `{entry}` matches nothing in this model. The nearest names are "
-        f"{nearest}. Mend or remove it{everything}."
+        f"{nearest}. Mend or remove it{_MENDS.get(key, '')}."
     )

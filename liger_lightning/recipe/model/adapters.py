@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
+from ..config.schema import Model
 from ..errors import RecipeError, require, unknown_key
+from .adapter_experts import spell_out
 from .models import errors_as
 
 if TYPE_CHECKING:
@@ -16,11 +18,6 @@ _MEND = "`target_modules: all-linear` fits every model."
 _MEND_FOR_EXPERTS = (
     "The targets reach this model's experts. Remove that setting, or name only attention's projections."
 )
-
-
-def stacked_experts(model: nn.Module) -> list[str]:
-    """Returns the names of the parameters that hold one matrix for each expert."""
-    return [name for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name]
 
 
 def adapts_experts(model: nn.Module) -> bool:
@@ -44,14 +41,16 @@ def lora_config(peft_config: dict[str, Any]) -> "LoraConfig":
         return peft.LoraConfig(task_type="CAUSAL_LM", **settings)
 
 
-def add_adapters(base: PreTrainedModel, peft_config: dict[str, Any] | None) -> nn.Module:
+def add_adapters(base: PreTrainedModel, settings: Model) -> nn.Module:
     """Returns `base` inside peft's wrapper, or `base` itself if there is no `peft_config`."""
-    if peft_config is None:
+    if (peft_config := settings.peft_config) is None:
         return base
-    config = lora_config(peft_config)
+    with errors_as("model.peft_config", _MEND):
+        exact = spell_out(base, lora_config(peft_config)) if settings.complete_peft_config else {}
+    config = lora_config(peft_config | exact)
     import peft
 
-    targets_experts = bool(peft_config.get("target_parameters"))
+    targets_experts = bool(config.target_parameters)
     dropout = config.lora_dropout
     if targets_experts:  # peft has no dropout for them, and would refuse it for the whole model.
         config.lora_dropout = 0.0
@@ -61,6 +60,8 @@ def add_adapters(base: PreTrainedModel, peft_config: dict[str, Any] | None) -> n
                 base.config, [layer for start, end in ranges for layer in range(start, end)]
             )
         model = peft.get_peft_model(base, config)
+        if "target_modules" in exact:  # peft shortens a long list, to names that it would later misread.
+            model.active_peft_config.target_modules = set(exact["target_modules"])
         for layer in model.modules() if targets_experts and dropout else ():
             if isinstance(layer, peft.tuners.lora.LoraLayer) and not hasattr(layer, "parameter_name"):
                 layer.lora_dropout[model.active_adapter] = nn.Dropout(dropout).train(layer.training)

@@ -56,7 +56,7 @@ def train_end_tokens(
         return  # The embedding and the head are trained already.
     spec.end_tokens, settings.peft_config = tokens, settings.peft_config | rows
     with torch.device("meta"):
-        spec.skeleton = add_adapters(base, settings.peft_config)
+        spec.skeleton = add_adapters(base, settings)
     names = ", ".join(tokenizer.convert_ids_to_tokens(tokens))
     notices.add(
         "model.peft_config", f"the base never learned to end a reply with {names}, so LoRA trains its rows"

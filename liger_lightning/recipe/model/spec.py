@@ -150,4 +150,4 @@ class ModelSpec:
         if self.settings.pretrained:  # So that adapters start the same however the weights were read.
             torch.manual_seed(self.seed)
         grow(base, self.grown_to)
-        return add_adapters(base, self.settings.peft_config)
+        return add_adapters(base, self.settings)

@@ -14,7 +14,7 @@ from liger_lightning.recipe.errors import RecipeError
 from liger_lightning.recipe.plan import make_plan
 from liger_lightning.recipe.ranks import Ranks
 from tests.models import BEFORE_5
-from tests.recipe.support import SMOKE, TINY, column, data, pretrained, save_tiny_model, weights
+from tests.recipe.support import SMOKE, TINY, column, data, pretrained, save_as_bin, save_tiny_model, weights
 
 MLP = ["gate_proj", "up_proj", "down_proj"]
 TALKS = [{"messages": [{"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "High."}]}] * 2
@@ -34,6 +34,9 @@ def lora(targets=("q_proj",), **settings):
         ({"modules_to_save": ["lm_haed"]}, "lm_haed", "lm_head"),
         ({"target_parameters": ["up_proj.wieght"]}, "up_proj.wieght", "up_proj.weight"),
         ({"rank_pattern": {"qproj": 4}}, "qproj", "q_proj"),
+        ({"targets": ".*(q_proj|v_porj)"}, "v_porj", "v_proj"),
+        ({"alpha_pattern": {"q_proj|v_porj": 4}}, "v_porj", "v_proj"),
+        ({"exclude_modules": ["v_porj"]}, "v_porj", "v_proj"),
     ],
 )
 def test_a_name_that_matches_nothing_is_refused_with_the_nearest(work, settings, named, nearest):
@@ -48,10 +51,21 @@ def test_a_name_that_matches_nothing_is_refused_with_the_nearest(work, settings,
         ("gpt_oss", {"targets": MLP}, "0.down 0.gate_up 1.down 1.gate_up"),
         ("gpt_oss", {"targets": "all-linear"}, "0.down 0.gate_up 1.down 1.gate_up"),
         ("gpt_oss", {"targets": r".*(q_proj|mlp\.down_proj)"}, "0.down 1.down"),
-        ("gpt_oss", {"targets": ["q_proj", "up_proj"], "layers_to_transform": [1]}, "1.gate_up"),
+        ("gpt_oss", {"targets": MLP[:2], "layers_to_transform": [1]}, "1.gate_up"),
         ("gpt_oss", {"targets": "all-linear", "exclude_modules": ".*experts.*"}, ""),
         ("gpt_oss", {"targets": "all-linear", "target_parameters": []}, ""),
         ("gpt_oss", {}, ""),
+        ("gpt_oss", {"targets": ["q_proj", *MLP], "use_dora": True}, ""),
+        ("qwen3_moe", {"targets": ["q_proj", *MLP], "init_lora_weights": "pissa"}, ""),
+        ("qwen3_moe", {"targets": MLP, "layers_to_transform": [1]}, "1.down 1.gate_up"),
+        ("qwen3_moe", {"targets": "all-linear", "exclude_modules": r".*(experts|gate).*"}, ""),
+        ("qwen3_moe", {"targets": "all-linear", "exclude_modules": MLP}, "0.weight 1.weight"),
+        ("qwen3_moe", {"target_parameters": ["down_proj"], "layers_to_transform": 0}, "0.down"),
+        (
+            "qwen3_moe",
+            {"targets": MLP[2:], "layer_replication": [[0, 2], [1, 2]], "layers_to_transform": [2]},
+            "2.down",
+        ),
         ("mixtral", {"targets": ["q_proj", *MLP]}, "0.down 0.gate_up 1.down 1.gate_up"),
         (
             "qwen3_moe",
@@ -82,6 +96,50 @@ def test_experts_are_trained_and_exported_while_the_linear_layers_keep_their_dro
     assert "experts' adapters run without it" in work.out
 
 
+@needs_stacked_experts
+def test_layers_ranks_and_scales_hold_for_experts_and_in_the_exported_adapters(work):
+    import peft
+
+    base = save_tiny_model(work.path / "base", "qwen3_moe", num_hidden_layers=3, mlp_only_layers=[2])
+    ranks = {"gate_proj": 3, "up_proj": 3}
+    targets = lora(r".*layers\.[12]\..*(q|gate|up|down)_proj", rank_pattern=ranks, alpha_pattern={"w2": 1})
+    run = work.train(*pretrained(base), targets, "max_duration=1ba")
+    loaded = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(base), run / "hf/adapters"
+    )
+    found = {
+        f"{name.split('.')[4]}.{getattr(x, 'parameter_name', name.split('.')[-1])}": (
+            x.r["default"],
+            x.scaling["default"],
+        )
+        for name, x in loaded.named_modules()
+        if isinstance(x, peft.tuners.lora.LoraLayer)
+    }
+    expected = {"1.q_proj": (2, 4), "1.gate_up_proj": (6, 8 / 3), "1.down_proj": (2, 0.5), "2.q_proj": (2, 4)}
+    assert found == expected | {"2.gate_proj": (3, 8 / 3), "2.up_proj": (3, 8 / 3), "2.down_proj": (2, 4)}
+    merged = transformers.AutoModelForCausalLM.from_pretrained(run / "hf")
+    torch.testing.assert_close(loaded.merge_and_unload().state_dict(), merged.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "words"),
+    [
+        ("llama", {"layers_to_transform": [0, 7]}, "the layers are 0 to 1, so 7 matches nothing"),
+        ("gemma3", {"targets": ["q_proj", "fc1"]}, "`fc1` matches only what text never trains"),
+        pytest.param("gpt_oss", {"targets": MLP[1:]}, "Name both", marks=needs_stacked_experts),
+        pytest.param(
+            "qwen3_moe",
+            {"targets": MLP, "rank_pattern": {"up_proj": 1}},
+            "the same values",
+            marks=needs_stacked_experts,
+        ),
+    ],
+)
+def test_targets_that_cannot_be_trained_as_asked_are_refused(work, kind, settings, words):
+    base = save_tiny_model(work.path / "base", kind)
+    assert words in work.refusal(*pretrained(base), lora(**settings), command="check")
+
+
 def base_with(work, row, tied=False):
     """A base whose end token has `row(table)` in its head."""
     base = save_tiny_model(work.path / "base", "llama", tie_word_embeddings=tied)
@@ -109,6 +167,14 @@ def test_an_end_token_is_trained_if_the_base_never_did(work, row, tied):
     changed = (model.lm_head.weight != before).any(1).nonzero().flatten().tolist()
     assert changed == ([] if row == "its own" else [END])
     assert ("never learned to end a reply with </s>" in work.out) == bool(changed)
+
+
+@pytest.mark.parametrize("row", ["zero", "its own"])
+def test_an_end_tokens_row_is_read_from_a_bin_file_too(work, row):
+    settings = base_with(work, ROWS[row])[0]
+    save_as_bin(work.path / "base")
+    work.train(*settings, "max_duration=1ba", "callbacks.hf_checkpointer=false")
+    assert ("never learned" in work.out) == (row == "zero")
 
 
 def test_a_run_with_a_trained_end_token_resumes_exports_and_lends_its_weights(work):
