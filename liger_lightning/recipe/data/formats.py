@@ -1,7 +1,7 @@
-"""Turns a row into a pair, a conversation, plain text or tokens."""
+"""Turns a row into a pair, a conversation, segments, plain text or tokens."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,8 @@ from .chat.conversation import (
 )
 from .columns import FOR_OBJECTIVES, Row, has_other_layout, layout_of, take
 from .notes import RowNotes
-from .token_rows import TokenRow, read_tokens
+from .segments import Segments, are_segments, read_segments
+from .token_rows import TokenRow, has_marks, read_tokens
 
 ALPACA_NOTE = (
     "`instruction` rows get the ### sections alone, where llm-foundry's Alpaca and Dolly prompts put "
@@ -35,7 +36,7 @@ class PromptResponse(NamedTuple):
     question: str  # The prompt without the sections that the Alpaca layout adds.
 
 
-Example = PromptResponse | Conversation | TokenRow | str
+Example = PromptResponse | Conversation | Segments | TokenRow | str
 
 
 class Record(NamedTuple):
@@ -70,6 +71,9 @@ class TextReader:
         for names, setting in FOR_OBJECTIVES.items():
             if names[0] in row and not any(is_blank(row.get(name)) for name in names):
                 raise _unused(" and ".join(names), setting)
+        if not (notes.is_legacy or has_other_layout(row)) and are_segments(row.get("segments")):
+            segments = read_segments(row.pop("segments"))
+            return Record((segments,)) if segments else None
         layout = layout_of(row)
         if layout == ("text",):  # Version 1 took a blank layout beside it, and left the row out.
             notes.corrected |= has_other_layout(row)
@@ -100,6 +104,10 @@ def _example(row: Row, layout: tuple[str, ...], source: Source, notes: RowNotes)
         return read_tokens(row, notes)
     if layout == ("text",):
         text = as_text(row.pop("text"), "text")
+        if not notes.is_legacy and has_marks(row):
+            tokens = read_tokens(row, notes)
+            if tokens is None or tokens.starts or not tokens.targets[1:].all():
+                return tokens and replace(tokens, text=text)
         return text if text.strip() else None
     if len(layout) == 1:
         refuse_media(row)

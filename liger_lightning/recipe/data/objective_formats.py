@@ -1,6 +1,8 @@
 """Reads the rows of objectives: a pair of answers, a judged answer, or tokens with a teacher's outputs."""
 
 import dataclasses
+import os
+import re
 
 from ..config.data import Source
 from ..errors import RecipeError
@@ -12,6 +14,7 @@ from .notes import RowNotes
 from .stored_teachers import StoredTeachers
 
 _PROMPTS = ("prompt", "question", "instruction")
+_LAST_WORD = re.compile(r"\s+\S{0,32}\Z")
 
 
 def require_columns(row: Row, objective: str, needed: tuple[str, ...], mend: str) -> None:
@@ -61,6 +64,23 @@ def _first_difference(chosen: Conversation, rejected: Conversation, notes: RowNo
     return min(len(chosen.messages), len(rejected.messages)) - 1
 
 
+def _split_texts(chosen: object, rejected: object) -> Row:
+    """Returns a pair of whole texts as a prompt and two answers, or nothing if they share no opening.
+
+    The answers start with the word in which they part, and its space, so that they get their usual tokens.
+    """
+    if not (isinstance(chosen, str) and isinstance(rejected, str)) or is_turns(chosen) or is_turns(rejected):
+        return {}
+    shared = os.path.commonprefix([chosen.rstrip()[:-1], rejected.rstrip()[:-1]])  # noqa: RUF071 (no paths)
+    start = max(len(shared) - 64, 0)
+    goes_on = not all(text[len(shared) :][:1].isspace() for text in (chosen, rejected))
+    word = _LAST_WORD.search(shared, start) if goes_on else None
+    cut = word.start() if word else len(shared)
+    if not chosen[:cut].strip():
+        return {}
+    return {"prompt": chosen[:cut], "chosen": chosen[cut:], "rejected": rejected[cut:]}
+
+
 def _substance(message: Message) -> tuple[object, ...]:
     """Returns what a turn says, without the ids, times and spaces in which two copies of it may differ."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
@@ -77,6 +97,8 @@ class PairReader:
             # ShareGPT's pairs: the conversation so far, and one turn for each answer.
             row["prompt"] = turns_of(row.pop(so_far), so_far)
             row |= {x: [row[x]] for x in ("chosen", "rejected") if isinstance(row.get(x), dict)}
+        if not (whole or source.chat_template) and row.keys().isdisjoint(_PROMPTS):
+            row |= _split_texts(row.get("chosen"), row.get("rejected"))
         mend = "Mend the row, or name your columns: `columns: {prompt: NAME, chosen: NAME, rejected: NAME}`."
         asked = "prompt" if whole else _first_given(row, *_PROMPTS)
         needed = ("chosen", "rejected") if whole else (asked, "chosen", "rejected")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import RecipeError
-from .cells import as_list, parsed
+from .cells import as_list, is_blank, parsed
 from .columns import Row, take
 from .notes import RowNotes
 
@@ -38,11 +38,23 @@ class TokenRow:
     ids: list[int]
     targets: np.ndarray
     starts: tuple[int, ...] = ()
+    text: str = ""  # The row's `text`, if it has that too, which the tokens have to spell.
 
     def examples(self) -> list[tuple[list[int], np.ndarray]]:
         """Returns the ids and the targets of each example that has something to learn."""
         bounds = itertools.pairwise((0, *self.starts, len(self.ids)))
         return [(self.ids[a:b], self.targets[a:b]) for a, b in bounds if self.targets[a + 1 : b].any()]
+
+
+def has_marks(row: Row) -> bool:
+    """Returns whether a row has `input_ids`, and a column that may switch some off or keep them apart."""
+    if is_blank(row.get("input_ids")):
+        return False
+    labels, patterns = parsed(row.get("labels")), (_TARGET_MASK, _LENGTHS, _OFFSETS, _OWNERS)
+    named = [name for name in row if name == "position_ids" or any(x.fullmatch(name) for x in patterns)]
+    return (isinstance(labels, list) and IGNORED in labels) or any(
+        isinstance(parsed(row[x]), list) for x in named
+    )
 
 
 def read_tokens(row: Row, notes: RowNotes) -> TokenRow | None:

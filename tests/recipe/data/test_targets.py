@@ -51,11 +51,44 @@ def test_only_a_token_that_ends_a_turn_closes_a_text(chat):
     assert chat([{"messages": talk("Q", "A<|end|>\n", "Q", "B</s>")}]) == [BOTH]
 
 
+def test_the_base_models_end_token_closes_a_text_too(chat):
+    rows = [{"text": "A<|end|></s>"}, {"text": "A</s>\n"}, {"text": "A"}]
+    found = chat(rows, "tokenizer.kwargs.eos_token='<|end|>'")
+    assert found == ["<s>«A<|end|></s>»", "<s>«A</s>»", "<s>«A<|end|>»"]
+
+
+def test_marks_on_the_tokens_beside_a_text_are_honoured(chat):
+    chat([{"text": "T"}])
+    ids = chat.plan.tokenizer.encode("QRAB")
+    row, asked = {"text": "QRAB", "input_ids": ids}, [0, 0, 0, 1, 1]
+    labels = np.where(asked, ids, -100).tolist()
+    rows = [row | {"labels": labels}, row | {"completion_mask": asked}, row | {"labels": [-100] * 5}]
+    rows += [row | {"labels": ids}, row | {"labels": [3]}]
+    assert chat(rows) == ["<s>QR«AB»"] * 2 + ["<s>«QRAB</s>»"] * 2
+    assert "do not spell `text`" in chat.refusal([rows[0] | {"text": "Other words"}])
+
+
+def test_segments_are_learned_as_they_are_labelled(chat):
+    def row(*texts):
+        return {"segments": [{"label": bool(n % 2), "text": text} for n, text in enumerate(texts)]}
+
+    assert chat([row("Q", "A")]) == ["<s>Q«A</s>»"]
+    rows = [
+        row("<s>Q", "A</s>", "Q", "B</s>\n"),
+        row("Q", "A", "Z") | {"text": "QAZ"},
+        row("Q", " "),
+        row("Q"),
+    ]
+    transcript = {"text": "T", "segments": [{"text": "T", "start": 0}]}
+    assert chat([*rows, transcript]) == ["<s>Q«A</s>»Q«B</s>»", "<s>Q«A»Z", "<s>«T</s>»"]
+    assert "segment 2 has no label" in chat.refusal([{"segments": [*row("Q")["segments"], {"text": "A"}]}])
+
+
 def test_an_empty_reply_is_never_learned(chat):
     middle = [{"messages": talk("Q", empty, "Q", "B")} for empty in ("", "<|end|>")]
-    middle.append(with_marks(content=[], weight=1))
+    middle += [with_marks(content=[], weight=1), with_marks(content=None)]
     nothing = [{"messages": talk("Q", " \n")}, {"prompt": "Q", "response": "</s>"}, {"text": " <|end|>\n"}]
-    expected = [SECOND.replace(":A", ":")] * 3 + [ASKED + taught("A")]
+    expected = [SECOND.replace(":A", ":")] * 4 + [ASKED + taught("A")]
     assert chat([*middle, {"messages": talk("Q", "A", "Q", "")}, *nothing]) == expected
     assert "an empty reply is not learned" in chat.notes and chat.plan.train.sets[0].counts.empty == 3
     assert chat(middle[:1], target_prompts="all")[0].count("»<|end|>«") == 1
@@ -196,6 +229,14 @@ def test_a_pair_is_scored_from_the_reply_in_which_its_sides_part(chat):
     assert chat([{"chosen": good[:4], "rejected": good}], DPO) == [SECOND, chosen]
     judged = {"prompt": good[:3], "completion": good[3:], "label": True}
     assert chat([judged], "objective.name=kto") == [chosen]
+
+
+def test_a_pair_of_whole_texts_is_scored_from_the_word_in_which_they_part(chat):
+    sides = [("yes", "no"), ("the cat", "the car"), ("yes", "yes sir"), ("same", "same")]
+    rows = [{"chosen": f"H: hi\nA: {good}", "rejected": f"H: hi\nA: {bad}"} for good, bad in sides]
+    scored = ["« yes", "« no", " the« cat", " the« car", "« yes", "« yes sir"]
+    assert chat(rows, DPO) == [f"<s>H: hi\nA:{text}</s>»" for text in scored]
+    assert "lacks prompt" in chat.refusal([{"query": "Q", "chosen": "Yes", "rejected": "No"}], DPO)
 
 
 def test_a_pair_stays_two_sequences_under_a_template_that_rewrites_history(chat):

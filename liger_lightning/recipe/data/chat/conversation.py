@@ -171,7 +171,8 @@ def _message(turn: object, name: str, padded: bool, notes: RowNotes) -> Message:
         content = _joined_parts(content, name, thoughts, fields)
     elif role == "tool" and isinstance(content, list | dict | bool):
         content = json.dumps(content, ensure_ascii=False)
-    if content is None and (calls or thoughts):
+    is_null_reply = role == "assistant" and not {"content", "value"}.isdisjoint(map(column_name, turn))
+    if content is None and (calls or thoughts or is_null_reply):
         content = ""
     message = {key: value for key, value in fields.items() if not is_blank(value)}
     message |= {"role": role, "content": as_text(content, f"{name}'s content")}

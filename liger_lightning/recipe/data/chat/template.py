@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -150,7 +150,7 @@ class ChatTemplate:
 
     @cached_property
     def end_tokens(self) -> tuple[str, ...]:
-        """Returns the EOS token, and those that close a last reply, an earlier one or a tool call."""
+        """Returns the tokens that close a document, a last reply, an earlier one or a tool call."""
         found = []
         for messages, word in (([QUESTION, _REPLY], tag(2)), ([QUESTION, _CALL], tag(3))):
             _, is_written, tail = self._tried(messages).removesuffix(self.ending.trailer).rpartition(word)
@@ -159,7 +159,7 @@ class ChatTemplate:
         _, is_written, seam = self._tried([QUESTION, _REPLY, QUESTION]).rpartition(tag(2))
         if is_written:
             found.append(self._first_token(seam).lstrip())
-        return (self.eos, *(token for token in found if token in self._specials))
+        return (self.eos, *_text_ends(self._specials), *(token for token in found if token in self._specials))
 
     @cached_property
     def after_history(self) -> str:
@@ -200,7 +200,12 @@ def end_tokens(words: TextTokenizer) -> tuple[str, ...]:
     try:
         return ChatTemplate(words, words.tokenizer.get_chat_template(), {}).end_tokens
     except (ValueError, RecipeError):  # Plain text needs no template, so it may be absent or broken.
-        return (words.tokenizer.eos_token,)
+        return (words.tokenizer.eos_token, *_text_ends(words.specials))
+
+
+def _text_ends(specials: Iterable[str]) -> Iterator[str]:
+    """Yields the base model's end token, which a chat model keeps beside an EOS token of its own."""
+    return filter(re.compile(r"<\|end_?of_?text\|>|</s>|<eos>").fullmatch, specials)
 
 
 def without_end(text: str, tokens: tuple[str, ...]) -> str:

@@ -11,6 +11,7 @@ from ...errors import RecipeError, first_line
 from ..cells import MAX_ROW_CHARACTERS, TOO_LONG, SpelledNumber
 from ..columns import recognises
 from ..notes import RowNotes
+from ..segments import are_segments
 from .text import LocatedRows, checked, open_text
 
 _BETWEEN_VALUES = re.compile(r"[^\s,\ufeff]|\Z")
@@ -122,13 +123,17 @@ def json_rows(path: Path, source: Source, notes: RowNotes) -> LocatedRows:
 
 def _rows_in(where: str, value: object, source: Source, notes: RowNotes) -> LocatedRows:
     """Yields a value that is a row, or the rows of a document such as {"version": 1, "data": [rows]}."""
-    if isinstance(value, dict) and ("field" in source.hf_kwargs or not recognises(value, source)):
+    if isinstance(value, dict) and ("field" in source.hf_kwargs or not _is_row(value, source, notes)):
         lists = {key: items for key, items in value.items() if items and isinstance(items, list)}
         if "field" in source.hf_kwargs or any(_holds_rows(key, x[0], source) for key, x in lists.items()):
             entries = ((key, iter(lists.get(key, ()))) for key in value)
             yield from _document_rows(where, entries, source, notes)
             return
     yield where, value
+
+
+def _is_row(value: dict, source: Source, notes: RowNotes) -> bool:
+    return recognises(value, source) or (not notes.is_legacy and are_segments(value.get("segments")))
 
 
 def _holds_rows(key: str, first_item: object, source: Source) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -14,6 +15,7 @@ from ..chat.encoder import ConversationEncoder
 from ..chat.template import end_tokens, without_end
 from ..formats import Example, PromptResponse
 from ..notes import RowNotes, printable
+from ..segments import Segments
 from ..text_tokenizer import TextTokenizer, TokenSequence
 from ..token_rows import TokenRow
 
@@ -23,6 +25,8 @@ def _size(example: Example) -> int:
         return sum(len(message["content"]) for message in example.messages)
     if isinstance(example, PromptResponse):
         return len(example.prompt) + len(example.response)
+    if isinstance(example, Segments):
+        return sum(map(len, example.texts))
     return len(example if isinstance(example, str) else example.ids)
 
 
@@ -83,6 +87,8 @@ class ExampleEncoder:
                 self._notes.add("the chat template is not used; for a chat model, set `chat_template: true`")
             if isinstance(example, TokenRow):
                 yield self._tokens(example)
+            elif isinstance(example, Segments):
+                yield [] if self._is_empty("".join(compress(*example))) else [self._segments(example)]
             elif isinstance(example, str):
                 text = next(pieces)
                 yield [] if self._is_empty(example) else [self._join([], text)]
@@ -97,11 +103,40 @@ class ExampleEncoder:
     def _tokens(self, tokens: TokenRow) -> list[TokenSequence]:
         if self._dataset.target_prompts == "all":
             self._notes.add("`target_prompts` is not used on rows of tokens, whose `labels` decide")
+        if tokens.text and self._letters(tokens.ids) not in self._letters(self.words.ids([tokens.text])[0]):
+            raise RecipeError(
+                f"{printable(self._notes.where)}: `input_ids` mark what is learned, but in this tokenizer "
+                "they do not spell `text`. Use the tokenizer that made them, remove `text` to train on them "
+                "as they are, or train on all of the text with `columns: {text: text}`."
+            )
         examples = tokens.examples()
         for ids, targets in examples:
-            run_ends = np.flatnonzero(targets & ~np.append(targets[1:], False))
-            self._reply_ends |= {ids[n] for n in run_ends} & self.words.special_ids
+            self._note_ends(ids, targets)
         return examples
+
+    def _letters(self, ids: list[int]) -> str:
+        """Returns what the tokens spell, without special tokens, spaces, or a character that is cut off."""
+        return "".join(self.words.tokenizer.decode(ids, skip_special_tokens=True).split()).strip("\ufffd")
+
+    def _segments(self, segments: Segments) -> TokenSequence:
+        """Each segment gets tokens of its own. The end token is added only after one that is learned."""
+        if self._dataset.target_prompts == "all":
+            self._notes.add("`target_prompts` is not used on `segments`, whose labels decide")
+        *earlier, last = segments.texts
+        ids, learned, before = list[int](), list[bool](), ""
+        for text, is_learned in zip([*earlier, self._trimmed(last)], segments.learned, strict=True):
+            own = self.words.continued(before, ids, text)
+            ids, learned, before = ids + own, learned + [is_learned] * len(own), before + text
+        if ids[: len(prefix := self.words.prefix)] != prefix:
+            ids, learned = prefix + ids, [False] * len(prefix) + learned
+        if learned[-1] and ids[-1] not in self._end_tokens.values():
+            ids, learned = [*ids, self.words.end], [*learned, True]
+        self._note_ends(ids, targets := np.array(learned))
+        return ids, targets
+
+    def _note_ends(self, ids: list[int], targets: np.ndarray) -> None:
+        run_ends = np.flatnonzero(targets & ~np.append(targets[1:], False))
+        self._reply_ends |= {ids[n] for n in run_ends} & self.words.special_ids
 
     def _join(self, prompt: list[int], response: list[int]) -> TokenSequence:
         prefix, end = self.words.prefix, self.words.end

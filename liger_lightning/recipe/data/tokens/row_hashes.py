@@ -4,6 +4,7 @@ import hashlib
 
 from ..chat.conversation import Conversation, Message
 from ..formats import Example, PromptResponse
+from ..segments import Segments
 from ..token_rows import TokenRow
 
 
@@ -11,6 +12,8 @@ def spelled(example: Example, is_legacy: bool) -> str:
     """Returns what an example says. A prompt and its response read as the same two turns would."""
     if isinstance(example, TokenRow):
         return " ".join(map(str, example.ids))
+    if isinstance(example, Segments):
+        return "".join(example.texts).strip()
     if is_legacy:
         if isinstance(example, Conversation):
             return repr(([sorted(message.items()) for message in example.messages], example.tools))

@@ -22,7 +22,7 @@ from .encoding import ExampleEncoder
 from .row_hashes import fingerprint, spelled
 
 # Raise it whenever the same rows would be stored or tokenised differently.
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 FILES = ("sizes", "ids", "targets", "desirable", "teacher", "teacher_sizes", "fingerprints", "joined")
 _BATCH_ROWS, _BATCH_CHARACTERS = 1000, 1 << 20
 
