@@ -39,7 +39,7 @@ def stacked_experts(model: nn.Module) -> list[str]:
 def replicated(names: Iterable[str], config: "LoraConfig") -> dict[str, str]:
     """Returns the names that `layer_replication` makes, each with the one that it comes from."""
     order = [layer for start, end in config.layer_replication or () for layer in range(start, end)]
-    found = {}
+    found: dict[str, str] = {}
     for name in names:
         if order and (number := LAYER_NUMBER.search(name)):
             places = (place for place, layer in enumerate(order) if layer == int(number[0]))

@@ -7,10 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+from transformers.utils import CHAT_TEMPLATE_DIR, list_repo_templates
 
 from ..errors import RecipeError, first_line
 
 _OPTIONS = ("token", "revision", "cache_dir", "local_files_only")
+_TOKENIZER_FILES = (
+    *("config.json", "tokenizer_config.json", "tokenizer.json"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+)
 _WRONG_NAME = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError)
 
 
@@ -48,3 +53,16 @@ def fetch(source: str, name: str, options: Mapping[str, Any]) -> Path | None:
         f"{name} of {source} could not be fetched from the Hub ({problem}). Check the name, the network and "
         "`hf auth login`, then try again. If the model is all in the cache, set HF_HUB_OFFLINE=1."
     )
+
+
+def fetch_tokenizer(source: str, options: Mapping[str, Any]) -> None:
+    """Puts a tokenizer's optional files in the cache. transformers goes on without any that it cannot get."""
+    if os.path.exists(source):
+        return
+    for name in _TOKENIZER_FILES:
+        fetch(source, name, options)
+    keywords = {"local_files_only": constants.HF_HUB_OFFLINE} | {
+        x: options[x] for x in _OPTIONS if x in options
+    }
+    for template in list_repo_templates(source, **keywords):
+        fetch(source, f"{CHAT_TEMPLATE_DIR}/{template.removesuffix('.jinja')}.jinja", options)

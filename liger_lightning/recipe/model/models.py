@@ -29,15 +29,6 @@ LanguageModel: TypeAlias = "PreTrainedModel | PeftModel"  # It has its adapters,
 
 _OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling")
 _KWARGS = ("tokenizer", "kwargs")
-# transformers loads a tokenizer without any of these that the Hub fails to serve.
-_OPTIONAL_TOKENIZER_FILES = (
-    "config.json",
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
 _MPT_ONLY_KEYS = ("max_seq_len", "attn_config")
 
 
@@ -179,8 +170,7 @@ def load_tokenizer(settings: Tokenizer, model: Model) -> PreTrainedTokenizerBase
     for key, value in settings.kwargs.items():
         options["token" if is_login(key, value) else key] = value
     with errors_as("tokenizer.name", _CHECK_NAME):
-        for file in _OPTIONAL_TOKENIZER_FILES:
-            hub.fetch(str(name), file, options)
+        hub.fetch_tokenizer(str(name), options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
     # From a folder with a config but no tokenizer files, transformers builds an empty tokenizer.
     if not tokenizer("a", add_special_tokens=False)["input_ids"] or len(tokenizer) <= len(
