@@ -4,7 +4,6 @@ Every rank computes the whole deal for itself. Work is in integers and every sor
 """
 
 import heapq
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -31,17 +30,15 @@ def deal(
     in_turn = [np.arange(rank, len(work), ranks) for rank in range(ranks)]
     shares = _even_groups(work, [len(rows) for rows in in_turn])
     dealt = [rows[_microbatch_order(work[rows], microbatch, padded)] for rows in shares]
-    peak, allowed = (largest_microbatch(tokens, each, microbatch, padded).sum() for each in (dealt, in_turn))
+    peak, allowed = (_most_tokens(tokens, each, microbatch, padded) for each in (dealt, in_turn))
     return dealt if peak <= allowed else in_turn
 
 
-def largest_microbatch(
-    tokens: np.ndarray, shares: Sequence[np.ndarray], microbatch: int, padded: bool
-) -> np.ndarray:
-    """Returns the tokens in each row of the microbatch that holds the most, with any padding."""
+def _most_tokens(tokens: np.ndarray, shares: list[np.ndarray], size: int, padded: bool) -> int:
+    """Returns the tokens in the largest microbatch, with any padding."""
     lengths = [tokens[rows].tolist() for rows in shares]
-    parts = [own[start : start + microbatch] for own in lengths for start in range(0, len(own), microbatch)]
-    return np.array(max(([max(part)] * len(part) if padded else part for part in parts), key=sum))
+    parts = (own[start : start + size] for own in lengths for start in range(0, len(own), size))
+    return max(max(part) * len(part) if padded else sum(part) for part in parts)
 
 
 def _microbatch_order(work: np.ndarray, size: int, padded: bool) -> np.ndarray:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from torch import nn
 
 from .._compat.distributed import flattened_weights
@@ -32,6 +33,14 @@ class FlopCosts:
 
     def total(self, tokens: float, pairs: float, window_pairs: float) -> float:
         return self.per_token * tokens + self.per_pair * pairs + self.per_window_pair * window_pairs
+
+    def in_tokens(self, lengths: np.ndarray) -> np.ndarray:
+        """Returns each causal sequence's FLOPs, in units of what one token costs without attention."""
+        pairs = lengths * (lengths + 1) // 2
+        beyond = np.maximum(lengths - self.window, 0) if self.window else 0
+        attention = self.per_pair * pairs.astype(float)
+        attention += self.per_window_pair * (pairs - beyond * (beyond + 1) // 2).astype(float)
+        return lengths + (attention / self.per_token).astype(np.int64)
 
 
 def flop_costs(model: nn.Module | None) -> FlopCosts | None:
