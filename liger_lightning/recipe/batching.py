@@ -1,27 +1,43 @@
 """Decides which rows each step, rank, microbatch and evaluation gets."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..distributed import dealing
+from ..monitor.flops import FlopCosts
 from .data.feed import Feed
 from .ranks import Ranks
+
+# Dealing takes time, so estimates of memory and padding deal only this many steps.
+_STEPS_DEALT = 64
 
 
 @dataclass
 class Batching:
+    """Every rank must come to the same deal, so it follows from the recipe and the number of ranks alone."""
+
     ranks: Ranks
     train: Feed
     eval: Feed | None
     step_size: int  # Rows in a step, over all ranks.
     eval_size: int | None  # Rows in a rank's evaluation batch; None for the microbatch's.
     eval_limit: int  # Batches in an evaluation; -1 for all.
+    costs: FlopCosts | None  # The model's, where they are known.
+    skips_padding: bool
     microbatch: int = 1
+    _row_work: dict[Feed, np.ndarray] = field(default_factory=dict, init=False)
+
+    @property
+    def data_parallel(self) -> tuple[int, int]:
+        """Returns this rank's place among those that read different rows, and their number."""
+        return self.ranks.rank, self.ranks.count
 
     @property
     def rows_per_rank(self) -> int:
-        return math.ceil(self.step_size / self.ranks.count)
+        return math.ceil(self.step_size / self.data_parallel[1])
 
     @property
     def microbatches(self) -> int:
@@ -38,11 +54,48 @@ class Batching:
     def eval_rows(self) -> list[np.ndarray]:
         """Returns the rows of each batch of an evaluation, for all ranks together."""
         assert self.eval is not None
-        size = self.eval_microbatch * self.ranks.count
+        size = self.eval_microbatch * self.data_parallel[1]
         count = self.eval.steps_per_epoch(size)
         count = count if self.eval_limit < 0 else min(count, self.eval_limit)
         return [self.eval.rows(step + 1, size) for step in range(count)]
 
-    def own(self, rows: np.ndarray) -> np.ndarray:
-        """Returns this rank's share of `rows`."""
-        return rows[self.ranks.rank :: self.ranks.count]
+    def own_step_rows(self, step: int) -> np.ndarray:
+        """Returns this rank's share of a step, one microbatch after another."""
+        return self._shares(self.train, self.step_rows(step), self.microbatch)[self.data_parallel[0]]
+
+    def own_eval_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Returns this rank's share of an evaluation's batch."""
+        assert self.eval is not None
+        return self._shares(self.eval, rows, self.eval_microbatch)[self.data_parallel[0]]
+
+    def microbatch_lengths(self, steps: Sequence[int], size: int) -> Iterator[np.ndarray]:
+        """Yields the row lengths of each microbatch, on all ranks, in the first few of these steps."""
+        for step in steps[:_STEPS_DEALT]:
+            for rows in self._shares(self.train, self.step_rows(step), size):
+                lengths = self.train.row_lengths[rows]
+                yield from (lengths[start : start + size] for start in range(0, len(rows), size))
+
+    def largest_first(self, steps: Sequence[int], size: int) -> list[int]:
+        """Returns the steps, sorted by the tokens that their largest microbatch has at the least."""
+        count = self.data_parallel[1] * math.ceil(self.rows_per_rank / size)
+
+        def least_peak(step: int) -> float:
+            tokens = np.sort(self.train.row_lengths[self.step_rows(step)])
+            if self._pads(self.train):
+                return float(tokens[-1] * min(size, len(tokens)))
+            return float(max(tokens.sum() / count, tokens[-1] + tokens[:-1][: size - 1].sum()))
+
+        return sorted(steps, key=least_peak, reverse=True)
+
+    def _pads(self, feed: Feed) -> bool:
+        return not (self.skips_padding or feed.packed)
+
+    def _shares(self, feed: Feed, rows: np.ndarray, microbatch: int) -> list[np.ndarray]:
+        if feed not in self._row_work:
+            self._row_work[feed] = feed.row_sums(self._sequence_work)
+        work, tokens = self._row_work[feed][rows], feed.row_lengths[rows]
+        dealt = dealing.deal(work, tokens, self.data_parallel[1], microbatch, self._pads(feed))
+        return [rows[own] for own in dealt]
+
+    def _sequence_work(self, lengths: np.ndarray) -> np.ndarray:
+        return self.costs.in_tokens(lengths) if self.costs else dealing.sequence_work(lengths)

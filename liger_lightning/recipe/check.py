@@ -56,6 +56,8 @@ def summary(plan: Plan, notices: Notices) -> list[str]:
 
 
 def _padding(plan: Plan) -> str:
-    batches = list(memory.microbatch_lengths(plan, plan.batching.microbatch))
+    batches = list(
+        plan.batching.microbatch_lengths(range(1, plan.schedule.steps + 1), plan.batching.microbatch)
+    )
     slots = sum(len(rows) * rows.max() for rows in batches)
     return f"Padding: {1 - sum(rows.sum() for rows in batches) / slots:.1%} of the microbatches' slots"

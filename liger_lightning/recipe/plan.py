@@ -10,6 +10,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from .._compat.extras import install_command
+from ..monitor.flops import flop_costs
 from ..ops._fp8 import require_card
 from ..rewrite.core.options import Options
 from .batching import Batching
@@ -175,7 +176,14 @@ def make_plan(
     if placement.checkpoints_activations and not base.supports_gradient_checkpointing:
         raise RecipeError("this model cannot honour `fsdp_config.activation_checkpointing`. Set it to false.")
     batching = Batching(
-        ranks, train, evaluation, size, recipe.device_eval_batch_size, recipe.eval_subset_num_batches
+        ranks,
+        train,
+        evaluation,
+        size,
+        recipe.device_eval_batch_size,
+        recipe.eval_subset_num_batches,
+        flop_costs(skeleton),
+        _skips_padding(liger),
     )
     export, stopper = recipe.callbacks.hf_checkpointer, recipe.callbacks.early_stopper
     if stopper and stopper.term not in ("loss", *objective.terms):
@@ -224,6 +232,11 @@ def liger_options(recipe: Recipe, notices: Notices) -> dict[str, Any] | None:
     except ValueError as error:
         raise RecipeError(f"`algorithms.liger`: {error}") from None
     return options
+
+
+def _skips_padding(liger: dict[str, Any] | None) -> bool:
+    options = Options(**liger) if liger is not None else Options(unpad=False)
+    return options.unpad == "always" or bool(options.unpad and not options.keep_logits)
 
 
 def _positions(config: PretrainedConfig) -> tuple[str, int]:

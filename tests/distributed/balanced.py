@@ -1,4 +1,4 @@
-"""The cases for BalancedBatchSampler. They run the docs' own examples, against one process under SGD."""
+"""The cases for even ranks. Those for scripts run the docs' own examples, against one process under SGD."""
 
 import importlib.util
 import re
@@ -18,8 +18,10 @@ from torch.utils.data import DataLoader
 from liger_lightning.distributed import BalancedBatchSampler
 from liger_lightning.lightning import Liger
 from tests.accuracy import distance
+from tests.distributed import recipes
 from tests.distributed.case import Case
 from tests.models import VOCABULARY
+from tests.recipe.support import column
 
 # The last step has three rows: two on rank 0, and one on rank 1.
 LENGTHS = [14, 3, 13, 4, 12, 5, 6, 9, 3, 11, 7]
@@ -129,6 +131,13 @@ def composer_refuses_what_would_hang():
         run_example("composer.md", composer_names(), (size, size.replace("4", "None")))
 
 
+def in_a_recipe(trainer):
+    """In turn, rank 1 would get the first step's three long rows. The second step has only three rows."""
+    name, sizes = f"dealt {trainer}", ["global_train_batch_size=8", "device_train_microbatch_size=3"]
+    recipes.straight(name, trainer, 2, *sizes, "device_eval_batch_size=1")
+    assert 1 <= column(Path(name.replace(" ", "-")) / "two", "throughput/imbalance")[0] < 1.1
+
+
 _CASES = [under_lightning, lightning_refuses_to_shard_it_again, a_length_from_before_the_group_is_refused]
 if importlib.util.find_spec("composer"):
     import composer
@@ -137,3 +146,4 @@ if importlib.util.find_spec("composer"):
 
     _CASES += [under_composer, composer_refuses_what_would_hang]
 CASES = {case.__name__: case for case in _CASES}
+CASES |= {f"recipe {trainer}": partial(in_a_recipe, trainer) for trainer in recipes.TRAINERS}

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -88,6 +88,12 @@ class Feed:
 
     def examples(self, row: int) -> list[StoredSequence]:
         return [tokenised.sequence(index) for tokenised, index in self.places(row)]
+
+    def row_sums(self, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Returns each row's sum of `measure` over the lengths of its sequences, which attend apart."""
+        chosen = zip(self.sets, self.picks, strict=True)
+        examples = np.concatenate([tokenised.example_sums(measure)[picks] for tokenised, picks in chosen])
+        return np.add.reduceat(examples[self._members], self._bounds[:-1])
 
     def row_weights(self, rows: RowNumbers) -> np.ndarray:
         """Returns each row's number of the items that the loss is a mean over."""

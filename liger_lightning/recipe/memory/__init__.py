@@ -1,7 +1,6 @@
 """Estimates the peak of allocated memory on each GPU, from shapes alone."""
 
 import copy
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -43,15 +42,6 @@ def rewrite_report(plan: Plan) -> Report | None:
     except (RuntimeError, ValueError) as error:
         raise RecipeError(f"`algorithms.liger`: {error}") from None
     return report
-
-
-def microbatch_lengths(plan: Plan, size: int) -> Iterator[np.ndarray]:
-    """Yields the row lengths of each microbatch, on all ranks, over the first steps."""
-    for step in range(1, min(plan.schedule.steps, _STEPS_SURVEYED) + 1):
-        lengths = plan.train.row_lengths[plan.train.rows(step, plan.recipe.global_train_batch_size)]
-        for rank in range(plan.ranks.count):
-            own = lengths[rank :: plan.ranks.count]
-            yield from (own[start : start + size] for start in range(0, len(own), size))
 
 
 def largest_microbatch(plan: Plan) -> int:
@@ -106,11 +96,9 @@ def describe(plan: Plan, report: Report | None) -> str:
 
 def _computes_padding(plan: Plan, microbatch: int) -> bool:
     """Returns whether there are pad positions that can be read, on which the layers' own code then runs."""
-    options = plan.liger or {}
-    unpad = options.get("unpad", True)
-    if plan.train.packed or unpad == "always" or (unpad and not options.get("keep_logits")):
+    if plan.train.packed or plan.batching.skips_padding:
         return False
-    return any(rows.min() < rows.max() for rows in microbatch_lengths(plan, microbatch))
+    return microbatch > 1 and bool(np.ptp(plan.train.row_lengths))
 
 
 def _step_shape(plan: Plan, microbatch: int, report: Report | None, room: float | None) -> peak.StepShape:
@@ -118,7 +106,8 @@ def _step_shape(plan: Plan, microbatch: int, report: Report | None, room: float 
     if _computes_padding(plan, microbatch):
         fused = {kind: count for kind, count in fused.items() if kind not in ("unpad", "block", "half_block")}
     unpadded = "unpad" in fused or plan.train.packed
-    batches = microbatch_lengths(plan, microbatch)
+    steps = plan.batching.largest_first(range(1, min(plan.schedule.steps, _STEPS_SURVEYED) + 1), microbatch)
+    batches = plan.batching.microbatch_lengths(steps, microbatch)
     rows = max((rows if unpadded else np.full_like(rows, rows.max()) for rows in batches), key=np.sum)
     # Packed examples are attended to apart, so no sequence is longer than the longest of them.
     longest = int(plan.train.longest) if plan.train.packed else int(rows.max())

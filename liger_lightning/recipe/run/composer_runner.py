@@ -125,7 +125,7 @@ def fit(run: TrainingRun) -> None:
     elif distributed.should_find_unused(run.model):
         algorithms.append(_FindsUnused())
     batches = RunLoader(
-        lambda index: plan.train.collate(plan.batching.own(plan.batching.step_rows(done + index + 1))),
+        lambda index: plan.train.collate(plan.batching.own_step_rows(done + index + 1)),
         plan.schedule.steps - done,
     )
     callbacks = [*run.monitors(adapter), _Driver(run, batches)]

@@ -27,7 +27,7 @@ class Evaluation:
         if feed is None:
             return None
         rows = batching.eval_rows()
-        return RunLoader(lambda index: feed.collate(batching.own(rows[index])), len(rows))
+        return RunLoader(lambda index: feed.collate(batching.own_eval_rows(rows[index])), len(rows))
 
     @property
     def global_batch(self) -> GlobalBatch:

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from functools import lru_cache
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, loggers
@@ -143,9 +144,11 @@ def fit(run: TrainingRun) -> None:
     if recipe.callbacks.lr_monitor:
         callbacks.append(LearningRateMonitor("step"))
 
+    own_rows = lru_cache(maxsize=1)(plan.batching.own_step_rows)
+
     def microbatch(index: int) -> Batch:
         step, part = divmod(index, plan.batching.microbatches)
-        rows, size = plan.batching.own(plan.batching.step_rows(done + step + 1)), plan.batching.microbatch
+        rows, size = own_rows(done + step + 1), plan.batching.microbatch
         return plan.train.collate(rows[part * size :][:size])
 
     trainer = Trainer(

@@ -65,6 +65,10 @@ class TokenisedSet:
     def longest(self) -> int:
         return int(self._lengths.max(initial=0))
 
+    def example_sums(self, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Returns each example's sum of `measure` over its sequences' lengths."""
+        return measure(self._lengths).sum(1)
+
     def part(self, kept: np.ndarray) -> "TokenisedSet":
         """Returns the examples for which `kept` is true."""
         part = copy.copy(self)
