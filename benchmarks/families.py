@@ -116,7 +116,7 @@ def compare(family: str) -> Result:
         return {"unbuilt": f"{type(error).__name__}: {error!s:.80}"}
     report = liger_lightning.apply(fused)
     results = [_results(fused, True), _results(fused, False)]
-    session = TrainerRewrite(shipped, liger_lightning.Options(), torch.device("cpu"))
+    rewritten = TrainerRewrite(shipped, liger_lightning.Options(), torch.device("cpu"))
     results.append(_results(shipped, False))
     packing = _packing_distance(fused.eval(), reference.eval())
     distances = [*map(_distance, results, expected), *([] if packing is None else [packing])]
@@ -124,18 +124,18 @@ def compare(family: str) -> Result:
         return {"unbuilt": "its own gradients move by over 1e-4 when its weights move by a rounding"}
     _results(shipped.train(), False)
     # Dropout keeps some layers out of the block, so what counts is whether both builds were unpadded.
-    parts = report.ran.keys() - ({"unpad"} - session.report.ran.keys())
+    parts = report.ran.keys() - ({"unpad"} - rewritten.report.ran.keys())
     return {
         "wrong": not all(distance < 1e-4 for distance in distances),
         "distances": distances,
         "parts": sorted(parts),
-        "ran_as_shipped": session.report.ran,
-        "layers": session.stats.layers,
-        "slow": list(session.stats.causes),
+        "ran_as_shipped": rewritten.report.ran,
+        "layers": rewritten.stats.layers,
+        "slow": list(rewritten.stats.causes),
         "packs": packing is not None,
         "decoder_only": is_decoder_only(family),
         "has_experts": any("expert" in name for name, _ in fused.named_parameters()),
-        "report": f"{report}\n{session.stats.line(session.options)}",
+        "report": f"{report}\n{rewritten.stats.line(rewritten.options)}",
     }
 
 

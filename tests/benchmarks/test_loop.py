@@ -30,4 +30,6 @@ def test_a_step_that_captures_does_not_count_its_pool_twice(monkeypatch):
     monkeypatch.setattr(machine, "reset_peak", lambda: setattr(card, "peak", 0))
     monkeypatch.setattr(machine, "idle_in_pools", lambda: card.pool)
     monkeypatch.setattr(machine, "peak_gib", lambda more: card.peak + more)
-    assert loop._peak_with_graphs(SimpleNamespace(timed=[27, 21], step=step), captures) == 29
+    assert (
+        loop._peak_with_graphs(SimpleNamespace(timed=[27, 21], step=step, on_any_rank=bool), captures) == 29
+    )

@@ -64,11 +64,10 @@ class PartlyKnown(Tensor):
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise RuntimeError(self.message)
 
-    tolist = numpy = data_ptr = untyped_storage = __array__ = __dlpack__ = __reduce_ex__ = __deepcopy__ = (
-        _refuse
-    )
+    tolist = numpy = data_ptr = untyped_storage = _refuse
+    __array__ = __dlpack__ = __reduce_ex__ = __deepcopy__ = _refuse
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"tensor(size={tuple(self.shape)}, with pad positions that were not computed)"
 
     @classmethod
