@@ -93,11 +93,13 @@ class ModelUnits:
         self.head = Unit(self.head_module.parameters() if self.head_module else (), precision)
         taken = {x for unit in (*self.layers.values(), self.head) for x in (*unit.frozen, *unit.trained)}
         self.rest = Unit((x for x in root.parameters() if x not in taken), precision)
-
-    @property
-    def has_adapters(self) -> bool:
-        trains = any(unit.trained for unit in (*self.layers.values(), self.head, self.rest))
-        return trains and all(unit.is_mostly_frozen for unit in self.layers.values())
+        trained = {name: x for name, x in root.named_parameters() if x.requires_grad}
+        # peft casts to and from its adapters. Any other weight needs the dtype that gathering would give it.
+        is_free = all(
+            ".lora_" in name or precision.gathered in (None, x.dtype) for name, x in trained.items()
+        )
+        is_mostly_frozen = all(unit.is_mostly_frozen for unit in self.layers.values())
+        self.has_adapters = bool(trained) and is_free and is_mostly_frozen
 
     @property
     def has_frozen(self) -> bool:

@@ -108,7 +108,9 @@ def _least_sharding(work: Workload, memory: float, ranks: int, node_ranks: int) 
     # A second gather in flight pays where gathers take as long as the layers' work.
     if (work.has_adapters or plan.shards > node_ranks) and fits(deeper := replace(plan, prefetch=2)):
         plan = deeper
-    plan = next(filter(fits, (replace(plan, kept_layers=count) for count in range(work.layers, -1, -1))))
+    # With every layer replicated as well as the adapters, nothing would be sharded.
+    most = work.layers - 1 if plan.replicates_trained and plan.replicates_frozen else work.layers
+    plan = next(filter(fits, (replace(plan, kept_layers=count) for count in range(most, -1, -1))))
     if work.may_defer and plan.kept_layers == work.layers and fits(later := replace(plan, defers_sum=True)):
         plan = later
     return replace(plan, reason=f"that takes {size(plan)} of {budget}, and the whole model {size(whole)}")

@@ -20,6 +20,7 @@ from .plan import STRATEGIES, ShardingPlan, choose_plan
 from .workload import usable_memory, workload_of
 
 Model = TypeVar("Model", bound=nn.Module)
+_LEAST_MEMORY = 1000  # Less than this was meant as GiB, or as a share of the card.
 
 
 def shard(
@@ -56,6 +57,10 @@ def shard(
         raise ValueError("shard got a model that is already sharded. Build a new one.")
     if not layer_lists(model):
         raise ValueError(f"shard found no Hugging Face model with layers in the {type(model).__name__}.")
+    if dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
+        raise ValueError(f"dtype={dtype!r} is unknown. Use torch.bfloat16, torch.float16 or None.")
+    if recompute not in (levels := [level.value for level in Recompute]):
+        raise ValueError(f"recompute={recompute!r} is unknown. Use one of {', '.join(levels)}.")
     ranks = dist.get_world_size()
     device, precision = _device_of(model, mesh), Precision(dtype, dtype and torch.float32)
     if mesh is not None and "sequence" in (mesh.mesh_dim_names or ()):
@@ -105,9 +110,12 @@ def agreed_plan(
     """Returns rank 0's plan on every rank."""
     if not (isinstance(strategy, ShardingPlan) or strategy in STRATEGIES):
         raise ValueError(f"sharding_strategy={strategy!r} is unknown. Use one of {', '.join(STRATEGIES)}.")
-    for name, value in (("tokens", tokens), ("memory", memory), ("ranks_per_node", node_ranks)):
-        if value is not None and not value > 0:
-            raise ValueError(f"{name}={value!r} must be positive.")
+    if tokens is not None and not tokens > 0:
+        raise ValueError(f"tokens={tokens!r} must be positive.")
+    if memory is not None and not memory >= _LEAST_MEMORY:
+        raise ValueError(f"memory={memory!r} is in bytes. For 40 GiB, pass 40 * 2**30.")
+    if node_ranks < 1 or ranks % node_ranks:
+        raise ValueError(f"ranks_per_node={node_ranks!r} must divide the {ranks} ranks.")
     if isinstance(strategy, ShardingPlan):
         plans = [strategy]
     else:
