@@ -11,7 +11,9 @@ import torch
 import transformers
 import yaml
 from omegaconf import OmegaConf
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
+import liger_lightning
 from benchmarks.workloads import LLAMA_1B
 from liger_lightning import Report, ops
 from liger_lightning.cli import _parser, main
@@ -47,6 +49,9 @@ def surroundings(code, folder):
         return names | {"model_name": save_tiny_model(folder / "model", "llama")}
     if "BalancedBatchSampler" in code:
         pytest.skip("tests/distributed/balanced.py runs it on two ranks")
+    if "distributed.shard" in code:
+        torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+        return names | {"torch": torch, "liger_lightning": liger_lightning, "microbatches": [inputs] * 2}
     if "algorithms=" in code:
         composer = pytest.importorskip("composer")
         held = composer.models.HuggingFaceModel
@@ -75,7 +80,11 @@ def test_a_python_snippet_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = surroundings(code, tmp_path)
     given = dict(names)
-    exec(code, names)
+    try:
+        exec(code, names)
+    finally:
+        if "distributed.shard" in code:
+            torch.distributed.destroy_process_group()
     assert any(given.get(name) is not value for name, value in names.items() if name != "__builtins__")
     if "model_name" in given:
         assert names["report"].fused["block"] == 2

@@ -16,6 +16,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from lightning.fabric import Fabric
+from lightning.fabric.strategies import ModelParallelStrategy
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -92,6 +94,37 @@ def in_a_loop(model, plan, **options):
             with torch.no_grad():  # What an evaluation leaves gathered must not outlive the next update.
                 model(**rows)
     return losses
+
+
+def under_fabric(model, plan):
+    strategy = ModelParallelStrategy(
+        lambda model, mesh: distributed.shard(model, mesh["data_parallel"], plan)
+    )
+    nodes, plugins = dist.get_world_size(), [LightningEnvironment()]
+    fabric = Fabric(accelerator=DEVICE, strategy=strategy, devices=1, num_nodes=nodes, plugins=plugins)
+    fabric.launch()
+    wrapped, losses = fabric.setup(model), []
+    liger_lightning.apply(model)
+    optimizer = fabric.setup_optimizers(optimizer_of(model))
+    for number, (rows, weight) in enumerate(microbatches()):
+        with fabric.no_backward_sync(wrapped, number % 2 == 0):
+            losses.append(wrapped(**rows).loss * weight)
+            fabric.backward(losses[-1])
+        if number % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    return losses
+
+
+def in_two_calls(model, rows):
+    """Reads the logits of two forward passes before one backward pass."""
+    total = 0
+    for row in range(2):
+        logits = model(**{name: x[row : row + 1] for name, x in rows.items()}).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(
+            logits.roll(1, 0).roll(-1, 0), rows["labels"][row, 1:], reduction="sum"
+        )
+    return total / max(targets(rows), 1)
 
 
 class Finetuner(pl.LightningModule):
@@ -234,6 +267,8 @@ CASES = cases(2, *((name, in_a_loop) for name in _TWO), ("lora frozen kept", und
     "named, with lora": partial(compare, under_lightning, "lora", "FULL_SHARD"),
     "checkpointed": partial(compare, partial(under_lightning, activation_checkpointing=True), "lora", "AUTO"),
     "own loss": partial(compare, partial(under_lightning, loss=own_loss), "untied", _TWO["lean"], False),
+    "two calls": partial(compare, partial(under_lightning, loss=in_two_calls), "untied", _TWO["lean"], False),
+    "fabric": partial(compare, under_fabric, "lora", "FULL_SHARD"),
     "not averaged": refuses_gradients_that_it_would_not_average,
     "one plan": plans_for_the_smallest_card,
     # The root, three layers and the head are gathered, and the layers again, for each microbatch.
