@@ -39,7 +39,7 @@ eval_first: true
 eval_interval: 1ep
 
 fsdp_config:
-  sharding_strategy: FULL_SHARD
+  sharding_strategy: AUTO
   mixed_precision: PURE
   activation_checkpointing: true
   state_dict_type: sharded

@@ -16,6 +16,7 @@ from .plan import STRATEGIES as STRATEGIES
 from .plan import ShardingPlan
 from .sampler import BalancedBatchSampler
 from .sharding import accumulating, plan_of, shard
+from .sharding import expect_backward as expect_backward
 from .unused_weights import should_find_unused as should_find_unused
 from .unused_weights import tower_weights as tower_weights
 

@@ -89,7 +89,9 @@ class ModelUnits:
 
     def __init__(self, root: nn.Module, precision: Precision) -> None:
         self.layers = {layer: Unit(layer.parameters(), precision) for layer in units(root)}
-        self.head_module, self.backbone = head_unit(root) or (None, None)
+        found = head_unit(root)
+        self.head_module = found[0] if found else None
+        self.backbone = found[1] if found else None
         self.head = Unit(self.head_module.parameters() if self.head_module else (), precision)
         taken = {x for unit in (*self.layers.values(), self.head) for x in (*unit.frozen, *unit.trained)}
         self.rest = Unit((x for x in root.parameters() if x not in taken), precision)

@@ -13,6 +13,15 @@ def layer_lists(root: nn.Module, in_model: bool = False) -> list[nn.ModuleList]:
     return [found for child in root.children() for found in layer_lists(child, in_model)]
 
 
+def largest_list(root: nn.Module) -> nn.ModuleList:
+    """Returns the list of layers that has the most weights."""
+    return max(
+        layer_lists(root),
+        key=lambda x: sum(weight.numel() for weight in x.parameters()),
+        default=nn.ModuleList(),
+    )
+
+
 def units(root: nn.Module) -> list[nn.Module]:
     """Returns each layer that shares no weight with the rest.
 

@@ -38,8 +38,12 @@ class ShardingPlan:
                 raise ValueError(f"{name}={value!r} must be a whole number, and at least {least}.")
 
     def __str__(self) -> str:
+        return f"{self.summary}: {self.reason}"
+
+    @property
+    def summary(self) -> str:
         if self.shards == 1:
-            return f"every rank holds the whole model, and gradients are summed once a step: {self.reason}"
+            return "every rank holds the whole model, and gradients are summed once a step"
         parts = [f"sharded over {self.shards} ranks"]
         if self.replicates_trained:
             parts.append("trained weights replicated")
@@ -49,7 +53,7 @@ class ShardingPlan:
         parts.append(f"prefetch {self.prefetch}")
         if self.defers_sum:
             parts.append("gradients summed once a step")
-        return f"{', '.join(parts)}: {self.reason}"
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.modules import is_fsdp_unit
@@ -169,3 +169,9 @@ def accumulating(model: nn.Module, enabled: bool = True) -> Iterator[None]:
         for unit in deferring:
             unit.set_requires_gradient_sync(True, recurse=False)
             unit.set_reshard_after_backward(True, recurse=False)
+
+
+def expect_backward(model: nn.Module, loss: Tensor) -> None:
+    """Tells DDP's reducer, if the plan has one, of a loss that the model's own call did not return."""
+    if (applied := applied_to(model)) and applied.replicas:
+        applied.replicas.arm(loss)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from ..block import memory as block
 from ..block.recompute import Recompute
 from ..ops._chunked_head import FEW_CHUNKS, KERNEL_CHUNK_BYTES, most_rows
-from ..rewrite.discovery.widths import layer_widths, main_layers
+from ..rewrite.discovery.widths import layer_widths
 from .footprint import LayerActivations, ModelUnits, Precision, StepMemory, footprint
+from .layers import largest_list
 from .plan import ShardingPlan, Workload
 from .unused_weights import may_leave_out
 
@@ -66,7 +67,7 @@ def _activations(
     root: nn.Module, tokens: int, level: Recompute, dtype: torch.dtype | None, is_sharded: bool
 ) -> tuple[dict[nn.Module, LayerActivations], int]:
     """Returns the bytes of the main layers' activations, and of the loss."""
-    layers = main_layers(root)
+    layers = largest_list(root)
     model: Any = next(
         x for x in root.modules() if hasattr(type(x), "get_input_embeddings") and layers[0] in x.modules()
     )

@@ -206,9 +206,7 @@ class _Version2:
             return super().load_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
     def pre_backward(self: Any, closure_loss: Tensor) -> None:
-        applied = distributed.applied_to(self.lightning_module)
-        if applied and applied.replicas:
-            applied.replicas.arm(closure_loss)
+        distributed.expect_backward(self.lightning_module, closure_loss)
 
     def block_backward_sync(self: Any) -> AbstractContextManager[None]:
         module = self.lightning_module

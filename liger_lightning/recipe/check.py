@@ -43,10 +43,9 @@ def summary(plan: Plan, notices: Notices) -> list[str]:
         f"{recipe.global_train_batch_size} rows, in microbatches of {plan.batching.microbatch}, "
         f"on {plan.ranks.count} {'ranks' if plan.ranks.count > 1 else 'rank'} under {recipe.trainer}"
     )
-    if plan.placement.shards > 1 and (fsdp := recipe.fsdp_config):
-        lines.append(
-            f"  {fsdp.sharding_strategy} over {plan.placement.shards} ranks, with FSDP{fsdp.version}"
-        )
+    if (fsdp := recipe.fsdp_config) and (sharding := plan.placement.sharding):
+        engine = f"FSDP{fsdp.version}" if plan.placement.is_sharded else "DDP"
+        lines += [f"Sharding, with {engine}: {sharding.summary}", f"  Why: {sharding.reason}"]
     left = len(plan.train) % recipe.global_train_batch_size if recipe.train_loader.drop_last else 0
     if left:
         lines.append(f"  `drop_last` leaves out {left} rows of each epoch")

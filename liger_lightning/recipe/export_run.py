@@ -16,6 +16,7 @@ from .errors import RecipeError
 from .export import consent, snapshot
 from .export.exporter import Exporter
 from .export.failures import explained
+from .memory import fitted
 from .model.adapter_targets import keep_adapters
 from .model.fingerprint import fingerprint
 from .model.models import is_login
@@ -60,6 +61,7 @@ def export_run(recipe: Recipe, run_dir: Path, notices: Notices, request: ExportR
         takes_snapshot = _choose_tokenizer(recipe, stored, request.overridden)
         keep_adapters(recipe, checkpoint, ranks)
         plan = make_plan(recipe, allowed.code_folder, ranks, notices, reading_version(checkpoint))
+        plan = fitted(plan) if plan.placement.is_sharded else plan
         refuse_other_model(progress, plan)
         if snapshot.exists(stored):
             snapshot.restore_config(plan.model, stored)

@@ -10,6 +10,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from .._compat.extras import install_command
+from ..distributed import ShardingPlan
 from ..monitor.flops import flop_costs
 from ..ops._fp8 import require_card
 from ..rewrite.core.options import Options
@@ -152,6 +153,10 @@ def make_plan(
     if recipe.objective and getattr(config, "output_router_logits", False):
         notices.add("output_router_logits", "no effect: an `objective` leaves the router's loss out")
     objective.plan_models(model, tokenizer, recipe.base_precision, notices)
+    is_packed = model.packed or (objective.frozen_model and objective.frozen_model.packed)
+    if is_packed and placement.is_sharded and placement.fsdp and placement.fsdp.sharding_strategy == "AUTO":
+        whole = ShardingPlan(1, reason="4-bit weights cannot be sharded")
+        placement = dataclasses.replace(placement, sharding=whole)
     check_four_bit(model, objective.frozen_model, placement.is_sharded, notices)
     recipe.objective = recipe.objective and objective.given()  # With its defaults, as it is stored.
     read, feed_class = objective.rows(tokenizer, model.classes)

@@ -27,6 +27,7 @@ from liger_lightning import distributed
 from liger_lightning.distributed import ShardingPlan
 from liger_lightning.lightning import Liger, fsdp_strategy
 from tests.accuracy import DEVICE
+from tests.distributed import recipes
 from tests.distributed.case import _update_error, counted_calls, targets
 from tests.models import batch, tiny
 
@@ -295,6 +296,8 @@ def _one_of_four(rank, folder):
     chosen = cases(4, ("whole", in_a_loop), ("one kept", in_a_loop), ("lora two kept", under_lightning))
     if torch.__version__ >= "2.8":  # Before that, gloo cannot average between FSDP2's replicas.
         chosen |= cases(2, ("lora apart", in_a_loop), ("deferred", under_lightning))
+    chosen["recipe"] = partial(recipes.planned, "four ranks")
+    os.chdir(folder)
     for name, case in chosen.items():
         try:
             with mock.patch.dict(os.environ):

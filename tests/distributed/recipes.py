@@ -1,9 +1,12 @@
 """The cases for recipes. Each is judged by the same recipe in one process, neither sharded nor rewritten."""
 
 import importlib.util
+import os
 import pickle
 import re
 import shutil
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -16,14 +19,16 @@ import transformers
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from liger_lightning.distributed import ShardingPlan
 from liger_lightning.recipe import train
 from liger_lightning.recipe.config import fsdp
 from liger_lightning.recipe.config.load import load_recipe
 from liger_lightning.recipe.config.parse import Notices
 from liger_lightning.recipe.errors import RecipeError
+from liger_lightning.recipe.memory import sharding
 from liger_lightning.recipe.model.placed import PlacedModel
 from tests.accuracy import DEVICE, distance
-from tests.distributed.case import ALL_FAMILIES
+from tests.distributed.case import ALL_FAMILIES, counted_calls
 from tests.models import BEFORE_5
 from tests.recipe import support
 from tests.recipe.objectives import plain_loop
@@ -142,11 +147,15 @@ def watched_init(version):
         assert not any(
             p.is_contiguous() and p.is_cpu for name, p in model.named_parameters() if LAYER.search(name)
         )
-        whole = sum(p.numel() for p in model.parameters())
         init(self, model, placement)
         assert (type(self.module).__name__ == "FullyShardedDataParallel") == (version == 1)
-        held = sum(getattr(p, "_local_tensor", p).numel() for p in self.module.parameters())
-        assert 0.48 < held / whole < 0.52
+        sharded = [name for name in self.weights if name in self.split]
+        held = sum(len(self.piece(name).values) for name in sharded)
+        assert 0.48 < held / sum(self.shapes[name].numel() for name in sharded) < 0.52
+        # Only adapters, and the norms beside them, are on every rank.
+        whole = self.weights.keys() - self.split
+        assert not whole or placement.sharding.replicates_trained
+        assert all(name in self.trained or len(self.shapes[name]) == 1 for name in whole), whole
 
     return watched
 
@@ -180,6 +189,57 @@ def resumed(name, *extra):
     ours = run_alone(folder / "last", *settings, f"load_path={ours}/checkpoints/ba3.shards")
     assert column(ours, "loss") == pytest.approx(column(expected, "loss")[3:], rel=1e-5)
     torch.testing.assert_close(support.weights(ours), support.weights(expected), rtol=0, atol=2e-6)
+
+
+def planned(name, *extra):
+    """Each step runs under another plan and trainer, from the checkpoint of the step before."""
+    folder = Path(name.replace(" ", "-")).absolute()
+    settings = [*prepare(folder, "llama"), *extra, "save_interval=1ba", "algorithms.liger={}"]
+    size = dist.get_world_size()
+    if extra:
+        plans = [
+            ShardingPlan(size, 1, replicates_frozen=True, replicates_trained=True, splits_head=True),
+            ShardingPlan(1),
+            ShardingPlan(size, replicates_trained=True, prefetch=2),
+        ]
+    else:
+        plans = [ShardingPlan(size, 2, splits_head=True, defers_sum=True), ShardingPlan(1)]
+        plans += [ShardingPlan(size, 1, splits_head=True, defers_sum=True)]
+    if size > 2 and torch.__version__ >= "2.8":  # Before that, gloo cannot average between FSDP2's replicas.
+        plans[1] = replace(plans[0], shards=2)
+    for step, plan in enumerate(plans, 1):
+        last = [] if step == 3 else [f"max_duration={step}ba", "callbacks.hf_checkpointer=false"]
+        auto = "fsdp_config={sharding_strategy: AUTO, state_dict_type: sharded}"
+        trainer = TRAINERS[(step // 3 + len(extra)) % len(TRAINERS)]
+        with mock.patch.object(sharding, "choose_plan", return_value=plan), counted_calls() as calls:
+            run(folder / "several", *settings, auto, *last, f"trainer={trainer}")
+        assert calls["block"] and calls["score"], calls
+    assert_same_run(
+        folder, folder / "several", run_alone(folder / "one", *settings, "algorithms.liger=false"), 1e-4
+    )
+
+
+def stored_by_the_last_release(name, run_name, plan):
+    """Its run has the metrics of four steps, and the checkpoint of the second."""
+    folder = Path(name.replace(" ", "-")).absolute()
+    if dist.get_rank() == 0:
+        shutil.copytree(Path(__file__).parents[1] / "stored/2", folder)
+        shutil.copytree(support.TOKENIZER, folder / "tokenizer")
+    dist.barrier()
+    expected, path = column(folder / run_name, "loss"), folder / f"{run_name}.yaml"
+    auto = ["fsdp_config.sharding_strategy=AUTO", "device_train_microbatch_size=1"]
+    with (
+        ExitStack() as stack,
+        mock.patch.dict("os.environ", HF_DATASETS_CACHE=str(folder / "cache")),
+        mock.patch.object(sharding, "choose_plan", return_value=plan),
+    ):
+        stack.callback(os.chdir, Path.cwd())
+        os.chdir(folder)
+        dist.barrier()
+        train.train(load_recipe(path, auto, Notices()), path, Notices())
+    dist.barrier()
+    assert len(expected) == 4 and column(folder / run_name, "loss") == pytest.approx(expected, rel=1e-4)
+    assert (folder / run_name / "hf").is_dir()
 
 
 def case(name, function, *arguments, **settings):
@@ -240,6 +300,10 @@ for _engine, _kind, _trainer in product(("ddp", "fsdp1", "fsdp2"), () if BEFORE_
         case(
             f"{_name} {_trainer}", straight, _trainer, 1 if _engine == "fsdp1" else 2, *_KINDS[_kind], **_how
         )
+case("fsdp2 planned", planned)
+case("fsdp2 planned lora", planned, LORA)
+case("stored shards", stored_by_the_last_release, "shards", ShardingPlan(2, 1, defers_sum=True))
+case("stored lora", stored_by_the_last_release, "lora", ShardingPlan(2, replicates_trained=True))
 case("resumed", resumed)
 case("resumed lora", resumed, LORA)
 for _version in (1, 2) if DEVICE == "cuda" else ():

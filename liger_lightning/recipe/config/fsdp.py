@@ -1,7 +1,5 @@
 """Chooses the version of FSDP for a recipe's `fsdp_config`, and refuses what cannot go with it."""
 
-import torch
-
 from ..errors import RecipeError
 from ..ranks import Ranks
 from .parse import Notices
@@ -11,7 +9,7 @@ _ONLY_IN_VERSION_1 = ("limit_all_gathers", "forward_prefetch", "backward_prefetc
 
 
 def shard_count(config: Fsdp | None, ranks: Ranks) -> int:
-    """Returns how many ranks share one copy of the model."""
+    """Returns how many ranks share one copy of the model. `AUTO` may choose fewer."""
     strategy = config.sharding_strategy if config else "NO_SHARD"
     return {"NO_SHARD": 1, "HYBRID_SHARD": ranks.local_count}.get(strategy, ranks.count)
 
@@ -30,6 +28,8 @@ def settle(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
             "`fsdp_config.activation_cpu_offload` moves what checkpointing keeps. "
             "Set `fsdp_config.activation_checkpointing: true` too."
         )
+    if config.memory_gib is not None and not config.memory_gib > 0:
+        raise RecipeError(f"`fsdp_config.memory_gib` is {config.memory_gib}. Give more than 0, or remove it.")
     if shard_count(config, ranks) == 1:
         reason = "one process has nothing to shard" if ranks.count == 1 else "each rank holds it all (DDP)"
         notices.add("fsdp_config", f"{reason}; only the `activation_` keys apply")
@@ -37,7 +37,8 @@ def settle(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
     on_gpus = ranks.device.type == "cuda"
     # peft keeps adapters in fp32, and FSDP1 joins a unit's weights in one tensor.
     two_dtypes = recipe.model.peft_config is not None and recipe.model.in_bf16
-    needs_version_2 = two_dtypes or (recipe.model.peft_config or {}).get("target_parameters")
+    needs_plan = config.sharding_strategy == "AUTO" or config.memory_gib is not None
+    needs_version_2 = needs_plan or two_dtypes or (recipe.model.peft_config or {}).get("target_parameters")
     tuned = [key for key in _ONLY_IN_VERSION_1 if getattr(config, key) != getattr(Fsdp, key)]
     config.may_change_version = not (config.version or tuned)
     config.version = config.version or (
@@ -63,9 +64,8 @@ def settle(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
             "`fsdp_config.version: 1` needs GPUs. Set it to 2.",
         ),
         (
-            two_dtypes and torch.__version__ < "2.8",
-            "this torch cannot shard fp32 adapters beside `model.master_weights_dtype: bfloat16`. "
-            "Set it to float32.",
+            config.version == 1 and needs_plan,
+            "`fsdp_config.version: 1` takes neither `sharding_strategy: AUTO` nor `memory_gib`. Set it to 2.",
         ),
         (
             config.version == 1 and two_dtypes,

@@ -224,7 +224,10 @@ class Loggers(Section):
 @dataclass(kw_only=True)
 class Fsdp(Section):
     version: Literal[1, 2] | None = None
-    sharding_strategy: Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"] = "FULL_SHARD"
+    sharding_strategy: Literal["AUTO", "FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"] = (
+        "FULL_SHARD"
+    )
+    memory_gib: float | None = None
     mixed_precision: Literal["FULL", "DEFAULT", "PURE"] = "DEFAULT"
     activation_checkpointing: bool = False
     activation_checkpointing_reentrant: bool = False

@@ -1,6 +1,8 @@
 """Estimates the peak of allocated memory on each GPU, from shapes alone."""
 
 import copy
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from ...ops._backend import resolve
 from ..errors import RecipeError
 from ..plan import Plan
 from . import peak
+from .sharding import choose_sharding
 
 GIB = 1 << 30
 _USABLE_SHARE = 0.8
@@ -21,13 +24,16 @@ _STEPS_SURVEYED = 2000
 
 
 def fitted(plan: Plan) -> Plan:
-    """Returns the plan with its microbatch chosen."""
+    """Returns the plan with its microbatch and its sharding chosen."""
     if plan.liger and (plan.liger.get("strict") or "backend" in plan.liger):
         rewrite_report(plan)  # These two can fail, and should before the weights load.
     size, batching = plan.recipe.device_train_microbatch_size, plan.batching
     batching.microbatch = (
         min(size, batching.rows_per_rank) if isinstance(size, int) else largest_microbatch(plan)
     )
+    if plan.placement.is_sharded:
+        step = _step_shape(plan, batching.microbatch, rewrite_report(plan), None)
+        plan.placement = replace(plan.placement, sharding=choose_sharding(step, bool(plan.recipe.objective)))
     return plan
 
 
@@ -129,9 +135,7 @@ def _step_shape(plan: Plan, microbatch: int, report: Report | None, room: float 
         accumulates=microbatch < plan.batching.rows_per_rank,
         optimizer=plan.recipe.optimizer.name,
         keeps_activations=plan.objective.keeps_activations,
-        ranks=plan.ranks.count,
-        shards=placement.shards,
-        fsdp=placement.fsdp,
+        placement=placement,
     )
 
 

@@ -10,11 +10,13 @@ from ... import distributed
 from ...block import memory as block
 from ...block.context import keeps_attention
 from ...block.recompute import Recompute
-from ...ops._chunked_head import FEW_CHUNKS, KERNEL_CHUNK_BYTES, most_rows
+from ...distributed.footprint import LayerActivations, ModelUnits, StepMemory, footprint
+from ...distributed.layers import largest_list
+from ...distributed.workload import loss_bytes
 from ...rewrite.discovery.widths import layer_widths, main_layers
 from ...rewrite.runtime.offload import pinned_bytes
-from ..config.schema import Fsdp
 from ..model import four_bit, quantisation
+from ..model.placement import Placement
 from ..model.spec import ModelSpec
 
 # A graph captures layers in pieces whose gradients take about this much.
@@ -55,9 +57,15 @@ class StepShape:
     accumulates: bool
     optimizer: str
     keeps_activations: bool
-    ranks: int
-    shards: int
-    fsdp: Fsdp | None
+    placement: Placement
+
+    @property
+    def ranks(self) -> int:
+        return self.placement.ranks.count
+
+    @property
+    def shards(self) -> int:
+        return self.placement.shards
 
     @property
     def tokens(self) -> int:
@@ -70,7 +78,7 @@ class StepShape:
 
     @property
     def is_rounded_as_gathered(self) -> bool:
-        return bool(self.shards > 1 and self.fsdp and self.fsdp.mixed_precision != "FULL")
+        return self.placement.gathered_dtype is not None
 
     @property
     def stream(self) -> int:
@@ -79,6 +87,9 @@ class StepShape:
 
 
 def estimate(step: StepShape) -> Estimate:
+    if step.shards > 1:
+        assert step.placement.sharding
+        return ShardedStep(step).estimate(step.placement.sharding)
     weights = _bytes(step.trainee.parameters()) - _saved_by_packing(step.model)
     if step.beside:
         weights += _bytes(step.beside.skeleton.parameters()) - _saved_by_packing(step.beside)
@@ -94,15 +105,13 @@ def estimate(step: StepShape) -> Estimate:
     widths = layer_widths(step.model.skeleton)
     layers, (loss, head_gradient) = _layers(step, widths), _loss(step)
     levels = (Recompute.CHEAP if step.recompute.is_automatic else step.recompute,) * len(layers)
-    if step.recompute.is_automatic and step.room and layers and step.shards == 1:
+    if step.recompute.is_automatic and step.room and layers:
         planned = [x._replace(new_grads=0) for x in layers] if step.accumulates else layers
         levels = block.choose(planned, step.room - steady, loss, may_offload=True)
     kept = [x.kept[level] if step.keeps_activations else 0 for x, level in zip(layers, levels, strict=True)]
     working = [layer.working_at(level) for layer, level in zip(layers, levels, strict=True)]
     host = sum(_host_bytes(step, x) for x, level in zip(widths, levels, strict=True) if level.offloads)
     whole = Estimate(weights, gradients, optimizer, int(sum(kept)), loss, 0, host)
-    if step.shards > 1:
-        return _sharded(step, whole, int(max(working, default=0)))
 
     # A layer's gradients join those of the later layers, or are added to an earlier microbatch's and freed.
     own = [layer.new_grads for layer in layers]
@@ -191,31 +200,31 @@ def _host_bytes(step: StepShape, widths: block.LayerWidths) -> int:
 
 def _loss(step: StepShape) -> tuple[int, int]:
     """Returns what the loss holds beside the layers' activations, and the size of the head's gradient."""
-    head, tokens, work = _ends(step.model)[1].weight, step.tokens, step.work
-    gradient, (classes, width) = _gradient_bytes(head), head.shape
-    # The last norm's input and output, the rows that are scored and their gradient, and the head's cast.
-    held = 2 * tokens * width * (step.stream + work) + (head.numel() * work if work < step.stream else 0)
-    if not step.fuses_loss:  # Logits, then in fp32 their log-softmax and two gradients.
-        return held + tokens * classes * (work + 12), gradient
-    rows = min(tokens, most_rows(width, not head.requires_grad), KERNEL_CHUNK_BYTES // (classes * work))
-    summed = 4 * head.numel() if head.requires_grad and tokens > FEW_CHUNKS * rows else gradient
-    return held + rows * classes * work + summed, gradient
+    head = _ends(step.model)[1].weight
+    return loss_bytes(head, step.tokens, step.stream, step.work, step.fuses_loss), _gradient_bytes(head)
 
 
-def _sharded(step: StepShape, whole: Estimate, working: int) -> Estimate:
-    """Each rank has its share of the state, and whole: the root's unit, the layer at work and the next."""
-    config, skeleton = step.fsdp, step.model.skeleton
-    assert config
-    size = 4 if config.mixed_precision == "FULL" else step.work
-    layers = [sum(p.numel() for p in unit.parameters()) for unit in distributed.units(skeleton)] or [0]
-    root = sum(p.numel() for p in skeleton.parameters()) - sum(layers)
-    held = sum(layers) if config.sharding_strategy == "SHARD_GRAD_OP" else 2 * max(layers)
-    # A unit's gradients are made whole, then copied into the buffer that is reduced.
-    trained = whole.gradients / whole.weights
-    reduced = size if config.mixed_precision == "PURE" else 4
-    in_flight = (root + held) * size + int(trained * (root + max(layers)) * (size + reduced))
-    weights, gradients, optimizer = (
-        x // step.shards for x in (whole.weights, whole.gradients, whole.optimizer)
-    )
-    peak = weights + gradients + optimizer + in_flight + whole.activations + max(whole.loss, working)
-    return replace(whole, weights=weights, gradients=gradients, optimizer=optimizer, peak=peak)
+class ShardedStep:
+    """Estimates one step under any plan that shards."""
+
+    def __init__(self, step: StepShape) -> None:
+        precision, widths = step.placement.fsdp_precision, layer_widths(step.model.skeleton)
+        level = Recompute.CHEAP if step.recompute.is_automatic else step.recompute
+        layers = {
+            layer: LayerActivations(size.kept[level] if step.keeps_activations else 0, size.working_at(level))
+            for layer, size in zip(largest_list(step.trainee), _layers(step, widths), strict=False)
+        }
+        self.units = ModelUnits(step.trainee, precision)
+        self._beside = step.beside and ModelUnits(step.beside.on_meta().requires_grad_(False), precision)
+        self._memory = StepMemory(layers, _loss(step)[0], _STATES[step.optimizer], step.accumulates)
+        self._host = sum(_host_bytes(step, x) for x in widths) if level.offloads else 0
+
+    def estimate(self, plan: distributed.ShardingPlan) -> Estimate:
+        weights, gradients, optimizer, peak = footprint(self.units, self._memory, plan)
+        if self._beside:
+            other = footprint(self._beside, StepMemory({}, 0), plan)
+            weights, peak = weights + other.weights, peak + other.peak
+        activations = sum(x.kept for x in self._memory.layers.values())
+        return Estimate(
+            weights, gradients, optimizer, int(activations), int(self._memory.loss), peak, self._host
+        )

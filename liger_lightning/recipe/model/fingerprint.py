@@ -29,7 +29,8 @@ def fingerprint(placed: PlacedModel, names: list[str] | None = None) -> Fingerpr
             values = chunk.double()
             row += torch.stack([values @ values, values @ repeated[: len(values)]])
     if placement.is_sharded:
-        sums = placement.ranks.total(sums) * placement.shards / placement.ranks.count
+        parts = sums.new_tensor([[placement.shards if name in placed.split else 1] for name in names])
+        sums = placement.ranks.total(sums) * parts / placement.ranks.count
     return dict(zip(names, sums.tolist(), strict=True))
 
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ... import distributed
+from ..._compat.modules import is_flattened
 from ..._compat.wrappers import local_part, plain_name, unwrapped
 from ..storage.pieces import LazyTensor, Piece, StoredWeights, run_of, whole
 from ..storage.reading import fitting_weights
@@ -22,25 +23,18 @@ def _shard(model: nn.Module, placement: Placement) -> nn.Module:
     """Shards the model before either trainer sees it, so that `fsdp_config` means the same to both."""
     from torch.distributed.fsdp import BackwardPrefetch, MixedPrecision
 
-    config, device, gathered = placement.fsdp, placement.ranks.device, placement.gathered_dtype
-    assert config
-    mesh, reshard = (
-        distributed.device_mesh(device, placement.shards),
-        config.sharding_strategy != "SHARD_GRAD_OP",
-    )
-    reduced = gathered and (gathered if config.mixed_precision == "PURE" else torch.float32)
+    config, plan, device = placement.fsdp, placement.sharding, placement.ranks.device
+    assert config and plan
+    mesh, precision = distributed.device_mesh(device, plan.shards), placement.fsdp_precision
     if config.version == 2:
-        plan = distributed.ShardingPlan(placement.shards, 0 if reshard else len(distributed.units(model)))
-        distributed.apply_plan(
-            model, plan, mesh, device, distributed.Precision(gathered, reduced), casts_inputs=True
-        )
+        distributed.apply_plan(model, plan, mesh, device, precision, casts_inputs=True)
         return model
     return distributed.shard_flat(
         model,
         mesh,
         device,
-        reshard=reshard,
-        mixed_precision=MixedPrecision(gathered, reduced),
+        reshard=config.sharding_strategy != "SHARD_GRAD_OP",
+        mixed_precision=MixedPrecision(*precision),
         limit_all_gathers=config.limit_all_gathers,
         forward_prefetch=config.forward_prefetch,
         backward_prefetch=getattr(BackwardPrefetch, config.backward_prefetch, None),
@@ -65,7 +59,9 @@ class PlacedModel:
         self.weights = {name: named[name] for name in self.first_names.values() if name in named}
         self.trained = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
         self.buffer_names = [name for name, first in self.first_names.items() if first not in named]
-        own = {name: local_part(x).numel() for name, x in self.weights.items()}
+        # Every rank holds all of any other weight.
+        self.split = {name for name, x in self.weights.items() if is_flattened(x) or local_part(x) is not x}
+        own = {name: local_part(self.weights[name]).numel() for name in self.split}
         # What each rank holds of one copy of the model, and this rank's place among them.
         self._lengths = self._ranks.on_all(lambda: own)[: placement.shards] if placement.is_sharded else [own]
         self._place = self._ranks.rank % placement.shards
@@ -75,7 +71,8 @@ class PlacedModel:
         if name in self.packed:
             return Piece(self.shapes[name], 0, four_bit.unpacked(self.packed[name]).reshape(-1))
         values = local_part(self.weights[name] if like is None else like).detach().reshape(-1)
-        return Piece(self.shapes[name], sum(rank[name] for rank in self._lengths[: self._place]), values)
+        earlier = self._lengths[: self._place] if name in self.split else []
+        return Piece(self.shapes[name], sum(rank[name] for rank in earlier), values)
 
     def whole(self, name: str, like: Tensor | None = None) -> Tensor:
         """Returns a weight or a buffer by any of its names, on every rank's device."""
@@ -83,7 +80,7 @@ class PlacedModel:
         if name not in self.weights:
             return self._buffer(name)
         own = self.piece(name, like)
-        if not self.placement.is_sharded:
+        if name not in self.split:
             return own.values.view(own.shape)
         joined = own.values.new_empty(own.shape)
         for rank, part in enumerate(joined.view(-1).split([lengths[name] for lengths in self._lengths])):
@@ -101,7 +98,7 @@ class PlacedModel:
         name = self.first_names[name]
         if name not in self.weights:
             self._buffer(name).copy_(whole(value))
-        elif not self.placement.is_sharded:
+        elif name not in self.split:
             (self.weights[name] if like is None else like).copy_(whole(value))
         elif len((own := self.piece(name, like)).values):
             own.values.copy_(run_of(value, own.start, len(own.values)))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ...distributed import Precision, ShardingPlan
 from ..config.fsdp import shard_count
 from ..config.schema import Fsdp
 from ..ranks import Ranks
@@ -14,10 +15,11 @@ class Placement:
     ranks: Ranks
     fsdp: Fsdp | None
     precision: str
+    sharding: ShardingPlan | None = None  # It is chosen once the microbatch is known.
 
     @property
     def shards(self) -> int:
-        return shard_count(self.fsdp, self.ranks)
+        return self.sharding.shards if self.sharding else shard_count(self.fsdp, self.ranks)
 
     @property
     def is_sharded(self) -> bool:
@@ -32,6 +34,11 @@ class Placement:
         """Returns what FSDP rounds weights to as it gathers them, if anything."""
         rounds = self.is_sharded and self.fsdp and self.fsdp.mixed_precision != "FULL"
         return torch.bfloat16 if rounds and self.precision == "amp_bf16" else None
+
+    @property
+    def fsdp_precision(self) -> Precision:
+        gathered, is_pure = self.gathered_dtype, self.fsdp and self.fsdp.mixed_precision == "PURE"
+        return Precision(gathered, gathered and (gathered if is_pure else torch.float32))
 
     @property
     def half_dtype(self) -> torch.dtype | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, SupportsFloat
 
 import composer
@@ -33,6 +34,7 @@ class _Model(composer.ComposerModel):
         return {"loss": self._loss({name: x for name, x in batch.items() if name != _COUNTS}, True)}
 
     def loss(self, outputs: dict[str, torch.Tensor], batch: Batch) -> dict[str, torch.Tensor]:
+        distributed.expect_backward(self.model, outputs["loss"])
         # Composer would add a bare tensor to a zero from the host, whose copy waits for the forward pass.
         return {"total": outputs["loss"].clone()}
 
@@ -62,6 +64,24 @@ class _FindsUnused(Algorithm):
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         """Does nothing, since it matches no event."""
+
+
+class _Accumulation(Callback):
+    """Leaves out the sums that the sharding plan lets wait. Composer does that under its own DDP alone."""
+
+    def __init__(self, model: torch.nn.Module, microbatches: int) -> None:
+        self._model, self._microbatches = model, microbatches
+        self._done, self._stack = 0, ExitStack()
+
+    def before_train_batch(self, state: State, logger: Logger) -> None:
+        self._done = 0
+
+    def before_forward(self, state: State, logger: Logger) -> None:
+        self._done += 1
+        self._stack.enter_context(distributed.accumulating(self._model, self._done < self._microbatches))
+
+    def after_backward(self, state: State, logger: Logger) -> None:
+        self._stack.close()
 
 
 class _Driver(Callback):
@@ -129,6 +149,8 @@ def fit(run: TrainingRun) -> None:
         plan.schedule.steps - done,
     )
     callbacks = [*run.monitors(adapter), _Driver(run, batches)]
+    if distributed.applied_to(run.model):
+        callbacks.append(_Accumulation(run.model, plan.batching.microbatches))
     if recipe.callbacks.lr_monitor:
         callbacks.append(composer.callbacks.LRMonitor())
     evaluator = None

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 
 import torch
@@ -59,6 +60,13 @@ class _AlreadySharded(DDPStrategy):
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
+
+    def pre_backward(self, closure_loss: torch.Tensor) -> None:
+        distributed.expect_backward(self.lightning_module.model, closure_loss)
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        model = self.lightning_module.model
+        return distributed.accumulating(model) if distributed.applied_to(model) else nullcontext()
 
 
 class _Recorder(loggers.Logger):

@@ -141,6 +141,7 @@ def test_a_broken_or_huge_recipe_is_refused_quickly(work, text, expected):
         "fsdp_config.version=1",
         "fsdp_config.use_orig_params=false",
         "fsdp_config.forward_prefetch=true",
+        "fsdp_config.memory_gib=0",
     ],
 )
 def test_what_sharding_cannot_honour_is_refused_by_name(work, monkeypatch, setting):

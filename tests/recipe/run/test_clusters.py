@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from liger_lightning import distributed
 from liger_lightning.recipe.export import model_writer
 from liger_lightning.recipe.model.placement import Placement
 from tests.recipe.processes import Launch, command, finish, group
@@ -150,6 +152,11 @@ def _on_one_rank(backend):
     else:
         _moving_inputs_as_on_a_gpu()
     dist.init_process_group(backend)
+
+    apply_plan = distributed.apply_plan
+    distributed.apply_plan = lambda model, plan, *rest, **options: apply_plan(
+        model, replace(plan, shards=2), *rest, **options
+    )
 
     def train(run, *settings, version=None):
         sharding = [f"fsdp_config.version={version}"] if version else []

@@ -1,0 +1,65 @@
+"""`sharding_strategy: AUTO` in recipes, at full size on the meta device."""
+
+import pytest
+import torch
+
+from benchmarks.workloads import WORKLOADS
+from liger_lightning.recipe import memory
+from liger_lightning.recipe.config.shipped import SHIPPED
+from liger_lightning.recipe.ranks import Ranks
+from tests.models import BEFORE_5
+from tests.recipe.support import SHORT, SMOKE, TOKENIZER, pretrained, save_tiny_model
+from tests.recipe.test_memory import full_rows
+
+pytestmark = pytest.mark.skipif(BEFORE_5, reason="needs transformers 5")
+AUTO = ["fsdp_config.sharding_strategy=AUTO", "device_train_microbatch_size=1"]
+
+
+@pytest.fixture
+def eight_ranks(work, monkeypatch):
+    report = memory.rewrite_report(work.plan())  # Probing a large model takes seconds.
+    monkeypatch.setattr(memory, "rewrite_report", lambda plan: report)
+    monkeypatch.setattr(Ranks, "from_environment", lambda: Ranks(0, 8, 8, torch.device("cpu")))
+    return report
+
+
+def planned(work, report, recipe, *settings):
+    WORKLOADS["lora"].config().save_pretrained("model")
+    local = ["model.pretrained_model_name_or_path=model", f"tokenizer.name={TOKENIZER}", "precision=amp_bf16"]
+    local += [full_rows(work, [2048] * 16), "callbacks.hf_checkpointer=false", "global_train_batch_size=16"]
+    local += ["device_train_microbatch_size=2", "train_loader.dataset.packing_ratio=null"]
+    plan = work.plan(*local, *settings, recipe=SHIPPED / recipe)
+    return plan.placement.sharding, memory.estimate(plan, 2, report).peak / memory.GIB
+
+
+def test_the_peak_follows_the_plan(work, eight_ranks):
+    usual = ["fsdp_config.activation_checkpointing=false", "fsdp_config.mixed_precision=DEFAULT"]
+    plan, peak = planned(work, eight_ranks, "llama-3-8b-fsdp.yaml", *usual)
+    assert (plan.shards, plan.kept_layers) == (8, 32) and "80 GB" in plan.reason
+    tight, less = planned(work, eight_ranks, "llama-3-8b-fsdp.yaml", *usual, "fsdp_config.memory_gib=33")
+    # A layer has 218 million weights, gathered in bf16.
+    assert 0 < tight.kept_layers < 32 and 33 - 0.41 < less <= 33
+    assert peak - less == pytest.approx((32 - tight.kept_layers) * 0.406, abs=0.5)
+
+
+def test_frozen_weights_that_fit_are_not_sharded(work, eight_ranks):
+    assert planned(work, eight_ranks, "llama-3-8b-lora.yaml", AUTO[0])[0].shards == 1
+    plan, peak = planned(work, eight_ranks, "llama-3-8b-lora.yaml", AUTO[0], "fsdp_config.memory_gib=22")
+    assert plan.shards == 8 and plan.replicates_trained and plan.replicates_frozen and peak <= 22
+
+
+def test_check_prints_the_plan_and_the_reason(work, eight_ranks):
+    assert work.command("check", SMOKE, *SHORT, *AUTO) == 0
+    assert (
+        "Sharding, with DDP: every rank holds the whole model" in work.out and "Why: that takes" in work.out
+    )
+    assert work.command("check", SMOKE, *SHORT, *AUTO, "fsdp_config.memory_gib=1e-6") == 0
+    assert "with FSDP2: sharded over 8 ranks" in work.out and "Why: nothing takes less" in work.out
+    assert "Set it to 2" in work.refusal(*AUTO, "fsdp_config.version=1", command="check")
+
+
+def test_four_bit_weights_stay_whole(work, eight_ranks):
+    pytest.importorskip("bitsandbytes")
+    model = [*pretrained(save_tiny_model(work.path / "model", "llama")), "model.load_in_4bit=true"]
+    plan = work.plan(*model, "model.peft_config={r: 2}", *AUTO, "fsdp_config.memory_gib=1e-6")
+    assert not plan.placement.is_sharded and "4-bit" in plan.placement.sharding.reason
