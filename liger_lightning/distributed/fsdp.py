@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.distributed import checkpointed
+from .evaluation import AfterEvaluation
 from .footprint import ModelUnits, Precision
 from .layers import layer_lists, units
 from .meta_init import MetaInit, is_placeholder, own_tensors
@@ -80,6 +81,7 @@ def apply_plan(
         assert mesh is not None
         fix_gloo_reduce_avg(root, mesh)
         _prefetch(root, made, resharded, head, plan.prefetch)
+        next(iter(made)).register_forward_hook(AfterEvaluation(list(made.values())))
     if head in made:
         root.get_submodule(layout.backbone).register_forward_hook(partial(_gather_head, made[head]))
     trained = [x for name, x in root.named_parameters() if name in layout.replicated and x.requires_grad]

@@ -34,9 +34,13 @@ def may_leave_out(root: nn.Module) -> set[nn.Parameter]:
 
 def should_find_unused(root: nn.Module) -> bool:
     """Returns whether DDP must look for weights that a step leaves out."""
-    if any(getattr(x, "gradient_checkpointing", False) and _reenters(x) for x in root.modules()):
+    if has_reentrant_checkpoints(root):
         return False  # DDP cannot look through that kind of checkpoint, and fails if it is told to.
     return any(weight.requires_grad for weight in may_leave_out(root))
+
+
+def has_reentrant_checkpoints(root: nn.Module) -> bool:
+    return any(getattr(x, "gradient_checkpointing", False) and _reenters(x) for x in root.modules())
 
 
 def _reenters(module: nn.Module) -> bool:

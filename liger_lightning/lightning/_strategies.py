@@ -18,6 +18,7 @@ from .._compat.modules import is_fsdp_unit
 from ..block.recompute import Recompute
 from ..distributed.plan import ShardingPlan
 from ..distributed.sharding import agreed_plan
+from ..distributed.unused_weights import has_reentrant_checkpoints
 from ..rewrite.trainers import LigerBase
 from ._namespace import _NAMESPACES
 
@@ -187,14 +188,11 @@ class _Version2:
             accumulates=trainer.accumulate_grad_batches > 1 or not module.automatic_optimization,
             memory=self._memory,
         )
-        is_manual, layers = not module.automatic_optimization, nn.ModuleList(distributed.units(module))
+        is_manual = not module.automatic_optimization
         if self._kind in _FIXED:
-            # A step may then use the head's weight anywhere, and leave out any weight but the layers' own.
-            outside = set(module.parameters()) - set(layers.parameters())
-            is_free = is_manual or any(weight.requires_grad for weight in outside)
-            plan = replace(
-                plan, splits_head=False, replicates_trained=plan.replicates_trained and not is_free
-            )
+            # These strategies allow a step all that FSDP2 allows with the head in the root's unit.
+            replicates = plan.replicates_trained and not is_manual and _suits_ddp(module)
+            plan = replace(plan, splits_head=False, replicates_trained=replicates)
         mesh = distributed.device_mesh(self.root_device, plan.shards) if plan.shards > 1 else None
         # The LightningModule is the root, or weights outside the Hugging Face model would never be averaged.
         distributed.apply_plan(module, plan, mesh, self.root_device, precision, finds_unused=is_manual)
@@ -211,6 +209,12 @@ class _Version2:
     def block_backward_sync(self: Any) -> AbstractContextManager[None]:
         module = self.lightning_module
         return distributed.accumulating(module) if distributed.applied_to(module) else nullcontext()
+
+
+def _suits_ddp(module: nn.Module) -> bool:
+    """Returns whether each trained weight is in a layer, and gets its gradient once in a backward pass."""
+    outside = set(module.parameters()) - set(nn.ModuleList(distributed.units(module)).parameters())
+    return not (any(weight.requires_grad for weight in outside) or has_reentrant_checkpoints(module))
 
 
 def _recompute_of(trainer: Trainer) -> Recompute:

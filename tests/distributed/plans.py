@@ -90,10 +90,10 @@ def in_a_loop(model, plan, **options):
             losses.append(model(**rows).loss * weight)
             losses[-1].backward()
         if number % 2:
+            with torch.no_grad():  # What an evaluation leaves gathered must not outlive the update.
+                model(**rows)
             optimizer.step()
             optimizer.zero_grad()
-            with torch.no_grad():  # What an evaluation leaves gathered must not outlive the next update.
-                model(**rows)
     return losses
 
 

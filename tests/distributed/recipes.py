@@ -219,6 +219,18 @@ def planned(name, *extra):
     )
 
 
+def beside_bfloat16(name):
+    """torch 2.7 cannot hold two dtypes in a unit, and the fp32 adapters are in none."""
+    folder = Path(name.replace(" ", "-")).absolute()
+    settings = [*prepare(folder, "llama"), LORA, "model.master_weights_dtype=bfloat16", "trainer=lightning"]
+    ours, alone = (
+        run(folder / "two", *settings, "fsdp_config.version=2"),
+        run_alone(folder / "one", *settings),
+    )
+    for metric in ("loss", "grad_norm"):
+        assert column(ours, metric) == pytest.approx(column(alone, metric), rel=2e-2)
+
+
 def stored_by_the_last_release(name, run_name, plan):
     """Its run has the metrics of four steps, and the checkpoint of the second."""
     folder = Path(name.replace(" ", "-")).absolute()
@@ -302,6 +314,7 @@ for _engine, _kind, _trainer in product(("ddp", "fsdp1", "fsdp2"), () if BEFORE_
         )
 case("fsdp2 planned", planned)
 case("fsdp2 planned lora", planned, LORA)
+case("fsdp2 two dtypes", beside_bfloat16)
 case("stored shards", stored_by_the_last_release, "shards", ShardingPlan(2, 1, defers_sum=True))
 case("stored lora", stored_by_the_last_release, "lora", ShardingPlan(2, replicates_trained=True))
 case("resumed", resumed)
