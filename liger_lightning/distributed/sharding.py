@@ -132,12 +132,14 @@ def agreed_plan(
 
 
 def _device_of(model: nn.Module, mesh: DeviceMesh | None) -> torch.device:
+    """Returns this rank's device. Rank 0 says of which kind, since the others' weights may be on none."""
     if mesh is not None:
-        is_cuda = mesh.device_type == "cuda"
+        is_cuda = [mesh.device_type == "cuda"]
     else:
         uses_nccl = torch.cuda.is_available() and "nccl" in dist.get_backend()
-        is_cuda = uses_nccl or any(weight.is_cuda for weight in model.parameters())
-    return torch.device("cuda", torch.cuda.current_device()) if is_cuda else torch.device("cpu")
+        is_cuda = [uses_nccl or any(weight.is_cuda for weight in model.parameters())]
+        dist.broadcast_object_list(is_cuda)
+    return torch.device("cuda", torch.cuda.current_device()) if is_cuda[0] else torch.device("cpu")
 
 
 def plan_of(model: nn.Module) -> ShardingPlan:

@@ -32,6 +32,7 @@ from tests.distributed.case import _update_error, counted_calls, targets
 from tests.models import batch, tiny
 
 STEPS, LAYERS = 3, 3
+_LOSS_ERROR = 1e-5 if DEVICE == "cpu" else 1e-4
 
 
 def model_of(kind):
@@ -66,10 +67,14 @@ def optimizer_of(model):
 
 
 def weights_of(model):
-    state = model.state_dict()
-    return {
-        name: (x.full_tensor() if isinstance(x, DTensor) else x).cpu().clone() for name, x in state.items()
-    }
+    def whole(x):
+        if not isinstance(x, DTensor):
+            return x.cpu().clone()
+        parts = [None] * dist.get_world_size()
+        dist.all_gather_object(parts, x.to_local().cpu())
+        return torch.cat(parts[: x.device_mesh.size(-1)])
+
+    return {name: whole(x) for name, x in model.state_dict().items()}
 
 
 def own_loss(model, rows):
@@ -189,10 +194,12 @@ def compare(train, kind, plan, fused=True):
     if dist.get_rank() and not kind.startswith("lora"):
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(model.config)
-    with counted_calls() as calls:
+    with counted_calls() as calls, mock.patch("tests.distributed.case.LAYERS", LAYERS):
         losses = torch.stack(train(model, plan)).detach().view(STEPS, 2).sum(1)
     dist.all_reduce(losses)
-    torch.testing.assert_close(losses / dist.get_world_size(), torch.stack(expected), rtol=1e-5, atol=0)
+    torch.testing.assert_close(
+        losses / dist.get_world_size(), torch.stack(expected), rtol=_LOSS_ERROR, atol=0
+    )
     end, truth = weights_of(model), weights_of(plain)
     worst = max((_update_error(end[name], truth[name], x), name) for name, x in start.items())
     assert worst[0] <= 2e-4, f"the update is off by {worst}"

@@ -9,7 +9,7 @@ from liger_lightning.recipe.config.shipped import SHIPPED
 from liger_lightning.recipe.ranks import Ranks
 from tests.models import BEFORE_5
 from tests.recipe.support import SHORT, SMOKE, TOKENIZER, pretrained, save_tiny_model
-from tests.recipe.test_memory import full_rows
+from tests.recipe.test_memory import as_recipe, full_rows
 
 pytestmark = pytest.mark.skipif(BEFORE_5, reason="needs transformers 5")
 AUTO = ["fsdp_config.sharding_strategy=AUTO", "device_train_microbatch_size=1"]
@@ -40,6 +40,27 @@ def test_the_peak_follows_the_plan(work, eight_ranks):
     # A layer has 218 million weights, gathered in bf16.
     assert 0 < tight.kept_layers < 32 and 33 - 0.41 < less <= 33
     assert peak - less == pytest.approx((32 - tight.kept_layers) * 0.406, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy", "measured"),
+    [
+        ("fsdp", "AUTO", 40.2),
+        ("fsdp-sft", "AUTO", 38.7),
+        ("fsdp-chat", "AUTO", 19.1),
+        ("fsdp-chat", "FULL_SHARD", 8.9),
+    ],
+)
+def test_the_peak_is_within_a_tenth_of_a_simulated_ranks(work, eight_ranks, name, strategy, measured):
+    """`python -m benchmarks.steps` gave these GiB on an H200. It replayed the replicated layers as graphs."""
+    workload = WORKLOADS[name]
+    settings = [*as_recipe(work, workload), f"global_train_batch_size={8 * workload.rows}"]
+    settings += [full_rows(work, [length for step in workload.lengths() for length in 8 * step])]
+    plan = work.plan(*settings, f"fsdp_config={{sharding_strategy: {strategy}, memory_gib: 119}}")
+    eager = memory.estimate(plan, workload.rows, eight_ranks).peak
+    found = (memory.replayed_peak(plan, workload.rows, eight_ranks) or eager) / memory.GIB
+    print(f"{name}, {strategy}: {found:.1f} GiB, or {eager / memory.GIB:.1f} with no graphs")
+    assert found == pytest.approx(measured, rel=0.1)
 
 
 def test_frozen_weights_that_fit_are_not_sharded(work, eight_ranks):

@@ -1,7 +1,6 @@
 """Estimates the peak of allocated memory on each GPU, from shapes alone."""
 
 import copy
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
