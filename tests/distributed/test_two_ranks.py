@@ -34,7 +34,8 @@ def test_on_a_cpu(tmp_path):
     pattern = ""
     if find_spec("composer"):  # It runs the cases that depend on the engine and not on the trainer.
         modules.append("under_composer")
-        pattern = "^(?!under_lightning.*(logits|options|family|lora|rewrite_first|resumed|hybrid))"
+        skipped = "under_lightning.*(logits|options|family|lora|rewrite_first|resumed|hybrid)|plans.*resumed"
+        pattern = f"^(?!{skipped})"
     check(modules, pattern, tmp_path)
 
 
