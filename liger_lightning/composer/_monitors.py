@@ -29,7 +29,9 @@ class _Hooks(Monitor, Callback):
             optimizers=lambda: state.optimizers,
             steps_done=int(state.timestamp.batch),
             scaler=state.scaler if state.precision.value == "amp_fp16" else None,
-            ranks_per_batch=state.tp_config.tensor_parallel_degree if state.tp_config else 1,
+            ranks_per_batch=state.tp_config.tensor_parallel_degree
+            if state.tp_config
+            else self._ranks_per_batch,
             syncs_every_step=syncs_every_step(state),
             hides_other_ranks=True,
             smaller_batch="lower device_train_microbatch_size",

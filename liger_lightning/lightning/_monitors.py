@@ -35,7 +35,7 @@ class _Hooks(Monitor, Callback):
             optimizers=lambda: trainer.optimizers,
             steps_done=trainer.global_step,
             scaler=self._scaler,
-            ranks_per_batch=trainer.world_size // replicas if replicas else 1,
+            ranks_per_batch=self._ranks_per_batch * (trainer.world_size // replicas if replicas else 1),
             syncs_every_step=False,
             hides_other_ranks=False,
             smaller_batch="lower the loader's batch_size and raise accumulate_grad_batches",

@@ -14,6 +14,7 @@ class Monitor:
 
     _instrument: Instrument
     _observer: Observer | None = None
+    _ranks_per_batch = 1  # A recipe raises it where ranks share rows, of which the trainer knows nothing.
 
     def state_dict(self) -> dict[str, float]:
         return self._instrument.state_dict()

@@ -23,7 +23,7 @@ class FitInfo:
     scaler: torch.amp.GradScaler | None
     """It is set where fp16 losses are scaled."""
     ranks_per_batch: int
-    """It is more than 1 under tensor parallelism, where several ranks see the same batch."""
+    """It is more than 1 under tensor or sequence parallelism, where several ranks see the same batch."""
     syncs_every_step: bool
     """It says whether the trainer itself waits for the GPU at the end of a step."""
     hides_other_ranks: bool

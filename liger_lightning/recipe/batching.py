@@ -33,7 +33,7 @@ class Batching:
     @property
     def data_parallel(self) -> tuple[int, int]:
         """Returns this rank's place among those that read different rows, and their number."""
-        return self.ranks.rank, self.ranks.count
+        return self.ranks.rank // self.ranks.per_row, self.ranks.count // self.ranks.per_row
 
     @property
     def rows_per_rank(self) -> int:

@@ -1,5 +1,6 @@
 """Implements `liger-lightning check`, which prints a run's plan with no weights loaded."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from . import memory
@@ -12,7 +13,7 @@ from .ranks import Ranks
 
 
 def check(recipe: Recipe, path: Path, notices: Notices, show: int = 0) -> str:
-    ranks = Ranks.from_environment()
+    ranks = replace(Ranks.from_environment(), per_row=recipe.seq_parallel_world_size)
     check_setting(recipe, ranks, notices)
     plan = memory.fitted(make_plan(recipe, path.resolve().parent, ranks, notices))
     report = memory.rewrite_report(plan)
@@ -43,6 +44,8 @@ def summary(plan: Plan, notices: Notices) -> list[str]:
         f"{recipe.global_train_batch_size} rows, in microbatches of {plan.batching.microbatch}, "
         f"on {plan.ranks.count} {'ranks' if plan.ranks.count > 1 else 'rank'} under {recipe.trainer}"
     )
+    if plan.ranks.per_row > 1:
+        lines.append(f"  {plan.ranks.per_row} ranks share the tokens of each microbatch")
     if (fsdp := recipe.fsdp_config) and (sharding := plan.placement.sharding):
         engine = f"FSDP{fsdp.version}" if plan.placement.is_sharded else "DDP"
         lines += [f"Sharding, with {engine}: {sharding.summary}", f"  Why: {sharding.reason}"]

@@ -20,6 +20,7 @@ from .config.load import locate
 from .config.parse import Notices
 from .config.schedule import Schedule
 from .config.schema import Recipe
+from .config.sequence_parallel import check_sequence_parallel
 from .data.feed import Feed
 from .data.prepare import FeedBuilder
 from .data.resuming import READING_VERSION
@@ -117,6 +118,7 @@ def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
                 "Composer's `loggers.wandb` fails with this version of wandb. "
                 "Run: pip install 'composer[wandb]', or set trainer=lightning"
             )
+    check_sequence_parallel(recipe, ranks)
     fsdp.settle(recipe, ranks, notices)
     if recipe.precision == "amp_fp16" and recipe.model.in_bf16:
         raise RecipeError("`precision: amp_fp16` needs float32 master weights. Use `precision: amp_bf16`.")
@@ -188,7 +190,7 @@ def make_plan(
         recipe.device_eval_batch_size,
         recipe.eval_subset_num_batches,
         flop_costs(skeleton),
-        _skips_padding(liger),
+        ranks.per_row > 1 or _skips_padding(liger),
     )
     export, stopper = recipe.callbacks.hf_checkpointer, recipe.callbacks.early_stopper
     if stopper and stopper.term not in ("loss", *objective.terms):

@@ -33,6 +33,7 @@ class Ranks:
     count: int
     local_count: int
     device: torch.device
+    per_row: int = 1  # So many neighbouring ranks get the same rows, and share their tokens.
 
     @classmethod
     def from_environment(cls) -> "Ranks":

@@ -1,12 +1,14 @@
 """Implements `liger-lightning train`, which plans, builds, trains and exports."""
 
 import importlib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from ..monitor.guard import NonFiniteError
+from ..rewrite.sequence_parallel import CannotShareRows
 from ..rewrite.verify import VerificationError
 from .check import summary
 from .config.parse import Notices
@@ -28,7 +30,7 @@ from .storage.run_folder import RunFolder, fresh_name
 
 def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
     """Returns the run folder."""
-    ranks = Ranks.from_environment()
+    ranks = replace(Ranks.from_environment(), per_row=recipe.seq_parallel_world_size)
     check_setting(recipe, ranks, notices)
     if ranks.device.type == "cpu" and recipe.precision == "amp_fp8":
         notices.add("precision", "there is no GPU, so this run uses fp32, and rounds as FP8 would")
@@ -58,7 +60,7 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
                 "the GPU is out of memory. Lower `device_train_microbatch_size` or `max_seq_len`, or set "
                 "algorithms.liger.recompute=full. `liger-lightning check` shows where memory goes."
             ) from None
-        except (NonFiniteError, VerificationError) as error:
+        except (NonFiniteError, VerificationError, CannotShareRows) as error:
             raise RecipeError(str(error)) from None
         except OSError as error:
             place = error.filename or folder.path

@@ -18,7 +18,7 @@ from liger_lightning.rewrite.runtime.recompute import RecomputePlanner
 from liger_lightning.rewrite.sequence_parallel import share_rows
 from liger_lightning.rewrite.trainers import TrainerRewrite
 from liger_lightning.rewrite.verify import VerificationError
-from tests.accuracy import DEVICE
+from tests.accuracy import DEVICE, distance
 from tests.models import BEFORE_5, assert_same, batch, loss_and_gradients, tiny
 
 
@@ -31,9 +31,9 @@ def models(family="llama", settings=None, change=lambda model: model, **options)
     return plain, shared
 
 
-def averaged(model, inputs):
+def averaged(model, inputs, autocast=None):
     """The loss is this rank's own. The gradients are the mean over the ranks, as a trainer takes it."""
-    found = loss_and_gradients(model, inputs)
+    found = loss_and_gradients(model, inputs, autocast)
     for name, x in found.items():
         if name != "loss" and x is not None:
             found[name] = x.contiguous() / dist.get_world_size()
@@ -64,6 +64,18 @@ def compare(*arguments, **options):
 def as_blocks(**options):
     ran = compare(**options).ran
     assert (ran["block"], ran["loss"]) == (2, 1)
+
+
+def in_bf16():
+    """On a GPU, these heads take the fast attention kernels. Unshared rounding is the yardstick."""
+    plain, shared = models(settings={"head_dim": 64}, recompute="full")
+    unshared = copy.deepcopy(plain)
+    liger_lightning.apply(unshared)
+    for rows in (batch((130, 77, 90)), batch((256,))):
+        truth = loss_and_gradients(plain, rows)
+        ours, theirs = averaged(shared, rows, torch.bfloat16), loss_and_gradients(unshared, rows, torch.bfloat16)
+        for name, x in truth.items():
+            assert distance(ours[name], x) <= 2 * distance(theirs[name], x) + 1e-3, name
 
 
 def with_lora(model):
@@ -183,6 +195,6 @@ if not BEFORE_5:
     CASES["sinks"] = partial(compare, "gpt_oss", _EXPERTS, recompute="full")
 for _case in (
     *(keeping_attention, ranks_choose_other_levels, padding_anywhere, nothing_to_learn),
-    *(no_tensor_of_whole_rows, refusals, verified),
+    *(no_tensor_of_whole_rows, refusals, verified, in_bf16),
 ):
     CASES[_case.__name__.replace("_", " ")] = _case

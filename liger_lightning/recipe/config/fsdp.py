@@ -38,7 +38,8 @@ def settle(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
     # peft keeps adapters in fp32, and FSDP1 joins a unit's weights in one tensor.
     two_dtypes = recipe.model.peft_config is not None and recipe.model.in_bf16
     needs_plan = config.sharding_strategy == "AUTO" or config.memory_gib is not None
-    needs_version_2 = needs_plan or two_dtypes or (recipe.model.peft_config or {}).get("target_parameters")
+    adapts_experts = (recipe.model.peft_config or {}).get("target_parameters")
+    needs_version_2 = needs_plan or two_dtypes or adapts_experts or ranks.per_row > 1
     tuned = [key for key in _ONLY_IN_VERSION_1 if getattr(config, key) != getattr(Fsdp, key)]
     config.may_change_version = not (config.version or tuned)
     config.version = config.version or (

@@ -272,6 +272,7 @@ class Recipe(Section):
     device_train_microbatch_size: Count | Literal["auto"] = "auto"
     precision: Literal["amp_bf16", "amp_fp16", "amp_fp8", "fp32"] = "amp_bf16"
     fsdp_config: Fsdp | None = None
+    seq_parallel_world_size: Count = 1
     dist_timeout: Positive = 600.0
 
     eval_interval: Duration = "1ep"

@@ -12,6 +12,7 @@ from liger_lightning import Report
 from ...block.memory import SPARE_SHARE
 from ...block.recompute import Recompute
 from ...ops._backend import resolve
+from ...rewrite.sequence_parallel import CannotShareRows, require_shareable
 from ..errors import RecipeError
 from ..plan import Plan
 from . import peak
@@ -24,8 +25,8 @@ _STEPS_SURVEYED = 2000
 
 def fitted(plan: Plan) -> Plan:
     """Returns the plan with its microbatch and its sharding chosen."""
-    if plan.liger and (plan.liger.get("strict") or "backend" in plan.liger):
-        rewrite_report(plan)  # These two can fail, and should before the weights load.
+    if plan.ranks.per_row > 1 or (plan.liger and (plan.liger.get("strict") or "backend" in plan.liger)):
+        rewrite_report(plan)  # These can fail, and should before the weights load.
     size, batching = plan.recipe.device_train_microbatch_size, plan.batching
     batching.microbatch = (
         min(size, batching.rows_per_rank) if isinstance(size, int) else largest_microbatch(plan)
@@ -41,9 +42,13 @@ def rewrite_report(plan: Plan) -> Report | None:
     if plan.liger is None:
         return None
     try:
-        report = liger_lightning.apply(copy.deepcopy(plan.skeleton), **plan.liger)
+        report = liger_lightning.apply(model := copy.deepcopy(plan.skeleton), **plan.liger)
         # The skeleton is on no device; the run will be.
         report.backend = resolve(plan.liger.get("backend", "auto"), plan.ranks.device)
+        if plan.ranks.per_row > 1:
+            require_shareable(model, plan.ranks.per_row)
+    except CannotShareRows as error:
+        raise RecipeError(f"`seq_parallel_world_size: {plan.ranks.per_row}`: {error}") from None
     except (RuntimeError, ValueError) as error:
         raise RecipeError(f"`algorithms.liger`: {error}") from None
     return report
@@ -69,7 +74,7 @@ def replayed_peak(plan: Plan, microbatch: int, report: Report | None) -> int | N
     """Returns the peak with the pool of CUDA graphs, or None where the layers are never replayed."""
     step, graphs = _step_shape(plan, microbatch, report, None), (plan.liger or {}).get("graphs", "auto")
     is_ruled_out = step.shards > 1 or step.recompute.offloads or (graphs == "auto" and step.work > 2)
-    if not graphs or is_ruled_out or not (step.fuses_block or step.fuses_halves):
+    if not graphs or step.ranks_per_row > 1 or is_ruled_out or not (step.fuses_block or step.fuses_halves):
         return None
     return peak.replayed_peak(step, peak.estimate(step))
 

@@ -64,12 +64,16 @@ class StepShape:
         return self.placement.ranks.count
 
     @property
+    def ranks_per_row(self) -> int:
+        return self.placement.ranks.per_row
+
+    @property
     def shards(self) -> int:
         return self.placement.shards
 
     @property
     def tokens(self) -> int:
-        return sum(self.lengths)
+        return -(-sum(self.lengths) // self.ranks_per_row)
 
     @property
     def work(self) -> int:
@@ -178,7 +182,17 @@ def _layers(step: StepShape, widths: Sequence[block.LayerWidths]) -> list[block.
         casts = step.work * sum(x.numel() for x in cast if x not in passing)
         grads = _bytes(x for x in weights if x.requires_grad)
         size, fused = (
-            block.layer_bytes(own, step.tokens, step.stream, step.work, is_fused, casts, grads, is_long)
+            block.layer_bytes(
+                own,
+                step.tokens,
+                step.stream,
+                step.work,
+                is_fused,
+                casts,
+                grads,
+                is_long,
+                step.ranks_per_row > 1,
+            )
             for is_fused in (step.fuses_block, True)
         )
         if step.fuses_halves:  # One branch of two keeps what a block would.

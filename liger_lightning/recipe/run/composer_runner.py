@@ -15,6 +15,7 @@ from ... import distributed
 from ..._compat.composer import NonBlockingTrainer, drop_exit_hook, non_blocking_device
 from ..._compat.host_copies import send_batch
 from ..data.feed import Batch, split_batch
+from ..ranks import Ranks
 from .loader import RunLoader
 from .loggers import without_recorded_secrets
 from .training_run import TrainingRun
@@ -120,8 +121,18 @@ def _tokens(batch: dict[str, Any]) -> dict[str, int]:
     }
 
 
-def _data_spec(batches: RunLoader, split: Callable[[Batch, int], list[Batch]] = split_batch) -> DataSpec:
-    return DataSpec(batches, split_batch=split, get_num_tokens_in_batch=_tokens)
+def _data_spec(
+    batches: RunLoader, ranks: Ranks, split: Callable[[Batch, int], list[Batch]] = split_batch
+) -> DataSpec:
+    if ranks.rank % ranks.per_row == 0:
+        return DataSpec(batches, split_batch=split, get_num_tokens_in_batch=_tokens)
+    # Composer's clock sums over all ranks, and the first of those that share these rows has counted them.
+    return DataSpec(
+        batches,
+        split_batch=split,
+        get_num_samples_in_batch=lambda _: 0,
+        get_num_tokens_in_batch=lambda batch: _tokens(batch) | {"total": 0},
+    )
 
 
 def _loggers(run: TrainingRun) -> list[LoggerDestination]:
@@ -157,7 +168,7 @@ def fit(run: TrainingRun) -> None:
     if held_out := run.evaluation.batches():
         evaluator = Evaluator(
             label="eval",
-            dataloader=_data_spec(held_out),
+            dataloader=_data_spec(held_out, plan.ranks),
             device_eval_microbatch_size=plan.batching.eval_microbatch,
         )
 
@@ -174,7 +185,7 @@ def fit(run: TrainingRun) -> None:
     trainer = NonBlockingTrainer(
         model=_Model(run),
         optimizers=run.optimizer,
-        train_dataloader=_data_spec(batches, split),
+        train_dataloader=_data_spec(batches, plan.ranks, split),
         max_duration=f"{plan.schedule.steps}ba",
         device_train_microbatch_size=plan.batching.microbatch,
         accumulate_train_batch_on_tokens=True,

@@ -40,8 +40,9 @@ class _Module(LightningModule):
         run, plan = self._run, self._run.plan
         if index % plan.batching.microbatches == 0:
             run.seed_step()
-        # Lightning divides by the microbatches and DDP by the ranks; this leaves its share of the step.
-        share = batch["supervised"].sum() * (plan.batching.microbatches * plan.ranks.count / run.step_weight)
+        # Lightning takes the mean over all ranks' microbatches; this leaves each its share of the step.
+        microbatches = plan.batching.microbatches * plan.batching.data_parallel[1]
+        share = batch["supervised"].sum() * (microbatches / run.step_weight)
         return run.loss(batch, True) * share
 
     def validation_step(self, batch: Batch, index: int) -> None:

@@ -33,6 +33,7 @@ from .optimizers import build_optimizer
 from .resume import refuse_other_frozen_weights, signature
 from .samples import ReplySampler
 from .saving import CheckpointSaver, SavePolicy
+from .shared_rows import RowSharing
 from .starting_weights import describe_start
 from .step_log import StepLog
 from .stopping import EarlyStopping, StopSignals
@@ -77,6 +78,7 @@ class TrainingRun:
             )
 
         self.liger: Any = None  # The runner sets it.
+        self._sharing = RowSharing(self.model, plan.ranks) if plan.ranks.per_row > 1 else None
         self._has_replayed = False
         plan.objective.context.isolates = self._isolates
         self._frozen = plan.objective.context.fingerprints | {"model": fingerprint(trainee)}
@@ -126,6 +128,7 @@ class TrainingRun:
         pretrained = None if recipe.load_path or self.step else recipe.model.pretrained
         self._monitors = build_monitors(recipe.callbacks, adapter, False if recipe.objective else pretrained)
         for monitor in self._monitors:
+            monitor._ranks_per_batch = self.plan.ranks.per_row
             self.step_log.findings = getattr(monitor, "findings", self.step_log.findings)
             if (state := self._monitor_states.get(type(monitor).__name__)) is not None:
                 monitor.load_state_dict(state)
@@ -138,6 +141,8 @@ class TrainingRun:
     def loss(self, batch: Batch, training: bool) -> torch.Tensor:
         """Returns the microbatch's mean, which is also counted towards the step's or the evaluation's."""
         placement, weight = self.plan.placement, batch["supervised"].sum()
+        if self._sharing:
+            self._sharing.turn_on(self.liger.report)
         means, global_batch = (
             (self._means, self._global_batch)
             if training
