@@ -114,9 +114,7 @@ CASES = {
     "fsdp2 packed": partial(
         straight, "shared-fsdp2", TRAINERS[-1], *PACKED, sharded=[FSDP, "algorithms.liger.recompute=full"]
     ),
-    "fsdp2 lora": partial(
-        straight, "shared-lora", TRAINERS[-1], LORA, sharded=[FSDP]
-    ),
+    "fsdp2 lora": partial(straight, "shared-lora", TRAINERS[-1], LORA, sharded=[FSDP]),
     "resumed": resumed,
 }
 if "composer" in TRAINERS:

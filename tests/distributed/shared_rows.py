@@ -73,7 +73,10 @@ def in_bf16():
     liger_lightning.apply(unshared)
     for rows in (batch((130, 77, 90)), batch((256,))):
         truth = loss_and_gradients(plain, rows)
-        ours, theirs = averaged(shared, rows, torch.bfloat16), loss_and_gradients(unshared, rows, torch.bfloat16)
+        ours, theirs = (
+            averaged(shared, rows, torch.bfloat16),
+            loss_and_gradients(unshared, rows, torch.bfloat16),
+        )
         for name, x in truth.items():
             assert distance(ours[name], x) <= 2 * distance(theirs[name], x) + 1e-3, name
 

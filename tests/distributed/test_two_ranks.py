@@ -14,6 +14,7 @@ LAUNCHES = [
 LAUNCHES += [(f"under_{trainer}", part) for trainer in ("lightning", "composer") for part in ("ddp", "bf16")]
 LAUNCHES += [("recipes", part) for part in ("fsdp1", "fsdp2", "ddp", "resumed", "bf16")]
 LAUNCHES += [("recipes", f"objective {part}") for part in ("fsdp1", "fsdp2", "ddp")]
+LAUNCHES += [("shared_rows", "(in bf16|sinks|alibi|recompute offload)")]
 LAUNCHES += [("plans", ".*over 2")]
 LAUNCHES += [("in_fp8", "")] * (ON_GPU and torch.cuda.get_device_capability() >= (8, 9))
 
@@ -27,6 +28,7 @@ def test_on_a_cpu(tmp_path):
         "recipes",
         "in_fp8",
         "shared_rows",
+        "shared_recipes",
         "plans",
         "lost_ranks",
         "balanced",
