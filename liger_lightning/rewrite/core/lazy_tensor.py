@@ -1,7 +1,8 @@
 """A lazy tensor has a shape and a place in autograd's graph. Its values are made when they are read."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -99,10 +100,20 @@ class LazyTensor(Tensor):
         """Returns the values. `purpose` names the operation that needs them."""
         if self.built is None:
             # All are built at once, so that a later change in place reaches views and no copies, as it would.
-            for member in [ref() for ref in self.family]:
-                if member is not None and member.make is not None:
-                    member.built, member.make = member.make(), None
+            with self._in_its_own_mode():
+                for member in [ref() for ref in self.family]:
+                    if member is not None and member.make is not None:
+                        member.built, member.make = member.make(), None
         return self.own.get()
+
+    @contextmanager
+    def _in_its_own_mode(self) -> Iterator[None]:
+        """Leaves inference mode for a tensor from outside it, whose views need a version counter."""
+        if torch.is_inference_mode_enabled() and not self.is_inference():
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        else:
+            yield
 
     def can_be_kept(self) -> bool:
         """Returns whether an output that a script sets aside should be built now."""

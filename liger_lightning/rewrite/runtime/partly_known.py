@@ -4,43 +4,20 @@ A `PartlyKnown` tensor has a flag for each value that rests on a pad position. O
 and masking or selecting clears them. A result with no flag left is a plain tensor.
 """
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from itertools import count
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ..._compat import tensors as private
-from ..._compat.operators import OpOverload, arguments_by_name
-
-# These move the values of their first argument, and so move its flags in the same way.
-_MOVE = {
-    "view",
-    "_unsafe_view",
-    "alias",
-    "detach",
-    "expand",
-    "squeeze",
-    "unsqueeze",
-    "t",
-    "transpose",
-    "permute",
-}
-_MOVE |= {"slice", "select", "split", "split_with_sizes", "unbind", "cat", "stack", "flip", "roll", "repeat"}
-_MOVE |= {"index", "index_select", "gather", "masked_select"}
-# Each result of these rests on all values along `dim`.
-_ALONG = {"sum", "mean", "prod", "var", "std", "any", "all", "linalg_vector_norm", "cumsum", "logsumexp"}
-_ALONG |= {"max", "min", "amax", "amin", "argmax", "argmin", "topk", "sort", "_softmax", "_log_softmax"}
-# A known operand of this value decides the result, whatever the other one is. No class is -100.
-_DECIDING = {"mul": 0, "logical_and": 0, "bitwise_and": 0, "eq": -100, "ne": -100}
+from ..._compat.operators import OpOverload
+from .flag_rules import Flagged, flags_of, flags_of_results
 
 
-class PartlyKnown(Tensor):
-    """`unknown` has the flags, and `message` is the error for whatever would read a flagged value."""
+class PartlyKnown(Flagged):
+    """`message` is the error for whatever would read a flagged value."""
 
-    contents: Tensor
-    unknown: Tensor
     message: str
     __torch_function__ = private.NO_TORCH_FUNCTION
 
@@ -83,75 +60,24 @@ class PartlyKnown(Tensor):
         flagged = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, PartlyKnown)]
         plain = private.tree_map_only(PartlyKnown, lambda x: x.contents, (args, kwargs))
         # A gradient that reaches a pad position is refused where the padding was skipped.
-        is_harmless = private.is_in_backward() or name.endswith("_like") or name.startswith("new_")
-        if is_harmless or not any(x.unknown.any() for x in flagged):
+        reads_no_value = name.endswith("_like") or name.startswith("new_")
+        if private.is_in_backward() or reads_no_value or not any(x.unknown.any() for x in flagged):
             return func(*plain[0], **plain[1])
-        flags, message = _flags_of_results(func, name.rstrip("_"), args, kwargs), flagged[0].message
-        changes = args[0] if name.endswith("_") else None
-        # A change in place must add no flag, which views of the tensor would miss.
-        if (
-            flags is None
-            or "out" in kwargs
-            or (changes is not None and (flags(changes) & ~_flags(changes)).any())
-        ):
+        flags, message = flags_of_results(func, args, kwargs), flagged[0].message
+        if flags is None:
             raise RuntimeError(message)
-        results = func(*plain[0], **plain[1])
-        if isinstance(changes, PartlyKnown):
-            changes.unknown = flags(changes).expand(changes.shape)
-        if changes is not None:
-            return changes
+        if name.endswith("_"):
+            changed, unknown = args[0], flags(0, args[0])
+            if (unknown & ~flags_of(changed)).any():  # Views of the tensor would miss a new flag.
+                raise RuntimeError(message)
+            func(*plain[0], **plain[1])
+            if isinstance(changed, PartlyKnown):
+                changed.unknown = unknown.expand(changed.shape)
+            return changed
+        results, numbers = func(*plain[0], **plain[1]), count()
         # A view shares its base's version counter, so it is an inference tensor only if its base is.
-        with torch.inference_mode(
-            args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()
-        ):
-            return private.tree_map_only(Tensor, lambda y: cls.of(y, flags(y), message), results)
-
-
-def _flags(x: object) -> Tensor:
-    if isinstance(x, PartlyKnown):
-        return x.unknown
-    no = torch.zeros((), dtype=torch.bool, device=x.device if isinstance(x, Tensor) else "cpu")
-    return no.expand(x.shape) if isinstance(x, Tensor) else no
-
-
-def _is(x: object, value: int) -> Tensor:
-    """Returns where `x` is known to have this value."""
-    return torch.as_tensor((x.contents if isinstance(x, PartlyKnown) else x) == value) & ~_flags(x)
-
-
-def _flags_of_results(
-    func: OpOverload, name: str, args: Sequence[Any], kwargs: dict[str, object]
-) -> Callable[[Tensor], Tensor] | None:
-    """Returns what gives the flags of each result in turn, or None for an operator that has no rule."""
-    if torch.Tag.pointwise in func.tags or name in ("_to_copy", "masked_fill"):
-        unknown = _pointwise(name, args)
-        return lambda _: unknown
-    if any(isinstance(x, PartlyKnown) for x in private.tree_leaves((args[1:], kwargs))):
-        return None
-    if name in _MOVE and not any(isinstance(x, torch.dtype) for x in args):
-        first = private.tree_map_only(Tensor, _flags, args[0])
-        moved = first.reshape(args[1]) if name.endswith("view") else func(first, *args[1:], **kwargs)
-        each = iter(private.tree_leaves(moved))
-        return lambda _: next(each)
-    given, unknown = arguments_by_name(func, args, kwargs), _flags(args[0])
-    if name in _ALONG:
-        axes = [axis for axis in private.tree_leaves(given.get("dim")) if axis is not None]
-        axes = axes or list(range(unknown.ndim))
-        along = unknown.any(axes, keepdim=True)
-        return lambda y: along if y.ndim == along.ndim else along.squeeze(axes)
-    if name in ("nll_loss_forward", "nll_loss2d_forward") and unknown.ndim > 1:
-        rows = unknown.any(1).flatten() & (given["target"] != given["ignore_index"]).flatten()
-        return None if rows.any() else lambda _: rows.any()
-    return None
-
-
-def _pointwise(name: str, args: Sequence[Any]) -> Tensor:
-    unknown = reduce(torch.logical_or, [_flags(x) for x in args if isinstance(x, PartlyKnown)])
-    if name in _DECIDING:
-        return unknown & ~(_is(args[0], _DECIDING[name]) | _is(args[1], _DECIDING[name]))
-    if name == "masked_fill":
-        return unknown & ~(_is(args[1], True) & ~_flags(args[2]))
-    if name == "where":
-        taken = (_is(args[0], True) & ~_flags(args[1])) | (_is(args[0], False) & ~_flags(args[2]))
-        return unknown & ~taken
-    return unknown
+        is_inference = args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()
+        with torch.inference_mode(is_inference):
+            return private.tree_map_only(
+                Tensor, lambda y: cls.of(y, flags(next(numbers), y), message), results
+            )

@@ -35,7 +35,22 @@ def picked(logits, mask, labels):
     return scores.sum(1).mean()
 
 
+def zeroed(logits, mask, labels):
+    scores = logits.logsumexp(-1).clone()
+    scores[~mask] = 0
+    return scores.sum()
+
+
 READS_OF_REAL_TOKENS = [
+    zeroed,
+    lambda logits, mask, labels: (
+        F.cross_entropy(logits.mT, labels.abs() % 9, reduction="none") * mask
+    ).sum(),
+    lambda logits, mask, labels: F.mse_loss(logits, logits.detach().cos(), reduction="none")[mask].mean(),
+    lambda logits, mask, labels: torch.einsum("btv,btv->bt", logits, F.logsigmoid(logits))[mask].mean(),
+    lambda logits, mask, labels: F.pad(logits.gather(-1, logits.topk(2).indices), (0, 1), value=3)[
+        mask
+    ].sum(),
     accuracy,
     by_token,
     picked,
@@ -68,7 +83,9 @@ def test_real_tokens_can_be_read(read):
         lambda x: x.detach().cpu().numpy(),
         lambda x: x[1, -1, 0],
         lambda x: x.cumsum(1)[:, 0].sum(),
-        lambda x: x @ x.mT,
+        lambda x: (x @ x.mT)[1, 0].sum(),
+        lambda x: (x * torch.zeros((), device=x.device, requires_grad=True)).sum(),
+        lambda x: x[..., :1].squeeze_(-1),
         lambda x: torch.zeros_like(x).add_(x),
         lambda x: x.backward(torch.ones_like(x)),
     ],
@@ -92,6 +109,9 @@ def test_no_chain_of_operators_lets_an_unknown_value_through():
         lambda x, known: x * known,
         lambda x, known: x + x.flip(0),
         lambda x, known: x.T,
+        lambda x, known: x @ known.float(),
+        lambda x, known: x.index_put((known,), torch.tensor(2.0)),
+        lambda x, known: x.flip(1).gather(1, x.argsort(1)),
         lambda x, known: x.roll(1, 1),
         lambda x, known: x.softmax(0),
         lambda x, known: x.masked_fill(known, 1),

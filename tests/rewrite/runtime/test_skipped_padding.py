@@ -96,6 +96,13 @@ def test_the_pad_positions_are_those_of_the_forwards_own_adapters_and_precision(
     assert_same(*logits)
 
 
+def test_a_metric_under_inference_mode_reads_a_training_forwards_logits():
+    (reference, fused), inputs = pair(tiny()), batch()
+    outputs = [model(**inputs) for model in (fused, reference)]
+    with torch.inference_mode():
+        assert_same(*({"metric": output.logits[:, :-1].logsumexp(-1)} for output in outputs))
+
+
 def test_reading_them_leaves_the_random_state_alone():
     fused = pair(with_lora(tiny(), lora_dropout=0.5))[1]
     output, state = fused(**batch()), torch.get_rng_state()
