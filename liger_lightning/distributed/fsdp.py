@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._compat.distributed import checkpointed
 from .evaluation import AfterEvaluation
 from .footprint import ModelUnits, Precision
+from .later_weights import refuse_later_weights
 from .layers import layer_lists, units
 from .meta_init import MetaInit, is_placeholder, own_tensors
 from .plan import ShardingPlan
@@ -88,6 +89,7 @@ def apply_plan(
     replicas = Replicas(trained, finds_unused or should_find_unused(root)) if trained else None
     if replicas:
         root.register_forward_hook(replicas)
+    refuse_later_weights(root, trained)
     setattr(root, _APPLIED, Applied(plan, list(made.values()), replicas))
 
 

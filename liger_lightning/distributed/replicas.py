@@ -64,6 +64,7 @@ class Replicas:
         was_armed, self._is_armed = self._is_armed, False
         if self.ddp.require_backward_grad_sync and not was_armed:
             raise RuntimeError(
-                "These gradients would not be averaged over the ranks. Before each backward pass, call the "
-                "model that was sharded, and not its `forward` or a part of it."
+                "These gradients would not be averaged over the ranks. Call the model that was sharded, and "
+                "not its `forward` or a part of it, anew before each backward pass. Add losses up for one "
+                "pass."
             )
