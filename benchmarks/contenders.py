@@ -158,7 +158,7 @@ class Contender:
             sequence_parallel.share_rows(model, dist.group.WORLD)
         return distributed.shard(
             model,
-            sharding_strategy="FULL_SHARD" if self.frozen == "sharded" else "AUTO",
+            sharding_strategy="FULL_SHARD" if self.frozen == "sharded" or workload.shares_rows else "AUTO",
             dtype=None if workload.precision == "fp32" else torch.bfloat16,
             tokens=workload.rows * workload.length // sharing,
             recompute=workload.recompute or "cheap",
