@@ -58,6 +58,9 @@ def test_adapters_train_as_if_they_had_no_dropout(work, trainer, llama, name):
 def test_the_held_out_loss_is_the_cross_entropy_alone(work, family):
     folder, rows = save(work.path / "model", family, WITH_AUXILIARY_LOSS[family]), work.write("a.jsonl", TEXT)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    ids = torch.arange(8)[None]
+    if getattr(model(ids, labels=ids), "aux_loss", 0) is None:
+        pytest.skip("In this transformers, the config does not turn on the family's auxiliary loss.")
     expected = -torch.cat([plain_loop.logprobs(model, *row.values()) for row in TEXT]).mean().item()
     arguments = [*pretrained(folder), data(rows), f"eval_loader.dataset.hf_name={rows}", "eval_first=true"]
     run = work.train(
