@@ -1,7 +1,8 @@
-"""These preference, distillation and multi-head losses never hold full logits."""
+"""These preference, policy, distillation and multi-head losses never hold full logits."""
 
 from ..ops._head import Head, TopK
 from ._distillation import distill, divergence
+from ._grpo import grpo
 from ._logprobs import token_logprobs
 from ._medusa import medusa
 from ._outcome import Outcome
@@ -15,6 +16,7 @@ __all__ = [
     "distill",
     "divergence",
     "dpo",
+    "grpo",
     "kto",
     "medusa",
     "orpo",

@@ -1,4 +1,4 @@
-"""This module holds what an objective returns, and the check that they all make of a setting."""
+"""This module holds what an objective returns, and the checks that they share."""
 
 import math
 from dataclasses import dataclass, field
@@ -31,3 +31,13 @@ def require_positive(**settings: float) -> None:
     for name, value in settings.items():
         if not 0 < value < math.inf:
             raise ValueError(f"{name}={value} is out of range. Give a number above 0.")
+
+
+def require_answers(logprobs: Tensor, mask: Tensor) -> None:
+    if logprobs.ndim != 2 or mask.shape != logprobs.shape or not len(mask):
+        raise ValueError(
+            f"The log-probabilities have shape {tuple(logprobs.shape)} and the mask {tuple(mask.shape)}. "
+            "Give both as (answers, length)."
+        )
+    if mask.dtype != torch.bool:
+        raise TypeError(f"The mask is {mask.dtype}. Give booleans, such as target != -100.")

@@ -11,17 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._outcome import Outcome, require_positive
+from ._outcome import Outcome, require_answers, require_positive
 
 
 def _sums(logprobs: Tensor, mask: Tensor) -> Tensor:
-    if logprobs.ndim != 2 or mask.shape != logprobs.shape or not len(mask):
-        raise ValueError(
-            f"The log-probabilities have shape {tuple(logprobs.shape)} and the mask {tuple(mask.shape)}. "
-            "Give both as (answers, length)."
-        )
-    if mask.dtype != torch.bool:
-        raise TypeError(f"The mask is {mask.dtype}. Give booleans, such as target != -100.")
+    require_answers(logprobs, mask)
     return logprobs.masked_fill(~mask, 0).sum(1, dtype=torch.promote_types(logprobs.dtype, torch.float32))
 
 

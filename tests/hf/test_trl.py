@@ -1,4 +1,4 @@
-"""TRL's trainers: ours as a callback in SFTTrainer, and theirs as the judge of our preference losses."""
+"""TRL's trainers: ours as a callback in them, and theirs as the judge of our losses."""
 
 import copy
 
@@ -153,3 +153,70 @@ def test_kto(tmp_path):
         return losses.kto(*logprobs(model, *own), theirs, desirable, kl, beta=0.3, undesirable_weight=2.0)
 
     compare(trl.KTOTrainer, trl.KTOConfig, JUDGED, ours, tmp_path, True, undesirable_weight=2.0)
+
+
+def reinforcing(model, folder, *callbacks, **settings):
+    model.save_pretrained(folder / "model")
+    settings = {"per_device_train_batch_size": 6, "num_generations": 3, "max_completion_length": 7} | settings
+    return trl.GRPOTrainer(
+        str(folder / "model"),
+        lambda completions, **_: [float(len(text)) for text in completions],
+        trl.GRPOConfig(folder, **COMMON | settings),
+        train_dataset=datasets.Dataset.from_list([{"prompt": row["prompt"]} for row in TEXT]),
+        processing_class=tokenizer(),
+        callbacks=list(callbacks),
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"loss_type": "grpo", "beta": 0.3, "epsilon": 0.1, "epsilon_high": 0.4},
+        {"loss_type": "dr_grpo", "max_completion_length": 9, "beta": 0.3, "use_bias_correction_kl": False},
+        {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.03, "beta": 0.3},
+    ],
+    ids=str,
+)
+def test_grpo(tmp_path, settings):
+    model = llama()
+    trainer = reinforcing(model, tmp_path, **settings)
+    trainer.current_gradient_accumulation_steps = 1
+    ids, lengths = torch.randint(2, 512, (6, 10)), torch.tensor([10, 4, 7, 10, 5, 8])
+    real = (torch.arange(10) < lengths[:, None]).long()
+
+    def scores(model):
+        return [x[:, 2:-1] for x in logprobs(model, ids, real, real)]
+
+    now, mask = scores(model)
+    old, reference = (now.detach() + 0.3 * torch.randn(now.shape) for _ in range(2))
+    advantages = torch.tensor([1.0, -0.5, 0.0, -2.0, 0.7, 1.5])
+    batch = {"prompt_ids": ids[:, :3], "prompt_mask": real[:, :3], "advantages": advantages}
+    batch |= {"completion_ids": ids[:, 3:], "completion_mask": real[:, 3:], "num_items_in_batch": mask.sum()}
+    batch |= {"old_per_token_logps": old, "ref_per_token_logps": reference}
+    trainer.model.train()
+    theirs = loss_and_gradients(trainer.model, lambda model: trainer.compute_loss(model, batch))
+
+    def ours(model):
+        return losses.grpo(*scores(model), advantages, old, reference, **settings)
+
+    assert_same(loss_and_gradients(model, lambda model: ours(model).loss), theirs)
+    logged, terms = trainer._metrics["train"], ours(model).terms
+    assert 0 < terms["clip_ratio"].item() == pytest.approx(logged["clip_ratio/region_mean"][0])
+    if "beta" in settings:
+        assert terms["kl"].item() == pytest.approx(logged["kl"][0], rel=1e-4)
+
+
+def test_grpo_trainer_learns_the_same_with_our_callback(tmp_path, monkeypatch):
+    model, settings = llama(), {"max_steps": 3, "optim": "sgd", "learning_rate": 0.3, "beta": 0.1}
+
+    def trained(*callbacks):
+        trainer = reinforcing(model, tmp_path, *callbacks, **settings)
+        trainer.train()
+        return trainer.model.state_dict()
+
+    expected, passes, block = trained(), [], blocks.block
+    assert not torch.equal(expected["lm_head.weight"], model.lm_head.weight)
+    monkeypatch.setattr(blocks, "block", lambda x, *rest: passes.append(x.shape) or block(x, *rest))
+    assert_same(trained(Liger()), expected)
+    assert sum(width == 32 for *_, width in passes) >= 3 * 2
