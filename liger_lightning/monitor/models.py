@@ -1,6 +1,7 @@
 """Finds the Hugging Face model, and its parameters, inside whatever a trainer holds."""
 
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any, Protocol, cast
 
@@ -55,6 +56,14 @@ def is_causal(model: nn.Module | None) -> bool:
 def first_setting(config: object, *names: str) -> Any:
     """Returns the first of `names` that the config sets. Families name one thing in several ways."""
     return next((value for name in names if (value := getattr(config, name, None))), None)
+
+
+def put_back_shards(root: nn.Module) -> None:
+    """Frees what FSDP2 left gathered after an evaluation. Until then, modules hold copies of weights."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for module in root.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
 
 
 def named_parameters(root: nn.Module) -> dict[str, nn.Parameter]:

@@ -18,7 +18,7 @@ from .exchange import GatheredValues, StepValues
 from .guard import Guard
 from .instrument import FitInfo, Instrument, StepRecord
 from .memory import Memory
-from .models import is_causal, trained_model
+from .models import is_causal, put_back_shards, trained_model
 from .patches import Patches
 from .stopwatch import Stopwatch
 from .throughput import Throughput
@@ -52,6 +52,7 @@ class Observer:
         self._keeps_gradients, self._on_error = keeps_gradients, on_error
         throughput = _only(Throughput, instruments)
         self._memory, self._guard = _only(Memory, instruments), _only(Guard, instruments)
+        put_back_shards(fit.model)
         for instrument in instruments:
             instrument.start(fit)
         window = throughput.costs.window if throughput and throughput.costs else None
