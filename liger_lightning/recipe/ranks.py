@@ -3,9 +3,10 @@
 import contextlib
 import datetime
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 from .._compat.distributed import rendezvous_store
 from .errors import RecipeError, first_line
+from .long_work import waited_for
 
 T = TypeVar("T")
 _ROLL_CALL_SECONDS = 3
@@ -27,6 +29,11 @@ def leave_process_group() -> None:
     dist.destroy_process_group()
 
 
+@dataclass
+class _GroupSettings:
+    timeout: float = 600.0
+
+
 @dataclass(frozen=True)
 class Ranks:
     rank: int
@@ -34,6 +41,7 @@ class Ranks:
     local_count: int
     device: torch.device
     per_row: int = 1  # So many neighbouring ranks get the same rows, and share their tokens.
+    _group: _GroupSettings = field(default_factory=_GroupSettings, compare=False, repr=False)
 
     @classmethod
     def from_environment(cls) -> "Ranks":
@@ -61,6 +69,7 @@ class Ranks:
     @contextlib.contextmanager
     def joined(self, timeout: float) -> Iterator[None]:
         """Starts the process group before either trainer does, so that ranks can agree on the run folder."""
+        self._group.timeout = timeout
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if dist.is_initialized() or self.count == 1:
@@ -96,25 +105,37 @@ class Ranks:
 
     def _absentees(self) -> str:
         store = rendezvous_store("liger_lightning/roll")
-        absent = None
-        with contextlib.suppress(RuntimeError):
-            store.set(str(self.rank), "here")
-            deadline = time.monotonic() + _ROLL_CALL_SECONDS
-            while time.monotonic() < deadline:
-                absent = [str(rank) for rank in range(self.count) if not store.check([str(rank)])]
-                time.sleep(0.1)
-        if absent is None:  # The store lives with rank 0.
+        rolls: list[list[str]] = []
+
+        def call_roll() -> None:
+            with contextlib.suppress(RuntimeError):
+                store.set(str(self.rank), "here")
+                deadline = time.monotonic() + _ROLL_CALL_SECONDS
+                while time.monotonic() < deadline:
+                    rolls.append([str(rank) for rank in range(self.count) if not store.check([str(rank)])])
+                    time.sleep(0.1)
+
+        # In a thread, since a store whose host has frozen never answers.
+        (caller := threading.Thread(target=call_roll, daemon=True)).start()
+        caller.join(_ROLL_CALL_SECONDS + 1)
+        if not rolls:  # The store lives with rank 0.
             return "rank 0"
-        return f"rank {', '.join(absent)}" if absent else "a rank"
+        return f"rank {', '.join(rolls[-1])}" if rolls[-1] else "a rank"
+
+    def long_work(self, interruptible: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Returns a block that every rank enters, and that may outlast the timeout. It runs no collective."""
+        if not self.is_grouped:
+            return contextlib.nullcontext()
+        return waited_for(self.device, self._group.timeout, interruptible)
 
     def on_main(self, action: Callable[[], T]) -> T:
-        """Runs `action` on rank 0 alone. Every rank gets the result, or the RecipeError."""
+        """Runs `action` on rank 0 alone, however long it takes. All get the result, or the RecipeError."""
         if not self.is_grouped:
             return action()
         outcome: list[Any] = [None]
-        if self.is_main:
+        with self.long_work():
             try:
-                outcome = [action()]
+                outcome = [action() if self.is_main else None]
             except RecipeError as error:
                 outcome = [error]
         dist.broadcast_object_list(outcome)
@@ -122,12 +143,13 @@ class Ranks:
             raise outcome[0]
         return outcome[0]
 
-    def on_all(self, action: Callable[[], T]) -> list[T]:
+    def on_all(self, action: Callable[[], T], interruptible: bool = False) -> list[T]:
         """Runs `action` on every rank. Each gets all the results, or the first RecipeError."""
-        try:
-            own: Any = action()
-        except RecipeError as error:
-            own = error
+        with self.long_work(interruptible):
+            try:
+                own: Any = action()
+            except RecipeError as error:
+                own = error
         outcomes = [own] * self.count
         if self.is_grouped:
             dist.all_gather_object(outcomes, own)

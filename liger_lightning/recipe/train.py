@@ -23,6 +23,7 @@ from .model.trainee import build_trainee
 from .plan import Plan, check_setting, liger_options, make_plan
 from .ranks import Ranks
 from .run.resume import read_progress, reading_version, resumed_checkpoint
+from .run.shared_folders import check_shared_folders
 from .run.starting_weights import refuse_other_base
 from .run.training_run import TrainingRun
 from .storage.run_folder import RunFolder, fresh_name
@@ -46,6 +47,7 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
             )
         folder = RunFolder(recipe)
         try:
+            check_shared_folders(folder, ranks, notices)
             start = ranks.on_main(folder.find_start)
             resumed = resumed_checkpoint(recipe, start)
             reading = reading_version(resumed, recipe.load_trusted and start is None)

@@ -57,16 +57,23 @@ class FeedBuilder:
 
     def _sets(self, key: str, loader: Loader) -> list[TokenisedSet]:
         dataset, key = loader.dataset, f"{key}.dataset"
-        opened = [
-            open_source(source, key, self.recipe_folder, self.seed, self.notices, self.is_legacy)
-            for source in dataset.sources
-        ]
-        sets = [tokenise(source, self.read, dataset, self.tokenizer, self.is_legacy) for source in opened]
-        digests = tuple(tokenised.digest for tokenised in sets)
-        if any(source.preprocess for source in opened) and len(set(self.ranks.on_all(lambda: digests))) > 1:
+        sets: list[TokenisedSet] = []
+
+        def read() -> tuple[str, ...]:
+            opened = [
+                open_source(source, key, self.recipe_folder, self.seed, self.notices, self.is_legacy)
+                for source in dataset.sources
+            ]
+            sets.extend(tokenise(x, self.read, dataset, self.tokenizer, self.is_legacy) for x in opened)
+            return tuple(tokenised.digest for tokenised in sets)
+
+        if len(set(self.ranks.on_all(read, interruptible=True))) > 1:
             raise RecipeError(
                 f"`{key}.preprocessing_fn` gave the ranks different rows. Make it repeatable (seed its "
                 "generators, and sort its sets), or save its rows to a file and train on that."
+                if any(source.preprocessing_fn for source in dataset.sources)
+                else f"`{key}` gave the ranks different tokens. Give every node the same data files, "
+                "tokenizer and package versions."
             )
         return sets
 

@@ -25,10 +25,8 @@ class ReplySampler:
         self._trainee, self._seed = trainee, seed
 
     def sample(self) -> list[dict[str, str]]:
-        """Returns the samples on rank 0. Every rank calls this."""
+        """Returns the samples. Every rank calls this if the model is sharded, and otherwise one."""
         placement = self._trainee.placement
-        if not (placement.is_sharded or placement.ranks.is_main):
-            return []
         prompts, samples = encode_prompts(self._settings, self._tokenizer), []
         size, device = self._settings.batch_size or len(prompts), placement.ranks.device
         with torch.random.fork_rng([device] if device.type == "cuda" else []), placement.autocast():

@@ -257,12 +257,18 @@ class TrainingRun:
             self.step_log.say(line)
 
     def _take_samples(self, sampler: ReplySampler) -> None:
+        def sample() -> list[dict[str, str]]:
+            try:
+                return sampler.sample()
+            except (ValueError, TypeError, AttributeError, IndexError, torch.OutOfMemoryError) as error:
+                raise RecipeError(f"`callbacks.generate_callback` failed ({first_line(error)}).") from error
+
         try:
-            samples = sampler.sample()
-        except (ValueError, TypeError, AttributeError, IndexError, torch.OutOfMemoryError) as error:
+            samples = sample() if self.plan.placement.is_sharded else self.plan.ranks.on_main(sample)
+        except RecipeError as error:
             raise RecipeError(
-                f"`callbacks.generate_callback` failed ({first_line(error)}). The run is saved in "
-                f"{self._saving.save(self.step)}. Mend or remove the callback, and add autoresume=true."
+                f"{error} The run is saved in {self._saving.save(self.step)}. "
+                "Mend or remove the callback, and add autoresume=true."
             ) from error
         if self.plan.ranks.is_main:
             self.folder.append(SAMPLES, {"step": self.step, "samples": samples})

@@ -66,7 +66,7 @@ class Checkpoints:
             commit(partial, path)
 
         ranks.on_main(writing(self._prepare))
-        writing(shards.write)(partial, pieces)
+        writing(shards.write)(partial, pieces, ranks)
         names = ranks.on_main(lambda: sorted(file.name for file in partial.iterdir()))[
             ranks.rank :: ranks.count
         ]

@@ -14,16 +14,17 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from ..._compat.checkpoints import METADATA_GLOBALS
 from ..errors import RecipeError, first_line
+from ..ranks import Ranks
 from . import torch_files
 from .pieces import LazyTensor, Piece, whole
 
 FORMAT_VERSION = 2
 
 
-def write(folder: Path, pieces: dict[str, Piece]) -> None:
+def write(folder: Path, pieces: dict[str, Piece], ranks: Ranks) -> None:
     """Writes every rank's pieces. What several ranks hold is written once."""
     try:
-        dcp.save({}, storage_writer=dcp.FileSystemWriter(folder), planner=_PiecePlanner(pieces))
+        dcp.save({}, storage_writer=_PatientWriter(folder, ranks), planner=_PiecePlanner(pieces))
     except dcp.CheckpointException as error:
         raise OSError(str(next(iter(error.failures.values()))[0])) from None
 
@@ -41,6 +42,22 @@ def read(folder: Path, trained: list[str]) -> dict[str, Any]:
             name, _, moment = name.rpartition(".")
             state[kind].setdefault(numbers[name], {})[moment] = value if value.shape else whole(value)
     return state
+
+
+class _PatientWriter(dcp.FileSystemWriter):
+    """Has the ranks wait for the slowest disk here, and not in the collective that follows."""
+
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        super().__init__(folder)
+        self._ranks = ranks
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future:
+        with self._ranks.long_work():
+            try:
+                return super().write_data(plan, planner)
+            except Exception as error:  # It waits until all have met. torch then tells every rank of it.
+                failure = error
+        raise failure
 
 
 class _PiecePlanner(dcp.DefaultSavePlanner):

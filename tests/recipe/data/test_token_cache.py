@@ -90,7 +90,7 @@ def test_a_function_that_draws_random_numbers_repeats_with_the_seed(work, functi
 
 
 def test_ranks_that_got_different_rows_stop(work, function, monkeypatch):
-    monkeypatch.setattr(Ranks, "on_all", lambda self, action: [action(), ("another rank's",)])
+    monkeypatch.setattr(Ranks, "on_all", lambda self, action, **options: [action(), ("another rank's",)])
     named = function("def prepare(row): return row")
     assert "gave the ranks different rows" in work.refusal(data(work.write("rows.jsonl", ROWS)), named)
 

@@ -98,7 +98,7 @@ class TokenisedSet:
         return self._teacher[end - self._table_sizes[index] : end].reshape(self.supervised[index], -1)
 
 
-def _cache_root() -> Path:
+def cache_root() -> Path:
     from huggingface_hub.constants import HF_HOME
 
     return Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")) / "liger_lightning"
@@ -108,7 +108,7 @@ def tokenise(
     opened: OpenSource, read: Reader, dataset: Dataset, tokenizer: PreTrainedTokenizerBase, is_legacy: bool
 ) -> TokenisedSet:
     """Returns the source's tokens, from the cache if it has them. `is_legacy` is as in `RowNotes`."""
-    folder = root = _cache_root()
+    folder = root = cache_root()
     notes, behaviour = RowNotes(is_legacy), tokenizer_behaviour(tokenizer)
     try:
         root.mkdir(parents=True, exist_ok=True)
