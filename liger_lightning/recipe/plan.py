@@ -29,6 +29,7 @@ from .export.card import shown_name
 from .export.export_format import ExportFormat, choose_format
 from .model import models
 from .model.adapter_rules import check_adapters, check_four_bit
+from .model.adapter_start import read_adapters, settle_adapters
 from .model.adapter_targets import complete_targets, keep_adapters
 from .model.adapters import add_adapters
 from .model.models import LanguageModel
@@ -84,7 +85,9 @@ class Plan:
     def facts(self, step: int, evaluation_loss: float | None) -> dict[str, object]:
         """Returns what a model card says of the run."""
         recipe, adapters = self.recipe, self.recipe.model.peft_config
+        continued = recipe.model.pretrained_lora_id_or_path
         facts = {
+            "with the adapters of": continued and shown_name(continued),
             "then the weights of": recipe.load_path and shown_name(recipe.load_path),
             "data": [shown_name(str(source.hf_name)) for source in recipe.train_loader.dataset.sources],
             "frozen weights": "in 4 bits" if self.model.packed else None,
@@ -118,6 +121,7 @@ def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
                 "Composer's `loggers.wandb` fails with this version of wandb. "
                 "Run: pip install 'composer[wandb]', or set trainer=lightning"
             )
+    settle_adapters(recipe, notices)
     check_sequence_parallel(recipe, ranks)
     fsdp.settle(recipe, ranks, notices)
     if recipe.precision == "amp_fp16" and recipe.model.in_bf16:
@@ -151,6 +155,7 @@ def make_plan(
         check_adapters(skeleton, recipe.model.peft_config, liger is not None, placement, notices)
     weights_from = Path(str(recipe.load_path)) if recipe.starts_from_weights else None
     model = ModelSpec(recipe.model, config, skeleton, recipe.seed, weights_from, recipe.load_trusted, grown)
+    model.adapters = read_adapters(recipe.model, skeleton)
     model.packed = layers_to_pack(model.base_skeleton, recipe.model, config)
     if recipe.objective and getattr(config, "output_router_logits", False):
         notices.add("output_router_logits", "no effect: an `objective` leaves the router's loss out")

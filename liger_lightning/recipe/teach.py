@@ -17,6 +17,7 @@ from .data import stored_teachers
 from .data.feed import Batch, Feed
 from .errors import RecipeError
 from .memory import fitted
+from .model.adapter_start import settle_adapters
 from .objectives.objective_model import ObjectiveModel
 from .objectives.teachers import first_classes, plan_teacher
 from .plan import Plan, make_plan
@@ -37,6 +38,7 @@ def teach(recipe: Recipe, path: Path, notices: Notices, output: Path, top_k: int
     if output.exists():
         raise RecipeError(f"{output} exists. Choose another --output.")
     recipe.precision = recipe.precision if ranks.device.type == "cuda" else "fp32"
+    settle_adapters(recipe, notices)
     plan = fitted(make_plan(recipe, path.resolve().parent, ranks, notices))
     if not 1 <= top_k <= plan.model.classes:
         raise RecipeError(f"--top-k is {top_k}. Give 1 to {plan.model.classes:,}.")

@@ -68,8 +68,14 @@ def locate(name: Any, folder: Path) -> Any:
 def _settle_model(recipe: Recipe, folder: Path) -> None:
     model = recipe.model
     source = model.pretrained_model_name_or_path = locate(model.pretrained_model_name_or_path, folder)
+    adapters = model.pretrained_lora_id_or_path = locate(model.pretrained_lora_id_or_path, folder)
+    source = adapters or source
     if model.pretrained is None:
         model.pretrained = source is not None
+    if adapters and not model.pretrained:
+        raise RecipeError(
+            "`model.pretrained_lora_id_or_path` needs its base's weights. Remove `model.pretrained`."
+        )
     if model.pretrained and source is None:
         raise RecipeError(
             "`model.pretrained` is true, but no weights are named. Set "
@@ -81,8 +87,6 @@ def _settle_model(recipe: Recipe, folder: Path) -> None:
     if recipe.tokenizer.name is None:
         raise RecipeError("`tokenizer.name` is missing. Set it to a Hub name or a folder.")
     export = recipe.callbacks.hf_checkpointer
-    if export and export.adapters and model.peft_config is None:
-        raise RecipeError("`callbacks.hf_checkpointer.adapters` needs a `model.peft_config`. Remove it.")
     if export and export.adapters == "apart" and not model.pretrained:
         raise RecipeError(
             "`callbacks.hf_checkpointer.adapters: apart` needs a pretrained base. Use `merged`."

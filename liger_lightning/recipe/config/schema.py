@@ -20,6 +20,7 @@ _ATTENTION = "the attention kernel is chosen for each batch"
 class Model(Section):
     name: Literal["hf_causal_lm", "mpt_causal_lm"] = "hf_causal_lm"
     pretrained_model_name_or_path: str | None = None
+    pretrained_lora_id_or_path: str | None = None
     pretrained: bool | None = None
     config_overrides: dict[str, object] = field(default_factory=dict)
     peft_config: dict[str, Any] | None = None
@@ -45,7 +46,6 @@ class Model(Section):
         "name: hf_t5": DECODER_ONLY,
         "name: hf_prefix_lm": "Prefix language models do not train here: use `hf_causal_lm`.",
         "load_in_8bit": "Use `load_in_4bit`, or `master_weights_dtype: bfloat16`, with a `peft_config`.",
-        "pretrained_lora_id_or_path": "Merge the adapter into its base model and name that folder.",
         "additional_train_metrics": "Use the `Liger` Algorithm in a Composer script of your own.",
         "z_loss": "Remove it, or use `liger_lightning.ops.linear_cross_entropy` in a script of your own.",
     }

@@ -8,6 +8,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..config.redaction import redact
 from ..data.feed import Feed
+from ..model.adapter_start import adapter_file
 from ..model.models import find_file
 from ..model.spec import ModelSpec
 from . import transformers4
@@ -40,7 +41,8 @@ def drop_secrets(path: Path) -> None:
 def generation_config(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, feed: Feed) -> GenerationConfig:
     """Returns the model's own, which also stops on each token that it was taught to end a reply with."""
     settings, end_tokens = spec.settings, [*feed.reply_ends, tokenizer.eos_token_id]
-    if settings.pretrained and (path := find_file(settings, "generation_config.json")):
+    name = "generation_config.json"
+    if settings.pretrained and (path := adapter_file(settings, name) or find_file(settings, name)):
         generation = GenerationConfig.from_pretrained(path.parent)
     else:
         generation = GenerationConfig.from_model_config(spec.base_skeleton.config)

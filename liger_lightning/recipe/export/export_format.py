@@ -33,6 +33,8 @@ def plain_skeleton(spec: ModelSpec) -> PreTrainedModel:
 def choose_format(settings: HfCheckpointer, spec: ModelSpec, notices: Notices) -> ExportFormat:
     dtype = getattr(torch, settings.precision) if settings.precision else None
     if spec.settings.peft_config is None:
+        if settings.adapters:
+            raise RecipeError("`callbacks.hf_checkpointer.adapters` needs a `model.peft_config`. Remove it.")
         return ExportFormat(dtype)
     if settings.adapters != "apart":
         if not (obstacle := _obstacle(spec, merge=True)):

@@ -26,6 +26,8 @@ def place_in_parts(
         return "its weights are random"
     if spec.weights_from:
         return "its weights come from `load_path`"
+    if spec.adapters:
+        return "its adapters come from an export"
     if spec.adapters_change_base:
         return "its adapters start by changing its weights"
     ranks, base = placement.ranks, _without_weights(spec)

@@ -35,6 +35,7 @@ class ModelSpec:
     grown_to: int = 0  # The number of embeddings, if new tokens add to the model's own.
     packed: tuple[str, ...] = ()  # The layers that are held in 4 bits. The skeleton has them dense.
     end_tokens: list[int] = field(default_factory=list)  # Those whose rows are trained beside the adapters.
+    adapters: StoredWeights = field(default_factory=dict)  # An export's, if the adapters start from one.
 
     @property
     def classes(self) -> int:
@@ -65,7 +66,14 @@ class ModelSpec:
     def starts_as_its_base(self) -> bool:
         """Returns whether turning the adapters off gives the model as it was before the first step."""
         starts_at_zero = (self.settings.peft_config or {}).get("init_lora_weights", True) in _STARTS_AT_ZERO
-        return starts_at_zero and not (self.adapters_change_base or holds_adapters(self.starting_weights()))
+        is_trained = self.adapters or holds_adapters(self.starting_weights())
+        return starts_at_zero and not (self.adapters_change_base or is_trained)
+
+    @property
+    def adapters_replace_weights(self) -> bool:
+        """Returns whether the export that the adapters start from holds frozen weights too, as peft's may."""
+        weights = self.skeleton.named_parameters(remove_duplicate=False)
+        return any(name in self.adapters and not weight.requires_grad for name, weight in weights)
 
     @property
     def why_base_differs(self) -> str | None:
@@ -76,6 +84,7 @@ class ModelSpec:
             "`config_overrides` change it": self.settings.config_overrides,
             "its embeddings have grown": self.grown_to,
             "they start by changing its weights": self.adapters_change_base,
+            "the adapters came with weights of their own for it": self.adapters_replace_weights,
             "`load_in_4bit` rounds its weights": self.is_quantised_here,
             "its layers are repeated": (self.settings.peft_config or {}).get("layer_replication"),
         }
@@ -150,4 +159,7 @@ class ModelSpec:
         if self.settings.pretrained:  # So that adapters start the same however the weights were read.
             torch.manual_seed(self.seed)
         grow(base, self.grown_to)
-        return add_adapters(base, self.settings)
+        model = add_adapters(base, self.settings)
+        if self.adapters:
+            load_weights(model, self.adapters, Path(str(self.settings.pretrained_lora_id_or_path)))
+        return model

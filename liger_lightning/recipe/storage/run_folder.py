@@ -172,7 +172,7 @@ class RunFolder:
         sources = recipe.load_path, recipe.model.pretrained_model_name_or_path, recipe.tokenizer.name
         loaded = (recipe.load_path and read_header(Path(recipe.load_path))) or {}
         others = loaded.get("base_weights_from"), (recipe.objective or {}).get("teacher")
-        for source in filter(None, (*sources, *others)):
+        for source in filter(None, (*sources, recipe.model.pretrained_lora_id_or_path, *others)):
             if any(Path(str(source)).resolve().is_relative_to(path.resolve()) for path in doomed):
                 raise RecipeError(
                     f"this run starts from {source}, and would delete it. Choose another `run_dir`."
