@@ -16,7 +16,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import liger_lightning
 from benchmarks.workloads import LLAMA_1B
 from liger_lightning import Report, ops
-from liger_lightning.cli import _parser, main
+from liger_lightning.cli import main
+from liger_lightning.cli.arguments import build_parser
 from liger_lightning.recipe import memory
 from liger_lightning.recipe.config.load import load_recipe
 from liger_lightning.recipe.config.parse import Notices
@@ -103,7 +104,7 @@ def test_commands_have_real_arguments_and_files(code):
     for line in code.replace("\\\n", " ").splitlines():
         words = line.partition("#")[0].split()
         for program in {"liger-lightning", "liger_lightning"}.intersection(words):
-            command = _parser().parse_args(words[words.index(program) + 1 :])
+            command = build_parser().parse_args(words[words.index(program) + 1 :])
             if "recipe" in command and (path := SHIPPED / Path(command.recipe).name).exists():
                 load(path, command.overrides)
         for word in words:

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from .config import fsdp
-from .config.data import Tokenizer
 from .config.parse import Notices
 from .config.schema import HfCheckpointer, Recipe
 from .errors import RecipeError
@@ -19,7 +18,6 @@ from .export.failures import explained
 from .memory import fitted
 from .model.adapter_targets import keep_adapters
 from .model.fingerprint import fingerprint
-from .model.models import is_login
 from .model.trainee import build_trainee
 from .plan import Plan, make_plan
 from .ranks import Ranks
@@ -27,10 +25,6 @@ from .run.resume import read_own, reading_version, refuse_other_frozen_weights, 
 from .storage.atomic import PARTIAL
 from .storage.ownership import is_export
 from .storage.run_folder import RunFolder, evaluation_losses
-
-_OTHER_TOKENIZER = {"tokenizer", "tokenizer.name", "tokenizer.kwargs.revision", "tokenizer.kwargs.subfolder"}
-# These say where and how a tokenizer's files are got, and change nothing in it.
-_FETCHING = ("trust_remote_code", "revision", "subfolder", "cache_dir", "local_files_only", "force_download")
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ def export_run(recipe: Recipe, run_dir: Path, notices: Notices, request: ExportR
         progress = read_own(checkpoint, ranks)
         ranks.on_main(lambda: folder.refuse_foreign(progress))
 
-        takes_snapshot = _choose_tokenizer(recipe, stored, request.overridden)
+        takes_snapshot = snapshot.choose_tokenizer(recipe, stored, request.overridden)
         keep_adapters(recipe, checkpoint, ranks)
         plan = make_plan(recipe, allowed.code_folder, ranks, notices, reading_version(checkpoint))
         plan = fitted(plan) if plan.placement.is_sharded else plan
@@ -75,26 +69,6 @@ def export_run(recipe: Recipe, run_dir: Path, notices: Notices, request: ExportR
         lines = exporter.export(place, plan.facts(step, losses.get(step)), folder.run_id)
         if ranks.is_main:
             print(f"Exported step {step}, from {checkpoint}\n{lines}", flush=True)
-
-
-def _choose_tokenizer(recipe: Recipe, stored: Path, overridden: Collection[str]) -> bool:
-    """Points the recipe at the snapshot's tokenizer, unless the command line names another.
-
-    Returns whether the snapshot is exported as it is. The recipe's own keywords have done their work in it.
-    """
-    if not snapshot.exists(stored) or not _OTHER_TOKENIZER.isdisjoint(overridden):
-        return False
-    given = recipe.tokenizer.kwargs
-    typed = {key.split(".")[2] for key in overridden if key.startswith("tokenizer.kwargs.")}
-    changes = {
-        key: value
-        for key, value in given.items()
-        if (key in typed or "tokenizer.kwargs" in overridden)
-        and not (key in _FETCHING or is_login(key, value))
-    }
-    trust = {key: value for key, value in given.items() if key == "trust_remote_code"}
-    recipe.tokenizer = Tokenizer(name=str(stored), kwargs=trust | changes)
-    return not changes
 
 
 def _load(plan: Plan, progress: dict, companions: Path) -> Exporter:

@@ -4,11 +4,14 @@ import copy
 import json
 import re
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ..config.data import Tokenizer
+from ..config.schema import Recipe
 from ..data.feed import Feed
 from ..errors import RecipeError
 from ..model import models
@@ -24,6 +27,9 @@ _CONFIG = "config.json"
 _NOT_COPIED = re.compile(r"\..*|adapter_.*|config\.json|.*\.(safetensors|bin|index\.json|kept)")
 # These describe a base model's files, and not the model.
 _OF_THE_FILES = ("quantization_config", "transformers_weights", "auto_map")
+_OTHER_TOKENIZER = {"tokenizer", "tokenizer.name", "tokenizer.kwargs.revision", "tokenizer.kwargs.subfolder"}
+# These say where and how a tokenizer's files are got, and change nothing in it.
+_FETCHING = ("trust_remote_code", "revision", "subfolder", "cache_dir", "local_files_only", "force_download")
 
 
 def exists(folder: Path) -> bool:
@@ -61,6 +67,26 @@ def copy_into(export: Path, folder: Path) -> None:
     for name, path in listed_files(folder).items():
         if not _NOT_COPIED.fullmatch(path.name):
             _write(export / name, path.read_bytes())
+
+
+def choose_tokenizer(recipe: Recipe, stored: Path, overridden: Collection[str]) -> bool:
+    """Points the recipe at the snapshot's tokenizer, unless the command line names another.
+
+    Returns whether the snapshot is exported as it is. The recipe's own keywords have done their work in it.
+    """
+    if not exists(stored) or not _OTHER_TOKENIZER.isdisjoint(overridden):
+        return False
+    given = recipe.tokenizer.kwargs
+    typed = {key.split(".")[2] for key in overridden if key.startswith("tokenizer.kwargs.")}
+    changes = {
+        key: value
+        for key, value in given.items()
+        if (key in typed or "tokenizer.kwargs" in overridden)
+        and not (key in _FETCHING or models.is_login(key, value))
+    }
+    trust = {key: value for key, value in given.items() if key == "trust_remote_code"}
+    recipe.tokenizer = Tokenizer(name=str(stored), kwargs=trust | changes)
+    return not changes
 
 
 def restore_config(spec: ModelSpec, folder: Path) -> None:
