@@ -13,6 +13,7 @@ from ...errors import RecipeError
 from ..notes import printable
 from . import splits
 from .kinds import kind_of
+from .text import without_compression
 from .walking import entries, expand, folders_in
 
 WILDCARD = re.compile(r"[*?[]")
@@ -57,7 +58,7 @@ class FileFinder:
                     found.append(path)
                     read.append(path)
                     self._mention_split(path, names[path])
-        return self._once_each(read), found
+        return self._without_copies(self._once_each(read)), found
 
     def _patterns(self) -> list[str]:
         source, key, split = self.source, self.key, self.split
@@ -125,6 +126,7 @@ class FileFinder:
         kinds = [self.source.hf_name] if self.source.hf_name in FILE_BUILDERS else FILE_BUILDERS
         if self.is_legacy:
             files = [path for path in sorted(folder.rglob("*")) if path.is_file() and kind_of(path) in kinds]
+            files = [path for path in files if not path.suffix.lower().startswith(".zst")]
             return [path for path in files if "/." not in f"/{path.relative_to(folder)}"]
         paths = sorted(path for inner in folders_in(folder) for path in entries(inner) if not path.is_dir())
         if broken := [str(path) for path in paths if not path.exists() and kind_of(path) not in kinds]:
@@ -139,6 +141,19 @@ class FileFinder:
         for path in files:
             names.setdefault(os.path.realpath(path), []).append(path)
         return [min(paths, key=lambda path: str(path.absolute()) != real) for real, paths in names.items()]
+
+    def _without_copies(self, files: list[Path]) -> list[Path]:
+        """Leaves out x.zst where x is read too, since zstd keeps the file that it compresses or restores."""
+        if self.is_legacy:
+            return files
+        read = set(files)
+        copies = {
+            path for path in files if without_compression(path) in read and without_compression(path) != path
+        }
+        if copies:
+            names = ", ".join(sorted(path.name for path in copies)[:5])
+            self.notices.add(self.key, printable(f"not read, as the uncompressed file is: {names}"))
+        return [path for path in files if path not in copies]
 
     def _of_one_kind(self, folder: Path, files: list[Path]) -> list[Path]:
         if len({kind_of(path) for path in files}) > 1:

@@ -9,7 +9,7 @@ from ..notes import RowNotes
 from .arrow import parquet_rows
 from .json_rows import json_rows
 from .tables import table_rows
-from .text import LocatedRows, text_rows
+from .text import LocatedRows, text_rows, without_compression
 
 KINDS = {
     ".jsonl": "json",
@@ -23,7 +23,7 @@ KINDS = {
 
 
 def kind_of(path: Path) -> str | None:
-    return KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    return KINDS.get(without_compression(path).suffix.lower())
 
 
 def read_as(path: Path, source: Source) -> str:

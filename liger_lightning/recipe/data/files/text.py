@@ -1,9 +1,11 @@
 """Opens a text file, and reads it line by line."""
 
 import gzip
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -16,13 +18,27 @@ _UNDECODED = re.compile("[\udc80-\udcff\x00]")
 LocatedRows = Iterator[tuple[str, object]]
 
 
+def _open_zstandard(path: Path) -> IO[bytes]:
+    import pyarrow
+
+    return pyarrow.input_stream(path.open("rb"), compression="zstd")
+
+
+DECOMPRESSORS: dict[str, Callable] = {".gz": gzip.open, ".zst": _open_zstandard, ".zstd": _open_zstandard}
+
+
+def without_compression(path: Path) -> Path:
+    """Returns the name that a file has once it is decompressed."""
+    return path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
+
+
 def open_text(path: Path, source: Source) -> IO[str]:
-    opener: Callable[..., IO] = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rb") as file:
+    opener = DECOMPRESSORS.get(path.suffix.lower(), partial(open, mode="rb"))
+    with opener(path) as file:
         encoding = source.hf_kwargs.get("encoding") or json.detect_encoding(file.read(4))
     try:
         # Bad bytes are let through as far as `checked`, which knows their line.
-        return opener(path, "rt", encoding=encoding, errors="surrogateescape")
+        return io.TextIOWrapper(opener(path), encoding=encoding, errors="surrogateescape")
     except (LookupError, TypeError):
         raise RecipeError(f"`hf_kwargs.encoding: {encoding}` is unknown. Try utf-8 or cp1252.") from None
 
