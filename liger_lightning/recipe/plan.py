@@ -24,6 +24,7 @@ from .config.sequence_parallel import check_sequence_parallel
 from .data.feed import Feed
 from .data.prepare import FeedBuilder
 from .data.resuming import READING_VERSION
+from .data.token_clock import TokenClock
 from .errors import RecipeError, require, unknown_key
 from .export.card import shown_name
 from .export.export_format import ExportFormat, choose_format
@@ -176,14 +177,19 @@ def make_plan(
             raise RecipeError(f"`objective.teacher` has {limit:,} positions. Lower `max_seq_len` to that.")
     size = recipe.global_train_batch_size
     schedule = Schedule(
-        recipe.max_duration, recipe.scheduler, recipe.optimizer.lr, train.steps_per_epoch(size)
+        recipe.max_duration,
+        recipe.scheduler,
+        recipe.optimizer.lr,
+        train.steps_per_epoch(size),
+        TokenClock(train, size),
     )
     if not schedule.steps_per_epoch:
         raise RecipeError(
             f"`train_loader.drop_last` drops all {len(train)} rows: they do not fill one batch. "
             "Set it to false, or lower `global_train_batch_size`."
         )
-    if schedule.warmup >= schedule.steps:
+    schedule.check()
+    if schedule.ends_in_warmup:
         notices.add("scheduler.t_warmup", f"the run's {schedule.steps} steps end before the rate peaks")
     if placement.checkpoints_activations and not base.supports_gradient_checkpointing:
         raise RecipeError("this model cannot honour `fsdp_config.activation_checkpointing`. Set it to false.")

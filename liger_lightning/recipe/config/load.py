@@ -18,6 +18,7 @@ from .schema import Recipe
 from .values import SHARDS_INDEX
 
 FILE_BUILDERS = ("json", "csv", "parquet", "text")
+_OF_A_LATE_DECAY = ["t_decay", "decay_type"]
 
 
 def load_recipe(path: Path, overrides: Sequence[str], notices: Notices) -> Recipe:
@@ -135,8 +136,10 @@ def _check_optimization(recipe: Recipe) -> None:
     unused = {
         "decoupled_lionw": ["eps"],
         "adafactor": ["betas", "eps"],
-        "constant": ["t_warmup", "t_max", "alpha_f"],
-        "constant_with_warmup": ["t_max", "alpha_f"],
+        "constant": ["t_warmup", "t_max", "alpha_f", *_OF_A_LATE_DECAY],
+        "constant_with_warmup": ["t_max", "alpha_f", *_OF_A_LATE_DECAY],
+        "linear_decay_with_warmup": _OF_A_LATE_DECAY,
+        "cosine_with_warmup": _OF_A_LATE_DECAY,
     }
     for key, section in (("optimizer", optimizer), ("scheduler", scheduler)):
         for name in unused.get(section.name, []):
@@ -146,7 +149,7 @@ def _check_optimization(recipe: Recipe) -> None:
         raise RecipeError("`optimizer.betas` must hold two numbers, such as [0.9, 0.95].")
     if optimizer.name.startswith("decoupled") and optimizer.weight_decay >= 1:
         raise RecipeError("`optimizer.weight_decay` is the share lost in each step here. Set it below 1.")
-    for name in ("t_warmup", "t_max"):
+    for name in ("t_warmup", "t_max", "t_decay"):
         if getattr(scheduler, name) is not None:
             parse_duration(getattr(scheduler, name), f"scheduler.{name}")
 

@@ -71,10 +71,18 @@ class Optimizer(Section):
 
 @dataclass(kw_only=True)
 class Scheduler(Section):
-    name: Literal["constant", "constant_with_warmup", "linear_decay_with_warmup", "cosine_with_warmup"]
+    name: Literal[
+        "constant",
+        "constant_with_warmup",
+        "linear_decay_with_warmup",
+        "cosine_with_warmup",
+        "warmup_stable_decay",
+    ]
     t_warmup: Duration | None = None
     t_max: Duration | None = None
     alpha_f: NonNegative | None = None
+    t_decay: Duration | None = None
+    decay_type: Literal["linear", "cosine", "1-sqrt"] | None = None
 
 
 @dataclass(kw_only=True)
@@ -124,6 +132,7 @@ class RuntimeEstimator(Section):
 class Guard(Section):
     max_skipped_steps: Annotated[int, Within("a whole number from 0", 0)] | None = None
     stall_timeout: Positive | None = None
+    pretrained: bool | None = None
 
 
 @dataclass(kw_only=True)

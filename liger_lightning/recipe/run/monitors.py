@@ -18,7 +18,9 @@ def build_monitors(callbacks: Callbacks, adapter: ModuleType, pretrained: bool |
     if callbacks.memory_monitor:
         monitors.append(adapter.MemoryMonitor())
     if callbacks.training_guard:
-        monitors.append(adapter.TrainingGuard(**_given(callbacks.training_guard), pretrained=pretrained))
+        monitors.append(
+            adapter.TrainingGuard(**{"pretrained": pretrained} | _given(callbacks.training_guard))
+        )
     return monitors
 
 

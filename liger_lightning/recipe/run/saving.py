@@ -63,7 +63,7 @@ class CheckpointSaver:
     def after_step(self, step: int, ends_early: bool) -> None:
         policy = self._policy
         is_best = step in self.losses and step == min(self.losses, key=self.losses.__getitem__)
-        is_due = policy.interval.is_due(step) or (ends_early and policy.interval.steps)
+        is_due = policy.interval.is_due(step) or (ends_early and policy.interval.span.length)
         if is_due or (is_best and policy.saves_each_best):
             self.save(step, only_as_best=not is_due)
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from ..config.schedule import Span
 from ..config.schema import EarlyStopper
 from ..errors import Terminated
 
@@ -57,10 +58,10 @@ class StopSignals:
 
 
 class EarlyStopping:
-    """Runs out more than `steps` steps after the metric's last improvement, like Composer's EarlyStopper."""
+    """Runs out more than `patience` after the metric's last improvement, like Composer's EarlyStopper."""
 
-    def __init__(self, settings: EarlyStopper, steps: int) -> None:
-        self._settings, self._steps = settings, steps
+    def __init__(self, settings: EarlyStopper, patience: Span) -> None:
+        self._settings, self._patience = settings, patience
         self._column = ("" if settings.dataloader_label == "train" else "eval_") + settings.term
         falls = settings.comp in ("less", "lt") if settings.comp else settings.term.endswith("loss")
         self._sign = 1 if falls else -1
@@ -77,4 +78,4 @@ class EarlyStopping:
         )
         if value < self._best - self._settings.min_delta:
             self._best, self.best_step = value, step
-        self.has_run_out = step - self.best_step > self._steps
+        self.has_run_out = self._patience.is_exceeded(self.best_step, step)

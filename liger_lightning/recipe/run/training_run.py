@@ -60,7 +60,7 @@ class TrainingRun:
         self.signals, self._patience = StopSignals(plan.ranks.is_main), None
         if stopper := callbacks.early_stopper:
             self._patience = EarlyStopping(
-                stopper, schedule.to_steps(stopper.patience, "callbacks.early_stopper.patience")
+                stopper, schedule.span(stopper.patience, "callbacks.early_stopper.patience")
             )
         saves = schedule.every(recipe.save_interval, "save_interval")
         policy = SavePolicy(saves, recipe.save_num_checkpoints_to_keep, saves_each_best=bool(stopper))

@@ -85,7 +85,7 @@ def test_variables_anchors_overrides_and_old_spellings(work):
         ("optimizer.lr=null", "`optimizer.lr` is missing"),
         ("optimizer.betas=[0.9]", "two numbers"),
         ("scheduler.name=constant", "takes no `scheduler.t_warmup`"),
-        ("max_duration=100tok", "steps (100ba) or epochs"),
+        ("max_duration=100sp", "steps (100ba), epochs"),
         ("max_duration=0ba", "max_duration"),
         ("seed=${nowhere}", "nowhere"),
         ("seed=${seed}", "itself"),

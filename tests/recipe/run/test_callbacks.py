@@ -65,7 +65,7 @@ def test_samples_and_exports_along_the_way_are_the_models_and_leave_the_run_alon
         ("callbacks.early_stopper={monitor: accuracy, dataloader_label: train}", "is not measured"),
         ("callbacks.generate_callback={prompts: [''], interval: 1ba}", "empty prompt"),
         ("callbacks.generate_callback={prompts: [a], interval: 1ba, max_new_tokens: 999999}", "that fits"),
-        ("callbacks.hf_checkpointer.save_interval=5tok", "Give steps"),
+        ("callbacks.hf_checkpointer.save_interval=5sp", "Give steps"),
     ],
 )
 def test_mistakes_are_refused_before_the_first_step(work, override, named):
