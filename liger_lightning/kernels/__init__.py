@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 __all__ = [
     "activation",
     "adamw",
+    "adamw_8bit",
     "attention",
     "convolution",
     "cross_entropy",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from . import (
         activation,
         adamw,
+        adamw_8bit,
         attention,
         convolution,
         cross_entropy,

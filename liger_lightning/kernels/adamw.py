@@ -17,7 +17,12 @@ from .launch import ceil_div, launch, program_index
 
 CHUNK = 16384
 BLOCK = 1024
-_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+_TYPES = {
+    torch.float32: tl.float32,
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.uint8: tl.uint8,
+}
 
 # The columns of the table.
 PARAM, GRAD, MEAN, SQUARE, STEP, SIZE, FIRST_CHUNK, SEED, COLUMNS = map(tl.constexpr, range(9))
@@ -245,28 +250,10 @@ class Table:
         corrections = self.cells.new_empty(2 * count, dtype=torch.float32)
         logs = [math.log(max(beta, 1e-30)) for beta in (beta1, beta2)]
         launch(_advance_kernel, (ceil_div(count, 128),), self.cells, corrections, skip, count, *logs, 128)
-        arguments = (
-            self.cells,
-            corrections,
-            scale,
-            unscale,
-            skip,
-            count,
-            lr,
-            shrink,
-            1 - beta1,
-            beta2,
-            1 - beta2,
-            eps,
-        )
-        launch(
-            _adamw_kernel,
-            (self.chunks,),
-            *arguments,
-            self.type,
-            self.state_type,
-            self.grad_type,
-            CHUNK,
-            BLOCK,
-        )
+        factors = (lr, shrink, 1 - beta1, beta2, 1 - beta2, eps)
+        self._launch(self.cells, corrections, scale, unscale, skip, count, *factors)
         self._grads = []
+
+    def _launch(self, *arguments: Tensor | float | None) -> None:
+        constants = (self.type, self.state_type, self.grad_type, CHUNK, BLOCK)
+        launch(_adamw_kernel, (self.chunks,), *arguments, *constants)

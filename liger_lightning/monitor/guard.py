@@ -1,5 +1,6 @@
 """Keeps non-finite steps from the weights, and warns when learning cannot be happening."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -23,7 +24,7 @@ _SHORT_EPOCH = 0.9
 
 
 class NonFiniteError(RuntimeError):
-    """A loss or a gradient was not finite. The weights are those from before the step."""
+    """A loss or a gradient was not finite. It has reached no weight."""
 
 
 class Finding(TypedDict):
@@ -48,6 +49,7 @@ class Guard(Instrument):
         self._pretrained = pretrained
         self._watchdog: Watchdog | None = None
         self._armed: list[tuple[Any, object]] = []  # Each optimizer is here with the hooks that it had.
+        self._gated: list[Any] = []  # These optimizers update in the backward pass.
         self.findings: list[Finding] = []
 
     def start(self, fit: FitInfo) -> None:
@@ -63,6 +65,11 @@ class Guard(Instrument):
         self._fault: str | None = None
         self.step_starts()
         learning.check_optimizers(self._names, fit.optimizers(), self._warn)
+        self._gated = [
+            optimizer for optimizer in fit.optimizers() if getattr(optimizer, "in_backward", False)
+        ]
+        for optimizer in self._gated:
+            optimizer._gate = functools.partial(self._gate_in_backward, optimizer)
         if self._stall_timeout is not None:
             self._watchdog = Watchdog(self._stall_timeout, fit.hides_other_ranks, self._note_stall)
 
@@ -74,7 +81,9 @@ class Guard(Instrument):
     def stop(self) -> None:
         super().stop()
         self.step_starts()
-        self._names, self._checks = {}, []
+        for optimizer in self._gated:
+            optimizer._gate = None
+        self._names, self._checks, self._gated = {}, [], []
         if self._watchdog:
             self._watchdog.stop()
         self._watchdog = None
@@ -98,9 +107,20 @@ class Guard(Instrument):
         """Takes the gradients' norms. Call it before clipping, which spreads a NaN or hides an infinity."""
         if id(optimizer) not in self._measured:
             self._measured.add(id(optimizer))
-            norms = gradients.GradientNorms(parameters_of([optimizer]), self.fit.device)
-            self.evidence.norms.append(norms)
-            self._add_to_checksum(norms.values.sum())
+            self._take_norms(parameters_of([optimizer]))
+
+    def _take_norms(self, parameters: list[Tensor]) -> None:
+        norms = gradients.GradientNorms(parameters, self.fit.device)
+        self.evidence.norms.append(norms)
+        self._add_to_checksum(norms.values.sum())
+
+    def _gate_in_backward(self, optimizer: Optimizer, parameters: list[Tensor]) -> Tensor:
+        """Returns 1 if the loss, or any gradient of the step up to these parameters', is not finite."""
+        for check in self._checks:
+            check.before_update(optimizer)
+        self._take_norms(parameters)
+        assert self._gradient_checksum is not None
+        return (sum(self.evidence.losses, self._gradient_checksum) * 0).isnan().float()
 
     def checksum(self) -> Tensor:
         return self._loss if self._gradient_checksum is None else self._loss + self._gradient_checksum
@@ -193,7 +213,9 @@ class Guard(Instrument):
         if step.table["unsupervised_batches"][rank]:
             causes.insert(1, "a batch has no supervised token")
         where = f" on rank {rank}" if len(by_rank) > 1 else ""
-        message = f"At step {self._step}{where}, {'; '.join(causes)}. The update was not applied."
+        is_partial = self._gated and not bad_losses
+        outcome = "The update stopped at that gradient" if is_partial else "The update was not applied"
+        message = f"At step {self._step}{where}, {'; '.join(causes)}. {outcome}."
 
         skipped, allowed = int(self.totals["skipped_steps"]), self._max_skipped_steps
         if skipped < allowed:

@@ -86,6 +86,7 @@ class MovementCheck:
         self._names, self._device, self._warn = names, device, warn
         self._attempts_left = _MOVEMENT_ATTEMPTS
         self._rates: dict[int, float] = {}
+        self._earlier_rates: dict[int, float] = {}  # One step may call `before_update` many times.
         self._before: list[tuple[Tensor, Tensor, Tensor]] = []
         self._pending: tuple[list[Tensor], Readout] | None = None
         self._rate = 0.0
@@ -96,7 +97,7 @@ class MovementCheck:
             return
         rates = [group.get("lr") for group in optimizer.param_groups]
         rate = max((rate for rate in rates if isinstance(rate, int | float)), default=0.0)
-        previous, self._rates[id(optimizer)] = self._rates.get(id(optimizer)), rate
+        previous, self._rates[id(optimizer)] = self._earlier_rates.get(id(optimizer)), rate
         if previous is None or rate > previous:
             return
         self._rate = rate
@@ -108,6 +109,7 @@ class MovementCheck:
     @torch.no_grad()
     def step_ends(self, updated: bool) -> None:
         self.fit_ends()
+        self._earlier_rates = dict(self._rates)
         before, self._before = self._before, []
         if before and updated and self._attempts_left:
             counts = [

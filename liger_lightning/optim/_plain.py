@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ._eight_bit import Packed, decode, encode
+
 # param, grad, exp_avg, exp_avg_sq, step, and the seed of the parameter's rounding noise.
 Slot = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int]
 
@@ -41,10 +43,13 @@ def _round_to_fp16(x: Tensor, noise: Tensor) -> Tensor:
 
 
 class Plain:
-    """This has the interface of the kernel's `Table`, for any device, dtype and layout."""
+    """This has the interface of the kernel's `Table`, for any device, dtype and layout.
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self.slots = slots
+    Where `scales` has a tensor for each slot, the slots' moments are 8-bit codes.
+    """
+
+    def __init__(self, slots: Sequence[Slot], scales: Sequence[Tensor] = ()) -> None:
+        self.slots, self.scales = slots, scales
 
     def sum_squares(self) -> Tensor:
         # On a CPU, `vector_norm` adds one value after another and is percents off on large tensors.
@@ -69,9 +74,10 @@ class Plain:
         if skip is not None and unscale is not None:
             unscale = torch.where(skip == 0, unscale, 1)
         log_beta1, log_beta2 = (math.log(max(beta, 1e-30)) for beta in (beta1, beta2))
-        for param, given, exp_avg, exp_avg_sq, step, seed in self.slots:
-            stored, dtype = (param, exp_avg, exp_avg_sq), _wide(param.dtype)
-            weight, mean, square = (x.to(dtype, copy=skip is not None) for x in stored)
+        for number, (param, given, exp_avg, exp_avg_sq, step, seed) in enumerate(self.slots):
+            stored, dtype = (exp_avg, exp_avg_sq, *self.scales[number : number + 1]), _wide(param.dtype)
+            moments: Sequence[Tensor] = decode(Packed(*stored)) if self.scales else stored
+            weight, mean, square = (x.to(dtype, copy=skip is not None) for x in (param, *moments))
             grad = given.to(dtype) if scale is None else given.to(dtype) * scale
             count = step.to(dtype) + 1
             mean.lerp_(grad, 1 - beta1)
@@ -81,14 +87,19 @@ class Plain:
             if shrink:
                 weight.mul_(1 - shrink)
             weight.addcdiv_(mean, divisor, value=-lr)
-            if param.dtype == torch.bfloat16:
+            moments = mean, square
+            if self.scales or param.dtype is not dtype:
                 noise = rounding_noise(param, count, seed)
-                weight = round_to_bf16(weight, noise >> 16)
-                mean, square = round_to_bf16(mean, noise), round_to_bf16(square, noise)
-            elif param.dtype == torch.float16:
-                weight = _round_to_fp16(weight, rounding_noise(param, count, seed) >> 20)
+                if self.scales:
+                    moments = encode(mean, square, noise)
+                elif param.dtype == torch.bfloat16:
+                    moments = round_to_bf16(mean, noise), round_to_bf16(square, noise)
+                if param.dtype == torch.bfloat16:
+                    weight = round_to_bf16(weight, noise >> 16)
+                elif param.dtype == torch.float16:
+                    weight = _round_to_fp16(weight, noise >> 20)
             if unscale is not None:
                 given.copy_(given.to(_wide(given.dtype)) * unscale)
-            for old, new in zip((*stored, step), (weight, mean, square, count), strict=True):
+            for old, new in zip((param, *stored, step), (weight, *moments, count), strict=True):
                 if new is not old:
                     old.copy_(new if skip is None else torch.where(skip == 0, new, old))

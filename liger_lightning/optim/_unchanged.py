@@ -12,7 +12,6 @@ from ._plain import Plain
 from ._shards import Shards
 
 _dtype, _nbytes, _is_cuda = attrgetter("dtype"), attrgetter("nbytes"), attrgetter("is_cuda")
-_tensors_of = itemgetter("exp_avg", "exp_avg_sq", "step")
 
 
 class Bucket(NamedTuple):
@@ -26,7 +25,11 @@ class Bucket(NamedTuple):
 
 
 def layout_of(
-    groups: list[dict[str, Any]], params: list[Tensor], grads: list[Tensor | None], state: Any
+    groups: list[dict[str, Any]],
+    params: list[Tensor],
+    grads: list[Tensor | None],
+    state: Any,
+    keys: tuple[str, ...],
 ) -> list[object] | None:
     """Returns all that the tables rest on. It holds no tensor, so state that is dropped is freed.
 
@@ -35,7 +38,7 @@ def layout_of(
     has_grad = [grad is not None for grad in grads]
     params, given = list(compress(params, has_grad)), [grad for grad in grads if grad is not None]
     try:
-        written = [*params, *chain.from_iterable(map(_tensors_of, map(state.get, params)))]
+        written = [*params, *chain.from_iterable(map(itemgetter(*keys, "step"), map(state.get, params)))]
         every = written + given
         # A table walks each tensor's memory in order, so a transpose at the same address must end it.
         if not all(map(Tensor.is_contiguous, every)):

@@ -130,6 +130,7 @@ def exercise():
     state = {"shape": (64, 64), "blocksize": 64, "dtype": torch.bfloat16, "code": floats, "offset": floats}
     unpack(packed, SimpleNamespace(absmax=packed, state2=inner, **state), torch.bfloat16)
     AdamW([x], max_grad_norm=1.0).step()
+    AdamW([x], state_bits=8).step()
     half = torch.zeros(8, dtype=torch.float16, requires_grad=True)
     half.grad, scaled = torch.zeros_like(half), AdamW([half])
     scaled.grad_scale, scaled.found_inf = torch.ones(()), torch.zeros(())

@@ -48,6 +48,9 @@ def dense():
     x, student, teacher = (torch.randn(n, 208, device=DEVICE, requires_grad=True) for n in (7, 1001, 1001))
     losses.divergence(x, student, x.detach(), teacher.detach(), "jsd", backend="triton").backward()
     (2 * ops.cross_entropy(x, torch.arange(7, device=DEVICE), backend="triton")).backward()
+    weights = [torch.randn(size, device=DEVICE, requires_grad=True) for size in (77, 1040)]
+    sum(weight.sum() for weight in weights).backward()
+    AdamW(weights, state_bits=8, backend="triton").step()
 
 
 def adapters():

@@ -138,7 +138,7 @@ def forgotten(params, optimizer):
 def test_the_table_of_addresses_is_reused_until_something_changes(change, monkeypatch):
     ours = parameters()
     theirs, sorts, sort = twins(ours), [], AdamW._sorted
-    monkeypatch.setattr(AdamW, "_sorted", lambda self: sorts.append(step) or sort(self))
+    monkeypatch.setattr(AdamW, "_sorted", lambda *given: sorts.append(step) or sort(*given))
     runs = [
         (ours, AdamW(groups(ours), 0.1, backend="triton")),
         (theirs, torch.optim.AdamW(groups(theirs), 0.1)),
