@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import liger_lightning
 from liger_lightning.cli import main
 
 WITHOUT_TORCH = (
@@ -15,10 +16,14 @@ def run_without_torch(*arguments):
     return subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *arguments], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["check"], ["teach"], ["recipes"], ["report"]])
+@pytest.mark.parametrize("command", [[], ["eval"], ["train"], ["check"], ["teach"], ["recipes"], ["report"]])
 def test_help_needs_no_torch(command):
     result = run_without_torch(*command, "--help")
     assert result.returncode == 0 and "usage: liger-lightning" in result.stdout
+
+
+def test_the_version_needs_no_torch():
+    assert run_without_torch("--version").stdout == f"liger-lightning {liger_lightning.__version__}\n"
 
 
 def test_a_typo_is_one_line_before_torch_is_imported():
@@ -34,7 +39,7 @@ def test_checking_for_several_cards_names_no_rank(monkeypatch):
     assert result.stderr.startswith("liger-lightning: ")
 
 
-@pytest.mark.parametrize("command", ["train", "check", "report"])
+@pytest.mark.parametrize("command", ["train", "check", "report", "export", "eval", "chat"])
 def test_a_missing_path_is_named(command, tmp_path, capsys):
     assert main([command, str(tmp_path / "nowhere")]) == 1
     assert "nowhere" in capsys.readouterr().err

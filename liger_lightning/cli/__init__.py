@@ -35,10 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             _recipes(arguments.copy)
         else:
             rank = _rank()  # Now, since Lightning's teardown removes WORLD_SIZE.
-            _run_recipe(arguments)
+            _run(arguments)
         return 0
     except KeyboardInterrupt:
         message, status = "interrupted", 128 + signal.SIGINT
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except _Failure as failure:
         message, status = failure.args
     print(f"liger-lightning{rank}: {message}", file=sys.stderr, flush=True)
@@ -86,39 +89,61 @@ def _recipes(folder: Path | None) -> None:
     print(shipped.listing() + (f"\nCopied to {folder}" if folder else ""))
 
 
-def _run_recipe(arguments: argparse.Namespace) -> None:
-    from ..recipe.config.load import load_recipe
-    from ..recipe.config.parse import Notices
+def _run(arguments: argparse.Namespace) -> None:
+    """Runs a command that reads a recipe. A mistake is reported with the file or folder that it is about."""
     from ..recipe.config.redaction import scrub
     from ..recipe.config.shipped import find_recipe
     from ..recipe.errors import RecipeError, Terminated
 
-    path = (
-        arguments.run_dir / "recipe.yaml" if arguments.command == "export" else find_recipe(arguments.recipe)
-    )
+    subject = find_recipe(arguments.recipe) if "recipe" in arguments else vars(arguments).get("run_dir")
     try:
-        notices = Notices()
-        # Before torch is imported, so that a typo is reported at once.
-        recipe = load_recipe(path, arguments.overrides, notices)
-        if arguments.command == "check":
-            from ..recipe.check import check
+        if subject is None:
+            from ..recipe.init.command import init
 
-            print(check(recipe, path, notices, arguments.show))
-        elif arguments.command == "export":
-            from ..recipe.export_run import ExportRequest, export_run
-
-            typed = {override.partition("=")[0] for override in arguments.overrides}
-            request = ExportRequest(arguments.step, arguments.output, typed, arguments.trust)
-            export_run(recipe, arguments.run_dir.resolve(), notices, request)
-        elif arguments.command == "teach":
-            from ..recipe.teach import teach
-
-            print(teach(recipe, path, notices, arguments.output, arguments.top_k, arguments.also))
+            print(init(arguments.model, arguments.data, arguments.output, arguments.overrides))
+        elif "recipe" in arguments:
+            _use_recipe(subject, arguments)
         else:
-            from ..recipe.train import train
-
-            train(recipe, path, notices)
+            _use_run(subject, arguments)
     except RecipeError as error:
-        raise _Failure(scrub(f"{path}: {error}"), 1) from None
+        raise _Failure(scrub(f"{subject}: {error}" if subject else str(error)), 1) from None
     except Terminated as error:
         raise _Failure(*error.args) from None
+
+
+def _use_recipe(path: Path, arguments: argparse.Namespace) -> None:
+    from ..recipe.config.load import load_recipe
+    from ..recipe.config.parse import Notices
+
+    # Before torch is imported, so that a typo is reported at once.
+    recipe = load_recipe(path, arguments.overrides, notices := Notices())
+    if arguments.command == "check":
+        from ..recipe.check import check
+
+        print(check(recipe, path, notices, arguments.show))
+    elif arguments.command == "teach":
+        from ..recipe.teach import teach
+
+        print(teach(recipe, path, notices, arguments.output, arguments.top_k, arguments.also))
+    else:
+        from ..recipe.train import train
+
+        train(recipe, path, notices)
+
+
+def _use_run(path: Path, arguments: argparse.Namespace) -> None:
+    if arguments.command == "export":
+        from ..recipe.export_run import ExportRequest, export_command
+
+        asked = ExportRequest(arguments.step, arguments.output, arguments.overrides, arguments.trust)
+        export_command(path.resolve(), asked, arguments.push, arguments.public)
+        return
+    from ..recipe.trained_run.chat import ChatOptions, chat
+    from ..recipe.trained_run.evaluate import evaluate
+    from ..recipe.trained_run.stored_run import RunRequest
+
+    request = RunRequest(path, arguments.step, arguments.overrides, arguments.trust)
+    if arguments.command == "eval":
+        evaluate(request, arguments.data, arguments.output, arguments.answers)
+    else:
+        chat(request, ChatOptions(arguments.system, arguments.max_new_tokens, arguments.temperature))

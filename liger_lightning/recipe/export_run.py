@@ -2,19 +2,22 @@
 
 import os
 import tempfile
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from .config import fsdp
+from .config.load import load_recipe
 from .config.parse import Notices
 from .config.schema import HfCheckpointer, Recipe
 from .errors import RecipeError
 from .export import consent, snapshot
 from .export.exporter import Exporter
 from .export.failures import explained
+from .export.finding import choose_saved, holds_a_model, logged_losses
+from .export.pushing import check_repository, push
 from .memory import fitted
 from .model.adapter_targets import keep_adapters
 from .model.fingerprint import fingerprint
@@ -24,7 +27,7 @@ from .ranks import Ranks
 from .run.resume import read_own, reading_version, refuse_other_frozen_weights, refuse_other_model
 from .storage.atomic import PARTIAL
 from .storage.ownership import is_export
-from .storage.run_folder import RunFolder, evaluation_losses
+from .storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -33,26 +36,52 @@ class ExportRequest:
 
     step: str | None
     output: Path | None
-    overridden: Collection[str]  # These are the keys of the overrides.
+    overrides: Sequence[str]
     trusts: bool
 
 
-def export_run(recipe: Recipe, run_dir: Path, notices: Notices, request: ExportRequest) -> None:
-    ranks = Ranks.from_environment()
-    recipe.run_dir = str(run_dir)
+def export_command(path: Path, request: ExportRequest, repository: str | None, is_public: bool) -> None:
+    """Exports a checkpoint of the run in `path`, and uploads the export if a repository is named."""
+    if repository is None and is_public:
+        raise RecipeError("--public is for an upload. Add --push USER/NAME, or remove it.")
+    if repository is not None:
+        check_repository(repository)
+    is_main = Ranks.from_environment().is_main
+    asks_for_new = request.output or request.overrides or repository is None
+    if holds_a_model(path):
+        if asks_for_new or request.step:
+            raise RecipeError(
+                "this is an export, which takes --push alone. To export again, name the run's folder."
+            )
+        place = path
+    else:
+        if not (path / "recipe.yaml").is_file():
+            raise RecipeError("there is no recipe.yaml there. Name a run's folder.")
+        recipe = load_recipe(path / "recipe.yaml", request.overrides, notices := Notices())
+        recipe.run_dir = str(path)
+        saved = None if asks_for_new else choose_saved(RunFolder(recipe), request.step)
+        if saved and request.step:
+            request = replace(request, step=str(saved.step))
+        place = saved.path if saved and saved.is_export else _export(recipe, path, notices, request)
+    if repository is not None and is_main:
+        print(push(place, repository, is_public), flush=True)
+
+
+def _export(recipe: Recipe, run_dir: Path, notices: Notices, request: ExportRequest) -> Path:
+    ranks, overridden = Ranks.from_environment(), {x.partition("=")[0] for x in request.overrides}
     recipe.callbacks.hf_checkpointer = recipe.callbacks.hf_checkpointer or HfCheckpointer()
     recipe.precision = recipe.precision if ranks.device.type == "cuda" else "fp32"
     fsdp.settle(recipe, ranks, notices)
-    allowed = consent.settle(recipe, run_dir, request.overridden, request.trusts)
+    allowed = consent.settle(recipe, run_dir, overridden, request.trusts)
     with ranks.joined(recipe.dist_timeout), allowed.explaining(), tempfile.TemporaryDirectory() as scratch:
         folder, stored = RunFolder(recipe), run_dir / snapshot.FOLDER
-        losses = ranks.on_main(explained()(lambda: evaluation_losses(folder.records("metrics.jsonl"))))
+        losses = ranks.on_main(lambda: logged_losses(folder))
         step, checkpoint = ranks.on_main(lambda: _choose_checkpoint(folder, request.step, losses))
         place = ranks.on_main(explained()(lambda: _choose_place(folder, request, step)))
         progress = read_own(checkpoint, ranks)
         ranks.on_main(lambda: folder.refuse_foreign(progress))
 
-        takes_snapshot = snapshot.choose_tokenizer(recipe, stored, request.overridden)
+        takes_snapshot = snapshot.choose_tokenizer(recipe, stored, overridden)
         keep_adapters(recipe, checkpoint, ranks)
         plan = make_plan(recipe, allowed.code_folder, ranks, notices, reading_version(checkpoint))
         plan = fitted(plan) if plan.placement.is_sharded else plan
@@ -69,6 +98,7 @@ def export_run(recipe: Recipe, run_dir: Path, notices: Notices, request: ExportR
         lines = exporter.export(place, plan.facts(step, losses.get(step)), folder.run_id)
         if ranks.is_main:
             print(f"Exported step {step}, from {checkpoint}\n{lines}", flush=True)
+    return place
 
 
 def _load(plan: Plan, progress: dict, companions: Path) -> Exporter:

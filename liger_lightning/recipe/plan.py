@@ -173,7 +173,9 @@ def make_plan(
     for feed in filter(None, (train, evaluation)):
         _check_fit(feed, config, embeddings)
         objective.check_tokens(feed)
-        if (other := objective.frozen_model) and 0 < (limit := _positions(other.config)[1]) < feed.longest:
+        if (other := objective.frozen_model) and 0 < (
+            limit := position_limit(other.config)[1]
+        ) < feed.longest:
             raise RecipeError(f"`objective.teacher` has {limit:,} positions. Lower `max_seq_len` to that.")
     size = recipe.global_train_batch_size
     schedule = Schedule(
@@ -212,7 +214,7 @@ def make_plan(
             f"`callbacks.early_stopper.monitor: {stopper.monitor}` is not measured. Use {' or '.join(names)}."
         )
     if generate := recipe.callbacks.generate_callback:
-        encode_prompts(generate, tokenizer, _positions(config)[1])
+        encode_prompts(generate, tokenizer, position_limit(config)[1])
     form = choose_format(export, model, notices) if export else None
     return Plan(recipe, model, tokenizer, objective, placement, batching, schedule, liger, form)
 
@@ -257,7 +259,7 @@ def _skips_padding(liger: dict[str, Any] | None) -> bool:
     return options.unpad == "always" or bool(options.unpad and not options.keep_logits)
 
 
-def _positions(config: PretrainedConfig) -> tuple[str, int]:
+def position_limit(config: PretrainedConfig) -> tuple[str, int]:
     """Returns the setting that limits a sequence's length, and its value; 0 for no limit."""
     key = "max_seq_len" if config.model_type == "mpt" else "max_position_embeddings"
     return key, max(getattr(config.get_text_config(), key, None) or 0, 0)
@@ -271,7 +273,7 @@ def _check_fit(feed: Feed, config: PretrainedConfig, vocabulary: int) -> None:
             f"{vocabulary:,} embeddings. Use the model's own tokenizer, or for new tokens set "
             "`model.allow_embedding_resizing: true`."
         )
-    key, limit = _positions(config)
+    key, limit = position_limit(config)
     longest = feed.row_lengths.max() if config.model_type == "mpt" and feed.packed else feed.longest
     if limit and limit < longest:
         raise RecipeError(

@@ -26,12 +26,11 @@ _ENVIRONMENT_REFERENCE = re.compile(r"oc\.env:\s*(\w+)")
 _OLD_VARIABLES = {"global_seed", "data_local", "data_remote", "model_name", "tokenizer_name"}
 
 
-def read_document(path: Path, overrides: Sequence[str], keys: Collection[str], notices: Notices) -> dict:
+def read_document(text: str, overrides: Sequence[str], keys: Collection[str], notices: Notices) -> dict:
     """Returns the recipe's values.
 
     Top-level names that are not in `keys` but serve as variables are left out.
     """
-    text = _read_text(path)
     try:
         if not isinstance(_limited_yaml(text), yaml.MappingNode):
             raise RecipeError("holds no `key: value` lines. Start from yamls/quickstart.yaml.")
@@ -85,7 +84,7 @@ def _remember_secret_environment(texts: Sequence[str]) -> None:
     remember_secrets({name: os.environ.get(name) for name in names})
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_RECIPE_BYTES + 1)

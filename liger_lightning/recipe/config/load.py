@@ -11,24 +11,36 @@ from ..errors import RecipeError
 from . import mpt
 from .data import Loader, Source
 from .data_rules import settle_data
-from .document import read_document
+from .document import read_document, read_text
 from .parse import Notices, parse, unquote
 from .schedule import parse_duration
 from .schema import Recipe
+from .stored import as_yaml
 from .values import SHARDS_INDEX
 
 FILE_BUILDERS = ("json", "csv", "parquet", "text")
 _OF_A_LATE_DECAY = ["t_decay", "decay_type"]
+_KEYS = {field.name for field in dataclasses.fields(Recipe)} | {*Recipe.IDLE, *Recipe.LACKING}
 
 
 def load_recipe(path: Path, overrides: Sequence[str], notices: Notices) -> Recipe:
-    keys = {field.name for field in dataclasses.fields(Recipe)} | {*Recipe.IDLE, *Recipe.LACKING}
-    values = read_document(path, overrides, keys, notices)
+    return _settled(read_document(read_text(path), overrides, _KEYS, notices), path.resolve().parent, notices)
+
+
+def load_values(values: dict[str, Any], overrides: Sequence[str], notices: Notices) -> Recipe:
+    """Returns the recipe that a file of these values in the working folder would give."""
+    return _settled(merged_values(values, overrides), Path.cwd(), notices)
+
+
+def merged_values(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    return read_document(as_yaml(values), overrides, _KEYS, Notices())
+
+
+def _settled(values: dict[str, Any], folder: Path, notices: Notices) -> Recipe:
     mpt.gather_architecture(values.get("model"))
     if isinstance(values.get("eval_loader"), list):
         raise RecipeError(f"a list in `eval_loader` is not supported. {Recipe.LACKING['eval_loaders']}")
     recipe = parse(Recipe, values, "", notices)
-    folder = path.resolve().parent
     _settle_model(recipe, folder)
     for key in ("train_loader", "eval_loader"):
         if loader := getattr(recipe, key):

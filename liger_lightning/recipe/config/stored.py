@@ -36,7 +36,12 @@ def stored_text(recipe: Recipe) -> str:
     rows = values["model"].get("peft_config", {}).get("trainable_token_indices")
     if isinstance(rows, dict) and len(new) > _MOST_NEW_TOKENS:
         rows |= {layer: [token for token in tokens if token not in new] for layer, tokens in rows.items()}
-    return HEADER + yaml.dump(_escaped(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return HEADER + as_yaml(values)
+
+
+def as_yaml(values: dict[str, Any]) -> str:
+    """Returns text that reads back as these values of a recipe."""
+    return yaml.dump(_escaped(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _escaped(tree: object) -> object:

@@ -1,6 +1,7 @@
 """Writes the model card of an export."""
 
 import os
+import re
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,6 +36,13 @@ def write_model_card(folder: Path, spec: ModelSpec, apart: bool, facts: Mapping[
             line += f" They name no base, since they fit the model only as the run changed it: {reason}."
         lines.append(line)
     (folder / "README.md").write_text("\n\n".join(lines) + "\n", encoding="utf-8")
+
+
+def step_on_card(folder: Path) -> int | None:
+    """Returns the step that an export was made at, if its card still says."""
+    card = folder / "README.md"
+    found = card.is_file() and re.search(rb"^    steps: (\d{1,18}) of", card.read_bytes(), re.MULTILINE)
+    return int(found[1]) if found else None
 
 
 def shown_name(source: str) -> str:

@@ -1,4 +1,4 @@
-"""Decides whether `export` may run the code that a run folder's recipe names.
+"""Decides whether `export`, `eval` and `chat` may run the code that a run folder's recipe names.
 
 Nothing inside a folder can vouch for it, since a stranger could copy or forge that. So `train` notes each
 run in the user's own state folder, under the checksum of the recipe that it stored.
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..config.data import Source
-from ..config.schema import Recipe
+from ..config.schema import Model, Recipe
 from ..errors import RecipeError
 from ..model.models import find_file
 from ..model.pretrained import PretrainedFiles
@@ -28,6 +28,7 @@ _HINT = "If you trust whoever wrote the run folder, add --trust."
 @dataclass(frozen=True)
 class Consent:
     code_folder: Path  # This is where a `preprocessing_fn` is looked for, as if the recipe lay there.
+    is_given: bool = True  # The run is the user's own, or is trusted.
     withheld: tuple[str, ...] = ()  # These keys of the recipe were switched off.
 
     @contextlib.contextmanager
@@ -51,7 +52,29 @@ def remember(recipe: Recipe, run_dir: Path, recipe_folder: Path) -> None:
         path.write_text(json.dumps({"format_version": _FORMAT_VERSION, **record}) + "\n")
 
 
-def settle(recipe: Recipe, run_dir: Path, typed: Collection[str], trusts: bool) -> Consent:
+def remember_export(folder: Path) -> None:
+    """Notes that this user wrote the export, with the model's code that it now holds."""
+    with contextlib.suppress(OSError, RuntimeError):
+        (path := _record_of_export(folder)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.write_text(json.dumps({"format_version": _FORMAT_VERSION}) + "\n")
+
+
+def is_own_export(folder: Path) -> bool:
+    try:
+        return _record_of_export(folder).is_file()
+    except (OSError, RuntimeError):
+        return False
+
+
+def refuse_code_in(model: Model) -> None:
+    """Refuses a model beside the recipe's own, such as an export or a teacher, if loading it runs code."""
+    for _, problem in _code_of_model(model):
+        raise RecipeError(f"{problem}. {_HINT}")
+
+
+def settle(
+    recipe: Recipe, run_dir: Path, typed: Collection[str], trusts: bool, loads_base: bool = True
+) -> Consent:
     """Switches off or refuses all code that the user has not agreed to. `typed` are the overridden keys."""
     if folders := _own_folders(recipe, run_dir):
         if any(_functions(recipe)):
@@ -59,7 +82,7 @@ def settle(recipe: Recipe, run_dir: Path, typed: Collection[str], trusts: bool) 
         return Consent(run_dir if trusts else Path(folders[-1]))
     if trusts:
         return Consent(run_dir)
-    for key, problem in _needed_code(recipe, run_dir):
+    for key, problem in _needed_code(recipe, run_dir, loads_base):
         if key not in typed:
             raise RecipeError(f"{problem}, and this run was not trained here as it now stands. {_HINT}")
     # Recipes often set these out of habit, so the export is tried without them.
@@ -71,10 +94,10 @@ def settle(recipe: Recipe, run_dir: Path, typed: Collection[str], trusts: bool) 
         if holder.get(name := key.rpartition(".")[2]) and key not in typed:
             holder[name] = False
             withheld.append(key)
-    return Consent(Path.cwd(), tuple(withheld))
+    return Consent(Path.cwd(), False, tuple(withheld))
 
 
-def _needed_code(recipe: Recipe, run_dir: Path) -> Iterator[tuple[str, str]]:
+def _needed_code(recipe: Recipe, run_dir: Path, loads_base: bool) -> Iterator[tuple[str, str]]:
     """Yields each key that cannot be honoured without running code, and how it would."""
     for key, function in _functions(recipe):
         yield key, f"`{key}: {function}` runs Python code"
@@ -84,17 +107,24 @@ def _needed_code(recipe: Recipe, run_dir: Path) -> Iterator[tuple[str, str]]:
     model = recipe.model
     if (model.peft_config or {}).get("megatron_config"):
         yield "model.peft_config.megatron_config", "`model.peft_config.megatron_config` imports a module"
-    base, started_with = model.pretrained_model_name_or_path, run_dir / snapshot.FOLDER / "config.json"
+    if _names_a_hub_kernel(_read_config(run_dir / snapshot.FOLDER / "config.json")):
+        yield "model.config_overrides", "the model's config runs a kernel from the Hub"
+    if loads_base:
+        yield from _code_of_model(model)
+
+
+def _code_of_model(model: Model) -> Iterator[tuple[str, str]]:
+    base = model.pretrained_model_name_or_path
     config = _read_config(find_file(model, "config.json") if base else None) | model.config_overrides
     if "/" in (model.attn_implementation or ""):
         yield "model.attn_implementation", "`model.attn_implementation` runs a kernel from the Hub"
-    if _names_a_hub_kernel(config) or _names_a_hub_kernel(_read_config(started_with)):
+    if _names_a_hub_kernel(config):
         yield "model.config_overrides", "the model's config runs a kernel from the Hub"
     if not (base and config):
         return
     if model.trust_remote_code and "auto_map" in config:
         yield "model.trust_remote_code", f"`model.trust_remote_code` runs the code that comes with {base}"
-    if model.pretrained and not _is_all_safetensors(recipe, config):
+    if model.pretrained and not _is_all_safetensors(model, config):
         yield "model.pretrained_model_name_or_path", f"the weights of {base} may be pickles"
 
 
@@ -114,10 +144,10 @@ def _names_a_hub_kernel(config: dict[str, object]) -> bool:
     )
 
 
-def _is_all_safetensors(recipe: Recipe, config: dict[str, object]) -> bool:
+def _is_all_safetensors(model: Model, config: dict[str, object]) -> bool:
     """Returns whether the base is safetensors alone. transformers reads other files with `torch.load`."""
-    suffixes = {tensor.path.suffix for tensor in PretrainedFiles(recipe.model).stored.values()}
-    redirects = "transformers_weights" in config or find_file(recipe.model, "adapter_config.json")
+    suffixes = {tensor.path.suffix for tensor in PretrainedFiles(model).stored.values()}
+    redirects = "transformers_weights" in config or find_file(model, "adapter_config.json")
     return suffixes == {".safetensors"} and not redirects
 
 
@@ -160,8 +190,16 @@ def _code_inside(recipe: Recipe, run_dir: Path, folders: list[str]) -> dict[str,
 
 
 def _record_of(run_dir: Path) -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
-    return Path(state, "liger-lightning/runs", f"{_checksum(run_dir / 'recipe.yaml')}.json")
+    return _state_folder() / "runs" / f"{_checksum(run_dir / 'recipe.yaml')}.json"
+
+
+def _record_of_export(folder: Path) -> Path:
+    checksums = "".join(map(_checksum, [folder, *sorted(filter(Path.is_dir, folder.rglob("*")))]))
+    return _state_folder() / "exports" / f"{hashlib.sha256(checksums.encode()).hexdigest()}.json"
+
+
+def _state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "liger-lightning")
 
 
 def _checksum(place: Path) -> str:

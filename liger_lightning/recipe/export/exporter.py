@@ -15,7 +15,7 @@ from ..errors import RecipeError
 from ..model.placed import PlacedModel
 from ..model.spec import ModelSpec
 from ..storage.atomic import sync
-from . import proof, snapshot
+from . import consent, proof, snapshot
 from .card import write_model_card
 from .export_format import KEPT_ADAPTERS, ExportFormat, plain_skeleton
 from .failures import explained
@@ -72,6 +72,8 @@ class Exporter:
                 facts = {**facts, "checked": str(result)}
                 self._on_main(lambda: write_model_card(draft, self._spec, self._form.apart, facts))
                 self._on_main(lambda: publish(draft, folder, run_id))
+                if self._spec.settings.trust_remote_code:
+                    self._on_main(lambda: consent.remember_export(folder))
         except RecipeError as error:
             raise RecipeError(f"the export to {folder} failed ({str(error).rstrip('.')}).") from None
         lines = f"Model: {folder}\n  Loaded again, its {result}"

@@ -1,12 +1,14 @@
 """Keeps a copy of the tokenizer, config and processor that a run started with, for all its exports."""
 
 import copy
+import hashlib
 import json
 import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
@@ -23,6 +25,7 @@ from .publishing import drafting, publish
 
 FOLDER = "snapshot"
 _CONFIG = "config.json"
+_ROWS, _ROWS_FORMAT = ".rows.json", 1
 # These would change which model a folder loads as, or are no part of it.
 _NOT_COPIED = re.compile(r"\..*|adapter_.*|config\.json|.*\.(safetensors|bin|index\.json|kept)")
 # These describe a base model's files, and not the model.
@@ -43,10 +46,21 @@ def take(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, feed: Feed) -> dic
             companions.write(folder := Path(name), spec, tokenizer, feed)
             spec.config.to_json_file(folder / _CONFIG)
             companions.drop_secrets(folder / _CONFIG)
+            (folder / _ROWS).write_text(_rows_record(feed))
             paths = filter(Path.is_file, folder.rglob("*"))
             return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
     except RecipeError as error:
         raise RecipeError(f"the tokenizer and processor could not be kept for the export: {error}") from None
+
+
+def _rows_record(feed: Feed) -> str:
+    rows = np.unique(np.concatenate([tokenised.fingerprints for tokenised in feed.sets]))
+    return json.dumps({"format_version": _ROWS_FORMAT, "sha256": hashlib.sha256(rows).hexdigest()}) + "\n"
+
+
+def has_other_rows(folder: Path, feed: Feed) -> bool:
+    """Returns whether the run is known to have trained on other rows than these."""
+    return (folder / _ROWS).is_file() and (folder / _ROWS).read_bytes() != _rows_record(feed).encode()
 
 
 def store(folder: Path, files: dict[str, bytes], run_id: str | None = None) -> None:

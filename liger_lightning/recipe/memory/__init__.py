@@ -19,7 +19,7 @@ from . import peak
 from .sharding import choose_sharding
 
 GIB = 1 << 30
-_USABLE_SHARE = 0.8
+USABLE_SHARE = 0.8
 _STEPS_SURVEYED = 2000
 
 
@@ -58,7 +58,7 @@ def largest_microbatch(plan: Plan) -> int:
     """Halves the rank's batch until it should fit, as `auto` asks. A CPU gains little from more than 1."""
     if not (card := card_size(plan)):
         return 1
-    room = _USABLE_SHARE * card
+    room = USABLE_SHARE * card
     size, report = plan.batching.rows_per_rank, rewrite_report(plan)
     while size > 1 and estimate(plan, size, report).peak > room:
         size = (size + 1) // 2

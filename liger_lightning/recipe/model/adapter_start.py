@@ -160,7 +160,9 @@ def _stored_tensors(model: Model) -> dict[str, Tensor]:
     ):
         if path := adapter_file(model, name):
             with errors_as(_KEY, f"{path} must hold tensors alone. Restore it."):
-                return dict(load(path))
+                if not isinstance(tensors := load(path), dict):
+                    raise ValueError("it holds no state dict")
+                return tensors
     raise RecipeError(
         f"`{_KEY}`: {model.pretrained_lora_id_or_path} has no adapter_model.safetensors. {_CHECK_NAME}"
     )

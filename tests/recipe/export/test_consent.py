@@ -1,5 +1,6 @@
-"""`export` and `report` run none of a stranger's code unless the command line says so."""
+"""`export`, `eval`, `chat` and `report` run none of a stranger's code unless the command line says so."""
 
+import io
 import json
 import os
 import shutil
@@ -14,7 +15,7 @@ from safetensors.torch import load_file
 
 from liger_lightning.recipe.storage.ownership import record_files
 from tests.recipe.export.support import lora
-from tests.recipe.support import pretrained
+from tests.recipe.support import SAMPLE, pretrained, save_as_bin
 
 LEAVES_A_MARK = "open('ran', 'w').close()\n"
 FUNCTION = LEAVES_A_MARK + "def same(row):\n    return row\n"
@@ -32,6 +33,7 @@ def run(work, llama, monkeypatch):
     monkeypatch.setattr(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, "_extra_content", {})
     monkeypatch.setattr(transformers.TOKENIZER_MAPPING, "_extra_content", {})
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(work.path / "modules"))
+    monkeypatch.setattr("sys.stdin", io.StringIO())
     base = shutil.copytree(llama, work.path / "run/base")
     yield work.train(*pretrained(base), lora(), "max_duration=1ba", "save_interval=1ba", run="run")
     sys.modules.pop("prepare_rows", None)
@@ -77,10 +79,44 @@ def test_code_in_a_run_folder_runs_only_with_trust(work, run, plant):
     plant(run)
     assert work.command("report", run) == 0
     assert work.command("export", run) == 0 or "--trust" in work.err
+    for command in (
+        ["eval", run, "--data", SAMPLE, "--answers", "0"],
+        ["chat", run],
+        ["chat", run, "--step", "1"],
+    ):
+        assert work.command(*command) == 0 or "--trust" in work.err
     assert not Path("ran").exists()
     assert work.command("export", run, "--trust", "--output", "trusted") == 0, work.err
     assert Path("ran").exists()
     assert Path("trusted/own.py").exists() == (plant in (remote_model, remote_tokenizer))
+
+
+def test_an_exports_code_runs_only_if_this_user_exported_it_as_it_is(work, run):
+    remote_model(run)
+    assert work.command("export", run, "--trust", "--output", run / "again") == 0, work.err
+    alone = shutil.copytree(run / "again", work.path / "shared/model")
+    Path("ran").unlink()
+    assert work.command("chat", alone) == 0, work.err
+    assert Path("ran").exists()
+    (alone / "own.py").write_text((alone / "own.py").read_text().replace("'ran'", "'changed'"))
+    assert work.command("chat", alone) == 1 and "--trust" in work.err
+    assert not Path("changed").exists()
+
+
+def test_ones_own_run_does_not_vouch_for_an_export_that_was_changed(work, run):
+    amend(run / "hf/config.json", attn_implementation="someone/kernel")
+    assert work.command("chat", run) == 1 and "kernel from the Hub" in work.err
+
+
+def test_a_teacher_of_pickles_needs_trust_to_be_evaluated_with(work, llama, monkeypatch):
+    save_as_bin(teacher := shutil.copytree(llama, work.path / "teacher"))
+    run = work.train(
+        *pretrained(llama), f"objective={{name: distill, teacher: {teacher}}}", "max_duration=1ba"
+    )
+    command = ["eval", run, "--data", SAMPLE, "--answers", "0"]
+    assert work.command(*command) == 0, work.err
+    monkeypatch.setenv("XDG_STATE_HOME", str(work.path / "another user"))
+    assert work.command(*command) == 1 and "pickles" in work.err
 
 
 def test_a_checkpoint_that_holds_code_is_never_loaded(work, run):

@@ -1,0 +1,75 @@
+"""Finds the exports and checkpoints of a run, and the run that an export or a checkpoint belongs to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import RecipeError
+from ..storage.ownership import is_export, writer_of
+from ..storage.run_folder import RunFolder, evaluation_losses
+from .card import step_on_card
+from .failures import explained
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    path: Path
+    step: int | None  # An export does not know it once its card has been rewritten.
+
+    @property
+    def is_export(self) -> bool:
+        return holds_a_model(self.path)
+
+
+def holds_a_model(folder: Path) -> bool:
+    """Returns whether transformers or peft would take the folder for theirs."""
+    return any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
+
+
+def run_around(path: Path) -> Path | None:
+    """Returns the run folder that `path` is or lies in, or None for an export that stands alone."""
+    if not path.exists():
+        raise RecipeError("there is no such folder. Name a run's folder, or an export.")
+    if (path / "recipe.yaml").is_file() and not holds_a_model(path):
+        return path
+    for folder in list(path.parents)[:2]:
+        if all((folder / name).is_file() for name in ("recipe.yaml", "metrics.jsonl")):
+            return folder
+    if not holds_a_model(path):
+        raise RecipeError("it is no run's folder, no export, and no checkpoint in a run's folder.")
+    return None
+
+
+def logged_losses(folder: RunFolder) -> dict[int, float]:
+    with explained():
+        return evaluation_losses(folder.records("metrics.jsonl"))
+
+
+def choose_saved(folder: RunFolder, asked: str | None) -> SavedModel:
+    """Returns the checkpoint of the step that is asked for, or else its export.
+
+    With no step, it is the latest of all, and an export comes before a checkpoint of the same step.
+    """
+    places = [*folder.path.glob("hf-ba*"), *(folder.exports.glob("ba*") if folder.exports else ())]
+    exports = [
+        SavedModel(path, step_on_card(path))
+        for path in [*sorted(path for path in places if not path.suffix), folder.final_export]
+        if is_export(path.resolve()) and writer_of(path) in (None, folder.run_id)
+    ]
+    checkpoints = [SavedModel(path, step) for step, path in folder.checkpoints.by_step().items()]
+    if asked is None and exports and exports[-1] == SavedModel(folder.final_export, None):
+        return exports[-1]
+    ordered = [*exports, *checkpoints] if asked else [*checkpoints, *exports]
+    if not (by_step := {saved.step: saved for saved in ordered if saved.step is not None}):
+        raise RecipeError(
+            "the run has no export and no checkpoint. Let it finish, or if its checkpoints have moved, "
+            "add save_folder=FOLDER."
+        )
+    if asked == "best":
+        losses = logged_losses(folder)
+        step = min(by_step.keys() & losses, key=losses.__getitem__, default=None)
+    else:
+        step = int(asked or max(by_step))
+    if step is None or step not in by_step:
+        problem = "no saved step was evaluated" if step is None else f"step {step} was not saved"
+        raise RecipeError(f"{problem}. Give --step one of: {', '.join(map(str, sorted(by_step)))}.")
+    return by_step[step]

@@ -1,0 +1,157 @@
+"""Implements `liger-lightning eval`, which scores a run's model beside the one that it started from."""
+
+import copy
+import dataclasses
+import gc
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+import tqdm
+
+import liger_lightning
+
+from ..config.data import Loader, Source
+from ..config.load import locate
+from ..errors import RecipeError, first_line
+from ..export import snapshot
+from ..export.finding import logged_losses
+from ..memory import fitted
+from ..model import models
+from ..model.placed import PlacedModel
+from ..model.trainee import place
+from ..objectives.base import GlobalBatch
+from ..objectives.objective_model import ObjectiveModel
+from ..plan import Plan, position_limit
+from ..run.means import MeanTracker
+from .answers import Question, ask, choose_questions
+from .comparison import Comparison, Scores, check_output
+from .stored_run import RunRequest, StoredRun
+
+_LOGGED_WITHIN = 0.02  # Rounding to 16 bits moves a loss by less than this, or than this share of it.
+_HOW_A_FILE_IS_READ = ("encoding", "delimiter", "sep", "quoting")
+
+
+def evaluate(request: RunRequest, data: str | None, output: Path | None, answers: int) -> None:
+    if output:
+        check_output(output)
+    run = StoredRun(request, compares=True)
+    with run.explaining():
+        plan = _plan(run, data)
+        assert plan.eval
+        rows, ends = np.concatenate(plan.batching.eval_rows()), run.end_tokens(plan.tokenizer, plan)
+        questions = choose_questions(plan.eval, rows, ends, answers)
+        plan.objective.prepare(plan.context(plan.schedule.steps))
+        # The trained model comes first, since it is the one that may be refused.
+        load = run.load_export(plan.objective.hold) if run.saved.is_export else run.load_checkpoint(plan)
+        trained, base = _score(plan, load, questions, ends), None
+        del load
+        gc.collect()  # A rewritten model refers to itself.
+        if run.has_base:
+            base = _score(plan, place(plan.model, plan.objective.hold, plan.placement), questions, ends)
+    examples = sum(len(plan.eval.places(row)) for row in rows)
+    names = [tokenised.name for tokenised in plan.eval.sets]
+    comparison = Comparison(run.saved, names, examples, questions, base, trained, plan.tokenizer)
+    print("\n".join([*comparison.lines(), *_remarks(run, plan, trained, data)]), flush=True)
+    if output:
+        comparison.write(output)
+        print(f"Written to {output}")
+
+
+def _plan(run: StoredRun, data: str | None) -> Plan:
+    recipe = run.recipe
+    if not run.folder:
+        _read_as_the_model_would(run)
+    if data:
+        # The run's own rows are not needed then, and may be gone.
+        recipe.train_loader = recipe.eval_loader = _loader_of(data, recipe.eval_loader or recipe.train_loader)
+        recipe.eval_subset_num_batches = -1
+    elif not recipe.evaluates:
+        problem = "the run held out no rows" if run.folder else "this export is not in its run's folder"
+        raise RecipeError(f"{problem}. Name rows to score it on: --data FILE")
+    plan = fitted(run.plan())
+    if (
+        not data
+        and recipe.train_loader.dataset.eval_fraction
+        and snapshot.has_other_rows(run.snapshot, plan.train)
+    ):
+        raise RecipeError(
+            "the data has changed since the run, so the rows that it held out are not known. Put it back, "
+            "or name rows to score it on: --data FILE"
+        )
+    return plan
+
+
+def _read_as_the_model_would(run: StoredRun) -> None:
+    """Fills in how rows are read for an export that has no recipe to say."""
+    dataset = run.recipe.train_loader.dataset
+    if "train_loader.dataset.chat_template" not in run.typed:
+        dataset.chat_template = bool(run.tokenizer().chat_template)
+    if positions := position_limit(models.load_config(run.recipe.model, run.notices))[1]:
+        dataset.max_seq_len = min(dataset.max_seq_len or positions, positions)
+
+
+def _loader_of(data: str, like: Loader) -> Loader:
+    """Returns a loader that reads `data` as `like` reads its first set."""
+    first, name = like.dataset.sources[0], locate(data, Path.cwd())
+    source = {field.name: getattr(first, field.name) for field in dataclasses.fields(Source)}
+    is_alike = Path(name).suffix and Path(name).suffix == Path(str(first.hf_name)).suffix
+    options = {key: x for key, x in first.hf_kwargs.items() if key in _HOW_A_FILE_IS_READ and is_alike}
+    source |= {"hf_name": name, "split": None, "hf_kwargs": options}
+    return Loader(
+        dataset=dataclasses.replace(like.dataset, **source, mix=[], eval_fraction=None, shuffle=False)
+    )
+
+
+@torch.no_grad()
+def _score(plan: Plan, placed: PlacedModel, questions: list[Question], ends: set[int]) -> Scores:
+    module, feed, shows_progress = placed.module.eval(), plan.eval, plan.recipe.progress_bar
+    assert feed
+    objective, means = copy.copy(plan.objective), MeanTracker()  # It remembers the model that it has scored.
+    model = module.model if isinstance(module, ObjectiveModel) else module
+    batches = plan.batching.eval_rows()
+    global_batch = GlobalBatch(feed, np.concatenate(batches))
+    with plan.placement.autocast():
+        answers = ask(model, questions, plan.tokenizer, ends, shows_progress)
+    if plan.liger is not None:
+        try:
+            liger_lightning.apply(module, **plan.liger)
+        except RuntimeError as error:
+            raise RecipeError(f"`algorithms.liger`: {first_line(error)}") from None
+    for rows in tqdm.tqdm(batches, "Loss", disable=not shows_progress, delay=1, leave=False):
+        batch = {name: values.to(plan.ranks.device) for name, values in feed.collate(rows).items()}
+        with plan.placement.autocast():
+            outcome = objective.loss(module, batch, global_batch)
+        means.add("loss", outcome.loss, batch["supervised"].sum())
+        for name, mean in outcome.terms.items():
+            means.add(name, mean, outcome.counts[name])
+    return Scores(means.send(plan.ranks).read()[0], answers)
+
+
+def _remarks(run: StoredRun, plan: Plan, trained: Scores, data: str | None) -> list[str]:
+    """Returns what the reader must know to judge the figures."""
+    assert plan.eval
+    lines, counts = [""], plan.eval.sets[0].counts
+    if data and (counts.truncated or counts.dropped):
+        lines.append(
+            f"Notice: of {counts.rows:,} rows, {counts.truncated:,} were cut at `max_seq_len`, and "
+            f"{counts.dropped:,} were dropped, as too long or with no answer"
+        )
+    if not run.folder:
+        how = "through" if plan.eval.dataset.chat_template else "without"
+        lines.append(
+            f"Notice: the export has no recipe, so prompts went {how} a chat template. "
+            "train_loader.dataset.chat_template=true or false decides that."
+        )
+    if not run.has_base:
+        lines.append("Notice: to compare it with its base, add model.pretrained_model_name_or_path=BASE")
+    logged = logged_losses(run.folder).get(run.saved.step or 0) if run.folder and not data else None
+    if logged is not None and not math.isclose(
+        logged, trained.means["loss"], rel_tol=_LOGGED_WITHIN, abs_tol=_LOGGED_WITHIN
+    ):
+        lines.append(
+            f"WARNING: the run logged a held-out loss of {logged:.4f} at this step. Either the rows or the "
+            "model have changed since, or `eval_subset_num_batches` chose other rows on several ranks."
+        )
+    return lines if lines[1:] else []

@@ -1,0 +1,95 @@
+"""`init` writes a recipe that passes `check`, and that suits the rows and the card."""
+
+from pathlib import Path
+
+import pytest
+import transformers
+import yaml
+
+from liger_lightning.recipe import memory
+from tests.recipe.export.support import APART, lora, train
+from tests.recipe.support import column, tokenizer
+
+PAIRS = [{"question": f"What is {n} + 1?", "answer": f"{n + 1}"} for n in range(20)]
+
+
+def init(work, model, rows, *overrides, output="mine.yaml"):
+    data = work.write("rows.jsonl", rows).name
+    assert work.command("init", model, data, "--output", output, *overrides) == 0, work.err
+    assert Path(output).read_text() in work.out
+    assert work.command("check", output) == 0, work.err
+    return yaml.safe_load(Path(output).read_text())
+
+
+def test_the_recipe_trains_and_is_never_overwritten(work, llama):
+    recipe = init(work, llama, PAIRS)
+    assert recipe["train_loader"]["dataset"] == {
+        "hf_name": "rows.jsonl",
+        "chat_template": True,
+        "eval_fraction": 0.1,
+    }
+    assert "peft_config" not in recipe["model"] and "0 truncated" in work.out
+    lines = (text := Path("mine.yaml").read_text()).splitlines()
+    for key in ("max_seq_len", "model", "chat_template", "eval_fraction", "lr", "t_warmup"):
+        (place,) = (n for n, line in enumerate(lines) if line.strip().startswith(f"{key}:"))
+        assert lines[place - 1].strip().startswith("#"), key
+    assert work.command("train", "mine.yaml", "trainer=lightning") == 0, work.err
+    assert column(Path("runs/mine"), "eval_loss")[-1] < column(Path("runs/mine"), "initial_eval_loss")[0]
+    assert work.command("init", llama, "rows.jsonl", "--output", "mine.yaml") == 1
+    assert "exists" in work.err and Path("mine.yaml").read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("row", "objective", "templated"),
+    [
+        (
+            {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]},
+            None,
+            True,
+        ),
+        ({"text": "word " * 3000}, None, False),
+        ({"prompt": "Hi", "chosen": "Yes", "rejected": "No"}, {"name": "dpo"}, True),
+        ({"prompt": "Hi", "completion": "Yes", "label": True}, {"name": "kto"}, True),
+    ],
+    ids=["messages", "text", "dpo", "kto"],
+)
+def test_each_layout_is_recognised(work, llama, row, objective, templated):
+    recipe = init(work, llama, [row])
+    dataset = recipe["train_loader"]["dataset"]
+    assert (recipe.get("objective"), dataset["chat_template"]) == (objective, templated)
+    assert recipe["max_seq_len"] == (2048 if "text" in row else 64) and "eval_fraction" not in dataset
+
+
+def test_typed_keys_name_unknown_columns_and_no_secret_is_written(work, llama, monkeypatch):
+    work.write("rows.jsonl", rows := [{"Ask ${it}": "Hi", "say": "Yes"}])
+    assert work.command("init", llama, "rows.jsonl") == 1
+    assert "line 1" in work.err and "columns.prompt=NAME" in work.err and not Path("recipe.yaml").exists()
+    keys = ["train_loader.dataset.columns={prompt: 'Ask \\${it}', response: say}", "optimizer.lr=3e-3"]
+    (work.path / "elsewhere").mkdir()
+    recipe = init(
+        work, llama, rows, *keys, f"model.use_auth_token=hf_{'a' * 34}", output="elsewhere/mine.yaml"
+    )
+    assert recipe["optimizer"]["lr"] == 3e-3 and "use_auth_token" not in recipe["model"]
+    monkeypatch.chdir("elsewhere")
+    assert work.command("check", "mine.yaml") == 0, work.err
+
+
+def test_adapters_are_continued_with_their_own_settings(work, llama):
+    recipe = init(work, train(work, llama, lora(), APART) / "hf", PAIRS)
+    assert recipe["model"].keys() == {"pretrained_model_name_or_path"} and recipe["optimizer"]["lr"] == 2e-4
+
+
+def test_a_smaller_card_gets_a_leaner_method(work, monkeypatch):
+    """The model has 34 million weights: 0.13 GiB in fp32, and four times that to train them all."""
+    pytest.importorskip("bitsandbytes")
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 2, "num_attention_heads": 8}
+    transformers.LlamaConfig(vocab_size=512, **shape).save_pretrained("model")
+    tokenizer().save_pretrained("model")
+    methods = []
+    for gib in (8, 0.4, 0.12):
+        monkeypatch.setattr(memory, "card_size", lambda _, gib=gib: int(gib * 2**30))
+        model = init(work, "model", PAIRS, output=f"{gib}.yaml")["model"]
+        methods.append(("peft_config" in model, "load_in_4bit" in model))
+    assert methods == [(False, False), (True, False), (True, True)]
+    monkeypatch.setattr(memory, "card_size", lambda _: 2**20)
+    assert work.command("init", "model", "rows.jsonl") == 1 and "does not fit" in work.err
