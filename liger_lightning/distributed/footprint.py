@@ -139,7 +139,7 @@ class StepMemory:
 
     layers: Mapping[nn.Module, LayerActivations]
     loss: float
-    states: int = 2
+    states: float = 2
     accumulates: bool = False
 
 

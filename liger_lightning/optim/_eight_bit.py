@@ -20,6 +20,7 @@ from torch import Tensor
 
 FORMAT_VERSION = 1
 BLOCK = 64
+BYTES_A_WEIGHT = 2 + 4 / BLOCK
 KEYS = ("exp_avg_codes", "exp_avg_sq_codes", "scales")
 # These are the bit patterns of 2**-125 and 2**127, between which second moments are held.
 _LEAST, _MOST = 2 << 23, 254 << 23

@@ -12,6 +12,10 @@ FULL = ("exp_avg", "exp_avg_sq")
 State = dict[str, Tensor]
 
 
+class NewerFormat(ValueError):
+    """A later release wrote this state."""
+
+
 def ready(state: State, param: Tensor, is_packed: bool) -> list[Tensor]:
     """Returns the step count, the moments and any scales, which it makes or converts as `param` needs.
 
@@ -57,7 +61,7 @@ def unpacked(state: State, device: torch.device) -> State:
     if PACKED[0] not in state:
         return state
     if (version := int(state.get("format_version", FORMAT_VERSION))) != FORMAT_VERSION:
-        raise ValueError(
+        raise NewerFormat(
             f"This 8-bit state has format version {version}. Upgrade liger-lightning to load it."
         )
     moments = unpack(Packed(*(state[key] for key in PACKED)), device)

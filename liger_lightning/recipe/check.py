@@ -8,6 +8,7 @@ from .config.parse import Notices
 from .config.redaction import scrub
 from .config.schema import Recipe
 from .data import describe
+from .memory.advice import advise
 from .plan import Plan, check_setting, make_plan
 from .ranks import Ranks
 
@@ -17,7 +18,7 @@ def check(recipe: Recipe, path: Path, notices: Notices, show: int = 0) -> str:
     check_setting(recipe, ranks, notices)
     plan = memory.fitted(make_plan(recipe, path.resolve().parent, ranks, notices))
     report = memory.rewrite_report(plan)
-    lines = [*summary(plan, notices), _padding(plan), memory.describe(plan, report)]
+    lines = [*summary(plan, notices), _padding(plan), memory.describe(plan, report), *advise(plan, report)]
     lines.append(f"Rewrites:\n{report}" if report else "Rewrites: none")
     feed, tokenizer = plan.train, plan.tokenizer
     lines.append(

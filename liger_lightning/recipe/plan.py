@@ -17,6 +17,7 @@ from ..rewrite.core.options import Options
 from .batching import Batching
 from .config import fsdp
 from .config.load import locate
+from .config.optimizer_rules import check_optimizer_setting
 from .config.parse import Notices
 from .config.schedule import Schedule
 from .config.schema import Recipe
@@ -38,6 +39,7 @@ from .model.placement import Placement
 from .model.quantisation import layers_to_pack
 from .model.spec import ModelSpec
 from .model.vocabulary import plan_new_tokens
+from .model.weight_groups import check_patterns, freeze
 from .objectives.base import Objective, RunContext
 from .objectives.registry import read_objective
 from .prompts import encode_prompts
@@ -81,7 +83,8 @@ class Plan:
 
     @cached_property
     def meta_trainee(self) -> torch.nn.Module:
-        return self.objective.hold(self.model.on_meta())
+        freeze(held := self.objective.hold(self.model.on_meta()), self.model.disable_grad)
+        return held
 
     def facts(self, step: int, evaluation_loss: float | None) -> dict[str, object]:
         """Returns what a model card says of the run."""
@@ -94,6 +97,7 @@ class Plan:
             "frozen weights": "in 4 bits" if self.model.packed else None,
             "objective": self.objective.keys.name,
             "trained": "every weight" if adapters is None and self.objective.keeps_activations else adapters,
+            "except those that match": list(self.model.disable_grad) or None,
             "steps": f"{step} of {self.schedule.steps}, with {recipe.global_train_batch_size} rows each",
             "optimizer": f"{recipe.optimizer.name}, at a rate of up to {recipe.optimizer.lr:g}",
             "held-out loss": evaluation_loss and round(evaluation_loss, 4),
@@ -124,6 +128,7 @@ def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
             )
     settle_adapters(recipe, notices)
     check_sequence_parallel(recipe, ranks)
+    check_optimizer_setting(recipe, ranks, fsdp.shard_count(recipe.fsdp_config, ranks) > 1)
     fsdp.settle(recipe, ranks, notices)
     if recipe.precision == "amp_fp16" and recipe.model.in_bf16:
         raise RecipeError("`precision: amp_fp16` needs float32 master weights. Use `precision: amp_bf16`.")
@@ -157,9 +162,12 @@ def make_plan(
     weights_from = Path(str(recipe.load_path)) if recipe.starts_from_weights else None
     model = ModelSpec(recipe.model, config, skeleton, recipe.seed, weights_from, recipe.load_trusted, grown)
     model.adapters = read_adapters(recipe.model, skeleton)
+    model.disable_grad = recipe.optimizer.frozen_patterns
     model.packed = layers_to_pack(model.base_skeleton, recipe.model, config)
     if recipe.objective and getattr(config, "output_router_logits", False):
         notices.add("output_router_logits", "no effect: an `objective` leaves the router's loss out")
+    if recipe.optimizer.param_groups or recipe.optimizer.frozen_patterns:
+        check_patterns(objective.hold(model.on_meta()), recipe.optimizer)
     objective.plan_models(model, tokenizer, recipe.base_precision, notices)
     is_packed = model.packed or (objective.frozen_model and objective.frozen_model.packed)
     if is_packed and placement.is_sharded and placement.fsdp and placement.fsdp.sharding_strategy == "AUTO":

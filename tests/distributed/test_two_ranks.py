@@ -26,6 +26,7 @@ def test_on_a_cpu(tmp_path):
         "under_lightning",
         "tensor_parallel",
         "recipes",
+        "optimizers",
         "in_fp8",
         "shared_rows",
         "shared_recipes",

@@ -12,6 +12,7 @@ from . import mpt
 from .data import Loader, Source
 from .data_rules import settle_data
 from .document import read_document, read_text
+from .optimizer_rules import settle_optimizer
 from .parse import Notices, parse, unquote
 from .schedule import parse_duration
 from .schema import Recipe
@@ -144,23 +145,18 @@ def _settle_loader(loader: Loader, key: str, recipe: Recipe, folder: Path, notic
 
 
 def _check_optimization(recipe: Recipe) -> None:
-    optimizer, scheduler = recipe.optimizer, recipe.scheduler
+    settle_optimizer(recipe)
+    scheduler = recipe.scheduler
     unused = {
-        "decoupled_lionw": ["eps"],
-        "adafactor": ["betas", "eps"],
         "constant": ["t_warmup", "t_max", "alpha_f", *_OF_A_LATE_DECAY],
         "constant_with_warmup": ["t_max", "alpha_f", *_OF_A_LATE_DECAY],
         "linear_decay_with_warmup": _OF_A_LATE_DECAY,
         "cosine_with_warmup": _OF_A_LATE_DECAY,
     }
-    for key, section in (("optimizer", optimizer), ("scheduler", scheduler)):
-        for name in unused.get(section.name, []):
-            if getattr(section, name) is not None:
-                raise RecipeError(f"`{section.name}` takes no `{key}.{name}`. Remove it: {key}.{name}=null")
-    if optimizer.betas is not None and len(optimizer.betas) != 2:
-        raise RecipeError("`optimizer.betas` must hold two numbers, such as [0.9, 0.95].")
-    if optimizer.name.startswith("decoupled") and optimizer.weight_decay >= 1:
-        raise RecipeError("`optimizer.weight_decay` is the share lost in each step here. Set it below 1.")
+    for name in unused.get(scheduler.name, []):
+        if getattr(scheduler, name) is not None:
+            key = f"scheduler.{name}"
+            raise RecipeError(f"`{scheduler.name}` takes no `{key}`. Remove it: {key}=null")
     for name in ("t_warmup", "t_max", "t_decay"):
         if getattr(scheduler, name) is not None:
             parse_duration(getattr(scheduler, name), f"scheduler.{name}")

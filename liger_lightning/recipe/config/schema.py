@@ -56,17 +56,29 @@ class Model(Section):
 
 
 @dataclass(kw_only=True)
+class ParamGroup(Section):
+    param_str_match: str
+    lr: Positive | None = None
+    betas: list[Beta] | None = None
+    eps: Positive | None = None
+    weight_decay: NonNegative | None = None
+
+
+@dataclass(kw_only=True)
 class Optimizer(Section):
-    name: Literal["decoupled_adamw", "adamw", "decoupled_lionw", "adafactor"] = "decoupled_adamw"
+    name: Literal["decoupled_adamw", "adamw", "decoupled_lionw", "adafactor", "muon"] = "decoupled_adamw"
     lr: Positive
     betas: list[Beta] | None = None
     eps: Positive | None = None
     weight_decay: NonNegative = 0.0
+    state_bits: Literal[8] | None = None
+    in_backward: bool | None = None
+    param_groups: list[ParamGroup] | None = None
+    disable_grad: list[str] | str | None = None
 
-    LACKING: ClassVar[Reasons] = {
-        "disable_grad": "Use a `peft_config` to train part of a model.",
-        "param_groups": "One group holds every trained weight: remove the key.",
-    }
+    @property
+    def frozen_patterns(self) -> tuple[str, ...]:
+        return (self.disable_grad,) if isinstance(self.disable_grad, str) else tuple(self.disable_grad or ())
 
 
 @dataclass(kw_only=True)

@@ -32,7 +32,7 @@ def fitted(plan: Plan) -> Plan:
         min(size, batching.rows_per_rank) if isinstance(size, int) else largest_microbatch(plan)
     )
     if plan.placement.is_sharded:
-        step = _step_shape(plan, batching.microbatch, rewrite_report(plan), None)
+        step = step_shape(plan, batching.microbatch, rewrite_report(plan), None)
         plan.placement = replace(plan.placement, sharding=choose_sharding(step, bool(plan.recipe.objective)))
     return plan
 
@@ -67,12 +67,12 @@ def largest_microbatch(plan: Plan) -> int:
 
 def estimate(plan: Plan, microbatch: int, report: Report | None, room: float | None = None) -> peak.Estimate:
     """Returns the estimate for a step. `room` is the card's size, within which `recompute: auto` chooses."""
-    return peak.estimate(_step_shape(plan, microbatch, report, room))
+    return peak.estimate(step_shape(plan, microbatch, report, room))
 
 
 def replayed_peak(plan: Plan, microbatch: int, report: Report | None) -> int | None:
     """Returns the peak with the pool of CUDA graphs, or None where the layers are never replayed."""
-    step, graphs = _step_shape(plan, microbatch, report, None), (plan.liger or {}).get("graphs", "auto")
+    step, graphs = step_shape(plan, microbatch, report, None), (plan.liger or {}).get("graphs", "auto")
     is_ruled_out = step.shards > 1 or step.recompute.offloads or (graphs == "auto" and step.work > 2)
     if not graphs or step.ranks_per_row > 1 or is_ruled_out or not (step.fuses_block or step.fuses_halves):
         return None
@@ -111,7 +111,7 @@ def _computes_padding(plan: Plan, microbatch: int) -> bool:
     return microbatch > 1 and bool(np.ptp(plan.train.row_lengths))
 
 
-def _step_shape(plan: Plan, microbatch: int, report: Report | None, room: float | None) -> peak.StepShape:
+def step_shape(plan: Plan, microbatch: int, report: Report | None, room: float | None) -> peak.StepShape:
     fused, options, placement = report.fused if report else {}, plan.liger or {}, plan.placement
     if _computes_padding(plan, microbatch):
         fused = {kind: count for kind, count in fused.items() if kind not in ("unpad", "block", "half_block")}
@@ -125,9 +125,12 @@ def _step_shape(plan: Plan, microbatch: int, report: Report | None, room: float 
     level = Recompute(options.get("recompute", Recompute.CHEAP)) if "unpad" in fused else Recompute.CHEAP
     if placement.checkpoints_activations:
         level = Recompute.OFFLOAD if placement.offloads_activations else Recompute.FULL
+    model, trainee = plan.model, plan.meta_trainee
+    if model.disable_grad:  # Only the trainee's copy of the model has been frozen.
+        model = replace(model, skeleton=trainee.model if plan.recipe.objective else trainee)
     return peak.StepShape(
-        model=plan.model,
-        trainee=plan.meta_trainee,
+        model=model,
+        trainee=trainee,
         beside=plan.objective.frozen_model,
         lengths=tuple(lengths),
         recompute=level,
@@ -137,7 +140,7 @@ def _step_shape(plan: Plan, microbatch: int, report: Report | None, room: float 
         fuses_loss="loss" in fused and not options.get("keep_logits"),
         autocasts=plan.recipe.precision != "fp32",
         accumulates=microbatch < plan.batching.rows_per_rank,
-        optimizer=plan.recipe.optimizer.name,
+        optimizer=plan.recipe.optimizer,
         keeps_activations=plan.objective.keeps_activations,
         placement=placement,
     )

@@ -13,15 +13,19 @@ from ...block.recompute import Recompute
 from ...distributed.footprint import LayerActivations, ModelUnits, StepMemory, footprint
 from ...distributed.layers import largest_list
 from ...distributed.workload import loss_bytes
+from ...optim._eight_bit import BYTES_A_WEIGHT
+from ...optim._in_backward import WAITING_SHARE
 from ...rewrite.discovery.widths import layer_widths, main_layers
 from ...rewrite.runtime.offload import pinned_bytes
+from ..config.schema import Optimizer
 from ..model import four_bit, quantisation
 from ..model.placement import Placement
 from ..model.spec import ModelSpec
+from ..model.weight_groups import hidden_matrices
 
 # A graph captures layers in pieces whose gradients take about this much.
 _PIECE_BYTES = 2**28
-_STATES = {"decoupled_adamw": 2, "adamw": 2, "decoupled_lionw": 1, "adafactor": 0}
+_STATES = {"decoupled_adamw": 2, "adamw": 2, "muon": 2, "decoupled_lionw": 1, "adafactor": 0}
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class StepShape:
     fuses_loss: bool
     autocasts: bool
     accumulates: bool
-    optimizer: str
+    optimizer: Optimizer
     keeps_activations: bool
     placement: Placement
 
@@ -101,7 +105,7 @@ def estimate(step: StepShape) -> Estimate:
     trained = [weight for weight in step.trainee.parameters() if weight.requires_grad]
     reached = [weight for weight in trained if weight not in idle]
     gradients = _bytes(reached)
-    optimizer = _STATES[step.optimizer] * gradients
+    optimizer, in_backward = _state_bytes(step, reached), step.optimizer.in_backward
     buckets = _bytes(trained) if step.ranks > 1 else 0  # DDP keeps a second copy of the gradients there.
     accumulated = gradients if step.accumulates else 0
     steady = weights + optimizer + buckets + accumulated
@@ -110,32 +114,49 @@ def estimate(step: StepShape) -> Estimate:
     layers, (loss, head_gradient) = _layers(step, widths), _loss(step)
     levels = (Recompute.CHEAP if step.recompute.is_automatic else step.recompute,) * len(layers)
     if step.recompute.is_automatic and step.room and layers:
-        planned = [x._replace(new_grads=0) for x in layers] if step.accumulates else layers
+        planned = [x._replace(new_grads=0) for x in layers] if step.accumulates or in_backward else layers
         levels = block.choose(planned, step.room - steady, loss, may_offload=True)
     kept = [x.kept[level] if step.keeps_activations else 0 for x, level in zip(layers, levels, strict=True)]
     working = [layer.working_at(level) for layer, level in zip(layers, levels, strict=True)]
     host = sum(_host_bytes(step, x) for x, level in zip(widths, levels, strict=True) if level.offloads)
+    embedding, head = (x.weight for x in _ends(step.model))
+    waiting = int(WAITING_SHARE * _bytes(trained)) if in_backward else 0
+    if in_backward:  # Only the newest gradients are alive, with a few that wait to be applied together.
+        newest = [_gradient_bytes(embedding), head_gradient, *(int(layer.new_grads) for layer in layers)]
+        gradients = max(newest) + waiting
     whole = Estimate(weights, gradients, optimizer, int(sum(kept)), loss, 0, host)
 
     # A layer's gradients join those of the later layers, or are added to an earlier microbatch's and freed.
     own = [layer.new_grads for layer in layers]
-    grads = own if step.accumulates else list(accumulate(reversed(own)))[::-1]
+    grads = own if step.accumulates or in_backward else list(accumulate(reversed(own)))[::-1]
     backward = map(sum, zip(accumulate(kept, initial=0), working, grads, strict=False))
-    embedding, head = (x.weight for x in _ends(step.model))
-    waits = head_gradient if embedding is head or not step.accumulates else 0
+    waits = waiting + (head_gradient if embedding is head or not (step.accumulates or in_backward) else 0)
     # A tied embedding adds its rows to the head's gradient if they are few, and else makes one of its own.
     is_added = step.fuses_loss and 3 * step.tokens <= len(head)
     extra = _gradient_bytes(embedding) if step.accumulates else 0
     if embedding is head and not is_added:
         extra += _gradient_bytes(embedding)
-    # Lion and Adafactor make temporaries of one weight at a time.
-    update = 0 if "adamw" in step.optimizer else 3 * max((x.nbytes for x in reached), default=0)
+    update = _update_bytes(step, reached)
     peak = steady + max(
         whole.activations + loss,
         waits + max(backward, default=0),
         gradients - accumulated + max(extra, update),
     )
     return replace(whole, peak=int(peak))
+
+
+def _state_bytes(step: StepShape, weights: Sequence[Tensor]) -> int:
+    if step.optimizer.state_bits:
+        return int(BYTES_A_WEIGHT * sum(x.numel() for x in weights))
+    has_one_moment = hidden_matrices(step.trainee) if step.optimizer.name == "muon" else set()
+    return _STATES[step.optimizer.name] * _bytes(weights) - _bytes(has_one_moment.intersection(weights))
+
+
+def _update_bytes(step: StepShape, weights: Sequence[Tensor]) -> int:
+    """Returns the temporaries of the update, which all but AdamW make of one weight at a time."""
+    if step.optimizer.name == "muon":
+        return 6 * 4 * max((x.numel() for x in hidden_matrices(step.trainee) if x.requires_grad), default=0)
+    return 0 if "adamw" in step.optimizer.name else 3 * max((x.nbytes for x in weights), default=0)
 
 
 def replayed_peak(step: StepShape, eager: Estimate) -> int:
@@ -174,6 +195,9 @@ def _ends(model: ModelSpec) -> tuple[nn.Embedding, nn.Linear]:
 
 def _layers(step: StepShape, widths: Sequence[block.LayerWidths]) -> list[block.LayerBytes]:
     packed, is_long, sizes = step.model.packed_weights, keeps_attention(step.lengths), []
+    # Under `disable_grad`, the layers below the first trained weight have no backward pass.
+    is_reached = not step.model.disable_grad or step.placement.checkpoints_activations
+    is_reached = is_reached or any(x.requires_grad for x in _ends(step.model)[0].parameters())
     for own, layer in zip(widths, main_layers(step.model.skeleton), strict=True):
         weights = list(layer.parameters())
         cast = [x for x in weights if x.itemsize != step.work and not step.is_rounded_as_gathered]
@@ -201,6 +225,8 @@ def _layers(step: StepShape, widths: Sequence[block.LayerWidths]) -> list[block.
                 for level in (Recompute.NONE, Recompute.CHEAP)
             }
             size = size._replace(kept=size.kept | halfway)
+        if not (is_reached := is_reached or grads > 0):
+            size = size._replace(kept=dict.fromkeys(size.kept, 0))
         beside = step.work * max((x.numel() for x in passing), default=0)
         sizes.append(size._replace(working=size.working + beside, tiled=size.tiled and size.tiled + beside))
     return sizes
@@ -230,7 +256,9 @@ class ShardedStep:
         }
         self.units = ModelUnits(step.trainee, precision)
         self._beside = step.beside and ModelUnits(step.beside.on_meta().requires_grad_(False), precision)
-        self._memory = StepMemory(layers, _loss(step)[0], _STATES[step.optimizer], step.accumulates)
+        trained = [weight for weight in step.trainee.parameters() if weight.requires_grad]
+        states = _state_bytes(step, trained) / _bytes(trained)
+        self._memory = StepMemory(layers, _loss(step)[0], states, step.accumulates)
         self._host = sum(_host_bytes(step, x) for x in widths) if level.offloads else 0
 
     def estimate(self, plan: distributed.ShardingPlan) -> Estimate:

@@ -36,6 +36,7 @@ class ModelSpec:
     packed: tuple[str, ...] = ()  # The layers that are held in 4 bits. The skeleton has them dense.
     end_tokens: list[int] = field(default_factory=list)  # Those whose rows are trained beside the adapters.
     adapters: StoredWeights = field(default_factory=dict)  # An export's, if the adapters start from one.
+    disable_grad: tuple[str, ...] = ()  # Patterns for the weights that `build_trainee` freezes.
 
     @property
     def classes(self) -> int:

@@ -11,6 +11,7 @@ from .models import LanguageModel
 from .placed import PlacedModel
 from .placement import Placement
 from .spec import ModelSpec
+from .weight_groups import freeze
 
 
 def place(spec: ModelSpec, hold: Callable[[LanguageModel], nn.Module], placement: Placement) -> PlacedModel:
@@ -44,10 +45,18 @@ def build_trainee(
     spec: ModelSpec, hold: Callable[[LanguageModel], nn.Module], placement: Placement
 ) -> PlacedModel:
     """Returns the model as it is before a run's first step."""
+    frozen: set[str] = set()
 
     def for_training(model: LanguageModel) -> nn.Module:
         if placement.checkpoints_activations:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        return hold(model).train()
+        held = hold(model).train()
+        frozen.update(freeze(held, spec.disable_grad))
+        return held
 
-    return place(spec, for_training, placement)
+    placed = place(spec, for_training, placement)
+    # Checkpoints hold what `disable_grad` froze, so each loads into a recipe that freezes other weights.
+    placed.trained = {
+        name: x for name, x in placed.weights.items() if name in placed.trained or name in frozen
+    }
+    return placed

@@ -12,8 +12,9 @@ from ..config.schedule import Interval
 from ..errors import RecipeError
 from ..model.placed import PlacedModel
 from ..storage.checkpoints import delete_checkpoint, read_header
-from ..storage.pieces import Piece, whole
+from ..storage.pieces import Piece
 from ..storage.run_folder import RunFolder
+from . import optimizer_state
 
 Moments = dict[str, dict[str, torch.Tensor]]  # This is the optimizer's state for each weight, by its name.
 
@@ -47,18 +48,7 @@ class CheckpointSaver:
     def restore(self, progress: dict[str, Any]) -> None:
         if progress["is_own"]:
             self._latest, self._is_temporary = (progress["step"], progress["path"]), progress["weights_only"]
-        trainee, optimizer, saved = self._trainee, self._optimizer, progress["optimizer"]
-        if not trainee.placement.is_sharded:
-            state = {number: {key: whole(x) for key, x in entry.items()} for number, entry in saved.items()}
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-            return
-        for number, (name, weight) in enumerate(trainee.trained.items()):
-            for key, value in saved.get(number, {}).items():
-                if value.shape:
-                    optimizer.state[weight][key] = torch.zeros_like(weight)
-                    trainee.fill(name, value, like=optimizer.state[weight][key])
-                else:
-                    optimizer.state[weight][key] = value.to(weight.device, copy=True)
+        optimizer_state.restore(self._optimizer, self._trainee, progress["optimizer"])
 
     def after_step(self, step: int, ends_early: bool) -> None:
         policy = self._policy
@@ -117,21 +107,23 @@ class CheckpointSaver:
             "weights_only": weights_only,
             "only_as_best": only_as_best,
         }
-        moments = {} if weights_only else self._moments()
+        moments = self._moments() if placement.is_sharded and not weights_only else {}
         self._is_temporary = is_temporary
         if placement.saves_shards or (placement.is_sharded and self._is_temporary):
             state |= {"trained": list(trainee.trained)}
             path = self._checkpoints.save_shards(step, state, self._pieces(moments), ranks)
         else:
-            state |= self._whole_tensors(moments)
+            state |= self._whole_tensors(moments, weights_only)
             path = ranks.on_main(lambda: self._checkpoints.save(step, state))
         self._latest = step, path
 
     def _moments(self) -> Moments:
         """Returns the optimizer's state for this rank's pieces. FSDP1 counts no steps for an empty one."""
-        trainee, state = self._trainee, self._optimizer.state
+        trainee = self._trainee
         return {
-            name: state.get(x, {}) for name, x in trainee.trained.items() if len(trainee.piece(name).values)
+            name: optimizer_state.state_of_piece(self._optimizer, x)
+            for name, x in trainee.trained.items()
+            if len(trainee.piece(name).values)
         }
 
     def _pieces(self, moments: Moments) -> dict[str, Piece]:
@@ -143,13 +135,15 @@ class CheckpointSaver:
                 pieces[f"optimizer.{name}.{key}"] = trainee.piece(name, x) if x.ndim else _as_piece(x)
         return pieces
 
-    def _whole_tensors(self, moments: Moments) -> dict[str, object]:
+    def _whole_tensors(self, moments: Moments, weights_only: bool) -> dict[str, object]:
         trainee, names = self._trainee, [*self._trainee.trained, *self._trainee.buffer_names]
         if not trainee.placement.is_sharded:
-            optimizer = self._optimizer.state_dict()["state"] if moments else {}
+            optimizer = {} if weights_only else optimizer_state.whole_state(self._optimizer, trainee)
             return {"weights": {name: trainee.whole(name) for name in names}, "optimizer": optimizer}
 
         def on_host(name: str, like: torch.Tensor | None = None) -> torch.Tensor | None:
+            if like is not None:  # Unpacked 8-bit moments wait on the host, in bf16.
+                like = like.to(self._ranks.device, trainee.trained[name].dtype)
             value = trainee.whole(name, like)
             return value.cpu() if self._ranks.is_main else None
 

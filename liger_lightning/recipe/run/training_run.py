@@ -29,7 +29,7 @@ from .evaluation import Evaluation
 from .exporting import ExportScheduler
 from .means import MeanTracker, PendingMeans
 from .monitors import build_monitors
-from .optimizers import build_optimizer
+from .optimizers import build_optimizer, set_rate
 from .resume import refuse_other_frozen_weights, signature
 from .samples import ReplySampler
 from .saving import CheckpointSaver, SavePolicy
@@ -171,8 +171,7 @@ class TrainingRun:
     def begin_step(self) -> None:
         self.step += 1
         rate = self.step_log.record["learning_rate"] = self.plan.schedule.learning_rate(self.step)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+        set_rate(self.optimizer, rate)
         self._global_batch = GlobalBatch(self.plan.train, self.plan.batching.step_rows(self.step))
 
     def seed_step(self) -> None:

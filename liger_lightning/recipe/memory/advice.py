@@ -1,0 +1,159 @@
+"""Finds the cheapest settings with which a recipe would fit a card that it does not fit."""
+
+import copy
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, cached_property
+
+import torch
+
+from liger_lightning import Report
+
+from ...block.memory import SPARE_SHARE
+from ...block.recompute import LEVELS
+from ..config.schema import Model
+from ..errors import RecipeError
+from ..model import models
+from ..model.adapters import add_adapters
+from ..model.quantisation import layers_to_pack
+from ..plan import Plan
+from . import GIB, card_size, peak, rewrite_report, step_shape
+
+# Without a GPU to measure, these sizes in GB stand for the user's.
+_USUAL_CARDS = (80, 48, 24)
+_ADAPTERS = {"r": 16, "target_modules": "all-linear"}
+Overrides = dict[str, object]
+
+
+def advise(plan: Plan, report: Report | None) -> list[str]:
+    """Returns a line for each card that the recipe does not fit."""
+    lines, search = [], _Search(plan, report)
+    for card, room in _rooms(plan).items():
+        if peak.estimate(replace(search.as_given, room=room)).peak <= room:
+            continue
+        start = f"  It does not fit {card} ({room / GIB:.1f} GiB usable)"
+        if found := search.cheapest(room):
+            settings = " ".join(shlex.quote(f"{key}={value}") for key, value in found[0].items())
+            lines.append(f"{start}. It would, at {found[1] / GIB:.1f} GiB, with: {settings}")
+        else:
+            lines.append(f"{start}, with any settings. Lower `max_seq_len`, or shard over more cards")
+    return lines
+
+
+def _rooms(plan: Plan) -> dict[str, float]:
+    if (fsdp := plan.recipe.fsdp_config) and fsdp.memory_gib and plan.placement.is_sharded:
+        return {"`fsdp_config.memory_gib`": fsdp.memory_gib * GIB}
+    if card := card_size(plan):
+        allowed = torch.cuda.get_per_process_memory_fraction(plan.ranks.device)
+        return {"this card": card * allowed * (1 - SPARE_SHARE)}
+    sizes = _USUAL_CARDS[:1] if plan.placement.is_sharded else _USUAL_CARDS
+    return {f"a card of {size} GB": size * 1e9 * (1 - SPARE_SHARE) for size in sizes}
+
+
+class _Search:
+    """Tries what only takes time first, then what rounds more, and last what changes what is learnt."""
+
+    def __init__(self, plan: Plan, report: Report | None) -> None:
+        self.as_given = step_shape(plan, plan.batching.microbatch, report, None)
+        self._turns_on: Overrides = {"algorithms.liger": "{}"} if plan.liger is None else {}
+        self._plan, self._given_report = replace(plan, liger={}) if self._turns_on else plan, report
+        self._shape = cache(lambda size: step_shape(self._plan, size, self._report, None))
+        self._with_model = cache(self._build)
+
+    @cached_property
+    def _report(self) -> Report | None:
+        return self._given_report or rewrite_report(self._plan)
+
+    def cheapest(self, room: float) -> tuple[Overrides, int] | None:
+        """Returns the overrides, and the peak with them."""
+        for overrides, changes in self._ways_to_train():
+            ways = list(self._ways_to_run(overrides, changes, room))
+            # With the whole batch at once, no gradients wait for the next microbatch.
+            frugal = [shape for _, shape in ways if shape.recompute is ways[-1][1].recompute]
+            if all(peak.estimate(shape).peak > room for shape in (frugal[0], frugal[-1])):
+                continue
+            for more, shape in ways:
+                if (found := peak.estimate(shape).peak) <= room:
+                    return self._turns_on | overrides | more, found
+        return None
+
+    def _ways_to_run(
+        self, overrides: Overrides, changes: Overrides, room: float
+    ) -> Iterator[tuple[Overrides, peak.StepShape]]:
+        """Yields each microbatch under each level of recomputation."""
+        recipe, sizes = self._plan.recipe, [self._plan.batching.microbatch]
+        while sizes[-1] > 1:
+            sizes.append((sizes[-1] + 1) // 2)
+        given = self._shape(sizes[0]).recompute
+        can_recompute = self._report and "unpad" in self._report.fused and not given.is_automatic
+        levels = LEVELS[LEVELS.index(given) :] if can_recompute else (given,)
+        is_one_pass = recipe.optimizer.in_backward or "optimizer.in_backward" in overrides
+        for level in levels[:1] if self._plan.placement.checkpoints_activations else levels:
+            for size in sizes:
+                more: Overrides = {} if level is given else {"algorithms.liger.recompute": level}
+                if size != sizes[0] or (is_one_pass and size != recipe.device_train_microbatch_size):
+                    more["device_train_microbatch_size"] = size
+                shape = replace(self._shape(size), recompute=level, room=room, **changes)  # type: ignore[arg-type]
+                if is_one_pass and size != recipe.global_train_batch_size:
+                    more["global_train_batch_size"], shape = size, replace(shape, accumulates=False)
+                yield more, shape
+
+    def _ways_to_train(self) -> Iterator[tuple[Overrides, Overrides]]:
+        """Yields overrides, each with the fields of the step's shape that they change."""
+        plan, recipe, optimizer = self._plan, self._plan.recipe, self._plan.recipe.optimizer
+        is_adamw, has_adapters = "adamw" in optimizer.name, recipe.model.peft_config is not None
+        packed: Overrides = {} if optimizer.state_bits else {"optimizer.state_bits": 8}
+        may_narrow = not recipe.model.in_bf16 and recipe.precision != "amp_fp16"
+        narrow: Overrides = {"model.master_weights_dtype": "bfloat16"} if may_narrow else {}
+        for overrides in ({}, narrow) if narrow else ({},):
+            changes = self._with_model(bool(overrides), False, False) if overrides else {}
+            yield overrides, changes
+            if is_adamw and packed:
+                yield overrides | packed, changes | {"optimizer": replace(optimizer, state_bits=8)}
+        if (
+            is_adamw
+            and plan.ranks.count == 1
+            and recipe.precision != "amp_fp16"
+            and not optimizer.in_backward
+        ):
+            early: Overrides = {"optimizer.in_backward": "true"}
+            if recipe.algorithms.gradient_clipping:
+                early["algorithms.gradient_clipping"] = "false"
+            changes = changes | {"optimizer": replace(optimizer, state_bits=8, in_backward=True)}
+            yield narrow | packed | early, changes
+        if not plan.objective.keeps_activations:  # Only an objective's own weights train.
+            return
+        lora: Overrides = {}
+        try:
+            if not has_adapters:
+                lora = {f"model.peft_config.{key}": value for key, value in _ADAPTERS.items()}
+                patterns = (key for key in ("disable_grad", "param_groups") if getattr(optimizer, key))
+                lora |= {f"optimizer.{key}": "null" for key in patterns}
+                yield narrow | lora, self._with_model(may_narrow, True, False)
+            if not (plan.model.packed or plan.placement.is_sharded or plan.model.adapters_change_base):
+                four_bit = self._with_model(may_narrow, not has_adapters, True)
+                yield narrow | lora | {"model.load_in_4bit": "true"}, four_bit
+        except RecipeError:  # peft or bitsandbytes is missing, or does not take this model.
+            return
+
+    def _build(self, in_bf16: bool, adds_adapters: bool, in_4bit: bool) -> Overrides:
+        spec = self._plan.model
+        settings: Model = replace(
+            spec.settings,
+            master_weights_dtype="bfloat16" if in_bf16 else spec.settings.master_weights_dtype,
+            peft_config=dict(_ADAPTERS) if adds_adapters else spec.settings.peft_config,
+            load_in_4bit=in_4bit or spec.settings.load_in_4bit,
+        )
+        with torch.device("meta"):
+            base = models.build_model(settings, copy.deepcopy(spec.config), torch.device("meta"))
+            skeleton = add_adapters(base, settings)
+        spec = replace(
+            spec,
+            settings=settings,
+            skeleton=skeleton,
+            disable_grad=() if adds_adapters else spec.disable_grad,
+        )
+        spec.packed = layers_to_pack(spec.base_skeleton, settings, spec.config)
+        shape = step_shape(replace(self._plan, model=spec), 1, self._report, None)
+        return {"model": shape.model, "trainee": shape.trainee}

@@ -1,0 +1,86 @@
+"""`check` counts the optimizer's options, and the settings that it advises do fit."""
+
+import re
+import shlex
+
+import pytest
+import transformers
+
+from liger_lightning import Report
+from liger_lightning.recipe import memory
+from liger_lightning.recipe.memory import advice
+from tests.recipe.support import SHORT, SMOKE, TOKENIZER, pretrained
+from tests.recipe.test_memory import full_rows
+
+FUSED = Report({"unpad": 1, "loss": 1, "block": 4})
+EMBEDDING, LAYER, NORMS = 4096 * 1024, 4 * 1024**2 + 3 * 1024 * 4096, 9 * 1024
+WEIGHTS = 2 * EMBEDDING + 4 * LAYER + NORMS
+
+
+@pytest.fixture
+def settings(work, monkeypatch):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4, "num_attention_heads": 8}
+    transformers.LlamaConfig(vocab_size=4096, **sizes).save_pretrained("model")
+    for module in (memory, advice):
+        monkeypatch.setattr(module, "rewrite_report", lambda plan: None if plan.liger is None else FUSED)
+    return [
+        *(*pretrained("model"), f"tokenizer.name={TOKENIZER}", "callbacks.hf_checkpointer=false"),
+        *(full_rows(work, [256] * 4), "max_seq_len=256", "precision=amp_bf16", "max_duration=1ep"),
+        *("global_train_batch_size=4", "device_train_microbatch_size=4", "algorithms.liger.recompute=cheap"),
+    ]
+
+
+def test_sizes_worked_out_on_paper(work, settings):
+    def estimate(*more):
+        return memory.estimate(work.plan(*settings, "algorithms.gradient_clipping=false", *more), 4, FUSED)
+
+    usual, packed = estimate(), estimate("optimizer.state_bits=8")
+    assert (usual.optimizer, packed.optimizer) == (8 * WEIGHTS, 2.0625 * WEIGHTS)
+    assert usual.peak - packed.peak == usual.optimizer - packed.optimizer
+    assert estimate("optimizer.name=muon").optimizer == 8 * WEIGHTS - 4 * 4 * LAYER
+    early = estimate("optimizer.in_backward=true", "algorithms.liger.recompute=full")
+    assert early.gradients == 4 * (LAYER + 2048) + 4 * WEIGHTS // 64
+    assert 12 * WEIGHTS + early.gradients < early.peak < 15 * WEIGHTS
+    frozen = estimate("optimizer.disable_grad=[embed, 'layers.[012]']")
+    assert frozen.gradients == 4 * (EMBEDDING + LAYER + 3 * 1024) == frozen.optimizer / 2
+    assert frozen.weights == usual.weights and frozen.activations == usual.activations / 4
+
+
+@pytest.mark.parametrize(
+    ("bytes_a_weight", "last_resort", "given"),
+    [
+        (12, "optimizer.state_bits", ["algorithms.liger=false"]),
+        (9, "model.master_weights_dtype", ["algorithms.liger=true"]),
+        (5.6, "optimizer.in_backward", []),
+        (4, "model.peft_config.r", ["optimizer.disable_grad=norm"]),
+        (2, "model.load_in_4bit", []),
+    ],
+)
+def test_the_advice_fits_and_goes_no_further_than_it_must(
+    work, settings, monkeypatch, bytes_a_weight, last_resort, given
+):
+    pytest.importorskip("bitsandbytes")
+    room = bytes_a_weight * WEIGHTS
+    monkeypatch.setattr(advice, "_rooms", lambda plan: {"the card": room})
+    assert work.command("check", SMOKE, *SHORT, *settings, *given) == 0, work.err
+    advised = shlex.split(re.search("does not fit the card .* with: (.*)", work.out)[1])
+    costs = ["algorithms.liger.recompute", "optimizer.state_bits", "model.master_weights_dtype"]
+    costs += ["optimizer.in_backward", "model.peft_config.r", "model.load_in_4bit"]
+    assert [key for key in costs if any(x.startswith(f"{key}=") for x in advised)][-1] == last_resort
+    plan = work.plan(*settings, *given, *advised)
+    assert memory.estimate(plan, plan.batching.microbatch, FUSED).peak <= room
+
+
+def test_long_rows_need_only_settings_that_keep_the_result(work, settings, monkeypatch):
+    plan = work.plan(*settings, full_rows(work, [2048] * 4), "max_seq_len=2048")
+    usual, half = (memory.estimate(plan, size, FUSED).peak for size in (4, 1))
+    monkeypatch.setattr(advice, "_rooms", lambda plan: {"ample": usual, "small": usual - 1, "tiny": half - 1})
+    small, tiny = (line.partition("with: ")[2] for line in advice.advise(plan, FUSED))
+    assert small == "device_train_microbatch_size=2"
+    assert tiny == "algorithms.liger.recompute=mlp device_train_microbatch_size=1"
+
+
+def test_without_a_gpu_it_speaks_of_the_usual_cards_that_are_too_small(work, settings, monkeypatch):
+    monkeypatch.setattr(advice, "_USUAL_CARDS", (80, 0.01))
+    (line,) = advice.advise(work.plan(*settings), FUSED)
+    assert "does not fit a card of 0.01 GB" in line and "with any settings" in line
