@@ -156,15 +156,16 @@ class Contender:
         sharing = dist.get_world_size() if workload.shares_rows else 1
         if workload.shares_rows:
             sequence_parallel.share_rows(model, dist.group.WORLD)
+        # A toy model on a CPU would fit whole, and never be sharded.
+        is_toy = not (torch.cuda.is_available() or workload.lora_rank)
+        is_forced = self.frozen == "sharded" or workload.shares_rows or is_toy
         return distributed.shard(
             model,
-            sharding_strategy="FULL_SHARD" if self.frozen == "sharded" or workload.shares_rows else "AUTO",
+            sharding_strategy="FULL_SHARD" if is_forced else "AUTO",
             dtype=None if workload.precision == "fp32" else torch.bfloat16,
             tokens=workload.rows * workload.length // sharing,
             recompute=workload.recompute or "cheap",
             accumulates=False,
-            # A toy model would fit whole, and never be sharded.
-            memory=None if torch.cuda.is_available() or workload.lora_rank else 1.0,
         )
 
     def inputs(self, batch: Batch, workload: Workload) -> Batch:
