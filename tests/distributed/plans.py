@@ -233,7 +233,7 @@ def refuses_gradients_that_it_would_not_average():
     model = distributed.shard(model_of("lora").to(DEVICE))
     assert distributed.plan_of(model).shards == 1
     assert not any(isinstance(module, FSDPModule) for module in model.modules())
-    with pytest.raises(RuntimeError, match="call the model that was sharded"):
+    with pytest.raises(RuntimeError, match="Call the model that was sharded"):
         model.base_model(**steps()[0]).loss.backward()
     with pytest.raises(ValueError, match="already sharded"):
         distributed.shard(model)

@@ -38,7 +38,8 @@ class ScoresItsLogits(HuggingFaceModel):
 
     def loss(self, outputs, batch):
         logits, labels = outputs.logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten()
-        return torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / max(targets(batch), 1)
+        total = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        return total / (labels != -100).sum().clamp_min(1)
 
 
 class FindsUnused(composer.Algorithm):
