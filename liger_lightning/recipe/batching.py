@@ -1,5 +1,6 @@
 """Decides which rows each step, rank, microbatch and evaluation gets."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -68,12 +69,20 @@ class Batching:
         assert self.eval is not None
         return self._shares(self.eval, rows, self.eval_microbatch)[self.data_parallel[0]]
 
-    def microbatch_lengths(self, steps: Sequence[int], size: int) -> Iterator[np.ndarray]:
-        """Yields the row lengths of each microbatch, on all ranks, in the first few of these steps."""
+    def prefetch(self, steps: range) -> None:
+        """Tells the feeds which microbatches this rank will run in these steps, and in each evaluation."""
+        self.train.expect(rows for step in steps for rows in _cut(self.own_step_rows(step), self.microbatch))
+        if self.eval is not None and self.eval.images:
+            self.eval.expect(itertools.cycle(map(self.own_eval_rows, self.eval_rows())))
+
+    def microbatch_rows(self, steps: Sequence[int], size: int) -> Iterator[np.ndarray]:
+        """Yields the rows of each microbatch, on all ranks, in the first few of these steps."""
         for step in steps[:_STEPS_DEALT]:
             for rows in self._shares(self.train, self.step_rows(step), size):
-                lengths = self.train.row_lengths[rows]
-                yield from (lengths[start : start + size] for start in range(0, len(rows), size))
+                yield from _cut(rows, size)
+
+    def microbatch_lengths(self, steps: Sequence[int], size: int) -> Iterator[np.ndarray]:
+        return (self.train.row_lengths[rows] for rows in self.microbatch_rows(steps, size))
 
     def largest_first(self, steps: Sequence[int], size: int) -> list[int]:
         """Returns the steps, sorted by the tokens that their largest microbatch has at the least."""
@@ -99,3 +108,7 @@ class Batching:
 
     def _sequence_work(self, lengths: np.ndarray) -> np.ndarray:
         return self.costs.in_tokens(lengths) if self.costs else dealing.sequence_work(lengths)
+
+
+def _cut(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    return (rows[start : start + size] for start in range(0, len(rows), size))

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from functools import cached_property, partial
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from .._compat.extras import install_command
-from ..distributed import ShardingPlan
+from ..distributed import ShardingPlan, tower_weights
 from ..monitor.flops import flop_costs
 from ..ops._fp8 import require_card
 from ..rewrite.core.options import Options
@@ -23,6 +24,7 @@ from .config.schedule import Schedule
 from .config.schema import Recipe
 from .config.sequence_parallel import check_sequence_parallel
 from .data.feed import Feed
+from .data.images.processor import RowProcessor
 from .data.prepare import FeedBuilder
 from .data.resuming import READING_VERSION
 from .data.token_clock import TokenClock
@@ -36,6 +38,7 @@ from .model.adapter_targets import complete_targets, keep_adapters
 from .model.adapters import add_adapters
 from .model.models import LanguageModel
 from .model.placement import Placement
+from .model.processors import load_processor, takes_images
 from .model.quantisation import layers_to_pack
 from .model.spec import ModelSpec
 from .model.vocabulary import plan_new_tokens
@@ -150,6 +153,21 @@ def make_plan(
     models.settle_attention(recipe.model, config, notices)
     base = models.build_model(recipe.model, copy.deepcopy(config), torch.device("meta"))
     tokenizer = models.load_tokenizer(recipe.tokenizer, recipe.model)
+    processor = _processor_or_refusal(recipe, config, tokenizer, objective)
+
+    @cache
+    def feeds() -> tuple[Feed, Feed | None]:
+        read, feed_class = objective.rows(tokenizer)
+        fetches = bool(recipe.images and recipe.images.fetch_urls)
+        builder = FeedBuilder(
+            read, feed_class, tokenizer, recipe.seed, folder, notices, ranks, reading, processor, fetches
+        )
+        return builder.feeds(recipe.train_loader, recipe.eval_loader)
+
+    if callable(processor) and feeds()[0].processor:  # The rows decide what is loaded, and what is trained.
+        recipe.model.sees_images = True
+        recipe.model.trains_tower = bool(recipe.images and recipe.images.train_tower)
+        base = models.build_model(recipe.model, copy.deepcopy(config), torch.device("meta"))
     grown = plan_new_tokens(base, recipe.model, recipe.tokenizer, tokenizer, notices)
     embeddings = base.get_input_embeddings().num_embeddings
     keep_adapters(recipe, ranks.on_main(lambda: _starting_checkpoint(recipe)), ranks)
@@ -175,9 +193,8 @@ def make_plan(
         placement = dataclasses.replace(placement, sharding=whole)
     check_four_bit(model, objective.frozen_model, placement.is_sharded, notices)
     recipe.objective = recipe.objective and objective.given()  # With its defaults, as it is stored.
-    read, feed_class = objective.rows(tokenizer, model.classes)
-    preparer = FeedBuilder(read, feed_class, tokenizer, recipe.seed, folder, notices, ranks, reading)
-    train, evaluation = preparer.feeds(recipe.train_loader, recipe.eval_loader)
+    train, evaluation = feeds()
+    _check_images(recipe, skeleton, train, placement, notices)
     for feed in filter(None, (train, evaluation)):
         _check_fit(feed, config, embeddings)
         objective.check_tokens(feed)
@@ -225,6 +242,49 @@ def make_plan(
         encode_prompts(generate, tokenizer, position_limit(config)[1])
     form = choose_format(export, model, notices) if export else None
     return Plan(recipe, model, tokenizer, objective, placement, batching, schedule, liger, form)
+
+
+def _processor_or_refusal(
+    recipe: Recipe, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, objective: Objective
+) -> Callable[[], RowProcessor] | str:
+    """Returns what loads the model's processor, or else why the recipe takes no images, with the fix."""
+    text_alone = "or train on the rows' text alone by naming its `columns`"
+    if not takes_images(config):
+        return f"`{config.model_type}` takes only text. Use a vision-language model, {text_alone}."
+    if not objective.takes_images:
+        others = "Use dpo, orpo, simpo, cpo or no objective"
+        return f"`objective.name: {objective.keys.name}` takes only text. {others}, {text_alone}."
+    if recipe.seq_parallel_world_size > 1:
+        return "ranks cannot share the tokens of an image. Remove `seq_parallel_world_size`."
+    return partial(load_processor, recipe, config, tokenizer)
+
+
+def _check_images(
+    recipe: Recipe, skeleton: LanguageModel, train: Feed, placement: Placement, notices: Notices
+) -> None:
+    if (
+        recipe.model.sees_images
+        and placement.is_sharded
+        and (sharding := placement.fsdp)
+        and sharding.version == 1
+    ):
+        if not sharding.may_change_version:
+            raise RecipeError(
+                "FSDP1 cannot run a step in which only some ranks have images. Set `fsdp_config.version: 2`."
+            )
+        sharding.version = 2
+    if recipe.images and recipe.images.train_tower:
+        if not train.images:
+            raise RecipeError("`images.train_tower` is set, and no training row has images. Remove it.")
+        if not any(weight.requires_grad for weight in tower_weights(skeleton)):
+            raise RecipeError(
+                "`images.train_tower` is set, and `model.peft_config` reaches nothing in the tower. Name its "
+                "layers in `target_modules` or `modules_to_save`, or set `target_modules: all-linear`."
+            )
+    elif recipe.model.sees_images:
+        notices.add("images.train_tower", "not set, so the vision tower and its projector are frozen")
+    elif recipe.images:
+        notices.add("images", "no effect: no row has images")
 
 
 def _starting_checkpoint(recipe: Recipe) -> Path | str | None:

@@ -6,6 +6,7 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from .config.schema import Generate
+from .data.chat.image_parts import PART_TYPES
 from .errors import RecipeError, first_line
 
 _NEW_TOKENS = 64
@@ -26,6 +27,7 @@ def encode_prompts(
     for prompt in [settings.prompts] if isinstance(settings.prompts, str) else settings.prompts:
         text, start = prompt, _start_tokens(tokenizer)
         if not isinstance(prompt, str):
+            _refuse_images(prompt)
             try:
                 text, start = (
                     tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True),
@@ -45,6 +47,14 @@ def encode_prompts(
             f"{positions or 'unlimited'} positions. Set a `max_new_tokens` that fits."
         )
     return encoded
+
+
+def _refuse_images(turns: list[dict[str, object]]) -> None:
+    parts = (part for turn in turns if isinstance(content := turn.get("content"), list) for part in content)
+    if any(isinstance(part, dict) and part.get("type") in PART_TYPES for part in parts):
+        raise RecipeError(
+            f"`{_KEY}.prompts` takes only text. Remove the images, and ask the export about them."
+        )
 
 
 def _start_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:

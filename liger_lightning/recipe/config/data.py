@@ -27,6 +27,7 @@ class Columns(Section):
     chosen: str | None = None
     rejected: str | None = None
     label: str | None = None
+    images: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -85,7 +86,7 @@ class Loader(Section):
     IDLE: ClassVar[Reasons] = {
         **dict.fromkeys(
             ["num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "timeout"],
-            "rows are tokenised ahead and read without workers",
+            "rows are tokenised ahead, and only images need workers, which `images.workers` counts",
         ),
         "label": "there is one evaluation set",
     }

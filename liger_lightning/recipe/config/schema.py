@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 from .data import Loader, Tokenizer
+from .images import Images
 from .parse import Section, Within
 from .values import DECODER_ONLY, Beta, Count, Duration, Limit, NonNegative, Off, Positive, Reasons, Seed
 
@@ -34,6 +35,8 @@ class Model(Section):
     attn_implementation: str | None = None
 
     new_tokens = frozenset[int]()  # No key: the ids that planning found to be new to the model.
+    # No keys: whether planning found images in the rows, and whether their tower is then trained.
+    sees_images = trains_tower = False
 
     IDLE: ClassVar[Reasons] = {
         "init_device": INIT_DEVICE,
@@ -284,6 +287,7 @@ class Recipe(Section):
     train_loader: Loader
     eval_loader: Loader | None = None
     objective: dict[str, Any] | None = None  # Its keys belong to the class that it names.
+    images: Images | None = None
 
     optimizer: Optimizer
     scheduler: Scheduler = field(default_factory=lambda: Scheduler(name="constant"))

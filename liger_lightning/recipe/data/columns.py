@@ -37,15 +37,23 @@ FOR_OBJECTIVES = {
 }
 # These go with any layout, so they are read beside the ones that `columns` names.
 COMPANIONS = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
+IMAGE_COLUMNS = ("image", "images")
 
 
 def _mapped(source: Source) -> dict[str, str]:
-    return {role: name for role, name in vars(source.columns).items() if name} if source.columns else {}
+    """Returns the columns that every row needs. One of text alone needs none for images."""
+    named = vars(source.columns) if source.columns else {}
+    return {role: name for role, name in named.items() if name and role != "images"}
 
 
 def check_columns(source: Source) -> None:
-    if source.columns and " ".join(_mapped(source)) not in _MAPPINGS:
-        raise RecipeError(f"`columns` must name one of these sets: {'; '.join(_MAPPINGS)}.")
+    if not source.columns:
+        return
+    roles = " ".join(_mapped(source))
+    if not (roles in _MAPPINGS or (source.columns.images and roles == "response")):
+        raise RecipeError(f"`columns` must name one of these sets: {'; '.join(_MAPPINGS)}; images response.")
+    if source.columns.images and roles == "text":
+        raise RecipeError("`columns.text` takes no images. For captions, name `images` and `response`.")
 
 
 @functools.lru_cache(maxsize=64)
@@ -81,6 +89,10 @@ def named_row(raw: object, source: Source) -> tuple[Row, Row] | None:
     names = {role: column_name(name) for role, name in _mapped(source).items()}
     others = {name: value for name, value in row.items() if name not in names.values()}
     companions = {name: others.pop(name) for name in COMPANIONS if name in others}
+    if source.columns.images:
+        companions["images"] = others.pop(column_name(source.columns.images), None)
+        if list(names) == ["response"]:  # It is a caption.
+            companions["prompt"] = ""
     return {role: row[name] for role, name in names.items()} | companions, others
 
 

@@ -1,6 +1,7 @@
 """Describes the prepared data: what was read, what was left out, and rows as they will be trained."""
 
 import itertools
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,6 +14,7 @@ from .tokens.cache import TokenisedSet
 _SHORTENED_TO = 600
 _LISTED_FILES = 20
 _TOLERATED_LOSS = 0.1
+_REPEATED = re.compile(r"(<[^<>]{1,40}>|\[\w{1,40}\])\1{7,}")  # An image is hundreds of one token.
 
 
 def data_lines(train: Feed, evaluation: Feed | None) -> list[str]:
@@ -28,6 +30,11 @@ def _feed_lines(title: str, feed: Feed, with_sets: bool) -> Iterator[str]:
         f"{title}: {len(feed.lengths):,} examples, {tokens:,} tokens, "
         f"{feed.row_supervised.sum():,} supervised, longest {feed.longest:,}"
     )
+    if feed.images:
+        chosen = list(zip(feed.sets, feed.picks, strict=True))
+        images = sum(int(tokenised.images[picks].sum()) for tokenised, picks in chosen)
+        in_images = sum(int(tokenised.image_tokens[picks].sum()) for tokenised, picks in chosen)
+        line += f"; {images:,} images in {in_images:,} image tokens"
     if feed.packed and capacity:
         unused = 1 - tokens / (len(feed) * capacity)
         line += f"; packed into {len(feed):,} rows of {capacity:,}, {unused:.1%} unused"
@@ -102,7 +109,7 @@ def _losses(purpose: str, feed: Feed) -> Iterator[str]:
 
 
 def first_example(feed: Feed, tokenizer: PreTrainedTokenizerBase) -> str:
-    text = _marked(feed.sets[0].sequence(0), tokenizer, _SHORTENED_TO)
+    text = _marked(feed.sets[0].sequence(0), tokenizer, bool(feed.images), _SHORTENED_TO)
     return f"First example, with the supervised span in [[ ]]:\n  {text}"
 
 
@@ -113,7 +120,11 @@ def shown_rows(feed: Feed, tokenizer: PreTrainedTokenizerBase, count: int) -> st
         lines.append(f"Row {number}: {feed.row_lengths[row]:,} tokens, {feed.row_supervised[row]:,} targets")
         for tokenised, index in feed.places(row):
             for second, title in enumerate(_titles(tokenised, index)):
-                lines.append(f"  {title}{_marked(tokenised.sequence(index, bool(second)), tokenizer)}")
+                sequence = tokenised.sequence(index, bool(second))
+                lines.append(f"  {title}{_marked(sequence, tokenizer, bool(feed.images))}")
+                if feed.images and tokenised.images[index, second]:
+                    files = tokenised.image_prompt(index, bool(second)).files
+                    lines.append(printable(f"    with {', '.join(file.name for file in files)}"))
     return "\n".join(lines)
 
 
@@ -123,7 +134,9 @@ def _titles(tokenised: TokenisedSet, index: int) -> list[str]:
     return ["chosen: ", "rejected: "] if tokenised.sequences == 2 else [""]
 
 
-def _marked(sequence: StoredSequence, tokenizer: PreTrainedTokenizerBase, longest: int | None = None) -> str:
+def _marked(
+    sequence: StoredSequence, tokenizer: PreTrainedTokenizerBase, has_images: bool, longest: int | None = None
+) -> str:
     ids, text, start = sequence[0].tolist(), "", 0
     for is_target, run in itertools.groupby(sequence[1]):
         end = start + len(list(run))
@@ -134,6 +147,8 @@ def _marked(sequence: StoredSequence, tokenizer: PreTrainedTokenizerBase, longes
         )
         piece = both[len(before) :] if both.startswith(before) else alone
         piece = printable(piece.replace("\\", "\\\\")).replace("[[", "[\\[").replace("]]", "]\\]")
+        if has_images:
+            piece = _REPEATED.sub(lambda x: f"{x[1]}(x{len(x[0]) // len(x[1]):,})", piece)
         if longest and len(piece) > longest:
             piece = f"{piece[: longest // 2]} ... {piece[-longest // 2 :]}"
         text, start = text + (f"[[{piece}]]" if is_target else piece), end

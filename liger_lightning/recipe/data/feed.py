@@ -3,19 +3,23 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 
+from ..._compat.host_copies import on_host
 from ..config.data import Loader
 from ..errors import RecipeError
+from .images.processor import ImagePrompt
+from .images.workers import NO_IMAGES, ImageWorkers, Numbers
 from .packing import pack
 from .token_rows import IGNORED
 from .tokens.cache import TokenisedSet
 
 PADDED_WITH = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED}
 _MAX_REPEATS = 1000
+_IMAGE_INPUT = "image:"  # In a batch, this stands before the name of each tensor that the processor gave.
 
 Batch = dict[str, torch.Tensor]
 StoredSequence = tuple[np.ndarray, np.ndarray]  # Token ids, and which are targets.
@@ -51,6 +55,10 @@ class Feed:
         self.row_lengths = np.bincount(row_of, self.lengths).astype(np.int64)
         self.row_supervised = np.bincount(row_of, supervised).astype(np.int64)
         self._order = (-1, np.arange(0))
+        self.processor = sets[0].processor
+        self.images: ImageWorkers | None = None
+        if self.processor and any(tokenised.images.any() for tokenised in sets):
+            self.images = ImageWorkers(self.processor, self._with_prompt)
 
     def __len__(self) -> int:
         return len(self.row_lengths)
@@ -102,7 +110,49 @@ class Feed:
     def collate(self, rows: RowNumbers) -> Batch:
         """Returns a batch, with each row's weight in `supervised`. No rows give one of weight 0."""
         weights = self.row_weights(rows) if len(rows) else np.zeros(1, dtype=np.int64)
-        return self.pad([self.examples(row) for row in rows]) | {"supervised": torch.from_numpy(weights)}
+        batch = self.pad([self.examples(row) for row in rows]) | self.name_images(rows)
+        return batch | {"supervised": torch.from_numpy(weights)}
+
+    def image_numbers(self, rows: RowNumbers, second: bool = False) -> Numbers:
+        """Returns the number by which the workers know each row's first or second sequence.
+
+        Rows with images are never packed, so a row is one example.
+        """
+        places = zip(rows, map(self.place, rows), strict=True)
+        numbers = (2 * int(row) + second if x.images[n, int(second)] else NO_IMAGES for row, (x, n) in places)
+        return tuple(numbers) or (NO_IMAGES,)
+
+    def name_images(self, rows: RowNumbers, second: bool = False) -> Batch:
+        """Returns what stands for the rows' images until `image_inputs` is asked for them.
+
+        It has one number for each row, so it follows its row however a trainer cuts the batch.
+        """
+        return {"images": torch.tensor(self.image_numbers(rows, second))} if self.images else {}
+
+    def scored_together(self, rows: RowNumbers) -> Numbers:
+        """Returns the numbers of the sequences that the model gets for a microbatch of these rows."""
+        return self.image_numbers(rows)
+
+    def expect(self, microbatches: Iterable[RowNumbers]) -> None:
+        """Has the images of these microbatches prepared, each a little before it is needed."""
+        if self.images:
+            self.images.expect(map(self.scored_together, microbatches))
+
+    def image_inputs(self, batch: Batch, ids: torch.Tensor) -> Batch:
+        """Returns the processor's tensors for the sequences that `batch` names, padded as `ids` are."""
+        if not self.images:
+            return {}
+        named = on_host(*(batch[name] for name in ("images", "rejected_images") if name in batch))
+        inputs = self.images.inputs(tuple(number for x in named for number in x.tolist()), ids)
+        return {_IMAGE_INPUT + name: values for name, values in inputs.items()}
+
+    def row_image_values(self, rows: RowNumbers) -> int:
+        """Returns how many numbers the pixel values of these rows' images hold."""
+        return sum(int(tokenised.image_values[index].sum()) for tokenised, index in map(self.place, rows))
+
+    def _with_prompt(self, number: int) -> tuple[ImagePrompt, np.ndarray]:
+        (tokenised, index), second = self.place(number // 2), bool(number % 2)
+        return tokenised.image_prompt(index, second), tokenised.sequence(index, second)[0]
 
     def pad(self, contents: list[list[StoredSequence]]) -> Batch:
         """Returns right-padded tensors. No rows give one of two tokens, with which a rank keeps in step."""
@@ -132,6 +182,11 @@ class NextTokenFeed(Feed):
     """This is the feed of the one objective whose loss can keep the examples of a row apart."""
 
     keeps_packed_rows = True
+
+
+def processor_inputs(batch: Batch) -> Batch:
+    """Returns the tensors that `image_inputs` added to a batch, by the names that the model takes."""
+    return {name.removeprefix(_IMAGE_INPUT): x for name, x in batch.items() if name.startswith(_IMAGE_INPUT)}
 
 
 def split_batch(batch: Batch, size: int) -> list[Batch]:

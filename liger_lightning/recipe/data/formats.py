@@ -18,6 +18,7 @@ from .chat.conversation import (
     system_of,
     turns_of,
 )
+from .chat.image_parts import has_images
 from .columns import FOR_OBJECTIVES, Row, has_other_layout, layout_of, take
 from .notes import RowNotes
 from .segments import Segments, are_segments, read_segments
@@ -27,7 +28,7 @@ ALPACA_NOTE = (
     "`instruction` rows get the ### sections alone, where llm-foundry's Alpaca and Dolly prompts put "
     "a sentence before them; a `preprocessing_fn` can write any other prompt"
 )
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_MEDIA = ("audio", "audios", "video", "videos")
 
 
 class PromptResponse(NamedTuple):
@@ -50,6 +51,10 @@ class Record(NamedTuple):
     def is_packed(self) -> bool:
         """Returns whether another tool packed several examples into it."""
         return isinstance(first := self.sequences[0], TokenRow) and bool(first.starts)
+
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(x, Conversation) and x.images for x in self.sequences)
 
     @property
     def is_plain_text(self) -> bool:
@@ -123,8 +128,8 @@ def refuse_media(row: Row) -> None:
     for name in _MEDIA:
         if name in row and not is_blank(row[name]):
             raise RecipeError(
-                f"the row has `{name}`, and only text is trained on. Remove such rows, or train on "
-                "their text alone by naming its `columns`."
+                f"the row has `{name}`, and only text and images are trained on. Remove such rows, or "
+                "train without it by naming the other `columns`."
             )
 
 
@@ -145,7 +150,10 @@ def answered(
     prompt, answer = as_text(prompt, names[0]), as_text(answer, names[1])
     if not answer.strip():
         return None
-    if not prompt.strip():
+    shows_images = bool(row) and has_images(row)
+    if shows_images and not chat_template:
+        notes.add("a row with images goes through the chat template, which says where they stand")
+    if not (prompt.strip() or shows_images):
         notes.add(f"`{names[0]}` is empty, so the response is learned with nothing asked")
     given = ""
     if names[0] == "instruction":
@@ -156,7 +164,7 @@ def answered(
         prompt, notes.corrected = f"{context}\n\n{prompt}", True
         notes.add(f"`context` is put before `{names[0]}`, with an empty line between")
     request = f"{prompt}\n\n{given}" if given else prompt
-    if chat_template:
+    if chat_template or shows_images:
         return conversation_of([_turn("user", request), _turn("assistant", answer)], row, notes, 1)
     if names[0] == "instruction":
         notes.add(ALPACA_NOTE)

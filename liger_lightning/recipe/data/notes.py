@@ -1,6 +1,7 @@
 """Records what was made of a set's rows that its user may not expect, for the summary."""
 
 import unicodedata
+from pathlib import Path
 
 _MAX_NOTES = 40
 
@@ -12,6 +13,7 @@ class RowNotes:
         # Whether rows are read by the rules of reading version 2, for a run that it started. See `resuming`.
         self.is_legacy = is_legacy
         self.where = ""
+        self.folder = Path.cwd()  # The paths of the row's images start here.
         self.seen: dict[str, tuple[int, str]] = {}
         # Whether reading version 1 may have made other tokens of these rows. See `resuming`.
         self.corrected = False

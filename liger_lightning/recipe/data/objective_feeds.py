@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from .feed import Batch, Feed, RowNumbers, StoredSequence
+from .images.workers import Numbers
 from .stored_teachers import ABSENT
 
 
@@ -20,7 +21,7 @@ class AnswerFeed(Feed):
         return tokenised.sequence(index, second)
 
     def sequences(self, rows: RowNumbers, second: bool) -> Batch:
-        return self.pad([[self.sequence(row, second)] for row in rows])
+        return self.pad([[self.sequence(row, second)] for row in rows]) | self.name_images(rows, second)
 
     def collate(self, rows: RowNumbers) -> Batch:
         return super().collate(rows) | {"row": torch.tensor(list(rows) or [0])}
@@ -31,6 +32,9 @@ class PairFeed(AnswerFeed):
 
     def chosen_targets(self, rows: RowNumbers) -> int:
         return sum(tokenised.first_supervised[index] for tokenised, index in map(self.place, rows))
+
+    def scored_together(self, rows: RowNumbers) -> Numbers:
+        return self.image_numbers(rows) + self.image_numbers(rows, True)
 
     def collate(self, rows: RowNumbers) -> Batch:
         rejected = {f"rejected_{name}": values for name, values in self.sequences(rows, True).items()}

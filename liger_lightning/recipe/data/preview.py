@@ -15,7 +15,9 @@ from .sources import open_source
 
 def first_row(source: Source, code_folder: Path, seed: int) -> Row:
     """Returns the first row's filled columns under our names, or none if that row is broken."""
-    opened = open_source(source, "train_loader.dataset", code_folder, seed, Notices(), is_legacy=False)
+    opened = open_source(
+        source, "train_loader.dataset", code_folder, seed, Notices(), is_legacy=False, fetches=False
+    )
     with suppress(RecipeError):  # Whatever reads all the rows names the line and the cause.
         for _, raw in opened.rows(RowNotes()):
             if named := named_row(opened.preprocess(raw) if opened.preprocess else raw, source):

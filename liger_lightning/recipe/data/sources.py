@@ -11,12 +11,13 @@ from ..config.load import FILE_BUILDERS
 from ..config.parse import Notices
 from ..errors import RecipeError, first_line, require, unknown_key
 from .cells import is_blank
-from .columns import check_columns, named_row
+from .columns import IMAGE_COLUMNS, check_columns, named_row
 from .files.arrow import BATCH_ROWS, arrow_digest, arrow_rows
 from .files.finding import WILDCARD, FileFinder
 from .files.kinds import kind_of, read_as, read_rows
 from .files.text import LocatedRows
 from .formats import PromptResponse, Reader, Record
+from .images.files import not_fetched
 from .marks import is_switched_off
 from .notes import RowNotes, printable
 from .preprocessing import Preprocessor, import_function
@@ -71,14 +72,19 @@ class OpenSource:
                         record.sequences[0], PromptResponse
                     )
                     fix = " without `chat_template: true`" if wants_template else ""
+                    if name in IMAGE_COLUMNS:
+                        fix = " unless `columns` names it as `images`, beside a `response` or `messages`"
                     notes.add(f"the column `{name[:60]}` is not used{fix}")
         return record
 
 
 def open_source(
-    source: Source, key: str, recipe_folder: Path, seed: int, notices: Notices, is_legacy: bool
+    source: Source, key: str, recipe_folder: Path, seed: int, notices: Notices, is_legacy: bool, fetches: bool
 ) -> OpenSource:
-    """Opens a source. `key` is the dataset's place in the recipe, and `is_legacy` is as in `RowNotes`."""
+    """Opens a source. `key` is the dataset's place in the recipe, and `is_legacy` is as in `RowNotes`.
+
+    `fetches` says that the addresses of images may be fetched.
+    """
     check_columns(source)
     name = str(source.hf_name)
     is_saved = any(os.path.isfile(os.path.join(name, mark)) for mark in ("state.json", "dataset_dict.json"))
@@ -86,7 +92,7 @@ def open_source(
     if not is_saved and (name in FILE_BUILDERS or is_path):
         opened = _open_files(source, key, notices, is_legacy)
     else:
-        opened = _open_with_datasets(source, key, is_saved)
+        opened = _open_with_datasets(source, key, is_saved, fetches)
     if source.preprocessing_fn:
         opened.preprocess = Preprocessor(import_function(source.preprocessing_fn, key, recipe_folder), seed)
     return opened
@@ -115,18 +121,24 @@ def _open_files(source: Source, key: str, notices: Notices, is_legacy: bool) -> 
         if is_for_others or (option == "encoding" and kinds == {"parquet"}):
             notices.add(f"{key}.hf_kwargs.{option}", f"no effect on {' or '.join(sorted(kinds))} files")
     real = set(map(os.path.realpath, paths))
+
+    def rows(notes: RowNotes) -> LocatedRows:
+        for path in paths:
+            notes.folder = path.absolute().parent
+            yield from read_rows(path, source, notes)
+
     return OpenSource(
         source,
         str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else ""),
         lambda: _files_digest(paths),
-        lambda notes: (row for path in paths for row in read_rows(path, source, notes)),
+        rows,
         read=list(map(str, paths)),
         unread=sorted({str(path) for path in found if os.path.realpath(path) not in real}),
         corrected=len(found) > 1,
     )
 
 
-def _open_with_datasets(source: Source, key: str, is_saved: bool) -> OpenSource:
+def _open_with_datasets(source: Source, key: str, is_saved: bool, fetches: bool) -> OpenSource:
     require("datasets", f"`{key}.hf_name`", "pip install datasets")
     import datasets
 
@@ -148,9 +160,38 @@ def _open_with_datasets(source: Source, key: str, is_saved: bool) -> OpenSource:
         )
     name, tables = f"{source.hf_name} ({split})", dataset.with_format("arrow")
 
-    def rows(_: RowNotes) -> LocatedRows:
-        if source.preprocessing_fn:  # It gets the rows as `datasets` gives them.
-            return ((f"{name}, row {number}", row) for number, row in enumerate(dataset, 1))
-        return arrow_rows(tables.iter(BATCH_ROWS), name)
+    def rows(notes: RowNotes) -> LocatedRows:
+        if os.path.isdir(str(source.hf_name)):
+            notes.folder = Path(str(source.hf_name)).absolute()
+        stored = arrow_rows(tables.iter(BATCH_ROWS), name)
+        if not source.preprocessing_fn:
+            return stored
+        # The function gets the rows as `datasets` gives them.
+        if "Image(" in repr(dataset.features):
+            return _decoded(iter(dataset), stored, fetches)
+        return ((f"{name}, row {number}", row) for number, row in enumerate(dataset, 1))
 
     return OpenSource(source, name, lambda: arrow_digest(tables.iter(BATCH_ROWS)), rows)
+
+
+def _decoded(decoded: Iterator[object], stored: LocatedRows, fetches: bool) -> LocatedRows:
+    """Yields rows whose images `datasets` opens. It would fetch any address, so each is looked at first."""
+    for where, row in stored:
+        if not fetches and (url := next(_addresses(row), None)):
+            raise RecipeError(f"{where}: {not_fetched(url)}")
+        try:
+            opened = next(decoded)
+        except Exception as error:  # Each of Pillow's decoders has errors of its own.
+            raise RecipeError(
+                f"{where}: an image cannot be read ({first_line(error)}). Replace it, or remove the row."
+            ) from None
+        yield where, opened
+
+
+def _addresses(value: object) -> Iterator[str]:
+    """Yields the address of each image that has no bytes, at any depth."""
+    if isinstance(value, dict) and value.keys() == {"path"} and "://" in str(value["path"]):
+        yield value["path"]
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _addresses(item)

@@ -51,7 +51,7 @@ def shown_name(source: str) -> str:
 
 
 def _how_to_load(spec: ModelSpec, apart: bool) -> str:
-    loader = f"transformers.{auto_class(spec.config).__name__}"
+    loader = f"transformers.{auto_class(spec.config, spec.settings).__name__}"
     dequantised = is_dequantised(spec.config) and not spec.why_base_differs
     if apart and (dequantised or "CausalLM" not in loader):
         option = " and a `quantization_config` with `dequantize=True`" if dequantised else ""

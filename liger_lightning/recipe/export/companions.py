@@ -22,6 +22,8 @@ _PROCESSOR_FILES = (
 
 
 def write(folder: Path, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, feed: Feed) -> None:
+    if feed.processor:  # It has the recipe's settings. Its copy of the tokenizer is replaced next.
+        feed.processor.processor.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     drop_secrets(folder / "tokenizer_config.json")
     transformers4.extend_tokenizer_config(folder, tokenizer)
@@ -60,7 +62,7 @@ def generation_config(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, feed:
 def _files_to_copy(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> dict[str, Path]:
     """Finds the processor's files. Building a processor would need packages that training text does not."""
     settings, config = spec.settings, spec.config
-    if not (source := settings.pretrained_model_name_or_path):
+    if settings.sees_images or not (source := settings.pretrained_model_name_or_path):
         return {}
     is_wrapper = config.get_text_config() is not config
     names = list(_PROCESSOR_FILES) if is_wrapper or config.sub_configs else []

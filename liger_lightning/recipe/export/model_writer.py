@@ -40,7 +40,7 @@ class ModelWriter:
         self._skeleton.generation_config = GenerationConfig()  # The snapshot's takes its place.
         if type(self._skeleton).__module__.startswith(TRANSFORMERS_DYNAMIC_MODULE_NAME):
             # Otherwise version 4 saves no code for a model type that it has a class of its own for.
-            self._skeleton.register_for_auto_class(auto_class(self._spec.config))
+            self._skeleton.register_for_auto_class(auto_class(self._spec.config, self._spec.settings))
         self._fp32_patterns = fp32_patterns(self._skeleton, self._dtype)
 
         file_bytes, placement = _LARGEST_FILE, trained.placed.placement

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.feed import Batch, Feed
+from ..data.feed import Batch, Feed, processor_inputs
+from ..data.images.workers import NO_IMAGES
 from ..errors import RecipeError
 from ..model import four_bit, models
 from ..model.spec import ModelSpec
@@ -61,11 +63,24 @@ class ProofResult:
 
 def proof_batch(feed: Feed) -> Batch:
     """Returns a few training examples. A long one keeps its first token and its end, where the reply is."""
+    if feed.images:
+        return _batch_with_images(feed)
     rows = sorted({number * len(feed) // _ROWS for number in range(_ROWS)})
     examples = [torch.tensor(feed.examples(row)[0][0].tolist()) for row in rows]
     examples = [torch.cat([ids[:1], ids[1:][1 - _TOKENS :]]) for ids in examples]
     pad = partial(nn.utils.rnn.pad_sequence, batch_first=True)
     return {"input_ids": pad(examples), "attention_mask": pad([torch.ones_like(x) for x in examples])}
+
+
+def _batch_with_images(feed: Feed) -> Batch:
+    """Returns the shortest example that has images, whole. Only its end is scored, since logits are large."""
+    rows = map(int, np.argsort(feed.row_lengths, kind="stable"))
+    row = next(row for row in rows if feed.image_numbers([row]) != (NO_IMAGES,))
+    batch = Feed.collate(feed, [row])  # Of a pair, this is the chosen side.
+    ids = batch["input_ids"]
+    scored = torch.arange(ids.shape[1])[-_TOKENS:]
+    inputs = {"input_ids": ids, "attention_mask": batch["attention_mask"], "logits_to_keep": scored}
+    return inputs | processor_inputs(feed.image_inputs(batch, ids))
 
 
 def load_export(folder: Path, spec: ModelSpec, own_base: Path | None) -> nn.Module:

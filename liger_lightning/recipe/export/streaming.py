@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from transformers import PreTrainedModel
 
 from ..._compat.transformers import run_on_a_cpu
 from ..data.feed import Batch
@@ -16,7 +17,8 @@ def logits_of(model: nn.Module, batch: Batch, device: torch.device) -> Tensor:
     """Returns the logits of the batch's real tokens, in fp32 on the host."""
     inputs = {name: values.to(device) for name, values in batch.items()}
     with torch.no_grad():
-        return model(**inputs, use_cache=False).logits[inputs["attention_mask"].bool()].float().cpu()
+        logits = model(**inputs, use_cache=False).logits
+        return logits[inputs["attention_mask"][:, -logits.shape[1] :].bool()].float().cpu()
 
 
 class StreamedModel:
@@ -26,6 +28,8 @@ class StreamedModel:
         self._model, self._device, self._fetch = model.eval(), device, fetch
         self._owner = 0
         self._copies: dict[Tensor, Tensor] = {}
+        # transformers takes a model's device and dtype from its first parameter, and moves images there.
+        self._first = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
         self._begin(torch.float32, 0.0)
         lent: set[nn.Module] = set()
         for module in list(model.modules()):
@@ -42,6 +46,8 @@ class StreamedModel:
                 parametrize.register_parametrization(
                     module, name, _WeightReader(self.read, id(module)), unsafe=True
                 )
+            if isinstance(module, PreTrainedModel):
+                module.register_parameter("streamed_to", self._first)
 
     def logits(self, batch: Batch, dtype: torch.dtype = torch.float32, noise: float = 0.0) -> Tensor:
         """Computes in `dtype`, with each weight moved at random by up to the share `noise` of itself."""
@@ -65,6 +71,7 @@ class StreamedModel:
 
     def _begin(self, dtype: torch.dtype, noise: float) -> None:
         self._dtype, self._noise = dtype, noise
+        self._first.data = self._first.data.to(dtype)
         self._generator = torch.Generator(self._device).manual_seed(0)
         self._owner, self._copies = 0, {}
 

@@ -16,6 +16,7 @@ from ...rewrite.sequence_parallel import CannotShareRows, require_shareable
 from ..errors import RecipeError
 from ..plan import Plan
 from . import peak
+from .images import ImageBytes, image_bytes
 from .sharding import choose_sharding
 
 GIB = 1 << 30
@@ -67,7 +68,19 @@ def largest_microbatch(plan: Plan) -> int:
 
 def estimate(plan: Plan, microbatch: int, report: Report | None, room: float | None = None) -> peak.Estimate:
     """Returns the estimate for a step. `room` is the card's size, within which `recompute: auto` chooses."""
-    return peak.estimate(step_shape(plan, microbatch, report, room))
+    step = step_shape(plan, microbatch, report, room)
+    found, images = peak.estimate(step), _image_bytes(plan, microbatch, step)
+    # The tower's layers run while the language model holds neither activations nor a loss.
+    beyond = max(images.working - found.activations - found.loss, 0)
+    return replace(found, activations=found.activations + images.kept, peak=found.peak + images.kept + beyond)
+
+
+def _image_bytes(plan: Plan, microbatch: int, step: peak.StepShape) -> ImageBytes:
+    if not plan.train.images:
+        return ImageBytes(0, 0)
+    steps = plan.batching.largest_first(range(1, min(plan.schedule.steps, _STEPS_SURVEYED) + 1), microbatch)
+    values = max(map(plan.train.row_image_values, plan.batching.microbatch_rows(steps, microbatch)))
+    return image_bytes(plan.skeleton, values, step.work, plan.placement.checkpoints_activations)
 
 
 def replayed_peak(plan: Plan, microbatch: int, report: Report | None) -> int | None:
@@ -76,7 +89,8 @@ def replayed_peak(plan: Plan, microbatch: int, report: Report | None) -> int | N
     is_ruled_out = step.shards > 1 or step.recompute.offloads or (graphs == "auto" and step.work > 2)
     if not graphs or step.ranks_per_row > 1 or is_ruled_out or not (step.fuses_block or step.fuses_halves):
         return None
-    return peak.replayed_peak(step, peak.estimate(step))
+    # The pool stays reserved while the tower runs.
+    return peak.replayed_peak(step, peak.estimate(step)) + sum(_image_bytes(plan, microbatch, step))
 
 
 def describe(plan: Plan, report: Report | None) -> str:
@@ -87,6 +101,13 @@ def describe(plan: Plan, report: Report | None) -> str:
     most, host = sizes.pop("peak"), sizes.pop("host")
     parts = ", ".join(f"{name} {size:.1f}" for name, size in sizes.items())
     lines = [f"Memory for each GPU: about {most:.1f} GiB at the peak ({parts}; not all at once)"]
+    if plan.train.images:
+        kept, working = (
+            x / GIB for x in _image_bytes(plan, microbatch, step_shape(plan, microbatch, report, None))
+        )
+        lines.append(
+            f"  Images: {kept:.1f} GiB of the activations, and {working:.1f} more while the tower runs"
+        )
     if replayed := replayed_peak(plan, microbatch, report):
         lines.append(
             f"  About {replayed / GIB:.1f} GiB with the pool of CUDA graphs, which run only where it fits"

@@ -101,7 +101,7 @@ def estimate(step: StepShape) -> Estimate:
     weights = _bytes(step.trainee.parameters()) - _saved_by_packing(step.model)
     if step.beside:
         weights += _bytes(step.beside.skeleton.parameters()) - _saved_by_packing(step.beside)
-    idle = distributed.tower_weights(step.trainee)  # Recipes train on text.
+    idle = set() if step.model.settings.sees_images else distributed.tower_weights(step.trainee)
     trained = [weight for weight in step.trainee.parameters() if weight.requires_grad]
     reached = [weight for weight in trained if weight not in idle]
     gradients = _bytes(reached)

@@ -57,7 +57,7 @@ def complete_targets(base: PreTrainedModel, model: Model, notices: Notices) -> N
     config = lora_config(model.peft_config)
     experts = replicated(stacked_experts(base), config)
     with errors_as("model.peft_config", "Mend the pattern."):
-        _refuse_unmatched(base, model.peft_config, config, experts)
+        _refuse_unmatched(base, model.peft_config, config, experts, model.trains_tower)
         reached = sorted({".".join(name.split(".")[-2:]) for name in experts if is_targeted(config, name)})
         has_bare_targets = spell_out(base, config).get("target_parameters", config.target_parameters)
     if reached and config.target_parameters is None:
@@ -70,7 +70,11 @@ def complete_targets(base: PreTrainedModel, model: Model, notices: Notices) -> N
 
 
 def _refuse_unmatched(
-    base: PreTrainedModel, settings: dict[str, Any], config: "LoraConfig", experts: Iterable[str]
+    base: PreTrainedModel,
+    settings: dict[str, Any],
+    config: "LoraConfig",
+    experts: Iterable[str],
+    trains_tower: bool,
 ) -> None:
     modules = list(replicated(dict(base.named_modules(remove_duplicate=False)), config))
     weights = list(replicated(dict(base.named_parameters(remove_duplicate=False)), config))
@@ -91,10 +95,14 @@ def _refuse_unmatched(
             if not (found := list(filter(re.compile(pattern).fullmatch, names))):
                 owners = [name.removesuffix(".weight") for name in weights if not name.endswith("bias")]
                 raise _unmatched(key, entry, weights if key == "target_parameters" else owners)
-            if key != "exclude_modules" and all(f"{name}.".startswith(towers) for name in found):
+            if (
+                key != "exclude_modules"
+                and not trains_tower
+                and all(f"{name}.".startswith(towers) for name in found)
+            ):
                 raise RecipeError(
                     f"`model.peft_config.{key}`: `{entry}` matches only what text never trains, such as "
-                    f"{found[0]}. Remove it."
+                    f"{found[0]}. Remove it, or with images set `images.train_tower: true`."
                 )
     numbers = (LAYER_NUMBER.search(name) for name in modules if not name.startswith(towers))
     depth = max((int(number[0]) + 1 for number in numbers if number), default=0)

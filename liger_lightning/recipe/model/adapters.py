@@ -10,6 +10,7 @@ from ..config.schema import Model
 from ..errors import RecipeError, require, unknown_key
 from .adapter_experts import spell_out
 from .models import errors_as
+from .towers import freeze_tower, without_tower
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -44,7 +45,10 @@ def lora_config(peft_config: dict[str, Any]) -> "LoraConfig":
 def add_adapters(base: PreTrainedModel, settings: Model) -> nn.Module:
     """Returns `base` inside peft's wrapper, or `base` itself if there is no `peft_config`."""
     if (peft_config := settings.peft_config) is None:
+        freeze_tower(base, settings)
         return base
+    if settings.complete_peft_config:
+        peft_config = peft_config | without_tower(base, settings)
     with errors_as("model.peft_config", _MEND):
         exact = spell_out(base, lora_config(peft_config)) if settings.complete_peft_config else {}
     config = lora_config(peft_config | exact)
@@ -65,6 +69,7 @@ def add_adapters(base: PreTrainedModel, settings: Model) -> nn.Module:
         for layer in model.modules() if targets_experts and dropout else ():
             if isinstance(layer, peft.tuners.lora.LoraLayer) and not hasattr(layer, "parameter_name"):
                 layer.lora_dropout[model.active_adapter] = nn.Dropout(dropout).train(layer.training)
+    freeze_tower(base, settings)  # Adapters that are taken as they were written may lie in it.
     return model
 
 

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.hooks import RemovableHandle
 
 from ..._compat.training import viewed
-from ..data.feed import IGNORED, PADDED_WITH, Batch
+from ..data.feed import IGNORED, PADDED_WITH, Batch, processor_inputs
 from ..ranks import Ranks
 from .models import LanguageModel
 
@@ -19,9 +19,9 @@ def mean_loss(
     model: torch.nn.Module, batch: Batch, isolates: bool, in_step_with: Ranks | None = None
 ) -> torch.Tensor:
     """Returns the mean over supervised tokens. `isolates` says that the model keeps packed examples apart."""
-    inputs = {name: values for name, values in batch.items() if name != "supervised"}
+    inputs = {name: batch[name] for name in (*PADDED_WITH, "position_ids") if name in batch}
     if "position_ids" not in batch or isolates:
-        return model(**inputs, use_cache=False).loss
+        return model(**inputs, **processor_inputs(batch), use_cache=False).loss
     groups = list(_unpack(batch))
     counts = [(group["labels"] != IGNORED).sum() for group in groups]
     if in_step_with:  # Each call of a sharded model needs every rank, so some run a row of weight 0.

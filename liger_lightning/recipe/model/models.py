@@ -224,15 +224,16 @@ def _build_options(
     return options
 
 
-def auto_class(config: PretrainedConfig) -> type[transformers.AutoModel]:
+def auto_class(config: PretrainedConfig, model: Model) -> type[transformers.AutoModel]:
     """Returns the class that loads a config.
 
-    Some vision wrappers, such as Mistral 3, are no causal models.
+    Some vision wrappers, such as Mistral 3, are no causal models. Of others, such as Qwen3.5, the causal
+    model is the language model alone.
     """
     kind = config.model_type
     is_wrapper_only = (
         kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-        and kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and (model.sees_images or kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
         and "AutoModelForCausalLM" not in (getattr(config, "auto_map", None) or ())
     )
     return transformers.AutoModelForImageTextToText if is_wrapper_only else transformers.AutoModelForCausalLM
@@ -257,7 +258,7 @@ def load_as_stored(
         options["config"] = copy.deepcopy(config)
     if quantisation.cause(model, config) or quantisation.is_dequantised(config):
         options["device_map"] = {"": "cpu"}  # A quantised model would go to the GPU.
-    return _from_pretrained(auto_class(config), source, **options)
+    return _from_pretrained(auto_class(config, model), source, **options)
 
 
 def from_config(model: Model, config: PretrainedConfig, context: AbstractContextManager) -> PreTrainedModel:
@@ -267,7 +268,7 @@ def from_config(model: Model, config: PretrainedConfig, context: AbstractContext
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
         with context:
-            return auto_class(config).from_config(
+            return auto_class(config, model).from_config(
                 quantisation.forget(config), **_build_options(model, config)
             )
 
@@ -292,7 +293,7 @@ def build_model(
         options["device_map"] = {"": device}  # A weight at a time, so that the host never holds them all.
     widens = quantisation.is_dequantised(config) and not model.in_bf16
     with errors_as("model.pretrained_model_name_or_path", "The weights must exist and fit the config."):
-        built, loading = _from_pretrained(auto_class(config), source, config=config, **options)
+        built, loading = _from_pretrained(auto_class(config, model), source, config=config, **options)
     if missing := sorted(loading["missing_keys"]):
         raise RecipeError(
             f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}; they would be "

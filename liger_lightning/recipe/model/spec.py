@@ -14,6 +14,7 @@ from ..storage.reading import load_weights, read_checkpoint, stored_weights
 from . import four_bit, models, quantisation
 from .adapters import add_adapters
 from .models import LanguageModel
+from .towers import freeze_tower
 from .vocabulary import grow
 
 _TOKEN_ROWS = "trainable_tokens_delta"
@@ -136,6 +137,7 @@ class ModelSpec:
         if loaded:
             if any(values.shape[:1] == (self.grown_to,) for values in loaded.values()):
                 grow(base, self.grown_to)
+            freeze_tower(base, self.settings)  # A checkpoint holds no frozen weights.
             load_weights(base, loaded, self.weights_from)
         return base
 

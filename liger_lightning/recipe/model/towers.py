@@ -1,12 +1,15 @@
-"""Finds vision and audio wrappers, of which transformers loads only the language model for some families."""
+"""Finds and freezes the towers of vision and audio wrappers, which transformers does not always load."""
 
 import copy
+import re
 from dataclasses import dataclass
 
 import torch
 import transformers
 from transformers import PretrainedConfig, PreTrainedModel
 
+from ... import distributed
+from ..config.schema import Model
 from .quantisation import forget
 
 
@@ -35,3 +38,24 @@ def find_wrapper(config: PretrainedConfig, text_model: PreTrainedModel) -> Multi
         )
         names |= {f"{child_name}.{key}": f"{path}.{key}" for key in child.state_dict()}
     return MultimodalWrapper(skeleton, names)
+
+
+def _frozen_weights(base: torch.nn.Module, settings: Model) -> set[torch.nn.Parameter]:
+    """Text alone never reaches a tower, so only a run with images needs to freeze it."""
+    return distributed.tower_weights(base) if settings.sees_images and not settings.trains_tower else set()
+
+
+def freeze_tower(base: torch.nn.Module, settings: Model) -> None:
+    for weight in _frozen_weights(base, settings):
+        weight.requires_grad_(False)
+
+
+def without_tower(base: torch.nn.Module, settings: Model) -> dict[str, str]:
+    """Returns peft's `exclude_modules`, with the recipe's own, if adapters must stay out of a tower."""
+    if not (frozen := _frozen_weights(base, settings)):
+        return {}
+    parts = [name for name, x in base.named_modules() if (own := set(x.parameters())) and own <= frozen]
+    patterns = [rf"{re.escape(name)}(\..*)?" for name in parts if name.rpartition(".")[0] not in parts]
+    given = (settings.peft_config or {}).get("exclude_modules") or []
+    patterns += [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given]
+    return {"exclude_modules": "|".join(f"(?:{pattern})" for pattern in patterns)}

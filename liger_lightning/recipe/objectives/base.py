@@ -56,6 +56,10 @@ class RunContext:
     def backend(self) -> Backend:
         return "torch" if self.liger is None else self.liger.get("backend", "auto")
 
+    def prefetch(self) -> None:
+        """Starts to prepare the images of the steps that remain."""
+        self.batching.prefetch(range(self.steps_done + 1, self.schedule.steps + 1))
+
     def frozen(self, spec: ModelSpec, rounds_alike: bool = False) -> nn.Module:
         """Returns a model that never trains, sharded and rewritten as the trained one is.
 
@@ -93,6 +97,7 @@ class Objective:
     terms: tuple[str, ...] = ()  # What its loss always reports beside itself.
     frozen_model: ModelSpec | None = None  # A reference or a teacher that stays on the device.
     keeps_activations = True
+    takes_images = False  # If it does, `rows` may be called before `plan_models`.
 
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
@@ -117,7 +122,7 @@ class Objective:
     ) -> None:
         """Checks the models that it needs beside the trained one, before any weights load."""
 
-    def rows(self, tokenizer: PreTrainedTokenizerBase, classes: int) -> tuple[Reader, type[Feed]]:
+    def rows(self, tokenizer: PreTrainedTokenizerBase) -> tuple[Reader, type[Feed]]:
         """Returns the reader of its rows, and the class that batches them."""
         return TextReader(), Feed
 
@@ -130,6 +135,7 @@ class Objective:
         The trained one is built later, so they need not share the card with it.
         """
         self.context = context
+        context.prefetch()
 
     def hold(self, model: LanguageModel) -> nn.Module:
         """Returns the module that is trained."""

@@ -82,12 +82,12 @@ class Distillation(Objective):
         if isinstance(self.frozen_model, Teacher):
             self.frozen_model.check_tokens(feed)
 
-    def rows(self, tokenizer: PreTrainedTokenizerBase, classes: int) -> tuple[Reader, type[Feed]]:
+    def rows(self, tokenizer: PreTrainedTokenizerBase) -> tuple[Reader, type[Feed]]:
         keys = self.keys
         if keys.teacher:
-            return super().rows(tokenizer, classes)
+            return super().rows(tokenizer)
         teachers = StoredTeachers(
-            classes,
+            self._classes,
             vocabulary_digest(tokenizer),
             keys.temperature or 1.0,
             keys.combine == "lowest_ce",

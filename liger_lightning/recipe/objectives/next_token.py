@@ -16,12 +16,13 @@ from .regularisers import ModelSetting, auxiliary_loss_weights, zeroed
 class NextToken(Objective):
     """Takes the model's own loss, so it needs no `ObjectiveModel`, and its rows may be packed."""
 
+    takes_images = True
     _auxiliary: list[ModelSetting] | None = None
 
     def check_dataset(self, dataset: Dataset, key: str) -> None:
         """Accepts every key of a dataset."""
 
-    def rows(self, tokenizer: PreTrainedTokenizerBase, classes: int) -> tuple[Reader, type[Feed]]:
+    def rows(self, tokenizer: PreTrainedTokenizerBase) -> tuple[Reader, type[Feed]]:
         return TextReader(), NextTokenFeed
 
     def hold(self, model: LanguageModel) -> nn.Module:
@@ -29,6 +30,7 @@ class NextToken(Objective):
 
     def loss(self, trainee: nn.Module, batch: Batch, global_batch: GlobalBatch) -> Outcome:
         placement = self.context.placement
+        batch = batch | global_batch.feed.image_inputs(batch, batch["input_ids"])
         in_step_with = placement.ranks if placement.is_sharded else None
         if self._auxiliary is None:
             self._auxiliary = auxiliary_loss_weights(trainee)

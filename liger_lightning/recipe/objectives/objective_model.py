@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..._compat.training import switch_adapters
 from ...rewrite.runtime.head_inputs import HeadInputs, head_inputs
-from ..data.feed import IGNORED, Batch
+from ..data.feed import IGNORED, Batch, processor_inputs
 from ..model.models import LanguageModel
 
 T = TypeVar("T")
@@ -33,7 +33,8 @@ class ObjectiveModel(nn.Module):
     def read(self, batch: Batch) -> tuple[HeadInputs, Tensor]:
         """Returns what the head is given, and each position's target."""
         target = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
-        return head_inputs(self.model, batch["input_ids"], batch["attention_mask"], target), target
+        ids, mask = batch["input_ids"], batch["attention_mask"]
+        return head_inputs(self.model, ids, mask, target, **processor_inputs(batch)), target
 
     @contextmanager
     def at_rest(self, adapters: bool = True) -> Iterator[None]:

@@ -20,15 +20,16 @@ from .objective_model import ObjectiveModel
 from .reference import ReferenceKind, WithReference, logprobs
 
 
-def _both_answers(batch: Batch) -> Batch:
+def _both_answers(batch: Batch, feed: Feed) -> Batch:
     """Returns one batch: the chosen rows, then the rejected."""
     width = max(batch["labels"].shape[1], batch["rejected_labels"].shape[1])
-    return {
+    both = {
         name: torch.cat(
             [F.pad(x, (0, width - x.shape[1]), value=pad) for x in (batch[name], batch[f"rejected_{name}"])]
         )
         for name, pad in PADDED_WITH.items()
     }
+    return both | feed.image_inputs(batch, both["input_ids"])
 
 
 def _chosen_tokens(batch: Batch, global_batch: GlobalBatch) -> float:
@@ -42,6 +43,7 @@ def _chosen_tokens(batch: Batch, global_batch: GlobalBatch) -> float:
 
 class _Preference(Objective):
     terms = ("chosen_reward", "rejected_reward")
+    takes_images = True
 
     @dataclass(kw_only=True)
     class Keys(Objective.Keys):
@@ -51,7 +53,7 @@ class _Preference(Objective):
         super().check_dataset(dataset, key)
         refuse_other_targets(self.keys.name, "each row's answer", dataset, key)
 
-    def rows(self, tokenizer: PreTrainedTokenizerBase, classes: int) -> tuple[Reader, type[Feed]]:
+    def rows(self, tokenizer: PreTrainedTokenizerBase) -> tuple[Reader, type[Feed]]:
         return PairReader(self.keys.name), PairFeed
 
     def _scored(self, holder: ObjectiveModel, sequences: Batch) -> tuple[Tensor, Tensor]:
@@ -67,7 +69,7 @@ class Dpo(WithReference, _Preference):
         reference: ReferenceKind | None = None
 
     def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
-        sequences = _both_answers(batch)
+        sequences = _both_answers(batch, global_batch.feed)
         if self.precomputed:
             reference = self.precomputed[global_batch.feed][:, batch["row"]].flatten()
         else:
@@ -77,7 +79,7 @@ class Dpo(WithReference, _Preference):
 
 class Orpo(_Preference):
     def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
-        scored = self._scored(holder, _both_answers(batch))
+        scored = self._scored(holder, _both_answers(batch, global_batch.feed))
         return losses.orpo(*scored, lm_tokens=_chosen_tokens(batch, global_batch), **self.given("beta"))
 
 
@@ -87,7 +89,9 @@ class Simpo(_Preference):
         gamma: NonNegative | None = None
 
     def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
-        return losses.simpo(*self._scored(holder, _both_answers(batch)), **self.given("beta", "gamma"))
+        return losses.simpo(
+            *self._scored(holder, _both_answers(batch, global_batch.feed)), **self.given("beta", "gamma")
+        )
 
 
 class Cpo(_Preference):
@@ -96,18 +100,23 @@ class Cpo(_Preference):
         lm_loss_weight: NonNegative | None = None
 
     def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
-        scored, settings = self._scored(holder, _both_answers(batch)), self.given("beta", "lm_loss_weight")
+        scored, settings = (
+            self._scored(holder, _both_answers(batch, global_batch.feed)),
+            self.given("beta", "lm_loss_weight"),
+        )
         return losses.cpo(*scored, lm_tokens=_chosen_tokens(batch, global_batch), **settings)
 
 
 class Kto(WithReference, _Preference):
+    takes_images = False  # Its baseline joins one row's prompt to another's answer.
+
     @dataclass(kw_only=True)
     class Keys(_Preference.Keys):
         desirable_weight: Positive | None = None
         undesirable_weight: Positive | None = None
         reference: ReferenceKind | None = None
 
-    def rows(self, tokenizer: PreTrainedTokenizerBase, classes: int) -> tuple[Reader, type[Feed]]:
+    def rows(self, tokenizer: PreTrainedTokenizerBase) -> tuple[Reader, type[Feed]]:
         return JudgedReader(), JudgedFeed
 
     def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:

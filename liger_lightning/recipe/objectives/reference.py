@@ -68,6 +68,7 @@ class WithReference(Objective):
         self._copy: nn.Module | None = context.frozen(self._policy, rounds_alike=True) if is_apart else None
         if self.keys.reference == "precomputed":
             self._precompute()
+            context.prefetch()
             self._copy = None
             gc.collect()  # A sharded model refers to itself.
 
@@ -110,9 +111,12 @@ class WithReference(Objective):
             self.context.batching.microbatch * ranks.count,
         )
         hidden = not (title and ranks.is_main and self.context.progress_bar)
-        for start in tqdm.trange(0, len(rows), size, desc=title, disable=hidden, delay=1, mininterval=1):
-            own = slice(start + ranks.rank, start + size, ranks.count)
+        shares = [slice(start + ranks.rank, start + size, ranks.count) for start in range(0, len(rows), size)]
+        if feed.images:
+            feed.images.expect(feed.image_numbers(rows[own], second) for own in shares)
+        for own in tqdm.tqdm(shares, title, disable=hidden, delay=1, mininterval=1):
             sequences = {name: x.to(ranks.device) for name, x in feed.sequences(rows[own], second).items()}
+            sequences |= feed.image_inputs(sequences, sequences["input_ids"])
             sums[own] = score(sequences).sum(1)[: len(rows[own])]
         return ranks.total(sums)
 

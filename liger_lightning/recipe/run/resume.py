@@ -40,6 +40,7 @@ def signature(plan: Plan) -> dict[str, Any]:
         "objective": objective,
         "train_loader": [sets, len(plan.train), order, loader["drop_last"]],
         "reading": resuming.LEGACY_VERSION if plan.train.is_legacy else resuming.READING_VERSION,
+        "images.train_tower": plan.recipe.model.trains_tower or None,
         "optimizer.name": recipe["optimizer"]["name"],
         **{key: recipe[key] for key in ("seed", "global_train_batch_size", "optimizer", "scheduler")},
     }
@@ -79,7 +80,9 @@ def read_progress(plan: Plan, own_checkpoint: Path | None) -> dict[str, Any] | N
         if plan.ranks.is_main:
             print(resuming.NOTICE, flush=True)
     for key, value in current.items():
-        if not _agrees(state["signature"][key], value) and (own_checkpoint or key not in _MAY_CHANGE_ON_LOAD):
+        if not _agrees(state["signature"].get(key), value) and (
+            own_checkpoint or key not in _MAY_CHANGE_ON_LOAD
+        ):
             also = {"train_loader": " or other data", "objective": " or other starting weights"}.get(key, "")
             raise RecipeError(
                 f"{path} was written with another `{key}`{also}. "

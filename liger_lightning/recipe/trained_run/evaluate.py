@@ -71,6 +71,8 @@ def _plan(run: StoredRun, data: str | None) -> Plan:
         problem = "the run held out no rows" if run.folder else "this export is not in its run's folder"
         raise RecipeError(f"{problem}. Name rows to score it on: --data FILE")
     plan = fitted(run.plan())
+    if recipe.model.sees_images:
+        raise RecipeError("`eval` takes no images. The run's metrics.jsonl has its held-out loss.")
     if (
         not data
         and recipe.train_loader.dataset.eval_fraction

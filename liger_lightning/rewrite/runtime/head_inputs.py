@@ -23,7 +23,9 @@ def _remember(seen: list[Tensor], head: nn.Module, args: tuple[Tensor, ...]) -> 
     seen[:] = args[:1]
 
 
-def head_inputs(model: Any, input_ids: Tensor, attention_mask: Tensor, target: Tensor) -> HeadInputs:
+def head_inputs(
+    model: Any, input_ids: Tensor, attention_mask: Tensor, target: Tensor, **images: Tensor
+) -> HeadInputs:
     """Runs the model, and returns what makes its logits.
 
     `target` has each position's next token, or -100. A sharded head must stay gathered after this.
@@ -35,6 +37,7 @@ def head_inputs(model: Any, input_ids: Tensor, attention_mask: Tensor, target: T
         logits = model(
             input_ids=input_ids,
             attention_mask=attention_mask,
+            **images,
             use_cache=False,
             return_dict=True,
             **({"liger_targets": target} if is_rewritten else {}),

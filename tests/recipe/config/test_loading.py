@@ -249,7 +249,8 @@ def test_check_prints_the_plan_and_reads_no_weights(work, llama):
     assert not (work.path / "runs").exists()
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in SHIPPED.glob("*.yaml")))
+# tests/recipe/images/test_tutorial.py trains images.yaml as it is.
+@pytest.mark.parametrize("name", sorted({path.name for path in SHIPPED.glob("*.yaml")} - {"images.yaml"}))
 def test_each_shipped_recipe_trains_when_shrunk(work, trainer, name):
     kinds = {"mpt": "mpt", "qwen2": "qwen2", "qwen3": "qwen3_moe", "gpt-oss": "gpt_oss", "gemma-4": "gemma4"}
     kinds = {"qwen3.5": "qwen3_5"} | kinds

@@ -238,10 +238,11 @@ def test_a_template_named_by_its_path(chat, work):
     ("row", "named"),
     [
         (
-            {"messages": talk([{"type": "image_url", "image_url": {"url": "a.png"}}], "A")},
-            "part of type `image_url`",
+            {"messages": talk([{"type": "input_audio", "input_audio": {"data": "a.wav"}}], "A")},
+            "part of type `input_audio`",
         ),
-        ({"messages": talk("<image>", "A"), "images": ["a.png"]}, "the row has `images`"),
+        ({"messages": talk("<image>", "A"), "images": ["a.png"]}, "`llama` takes only text"),
+        ({"messages": talk("Q", "A"), "audio": "a.wav"}, "the row has `audio`"),
         ({"messages": [*talk("Q"), calling("{port: Oban")]}, "the arguments of tide"),
         ({"messages": talk("Q", "A"), "tools": [{"function": {}}]}, "has no `name`"),
         ({"messages": talk("Q", "A"), "history": ["H"]}, "`history` holds no turns"),

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import RecipeError
@@ -11,6 +11,7 @@ from ..cells import as_list, as_object, as_text, column_name, is_blank, parsed
 from ..columns import COMPANIONS, Row, take
 from ..marks import lift_part_marks, take_listed_marks, take_turn_marks
 from ..notes import RowNotes
+from .image_parts import IMAGE, PART_TYPES, ImageSource, place_images, take_part_image
 from .tools import ToolObject, calls_of, tools_of
 
 MAX_TURNS = 2000
@@ -46,6 +47,7 @@ class Conversation:
     options: dict[str, object]
     answer_start: int = 0  # The turns before this one came as a prompt, in a column of their own.
     is_scored: bool = False  # An objective gives it one score, so it has to stay one sequence.
+    images: list[ImageSource] = field(default_factory=list)  # One for each `IMAGE` in the turns' text.
 
     @property
     def replies(self) -> list[int]:
@@ -100,6 +102,7 @@ def conversation_of(
         if not notes.is_legacy:
             take_listed_marks(row, messages)
         messages = _with_columns(messages, row, notes)
+    images = place_images(messages, row, notes) if row or any(IMAGE in x for x in messages) else []
     answer_start = prompt_turns and prompt_turns + len(messages) - len(turns)
     tools = parsed(take(row, "tools")) or parsed(take(row, "functions"))
     options = parsed(take(row, "chat_template_kwargs"))
@@ -115,6 +118,7 @@ def conversation_of(
         tools_of(tools, padded) if tools else [],
         {name: value for name, value in options.items() if value is not None},
         answer_start,
+        images=images and images[: sum(message["content"].count(IMAGE) for message in messages)],
     )
 
 
@@ -192,7 +196,7 @@ def _is_part(item: object) -> bool:
 def _joined_parts(parts: list[object], name: str, thoughts: list[object], fields: Message) -> str:
     """Returns the text of content in parts.
 
-    Reasoning goes to `thoughts`, and other keys to the turn's `fields`.
+    Reasoning goes to `thoughts`. Images and other keys go to the turn's `fields`.
     """
     texts = []
     for part in parts:
@@ -200,6 +204,9 @@ def _joined_parts(parts: list[object], name: str, thoughts: list[object], fields
             part = {"text": part}
         filled = {key: value for key, value in part.items() if value is not None}
         kind = str(filled.get("type") or ("text" if "text" in filled else next(iter(filled), "empty")))
+        if kind in PART_TYPES:
+            fields.setdefault(IMAGE, []).append(take_part_image(filled))
+            kind, filled["text"] = "text", IMAGE
         text = next((filled.pop(key) for key in ("text", kind, "content", "value") if key in filled), None)
         fields |= {f"content.{key}": value for key, value in filled.items() if key != "type"}
         if kind in REASONING_FIELDS:
@@ -208,7 +215,7 @@ def _joined_parts(parts: list[object], name: str, thoughts: list[object], fields
             texts.append(as_text(text, f"{name}'s content"))
         else:
             raise RecipeError(
-                f"{name} has a part of type `{kind[:40]}`, and only text is trained on. Remove the part or "
-                "the row. A tool call goes in `tool_calls`, and its result in a `tool` turn."
+                f"{name} has a part of type `{kind[:40]}`, and only text and images are trained on. Remove "
+                "the part or the row. A tool call goes in `tool_calls`, and its result in a `tool` turn."
             )
     return "".join(texts)

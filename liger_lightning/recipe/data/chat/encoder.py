@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +28,15 @@ _SCORED_IN_PART = (
 )
 
 
+class ChatExample(NamedTuple):
+    """Holds a sequence with the text that it spells, its replies, and the template's tokens for an image."""
+
+    sequence: TokenSequence
+    text: str
+    replies: list[Reply]
+    image_marks: Counter[int]
+
+
 class ConversationEncoder:
     """Turns conversations into tokens and targets.
 
@@ -33,7 +44,12 @@ class ConversationEncoder:
     """
 
     def __init__(
-        self, words: TextTokenizer, dataset: Dataset, options: dict[str, object], notes: RowNotes
+        self,
+        words: TextTokenizer,
+        dataset: Dataset,
+        options: dict[str, object],
+        notes: RowNotes,
+        takes_images: bool = False,
     ) -> None:
         if not words.tokenizer.chat_template:
             raise RecipeError(
@@ -43,12 +59,16 @@ class ConversationEncoder:
         if not words.tokenizer.is_fast:
             raise RecipeError("a conversation needs a fast tokenizer. Use one that has a tokenizer.json.")
         self._words, self._dataset, self._options, self._notes = words, dataset, options, notes
+        self._takes_images = takes_images
         self._templates: dict[str, ChatTemplate] = {}
         self._unwritten: dict[tuple[ChatTemplate, int], list[str]] = {}
         self.reply_ends: set[int] = set()
         self.unreached = 0
 
     def encode(self, conversation: Conversation) -> list[TokenSequence]:
+        return [example.sequence for example in self.examples(conversation)]
+
+    def examples(self, conversation: Conversation) -> list[ChatExample]:
         dataset, notes = self._dataset, self._notes
         locator = self._locator(conversation)
         if not notes.is_legacy:
@@ -80,7 +100,8 @@ class ConversationEncoder:
             else:
                 parts = self._replies(passage)
             for example, last in parts:
-                examples.append(example)
+                held = [reply for reply in passage.replies if reply.turn <= last.turn]
+                examples.append(ChatExample(example, passage.text, held, locator.template.image_marks))
                 if conversation.is_scored and not notes.is_legacy:
                     if last.turn < max(learned):
                         notes.add(_SCORED_IN_PART)
@@ -142,7 +163,7 @@ class ConversationEncoder:
                     "Give one in `tokenizer.kwargs.chat_template`."
                 ) from None
             _make_room(self._templates)
-            self._templates[key] = ChatTemplate(self._words, source, options)
+            self._templates[key] = ChatTemplate(self._words, source, options, self._takes_images)
             self._notes.corrected |= bool(options)
             self._notes.dated |= self._templates[key].reads("strftime_now")
         template = self._templates[key]

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +13,7 @@ import jinja2
 from ...errors import RecipeError, first_line
 from ..text_tokenizer import TextTokenizer
 from .conversation import REASONING_FIELDS, Message
+from .image_parts import IMAGE
 from .tools import ToolObject
 
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(generation|endgeneration)\s*([-+]?)%\}")
@@ -26,7 +28,7 @@ def tag(number: int) -> str:
     return f"zq{number}qz"
 
 
-def shared_length(*sequences: Sequence[str]) -> int:
+def shared_length(*sequences: Sequence[str | int]) -> int:
     differing = (n for n, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1)
     return next(differing, min(map(len, sequences)))
 
@@ -55,7 +57,10 @@ class ReplyEnding(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, words: TextTokenizer, source: str, options: dict[str, object]) -> None:
+    def __init__(
+        self, words: TextTokenizer, source: str, options: dict[str, object], takes_images: bool = False
+    ) -> None:
+        self._takes_images = takes_images
         # `controls` are the tokens that are matched whole: any of them may open or end a turn.
         tokenizer, controls, self._specials = words.tokenizer, words.controls, words.specials
         taken = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
@@ -162,6 +167,17 @@ class ChatTemplate:
         return (self.eos, *_text_ends(self._specials), *(token for token in found if token in self._specials))
 
     @cached_property
+    def image_marks(self) -> Counter[int]:
+        """Returns the ids of the tokens that it writes for each image."""
+        if not self._takes_images:
+            return Counter()
+        shown, plain = (
+            Counter(self.control.findall(self._tried([question, _REPLY])))
+            for question in (QUESTION | {"content": IMAGE + tag(1)}, QUESTION)
+        )
+        return Counter(self._tokenizer.convert_tokens_to_ids(list((shown - plain).elements())))
+
+    @cached_property
     def after_history(self) -> str:
         """Returns what follows an earlier reply's end token when `QUESTION` is the last turn."""
         seam = self.render([QUESTION, _REPLY, QUESTION], [], prompting=True).rpartition(tag(2))[2]
@@ -188,7 +204,12 @@ class ChatTemplate:
             message["role"] = "system"
         if REASONING_FIELDS[0] in message:
             message |= dict.fromkeys(REASONING_FIELDS, message[REASONING_FIELDS[0]])
-        if self.takes_parts:
+        if self._takes_images and IMAGE in message["content"]:
+            pieces = filter(None, re.split(f"({IMAGE})", message["content"]))
+            message["content"] = [
+                {"type": "image"} if x == IMAGE else {"type": "text", "text": x} for x in pieces
+            ]
+        elif self.takes_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if self._arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = [_quoted(call) for call in message["tool_calls"]]

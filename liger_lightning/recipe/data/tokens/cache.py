@@ -1,5 +1,6 @@
 """Tokenises a source once into flat files, which every rank and every later run maps into memory."""
 
+import contextlib
 import copy
 import hashlib
 import json
@@ -7,8 +8,7 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
@@ -18,9 +18,11 @@ from transformers import PreTrainedTokenizerBase
 from ...config.data import Dataset
 from ...errors import RecipeError
 from ..formats import Reader
-from ..notes import RowNotes
+from ..images.files import ImageFile
+from ..images.processor import ImagePrompt, RowProcessor
 from ..sources import OpenSource
-from .keys import hashed_records, tokenizer_behaviour
+from .encoding import ExampleEncoder
+from .keys import HashedRecords, hashed_records, tokenizer_behaviour
 from .writer import FILES, FORMAT_VERSION, RowCounts, write_tokens
 
 _SCANNED_TOKENS = 1 << 22
@@ -32,7 +34,8 @@ class TokenisedSet:
     Examples from equal rows have equal `fingerprints`. `counts` and `notes` are the whole source's.
     """
 
-    def __init__(self, folder: Path, opened: OpenSource) -> None:
+    def __init__(self, folder: Path, opened: OpenSource, processor: RowProcessor | None) -> None:
+        self.processor = processor  # It is None unless some row of the recipe has images.
         stored = json.loads((folder / "counts.json").read_text())
         self.name, self.read, self.unread = opened.name, opened.read, opened.unread
         self.counts, self.digest, self.notes = (
@@ -57,6 +60,12 @@ class TokenisedSet:
         self._table_ends = self._table_sizes.cumsum()
         if len(self._table_sizes):
             self._teacher = np.memmap(folder / "teacher", dtype=np.float32, mode="r")
+        # For each sequence: its images, their tokens, their pixel values, and the bytes of its `ImagePrompt`.
+        used = np.fromfile(folder / "image_sizes", dtype=np.int64).reshape(-1, self.sequences, 4)
+        self.images, self.image_tokens, self.image_values, self._prompt_sizes = used.transpose(2, 0, 1)
+        self._prompt_ends = self._prompt_sizes.cumsum().reshape(self._prompt_sizes.shape)
+        if self.images.any():
+            self._prompts = np.memmap(folder / "image_prompts", dtype=np.uint8, mode="r")
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -76,7 +85,7 @@ class TokenisedSet:
             if (
                 isinstance(values, np.ndarray)
                 and len(values)
-                and name not in ("_ids", "_targets", "_teacher")
+                and name not in ("_ids", "_targets", "_teacher", "_prompts")
             ):
                 setattr(part, name, values[kept])
         part.digest = hashlib.sha256(self.digest.encode() + kept.tobytes()).hexdigest()
@@ -92,6 +101,10 @@ class TokenisedSet:
         span = slice(end - self._lengths[index, int(second)], end)
         return self._ids[span], self._targets[span]
 
+    def image_prompt(self, index: int, second: bool) -> ImagePrompt:
+        end, size = self._prompt_ends[index, int(second)], self._prompt_sizes[index, int(second)]
+        return ImagePrompt.from_bytes(self._prompts[end - size : end].tobytes())
+
     def teacher(self, index: int) -> np.ndarray:
         """Returns k stored logits and then their k ids, for each target."""
         end = self._table_ends[index]
@@ -101,31 +114,56 @@ class TokenisedSet:
 def cache_root() -> Path:
     from huggingface_hub.constants import HF_HOME
 
-    return Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")) / "liger_lightning"
+    return (
+        Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")).absolute() / "liger_lightning"
+    )
 
 
-def tokenise(
-    opened: OpenSource, read: Reader, dataset: Dataset, tokenizer: PreTrainedTokenizerBase, is_legacy: bool
-) -> TokenisedSet:
-    """Returns the source's tokens, from the cache if it has them. `is_legacy` is as in `RowNotes`."""
-    folder = root = cache_root()
-    notes, behaviour = RowNotes(is_legacy), tokenizer_behaviour(tokenizer)
+@contextlib.contextmanager
+def _explained(folder: Path) -> Iterator[None]:
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        with hashed_records(opened, read, notes, root) as (digest, records):
-            write = partial(write_tokens, opened, records, notes, dataset, tokenizer)
-            if behaviour is None:  # No key could tell when the tokens are stale, so they are not kept.
-                with tempfile.TemporaryDirectory(".partial", dir=root, ignore_cleanup_errors=True) as own:
-                    write(Path(own))
-                    return TokenisedSet(Path(own), opened)  # What is mapped into memory outlives its name.
-            folder = root / _key([digest, behaviour, read, is_legacy], opened, dataset)
-            _fill(folder, write)
-        return TokenisedSet(folder, opened)
+        yield
     except OSError as error:
         raise RecipeError(
             f"the token cache {folder} cannot be used ({error.strerror}). "
             "Delete it, free some space, or point HF_DATASETS_CACHE at another folder."
         ) from None
+
+
+def hash_rows(
+    opened: OpenSource, read: Reader, is_legacy: bool, stack: contextlib.ExitStack
+) -> HashedRecords:
+    """Returns the source's records, which last as long as `stack`. `is_legacy` is as in `RowNotes`."""
+    with _explained(root := cache_root()):
+        root.mkdir(parents=True, exist_ok=True)
+        return stack.enter_context(hashed_records(opened, read, is_legacy, root))
+
+
+def tokenise(
+    rows: HashedRecords, dataset: Dataset, tokenizer: PreTrainedTokenizerBase, processor: RowProcessor | None
+) -> TokenisedSet:
+    """Returns the source's tokens, from the cache if it has them."""
+    root, opened, (records, notes) = cache_root(), rows.opened, rows.stream()
+    behaviour = [tokenizer_behaviour(tokenizer)]
+    if processor:  # Where no file holds the rows, the paths of their images start in the working folder.
+        behaviour += [processor.behaviour, [opened.read or os.getcwd()]]
+
+    def write(folder: Path) -> None:
+        encoder = ExampleEncoder(tokenizer, dataset, opened.source, notes, processor, root / "images")
+        write_tokens(opened, records, notes, dataset, encoder, folder)
+
+    if None in behaviour:  # No key could tell when the tokens are stale, so they are not kept.
+        with (
+            _explained(root),
+            tempfile.TemporaryDirectory(".partial", dir=root, ignore_cleanup_errors=True) as own,
+        ):
+            write(Path(own))
+            return TokenisedSet(Path(own), opened, processor)  # What is mapped into memory outlives its name.
+    with _explained(
+        folder := root / _key([rows.digest, behaviour, rows.read, notes.is_legacy], opened, dataset)
+    ):
+        _fill(folder, write)
+        return TokenisedSet(folder, opened, processor)
 
 
 def _fill(folder: Path, write: Callable[[Path], None]) -> None:
@@ -157,7 +195,10 @@ def _checksums(folder: Path) -> bytes:
 
 def _is_intact(folder: Path) -> bool:
     try:
-        return (folder / "checksums").read_bytes() == _checksums(folder)
+        if (folder / "checksums").read_bytes() != _checksums(folder):
+            return False
+        with (folder / "image_files").open() as lines:
+            return all(ImageFile(*json.loads(line)).is_unchanged for line in lines)
     except FileNotFoundError:
         return False
 

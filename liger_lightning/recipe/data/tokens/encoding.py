@@ -1,8 +1,11 @@
 """Turns examples into token ids, and marks the tokens that the loss is taken on."""
 
+import contextlib
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from itertools import compress
+from pathlib import Path
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -11,13 +14,20 @@ from ...config.data import Dataset, Source
 from ...errors import RecipeError
 from ..cells import MAX_ROW_CHARACTERS, TOO_LONG
 from ..chat.conversation import Conversation
-from ..chat.encoder import ConversationEncoder
+from ..chat.encoder import ChatExample, ConversationEncoder
 from ..chat.template import end_tokens, without_end
 from ..formats import Example, PromptResponse
+from ..images.expansion import ImageExpander
+from ..images.files import ImageFile
+from ..images.processor import RowProcessor
 from ..notes import RowNotes, printable
 from ..segments import Segments
 from ..text_tokenizer import TextTokenizer, TokenSequence
 from ..token_rows import TokenRow
+
+
+class ImagesFound(RecipeError):
+    """A row has images, and there is no processor. The message is the row's place."""
 
 
 def _size(example: Example) -> int:
@@ -31,8 +41,19 @@ def _size(example: Example) -> int:
 
 
 class ExampleEncoder:
+    """With a `processor` it takes images too, and copies those that have no file into the folder `store`.
+
+    `files` collects the images of the examples that it has yielded.
+    """
+
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, dataset: Dataset, source: Source, notes: RowNotes
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        dataset: Dataset,
+        source: Source,
+        notes: RowNotes,
+        processor: RowProcessor | None,
+        store: Path,
     ) -> None:
         self.words, self._dataset, self._source, self._notes = (
             TextTokenizer(tokenizer),
@@ -42,6 +63,9 @@ class ExampleEncoder:
         )
         self._chat: ConversationEncoder | None = None
         self._reply_ends: set[int] = set()
+        self.processor, self.files = processor, list[ImageFile]()
+        with_prompts = dataset.target_prompts == "all"
+        self._expander = processor and ImageExpander(self.words, processor, store, with_prompts)
 
     @property
     def reply_ends(self) -> set[int]:
@@ -67,11 +91,42 @@ class ExampleEncoder:
         return not self._notes.is_legacy and not without_end(text, tuple(self._end_tokens)).strip()
 
     def encode(self, batch: list[tuple[str, Example]]) -> Iterator[list[TokenSequence]]:
-        """Yields what each example becomes, in order. Texts go to the tokenizer together, which is faster."""
-        texts: list[str] = []
+        """Yields what each example becomes, in order."""
         for where, example in batch:
             if _size(example) > MAX_ROW_CHARACTERS:
                 raise RecipeError(f"{where}: {TOO_LONG}")
+            if isinstance(example, Conversation) and example.images and not self.processor:
+                raise ImagesFound(printable(where))
+        return (
+            self._with_images(batch, self.processor.settings.workers)
+            if self.processor
+            else self._as_text(batch)
+        )
+
+    def _with_images(self, batch: list[tuple[str, Example]], workers: int) -> Iterator[list[TokenSequence]]:
+        """Every conversation goes through the processor, in threads, since that may add a start token."""
+        assert self._expander
+        others = self._as_text([(where, x) for where, x in batch if not isinstance(x, Conversation)])
+        jobs: dict[int, Future[tuple[list[TokenSequence], list[ImageFile]]]] = {}
+        with ThreadPoolExecutor(workers) as pool:
+            for number, (self._notes.where, example) in enumerate(batch):
+                if isinstance(example, Conversation):
+                    jobs[number] = pool.submit(self._expander.expand, example, self._conversation(example))
+        for number, (self._notes.where, _) in enumerate(batch):
+            if number in jobs:
+                with self._at_the_row():
+                    sequences, files = jobs[number].result()
+                self.files += files
+            else:
+                sequences = next(others)
+                with self._at_the_row():
+                    self._expander.refuse_image_tokens([token for ids, _ in sequences for token in ids])
+            yield sequences
+
+    def _as_text(self, batch: list[tuple[str, Example]]) -> Iterator[list[TokenSequence]]:
+        """Texts go to the tokenizer together, which is faster."""
+        texts: list[str] = []
+        for _, example in batch:
             if isinstance(example, PromptResponse):
                 texts += [example.prompt, self._trimmed(example.response)]
             elif isinstance(example, str):
@@ -79,7 +134,7 @@ class ExampleEncoder:
         pieces = iter(self.words.ids(texts))
         for self._notes.where, example in batch:
             if isinstance(example, Conversation):
-                yield self._conversation(example)
+                yield [found.sequence for found in self._conversation(example)]
                 continue
             if self._source.chat_template or self._source.chat_template_kwargs:
                 self._notes.add("a row that is no conversation does not go through the chat template")
@@ -149,10 +204,17 @@ class ExampleEncoder:
         targets[: len(prompt)] = self._dataset.target_prompts == "all"
         return ids, targets
 
-    def _conversation(self, conversation: Conversation) -> list[TokenSequence]:
+    def _conversation(self, conversation: Conversation) -> list[ChatExample]:
+        with self._at_the_row():
+            options, takes_images = self._source.chat_template_kwargs or {}, self.processor is not None
+            self._chat = self._chat or ConversationEncoder(
+                self.words, self._dataset, options, self._notes, takes_images
+            )
+            return self._chat.examples(conversation)
+
+    @contextlib.contextmanager
+    def _at_the_row(self) -> Iterator[None]:
         try:
-            options = self._source.chat_template_kwargs or {}
-            self._chat = self._chat or ConversationEncoder(self.words, self._dataset, options, self._notes)
-            return self._chat.encode(conversation)
+            yield
         except RecipeError as error:
             raise RecipeError(printable(f"{self._notes.where}: {error}")) from None

@@ -1,10 +1,12 @@
 """Makes the parts of the token cache's key: the rows after preprocessing, and all that a tokenizer does."""
 
 import contextlib
+import copy
 import hashlib
+import os
 import pickle
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -21,13 +23,15 @@ from ..sources import OpenSource, Records
 class HashedRecords(NamedTuple):
     """Holds a source's records, with a digest that differs whenever they do."""
 
+    opened: OpenSource
+    read: Reader
     digest: str
-    records: Records
+    stream: Callable[[], tuple[Records, RowNotes]]  # Each call starts at the first row.
 
 
 @contextlib.contextmanager
 def hashed_records(
-    opened: OpenSource, read: Reader, notes: RowNotes, scratch: Path
+    opened: OpenSource, read: Reader, is_legacy: bool, scratch: Path
 ) -> Iterator[HashedRecords]:
     """Yields the records with their digest. Preprocessed ones wait in a file in `scratch` once hashed.
 
@@ -35,8 +39,14 @@ def hashed_records(
     """
     if opened.preprocess is None:
         stored = opened.digest()
-        yield HashedRecords(stored, _unless_changed(opened, opened.records(read, notes), stored))
+
+        def stream() -> tuple[Records, RowNotes]:
+            notes = RowNotes(is_legacy)
+            return _unless_changed(opened, opened.records(read, notes), stored), notes
+
+        yield HashedRecords(opened, read, stored, stream)
         return
+    notes = RowNotes(is_legacy)
     digest, title = hashlib.sha256(), printable(f"Preprocessing {Path(opened.name).name}")
     with tempfile.TemporaryFile(dir=scratch) as spool:
         with opened.preprocess.seeded():
@@ -52,7 +62,7 @@ def hashed_records(
                 digest.update(content)
                 spool.write(content)
         digest.update(ascii([notes.seen, notes.corrected]).encode())
-        yield HashedRecords(digest.hexdigest(), _spooled(spool))
+        yield HashedRecords(opened, read, digest.hexdigest(), lambda: (_spooled(spool), copy.deepcopy(notes)))
 
 
 def _unless_changed(opened: OpenSource, records: Records, digest: str) -> Records:
@@ -64,7 +74,7 @@ def _unless_changed(opened: OpenSource, records: Records, digest: str) -> Record
 
 
 def _spooled(spool: IO[bytes]) -> Records:
-    end = spool.tell()
+    end = spool.seek(0, os.SEEK_END)
     spool.seek(0)
     while spool.tell() < end:
         yield pickle.load(spool)  # This process wrote it, to a file that has no name.

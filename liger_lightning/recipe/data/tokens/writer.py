@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import tqdm
-from transformers import PreTrainedTokenizerBase
 
 from ...config.data import Dataset
 from ...errors import RecipeError
 from ..formats import Record
+from ..images.expansion import ImageSequence, truncated
 from ..notes import RowNotes, printable
 from ..sources import OpenSource, Records
 from ..text_tokenizer import TokenSequence
@@ -22,9 +22,13 @@ from .encoding import ExampleEncoder
 from .row_hashes import fingerprint, spelled
 
 # Raise it whenever the same rows would be stored or tokenised differently.
-FORMAT_VERSION = 7
-FILES = ("sizes", "ids", "targets", "desirable", "teacher", "teacher_sizes", "fingerprints", "joined")
+FORMAT_VERSION = 8
+FILES = (
+    *("sizes", "ids", "targets", "desirable", "teacher", "teacher_sizes", "fingerprints", "joined"),
+    *("image_sizes", "image_prompts", "image_files"),
+)
 _BATCH_ROWS, _BATCH_CHARACTERS = 1000, 1 << 20
+_BATCH_ROWS_WITH_IMAGES = 64  # A row may hold its images' bytes.
 
 _PendingRows = list[tuple[str, Record, bytes]]
 
@@ -52,12 +56,12 @@ def write_tokens(
     records: Records,
     notes: RowNotes,
     dataset: Dataset,
-    tokenizer: PreTrainedTokenizerBase,
+    encoder: ExampleEncoder,
     folder: Path,
 ) -> None:
     """Writes `FILES`, and counts.json with what there is to know about them."""
     counts, digest, sequences = RowCounts(), hashlib.sha256(), 0
-    encoder = ExampleEncoder(tokenizer, dataset, opened.source, notes)
+    tokenizer, processor = encoder.words.tokenizer, encoder.processor
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
         for batch in _batches(opened.name, records, counts, notes.is_legacy):
@@ -66,6 +70,15 @@ def write_tokens(
                 # An example takes one sequence of each part. Only rows of one part become several.
                 examples = list(zip(*[next(encoded) for _ in record.sequences], strict=False))
                 overflow = dataset.overflow or ("split" if record.is_plain_text else "truncate")
+                if encoder.files:
+                    # Rows with the same text and other images are no copies, and are other data to a resume.
+                    row_print = fingerprint("".join([row_print.hex(), *(x.digest for x in encoder.files)]))
+                    digest.update(row_print)
+                    files["image_files"].writelines(f"{json.dumps(x)}\n".encode() for x in encoder.files)
+                    encoder.files.clear()
+                    if overflow == "split":
+                        overflow = "truncate"
+                        notes.add("a row with images is never split: if it is too long, it is truncated")
                 limit, prefix = dataset.max_seq_len or 0, encoder.words.prefix
                 examples = _fitted(examples, overflow, limit, prefix, counts, notes)
                 joined = _joined(examples, limit) if record.is_packed else bytes(len(examples))
@@ -75,6 +88,8 @@ def write_tokens(
                     for name, content in _contents(record, example, where, counts).items():
                         files[name].write(content)
                         digest.update(content)
+                    for name, content in _image_contents(example).items() if processor else ():
+                        files[name].write(content)
                     files["fingerprints"].write(row_print)
                     sequences = len(example)
     counts.lost_targets += encoder.unreached
@@ -91,6 +106,8 @@ def write_tokens(
         settings = dataset.max_seq_len, dataset.target_prompts, dataset.target_responses, dataset.overflow
         digest = hashlib.sha256(repr([settings, tokenizer.chat_template]).encode())
         digest.update((folder / "fingerprints").read_bytes())
+    if processor and (changes := processor.settings.processor_kwargs):
+        digest.update(json.dumps(changes, sort_keys=True).encode())
     stored = {
         "format_version": FORMAT_VERSION,
         "digest": digest.hexdigest(),
@@ -117,6 +134,7 @@ def _batches(name: str, records: Records, counts: RowCounts, is_legacy: bool) ->
             text = "\0".join(spelled(example, is_legacy) for example in record.sequences)
             batch.append((where, record, fingerprint(text)))
             size += len(text) if record.teacher is None else record.teacher.size
+            size += _BATCH_CHARACTERS // _BATCH_ROWS_WITH_IMAGES if record.has_images else 0
             if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
                 yield batch
                 progress.update(counts.rows - progress.n)
@@ -166,7 +184,7 @@ def _shortened(
         if overflow == "split":
             kept += [(piece,) for piece in pieces(*example[0], limit, prefix)]
         elif overflow != "drop" or all(len(ids) <= limit for ids, _ in example):
-            kept.append(tuple((ids[:limit], targets[:limit]) for ids, targets in example))
+            kept.append(tuple(truncated(sequence, limit) for sequence in example))
     return [example for example in kept if all(targets.any() for _, targets in example)]
 
 
@@ -225,4 +243,17 @@ def _contents(
     if record.teacher is not None:
         table = record.teacher[np.flatnonzero(example[0][1]) - 1]
         contents |= {"teacher": table.tobytes(), "teacher_sizes": np.int64(table.size).tobytes()}
+    return contents
+
+
+def _image_contents(example: tuple[TokenSequence, ...]) -> dict[str, bytes]:
+    """Returns what one example adds to the files on images. They name paths, so no digest takes them in."""
+    contents = {"image_sizes": b"", "image_prompts": b""}
+    for sequence in example:
+        sizes = (0, 0, 0, 0)
+        if isinstance(sequence, ImageSequence):
+            prompt, tokens, values = sequence.use
+            contents["image_prompts"] += (stored := prompt.to_bytes())
+            sizes = (len(prompt.files), tokens, values, len(stored))
+        contents["image_sizes"] += array.array("q", sizes)
     return contents
