@@ -27,4 +27,4 @@ def write_report(run_dirs: list[Path], output: Path) -> str:
         raise ValueError(
             f"Cannot write {output}: {error.strerror}. Choose another place for the page."
         ) from error
-    return terminal_summary(runs)
+    return f"{terminal_summary(runs)}\n\nReport: {output.absolute()}"

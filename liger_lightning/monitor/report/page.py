@@ -16,6 +16,7 @@ def render(runs: list[RunRecord]) -> str:
         runs=runs,
         colour=colour,
         figures=summary.figures(runs),
+        differences=summary.differences(runs),
         notes=summary.notes(runs),
         rewrite_line=summary.rewrite_line,
         charts=_charts(runs),
@@ -28,17 +29,20 @@ def _charts(runs: list[RunRecord]) -> list[tuple[str, str | None]]:
     def titled(
         title: str, lines: list[Series], points: list[Series] | None = None, from_zero: bool = True
     ) -> tuple[str, str | None]:
-        return title, chart(lines, points or (), from_zero) if any(lines) else None
+        return title, chart(lines, points or (), from_zero) if any([*lines, *(points or ())]) else None
 
     def logged(name: str) -> list[Series]:
         return [run.series(name) for run in runs]
 
-    evaluations, memories = [run.evaluation_losses() for run in runs], [run.memory() for run in runs]
+    def with_evaluations(term: str) -> tuple[str, str | None]:
+        evaluations = [run.evaluations(term) for run in runs]
+        title = summary.label(term) + (" (rings: evaluation)" if any(evaluations) else "")
+        return titled(title, logged(term), evaluations, from_zero=False)
+
+    memories = [run.memory() for run in runs]
     kinds = " or ".join(sorted({kind for kind, series in memories if series}))
     charts = [
-        titled(
-            "Loss (rings: evaluation)" if any(evaluations) else "Loss", logged("loss"), evaluations, False
-        ),
+        *map(with_evaluations, ["loss", *summary.terms(runs)]),
         titled("Learning rate", logged("learning_rate")),
         titled("Gradient norm", logged("grad_norm")),
         titled("Tokens/s", [run.tokens_per_second() for run in runs]),

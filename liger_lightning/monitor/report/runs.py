@@ -2,11 +2,20 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .settings import read_settings
+
 FORMAT_VERSION = 1
+# Whatever else a step holds is the objective's.
+_NOT_A_TERM = re.compile(
+    r"(step|format_version|loss|grad_norm|learning_rate|num_input_tokens_seen|lr-.*|.*_(sec|second|MB))$"
+    r"|(throughput|tokens|time|memory|guard)/"
+)
+_MOST_TERMS = 48  # Each gets a chart.
 Series = dict[int, float]
 """It holds values by step, in order. NaN stands for any value that was not finite."""
 
@@ -20,14 +29,21 @@ class RunRecord:
     findings: list[dict[str, object]] = field(default_factory=list)
     rewrite: dict[str, Any] | None = None
     replies: dict[str, dict[int, str]] = field(default_factory=dict)  # To each prompt, by step.
+    settings: dict[str, str] | None = None
     damage: list[str] = field(default_factory=list)
 
     def series(self, name: str, factor: float = 1.0) -> Series:
         return {step: _number(row[name]) * factor for step, row in self.rows.items() if name in row}
 
-    def evaluation_losses(self) -> Series:
-        before_training = dict(enumerate(self.series("initial_eval_loss").values()))  # Stored with step 1.
-        return before_training | self.series("eval_loss")
+    def evaluations(self, term: str = "loss") -> Series:
+        before_training = dict(enumerate(self.series(f"initial_eval_{term}").values()))  # Stored with step 1.
+        return before_training | self.series(f"eval_{term}")
+
+    def terms(self) -> list[str]:
+        """Returns the names of the objective's own metrics, such as DPO's margin."""
+        logged = dict.fromkeys(name for row in self.rows.values() for name in row)
+        names = dict.fromkeys(re.sub("^(initial_)?eval_", "", name) for name in logged)
+        return [name for name in names if not _NOT_A_TERM.match(name)][:_MOST_TERMS]
 
     def tokens_per_second(self) -> Series:
         return self.series("throughput/tokens_per_sec") or self.series("step_tokens_per_second")
@@ -79,6 +95,10 @@ def _read_run(folder: Path, name: str) -> RunRecord:
                 run.replies.setdefault(str(sample["prompt"]), {})[record["step"]] = str(sample["reply"])
         except (KeyError, TypeError):
             run.damage.append(f"the samples of step {record['step']} could not be read")
+    if (recipe := folder / "recipe.yaml").is_file():
+        run.settings = read_settings(recipe)
+        if run.settings is None:
+            run.damage.append("recipe.yaml could not be read")
     rewrite = next(iter(_records(folder / "rewrite.json", run, needs_step=False)), None)
     if rewrite is not None:
         skipped = rewrite.get("skipped")

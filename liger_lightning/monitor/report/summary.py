@@ -3,18 +3,34 @@
 import math
 import statistics
 
+from . import settings
 from .runs import RunRecord, Series, finite
 
 ABSENT = "-"
+_WIDEST_SETTING = 40  # In a terminal. The page has all of it.
 FigureTable = list[list[str]]
 
 
 def figures(runs: list[RunRecord]) -> FigureTable:
     """Returns rows of a label and a cell for each run, leaving out what no run has."""
-    columns = [_figures(run) | ({} if run is runs[0] else _comparison(runs[0], run)) for run in runs]
-    labels = dict.fromkeys(label for column in columns for label in column)
-    rows = [[label, *(column.get(label) or ABSENT for column in columns)] for label in labels]
+    names = terms(runs)
+    columns = [_figures(run, names) | ({} if run is runs[0] else _comparison(runs[0], run)) for run in runs]
+    labels = dict.fromkeys(name for column in columns for name in column)
+    rows = [[name, *(column.get(name) or ABSENT for column in columns)] for name in labels]
     return [row for row in rows if set(row[1:]) != {ABSENT}]
+
+
+def terms(runs: list[RunRecord]) -> list[str]:
+    return list(dict.fromkeys(term for run in runs for term in run.terms()))
+
+
+def label(term: str) -> str:
+    return term.replace("_", " ").capitalize()
+
+
+def differences(runs: list[RunRecord]) -> FigureTable:
+    """Returns the settings in which the runs differ, as rows like those of `figures`."""
+    return settings.differences([run.settings for run in runs])
 
 
 def notes(runs: list[RunRecord]) -> list[str]:
@@ -40,9 +56,10 @@ def rewrite_line(run: RunRecord) -> str:
 
 
 def terminal_summary(runs: list[RunRecord]) -> str:
-    table = [
-        [_printable(cell) for cell in row] for row in [["", *(run.name for run in runs)], *figures(runs)]
-    ]
+    rows = [["", *(run.name for run in runs)], *differences(runs), *figures(runs)]
+    table = [list(map(_printable, row)) for row in rows]
+    for row in table[1 : 1 + len(differences(runs))]:
+        row[1:] = [x if len(x) <= _WIDEST_SETTING else "..." + x[3 - _WIDEST_SETTING :] for x in row[1:]]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     lines += ["", *notes(runs)]
@@ -57,7 +74,7 @@ def _printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
-def _figures(run: RunRecord) -> dict[str, str | None]:
+def _figures(run: RunRecord, terms: list[str]) -> dict[str, str | None]:
     losses, (kind, peak) = run.series("loss"), _peak_memory(run)
     utilisation = _after_warm_up(run.series("throughput/device/mfu")).values()
     peaks = run.series("throughput/device/peak_flops_per_sec").values()
@@ -70,6 +87,11 @@ def _figures(run: RunRecord) -> dict[str, str | None]:
         "Last loss": _loss(losses, -1),
         "Evaluation loss before training": _loss(run.series("initial_eval_loss"), 0),
         "Last evaluation loss": _loss(run.series("eval_loss"), -1),
+        **{
+            f"Last {kind}{label(term).lower()}": _loss(series, -1)
+            for term in terms
+            for kind, series in (("", run.series(term)), ("evaluation ", run.series(f"eval_{term}")))
+        },
         "Steps with no finite loss": str(lost) if (lost := len(losses) - len(finite(losses))) else None,
         "Tokens/s": f"{rate:,.0f}" if (rate := _tokens_per_second(run)) else None,
         "Step time": f"{seconds * 1000:,.1f} ms" if seconds else None,

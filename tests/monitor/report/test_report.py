@@ -159,3 +159,37 @@ def test_mistakes_are_named_and_lose_nothing(tmp_path):
         with pytest.raises(ValueError, match=message):
             write_report(folders, output)
     assert (run / "metrics.jsonl").read_bytes() == metrics and not page.exists()
+
+
+def test_runs_are_compared_by_the_settings_in_which_they_differ(tmp_path):
+    recipes = {
+        "a": "run_name: a\nx: 1\noptimizer: {lr: 1.0e-05, betas: [0.9, 0.95]}\nmix: [{name: x}, {name: y}]",
+        "b": "run_name: b\nx: 1\noptimizer: {lr: 0.001}\nmix: [{name: x}, {name: <script>}]",
+        "bomb": "a: &a [x, x]\nb: [*a, *a]",
+    }
+    for name, recipe in recipes.items():
+        (make_run(tmp_path / name, [3.0, 2.0]) / "recipe.yaml").write_text(recipe)
+
+    summary = write_report([tmp_path / name for name in recipes], page := tmp_path / "report.html")
+
+    assert list(cells(summary).items())[1:5] == [
+        ("optimizer.lr", ["1.0e-05", "0.001", "unknown"]),
+        ("optimizer.betas", ["[0.9, 0.95]", "not set", "unknown"]),
+        ("mix.1.name", ["y", "<script>", "unknown"]),
+        ("Steps", ["2", "2", "2"]),
+    ]
+    assert "bomb: recipe.yaml could not be read" in summary and summary.endswith(f"Report: {page}")
+    assert "optimizer.betas" in Page(page).text and "script" not in Page(page).tags
+
+
+def test_an_objectives_metrics_get_a_chart_and_their_last_values(tmp_path):
+    run = make_run(tmp_path / "run", [])
+    rows = [{"step": 1, "loss": 1, "margin": 0.5, "initial_eval_margin": 0.1, "lr-AdamW/group0": 1}]
+    rows += [{"step": 2, "loss": 1, "margin": 0.75, "eval_margin": 0.25, "step_time_sec": 1, "time/val": 1}]
+    write_lines(run / "metrics.jsonl", rows)
+
+    figures = cells(write_report([run], page := tmp_path / "report.html"))
+
+    assert (figures["Last margin"], figures["Last evaluation margin"]) == (["0.7500"], ["0.2500"])
+    titles = re.findall("<figcaption>(.*?)<", page.read_text())
+    assert titles[:3] == ["Loss", "Margin (rings: evaluation)", "Learning rate"]
