@@ -81,7 +81,7 @@ class Liger(LigerBase, Algorithm):
                 )
             options = replace(options, keep_logits=True)
         device = torch.device("cuda" if state.device.name == "gpu" else "cpu")
-        applied = TrainerRewrite(model, options, device)
+        applied = TrainerRewrite(model, options, device, self._reword)
         for names, when in ((in_training, "training"), (in_evaluation, "evaluation")):
             applied.report.notes += [f"{name} needs real logits, so {when} builds them." for name in names]
         if isinstance(model, HuggingFaceModel):

@@ -35,7 +35,7 @@ class _Hooks(Monitor, Callback):
             syncs_every_step=syncs_every_step(state),
             hides_other_ranks=True,
             smaller_batch="lower device_train_microbatch_size",
-            shard="shard over more cards with FSDP (fsdp_config in a recipe)",
+            shard="shard over more cards with FSDP",
         )
         # With an `auto` microbatch, Composer catches out-of-memory errors and tries again.
         on_error = None if state.auto_microbatching else self._fail
@@ -129,7 +129,7 @@ class _Hooks(Monitor, Callback):
         # An error outside `optimizer.step` (in evaluation, or under fp16) reaches no callback before this.
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         if self._observer and (text := self._observer.explain(error)):
-            print(text, file=sys.stderr)
+            print(self._reword(text), file=sys.stderr)
         self._stop(finished=False)
 
     def state_dict(self) -> dict[str, float]:

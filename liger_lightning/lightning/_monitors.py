@@ -39,7 +39,7 @@ class _Hooks(Monitor, Callback):
             syncs_every_step=False,
             hides_other_ranks=False,
             smaller_batch="lower the loader's batch_size and raise accumulate_grad_batches",
-            shard='shard over more cards with strategy="fsdp" (fsdp_config in a recipe)',
+            shard='shard over more cards with strategy="fsdp"',
             logged=lambda: trainer.callback_metrics,
         )
         # Under manual optimization, the user's code may clear gradients straight after the update.

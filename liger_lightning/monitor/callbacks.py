@@ -1,6 +1,6 @@
 """Holds the three callbacks' arguments and state for every trainer. Each adapter adds the hooks."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .guard import Finding, Guard
 from .instrument import Instrument
@@ -15,6 +15,7 @@ class Monitor:
     _instrument: Instrument
     _observer: Observer | None = None
     _ranks_per_batch = 1  # A recipe raises it where ranks share rows, of which the trainer knows nothing.
+    _reword: Callable[[str], str] = str  # A recipe sets it, to have its own keys in what is printed.
 
     def state_dict(self) -> dict[str, float]:
         return self._instrument.state_dict()

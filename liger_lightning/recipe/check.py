@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import memory
+from .config.advice import advising_for_recipes, for_recipe
 from .config.parse import Notices
 from .config.redaction import scrub
 from .config.schema import Recipe
@@ -13,13 +14,14 @@ from .plan import Plan, check_setting, make_plan
 from .ranks import Ranks
 
 
+@advising_for_recipes()
 def check(recipe: Recipe, path: Path, notices: Notices, show: int = 0) -> str:
     ranks = replace(Ranks.from_environment(), per_row=recipe.seq_parallel_world_size)
     check_setting(recipe, ranks, notices)
     plan = memory.fitted(make_plan(recipe, path.resolve().parent, ranks, notices))
     report = memory.rewrite_report(plan)
     lines = [*summary(plan, notices), _padding(plan), memory.describe(plan, report), *advise(plan, report)]
-    lines.append(f"Rewrites:\n{report}" if report else "Rewrites: none")
+    lines.append(f"Rewrites:\n{for_recipe(str(report))}" if report else "Rewrites: none")
     feed, tokenizer = plan.train, plan.tokenizer
     lines.append(
         describe.shown_rows(feed, tokenizer, show) if show else describe.first_example(feed, tokenizer)

@@ -121,14 +121,6 @@ def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
     for name, settings in vars(recipe.loggers).items():
         if settings:
             require(name, f"`loggers.{name}`", f"pip install {name}")
-    if recipe.loggers.wandb and recipe.trainer == "composer":
-        from wandb.sdk.wandb_run import Run
-
-        if not hasattr(Run, "get_url"):
-            raise RecipeError(
-                "Composer's `loggers.wandb` fails with this version of wandb. "
-                "Run: pip install 'composer[wandb]', or set trainer=lightning"
-            )
     settle_adapters(recipe, notices)
     check_sequence_parallel(recipe, ranks)
     check_optimizer_setting(recipe, ranks, fsdp.shard_count(recipe.fsdp_config, ranks) > 1)

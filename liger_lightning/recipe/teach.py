@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import tqdm
 
 from ..ops._criterion import shaped
+from .config.advice import advising_for_recipes
 from .config.parse import Notices
 from .config.schema import Recipe
 from .data import stored_teachers
@@ -28,6 +29,7 @@ _LOGIT_ROWS = 512
 _TOKENS_IN_A_GROUP = 1 << 16
 
 
+@advising_for_recipes()
 def teach(recipe: Recipe, path: Path, notices: Notices, output: Path, top_k: int, further: list[str]) -> str:
     """Returns what to tell the user."""
     ranks = Ranks.from_environment()

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import torch
 
+from ..monitor import out_of_memory
 from ..monitor.guard import NonFiniteError
 from ..rewrite.sequence_parallel import CannotShareRows
 from ..rewrite.verify import VerificationError
 from .check import summary
+from .config.advice import advising_for_recipes, for_recipe
 from .config.parse import Notices
 from .config.redaction import scrub
 from .config.schema import Recipe
@@ -29,6 +31,7 @@ from .run.training_run import TrainingRun
 from .storage.run_folder import RunFolder, fresh_name
 
 
+@advising_for_recipes()
 def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
     """Returns the run folder."""
     ranks = replace(Ranks.from_environment(), per_row=recipe.seq_parallel_world_size)
@@ -57,10 +60,12 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
             if ranks.is_main:
                 print(scrub("\n".join([*summary(plan, notices), f"Run folder: {folder.path}"])), flush=True)
             _train(plan, folder, start, path.resolve().parent)
-        except torch.OutOfMemoryError:
+        except torch.OutOfMemoryError as error:
+            _, heading, parts = str(error).partition(out_of_memory.HEADING)
             raise RecipeError(
                 "the GPU is out of memory. Lower `device_train_microbatch_size` or `max_seq_len`, or set "
                 "algorithms.liger.recompute=full. `liger-lightning check` shows where memory goes."
+                + (for_recipe(f"\n{heading}{parts}") if heading else "")
             ) from None
         except (NonFiniteError, VerificationError, CannotShareRows) as error:
             raise RecipeError(str(error)) from None
@@ -118,6 +123,7 @@ def _train(plan: Plan, folder: RunFolder, start: Path | None, recipe_folder: Pat
         if start:
             run.show_step(catching_up=True)
         if not run.is_finished:
+            ranks.on_main(partial(run.step_log.open_loggers, run.step))
             runner = importlib.import_module(f"{__package__}.run.{recipe.trainer}_runner")
             run.signals.listen()  # Importing Composer sets handlers too.
             runner.fit(run)

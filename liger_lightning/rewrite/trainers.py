@@ -1,6 +1,7 @@
 """This module has what the trainers' `Liger` classes do, apart from when."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,13 +29,15 @@ def _rewritten(model: nn.Module) -> list[tuple[nn.Module, Stats | None]]:
 class TrainerRewrite:
     """It holds one model, rewritten for one trainer."""
 
-    def __init__(self, model: nn.Module, options: Options, device: torch.device) -> None:
+    def __init__(
+        self, model: nn.Module, options: Options, device: torch.device, reword: Callable[[str], str] = str
+    ) -> None:
         backend = resolve(options.backend, device)
         self.options, self.stats = options, rewrite(model, options)
         self.report: Report = self.stats.report
         self.report.backend = backend
         self.printed: list[str] | None = None
-        self.checked = False
+        self.checked, self._reword = False, reword
         self.rewritten = _rewritten(model)
         self.models = {x: fused for x, _ in self.rewritten if isinstance(fused := rewrite_of(x), FusedModel)}
         for fused in self.models.values() if options.verify else ():
@@ -56,11 +59,11 @@ class TrainerRewrite:
     def announce(self) -> None:
         """Prints the report once, and afterwards any note that is new."""
         if self.printed is None:
-            print(self.report, flush=True)
+            print(self._reword(str(self.report)), flush=True)
         else:
             for note in self.report.notes:
                 if note not in self.printed:
-                    print(f"liger_lightning: {note}", flush=True)
+                    print(f"liger_lightning: {self._reword(note)}", flush=True)
         self.printed = list(dict.fromkeys([*(self.printed or ()), *self.report.notes]))
 
     def after_step(self, is_rank_zero: bool) -> None:
@@ -79,7 +82,7 @@ class TrainerRewrite:
             if self.printed is not None:
                 self.printed.append(self.stats.graphs)  # The line has it.
             self.announce()
-            print(f"liger_lightning: {line}", flush=True)
+            print(f"liger_lightning: {self._reword(line)}", flush=True)
         if is_rank_zero and lacks_loss:
             warnings.warn(
                 "liger_lightning: the first step ended and the fused loss never ran. Pass labels to the "
@@ -91,6 +94,8 @@ class TrainerRewrite:
 
 class LigerBase:
     """It is the base of each trainer's `Liger`."""
+
+    _reword: Callable[[str], str] = str  # A recipe sets it, to have its own keys in what is printed.
 
     @takes_options
     def __init__(self, **options: Any) -> None:
@@ -104,7 +109,7 @@ class LigerBase:
     def _rewrite_for(self, model: nn.Module, device: torch.device, is_rank_zero: bool) -> TrainerRewrite:
         """Rewrites `model` and prints the report, unless it is as it was left."""
         if self._applied is None or not self._applied.holds(model):
-            self._applied = TrainerRewrite(model, self._options, device)
+            self._applied = TrainerRewrite(model, self._options, device, self._reword)
             if is_rank_zero:
                 self._applied.announce()
         return self._applied

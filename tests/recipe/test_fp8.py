@@ -46,7 +46,7 @@ def test_the_export_is_proved_without_it(work, llama):
 def test_what_it_cannot_honour_is_refused(work, monkeypatch):
     assert "Turn them on: algorithms.liger={}" in work.refusal(ON, "algorithms.liger=false")
     assert "contradicts" in work.refusal(ON, "algorithms.liger.fp8=false")
-    assert "fp8=True acts on fused blocks" in work.refusal(ON, "algorithms.liger.block=false")
+    assert "liger.fp8=true acts on fused blocks" in work.refusal(ON, "algorithms.liger.block=false")
     monkeypatch.setattr(Ranks, "from_environment", lambda: Ranks(0, 1, 1, torch.device("cuda", 0)))
     monkeypatch.setattr(_fp8, "capability", lambda device: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100")

@@ -22,7 +22,7 @@ def pose_as(ranks, monkeypatch):
         (3, ["seq_parallel_world_size=3"], "attention heads do not divide among them"),
         (2, [SHARED, "objective.name=medusa"], "next-token training only"),
         (2, [SHARED, "algorithms.liger=false"], "Turn them on: algorithms.liger={}"),
-        (2, [SHARED, "algorithms.liger.unpad=false"], "Use unpad=True"),
+        (2, [SHARED, "algorithms.liger.unpad=false"], "Use algorithms.liger.unpad=true"),
         (2, [SHARED, "fsdp_config.version=1"], "does not go with FSDP1"),
         (2, [SHARED, "model.config_overrides.attention_dropout=0.1"], "does not run on our attention"),
     ],

@@ -17,7 +17,6 @@ from ..._compat.host_copies import send_batch
 from ..data.feed import Batch, split_batch
 from ..ranks import Ranks
 from .loader import RunLoader
-from .loggers import without_recorded_secrets
 from .training_run import TrainingRun
 
 # Composer's own counters, which restart on a resume, and what the run records by other names.
@@ -103,10 +102,10 @@ class _Driver(Callback):
         self._batches.prepare_next()
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        logger.log_metrics(self._run.measure_step()[1])
+        self._run.measure_step()
 
     def eval_end(self, state: State, logger: Logger) -> None:
-        logger.log_metrics(self._run.end_evaluation())
+        self._run.end_evaluation()
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         self._run.finish_step()
@@ -135,24 +134,11 @@ def _data_spec(
     )
 
 
-def _loggers(run: TrainingRun) -> list[LoggerDestination]:
-    asked, loggers = without_recorded_secrets(run.plan.recipe.loggers), [_Recorder(run)]
-    if asked.tensorboard:
-        folder = asked.tensorboard.log_dir or str(run.folder.path / "tensorboard")
-        loggers.append(composer.loggers.TensorboardLogger(folder))
-    if asked.wandb:
-        loggers.append(composer.loggers.WandBLogger(**vars(asked.wandb)))
-    if asked.mlflow:
-        loggers.append(composer.loggers.MLFlowLogger(**vars(asked.mlflow), log_system_metrics=False))
-    return loggers
-
-
 def fit(run: TrainingRun) -> None:
     plan, recipe, done = run.plan, run.plan.recipe, run.step
     algorithms: list[Algorithm] = []
     if plan.liger is not None:
-        run.liger = adapter.Liger(**plan.liger)
-        algorithms.append(run.liger)
+        algorithms.append(run.rewrite(adapter))
     elif distributed.should_find_unused(run.model):
         algorithms.append(_FindsUnused())
     batches = RunLoader(
@@ -162,8 +148,6 @@ def fit(run: TrainingRun) -> None:
     callbacks = [*run.monitors(adapter), _Driver(run, batches)]
     if distributed.applied_to(run.model):
         callbacks.append(_Accumulation(run.model, plan.batching.microbatches))
-    if recipe.callbacks.lr_monitor:
-        callbacks.append(composer.callbacks.LRMonitor())
     evaluator = None
     if held_out := run.evaluation.batches():
         evaluator = Evaluator(
@@ -197,7 +181,7 @@ def fit(run: TrainingRun) -> None:
         # Whatever DDP looks for, it sums once a step: ranks may have unequal numbers of microbatches.
         ddp_sync_strategy="single_auto_sync",
         callbacks=callbacks,
-        loggers=_loggers(run),
+        loggers=_Recorder(run),
         progress_bar=False,
         run_name=str(recipe.run_name),
         device=non_blocking_device(plan.ranks.device),

@@ -1,13 +1,11 @@
 """Drives a training run under Lightning."""
 
-import re
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, loggers
-from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -17,12 +15,9 @@ from ..._compat.host_copies import send_batch
 from ..._compat.lightning import set_steps_done
 from ..data.feed import Batch
 from .loader import RunLoader
-from .loggers import without_recorded_secrets
 from .training_run import TrainingRun
 
 _PRECISIONS = {"amp_bf16": "bf16-mixed", "amp_fp16": "16-mixed", "fp32": "32-true"}
-# The run records these by other names, and is one epoch to Lightning.
-_NOT_RECORDED = re.compile(r"epoch$|loss/train/|metrics/")
 
 
 class _Module(LightningModule):
@@ -78,9 +73,8 @@ class _Recorder(loggers.Logger):
         self._run = run
 
     def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
-        self._run.step_log.note(
-            {name: value for name, value in metrics.items() if not _NOT_RECORDED.match(name)}
-        )
+        # The whole run is one epoch to Lightning.
+        self._run.step_log.note({name: value for name, value in metrics.items() if name != "epoch"})
 
     def log_hyperparams(self, *_: object, **__: object) -> None:
         """Does nothing, since the stored recipe holds them."""
@@ -110,48 +104,23 @@ class _Driver(Callback):
         self, trainer: Trainer, module: LightningModule, outputs: object, batch: Batch, index: int
     ) -> None:
         if (index + 1) % self._run.plan.batching.microbatches == 0:
-            loss, metrics = self._run.measure_step()
-            self._log(trainer, {"loss/train/total": loss} | metrics)
+            self._run.measure_step()
+            trainer.should_stop = self._run.ends_early
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._log(trainer, self._run.end_evaluation())
+        self._run.end_evaluation()
+        trainer.should_stop = self._run.ends_early
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._run.finish_step()
         self._run.optimizer.state.clear()  # Or the teardown would copy it to the CPU.
-
-    def _log(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=self._run.step)
-        trainer.should_stop = self._run.ends_early
-
-
-def _loggers(run: TrainingRun) -> list[loggers.Logger]:
-    asked, name = without_recorded_secrets(run.plan.recipe.loggers), str(run.plan.recipe.run_name)
-    made = [_Recorder(run)]
-    if asked.tensorboard:
-        folder = asked.tensorboard.log_dir or run.folder.path / "tensorboard"
-        made.append(loggers.TensorBoardLogger(folder, name=name, version="", default_hp_metric=False))
-    if asked.wandb:
-        settings = {key: value for key, value in vars(asked.wandb).items() if value and key != "init_kwargs"}
-        made.append(loggers.WandbLogger(**{"name": name} | settings | asked.wandb.init_kwargs))
-    if asked.mlflow:
-        from mlflow import get_tracking_uri
-
-        settings = {key: value for key, value in vars(asked.mlflow).items() if value}
-        # Lightning's own default is the file store, which MLflow now refuses.
-        made.append(loggers.MLFlowLogger(**{"run_name": name, "tracking_uri": get_tracking_uri()} | settings))
-    return made
 
 
 def fit(run: TrainingRun) -> None:
     plan, recipe, done = run.plan, run.plan.recipe, run.step
     callbacks = [_Driver(run), *run.monitors(adapter)]
     if plan.liger is not None:
-        run.liger = adapter.Liger(**plan.liger)
-        callbacks.insert(1, run.liger)
-    if recipe.callbacks.lr_monitor:
-        callbacks.append(LearningRateMonitor("step"))
+        callbacks.insert(1, run.rewrite(adapter))
 
     own_rows = lru_cache(maxsize=1)(plan.batching.own_step_rows)
 
@@ -179,7 +148,7 @@ def fit(run: TrainingRun) -> None:
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
         callbacks=callbacks,
-        logger=_loggers(run),
+        logger=_Recorder(run),
         log_every_n_steps=1,
         enable_checkpointing=False,
         enable_progress_bar=False,

@@ -14,6 +14,7 @@ from torch.amp import GradScaler
 from ..._compat.transfers import Readout
 from ...monitor.callbacks import Monitor
 from ...rewrite.core.report import Report
+from ..config.advice import for_recipe
 from ..data.feed import Batch
 from ..errors import RecipeError, first_line
 from ..export import snapshot
@@ -27,6 +28,7 @@ from ..plan import Plan
 from ..storage.run_folder import SAMPLES, RunFolder, evaluation_losses
 from .evaluation import Evaluation
 from .exporting import ExportScheduler
+from .loggers import LOSS
 from .means import MeanTracker, PendingMeans
 from .monitors import build_monitors
 from .optimizers import build_optimizer, set_rate
@@ -54,7 +56,7 @@ class TrainingRun:
         console = schedule.every(
             recipe.log_to_console and recipe.console_log_interval, "console_log_interval"
         )
-        self.step_log = StepLog(folder, plan.ranks.is_main, console, recipe.progress_bar)
+        self.step_log = StepLog(recipe, folder, plan.ranks.is_main, console)
         evaluations = schedule.every(recipe.eval_interval, "eval_interval")
         self.evaluation = Evaluation(plan.batching, evaluations, recipe.eval_first, recipe.objective is None)
         self.signals, self._patience = StopSignals(plan.ranks.is_main), None
@@ -77,7 +79,7 @@ class TrainingRun:
                 exporter, exports, folder, self._saving, self.signals, plan.ranks, self._facts
             )
 
-        self.liger: Any = None  # The runner sets it.
+        self.liger: Any = None
         self._sharing = RowSharing(self.model, plan.ranks) if plan.ranks.per_row > 1 else None
         self._has_replayed = False
         plan.objective.context.isolates = self._isolates
@@ -128,11 +130,17 @@ class TrainingRun:
         pretrained = None if recipe.load_path or self.step else recipe.model.pretrained
         self._monitors = build_monitors(recipe.callbacks, adapter, False if recipe.objective else pretrained)
         for monitor in self._monitors:
-            monitor._ranks_per_batch = self.plan.ranks.per_row
+            monitor._ranks_per_batch, monitor._reword = self.plan.ranks.per_row, for_recipe
             self.step_log.findings = getattr(monitor, "findings", self.step_log.findings)
             if (state := self._monitor_states.get(type(monitor).__name__)) is not None:
                 monitor.load_state_dict(state)
         return self._monitors
+
+    def rewrite(self, adapter: ModuleType) -> Any:
+        """Returns the trainer's `Liger`, for a recipe that has it on."""
+        self.liger = adapter.Liger(**self.plan.liger or {})
+        self.liger._reword = for_recipe
+        return self.liger
 
     def _isolates(self) -> bool:
         report = self.liger and self.liger.report
@@ -170,8 +178,12 @@ class TrainingRun:
 
     def begin_step(self) -> None:
         self.step += 1
-        rate = self.step_log.record["learning_rate"] = self.plan.schedule.learning_rate(self.step)
+        rate = self.plan.schedule.learning_rate(self.step)
+        self.step_log.note({"learning_rate": rate})
         set_rate(self.optimizer, rate)
+        if self.plan.recipe.callbacks.lr_monitor:
+            name, groups = type(self.optimizer).__name__, self.optimizer.param_groups
+            self.step_log.note({f"lr-{name}/group{n}": group["lr"] for n, group in enumerate(groups)})
         self._global_batch = GlobalBatch(self.plan.train, self.plan.batching.step_rows(self.step))
 
     def seed_step(self) -> None:
@@ -183,35 +195,34 @@ class TrainingRun:
             torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         ).manual_seed(seed)
 
-    def end_evaluation(self) -> dict[str, float]:
-        """Records an evaluation, and returns the metrics for the trainer's loggers."""
+    def end_evaluation(self) -> None:
         means = self.evaluation.end()
-        self.step_log.note({f"{'' if self.step else 'initial_'}eval_{name}": x for name, x in means.items()})
+        recorded = {f"{'' if self.step else 'initial_'}eval_{name}": x for name, x in means.items()}
+        self.step_log.note(recorded, self.evaluation.for_loggers(means))
+        if not self.step:
+            self.step_log.send_to_loggers(0)
         self.step_log.say(f"step {self.step}: held-out loss {means['loss']:.4f}")
         self._observe(self.step, {f"eval_{name}": mean for name, mean in means.items()})
         if self.step and math.isfinite(means["loss"]):
             self._saving.losses[self.step] = means["loss"]
         self._must_stop = self.plan.ranks.any(self.signals.asked)  # Evaluations can be long.
-        return self.evaluation.for_loggers(means)
 
     def _send_step(self, norm: torch.Tensor) -> None:
         """Sends the step's numbers to the host ahead of the update, so the trainer need not wait."""
         self._sent = self._means.send(self.plan.ranks, self.signals.asked), Readout(norm)
 
-    def measure_step(self) -> tuple[float, dict[str, float]]:
-        """Returns the step's loss over all ranks, and the other metrics for the loggers.
-
-        Call it after the update.
-        """
+    def measure_step(self) -> None:
+        """Records the step's loss and terms over all ranks. Call it after the update."""
         if self._sent is None:  # fp16 overflowed, and the scaler skipped the update.
             self._send_step(torch.tensor(math.inf))
         assert self._sent is not None
         (totals, sent_norm), self._sent = self._sent, None
         (means, self._must_stop), norm = totals.read(), sent_norm.read()
         loss = means.pop("loss")
-        self.step_log.record = {"loss": loss, "grad_norm": norm} | means | self.step_log.record
+        self.step_log.note({"loss": loss}, {LOSS: loss})
+        self.step_log.note({"grad_norm": norm})
+        self.step_log.note(means, {f"metrics/train/{name}": mean for name, mean in means.items()})
         self._observe(self.step, self.step_log.record)
-        return loss, {"grad_norm": norm} | {f"metrics/train/{name}": mean for name, mean in means.items()}
 
     def finish_step(self) -> None:
         """Records the step and then saves, so that no saved step lacks its row. Call it after evaluation."""

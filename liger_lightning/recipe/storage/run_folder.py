@@ -13,6 +13,7 @@ from typing import Any
 import filelock
 
 from ...rewrite.core.report import Report
+from ..config.advice import for_recipe
 from ..config.schema import Recipe
 from ..config.stored import HEADER, resolved, stored_text
 from ..errors import RecipeError
@@ -248,7 +249,9 @@ class RunFolder:
     def write_rewrite(self, report: Report | None) -> None:
         record: dict[str, object] = {"backend": None, "fused": {}, "skipped": [], "ran": {}}
         if report is not None:
-            record = {name: getattr(report, name) for name in record} | {"first_step": report._first_step}
+            record = {name: getattr(report, name) for name in record}
+            record["first_step"] = report._first_step and for_recipe(report._first_step)
+            record["skipped"] = [(path, for_recipe(reason)) for path, reason in report.skipped]
         self._write(_REWRITE, _to_json(record) + "\n")
 
     def sync_logs(self) -> None:

@@ -107,7 +107,7 @@ def test_other_kinds_of_model_are_refused(work, kind, named):
 def test_strict_fails_before_the_weights_are_read(work):
     folder = save_tiny_model(work.path / "gpt2", "gpt2")
     (folder / "model.safetensors").unlink()
-    assert "strict=True" in work.refusal(
+    assert "liger.strict=true" in work.refusal(
         *pretrained(folder), "model.config_overrides.activation_function=relu", "algorithms.liger.strict=true"
     )
 

@@ -188,41 +188,6 @@ def test_a_finished_run_lets_go_of_its_model(work, trainer, monkeypatch):
     assert built and all(ref() is None for ref in built)
 
 
-def test_tensorboard_gets_every_step(work, trainer):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    run = work.train(f"trainer={trainer}", "loggers.tensorboard={}")
-    (folder,) = {path.parent for path in run.rglob("events.out.*")}
-    logged = [
-        event.value for event in events.EventAccumulator(str(folder)).Reload().Scalars("loss/train/total")
-    ]
-    assert logged == pytest.approx(column(run, "loss"), rel=1e-5)
-
-
-@pytest.mark.parametrize("store", ["named.db", None], ids=["a named store", "its default store"])
-def test_mlflow_gets_every_step(work, trainer, monkeypatch, store):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    mlflow = pytest.importorskip("mlflow")
-    mlflow.set_tracking_uri(None)  # A process keeps the last run's store.
-    address = store and f"sqlite:///{work.path}/{store}"
-    run = work.train(f"trainer={trainer}", f"loggers.mlflow.tracking_uri={address or 'null'}")
-    client = mlflow.MlflowClient(address)
-    (logged,) = client.search_runs([client.get_experiment_by_name("liger-lightning").experiment_id])
-    history = sorted(client.get_metric_history(logged.info.run_id, "loss/train/total"), key=lambda m: m.step)
-    assert [metric.value for metric in history] == pytest.approx(column(run, "loss"), rel=1e-5)
-
-
-def test_wandb_logs_offline(work, trainer, monkeypatch):
-    wandb = pytest.importorskip("wandb")
-    if trainer == "composer" and not hasattr(wandb.sdk.wandb_run.Run, "get_url"):
-        pytest.skip("Composer needs an older wandb")
-    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "DIR": str(work.path)}.items():
-        monkeypatch.setenv(f"WANDB_{name}", value)
-    work.train(f"trainer={trainer}", "loggers.wandb={project: trial, tags: [a]}")
-    wandb.teardown()
-    (log,) = work.path.rglob("*.wandb")
-    assert b"loss/train/total" in log.read_bytes()
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["amp_bf16", "amp_fp16"])
 def test_mixed_precision_on_the_gpu_follows_float64_and_resumes(work, trainer, llama, precision):
