@@ -22,6 +22,7 @@ from liger_lightning.recipe import memory
 from liger_lightning.recipe.config.load import load_recipe
 from liger_lightning.recipe.config.parse import Notices
 from liger_lightning.recipe.config.shipped import SHIPPED
+from liger_lightning.recipe.memory import advice
 from liger_lightning.recipe.objectives.registry import read_objective
 from liger_lightning.recipe.plan import liger_options
 from tests.lightning.modules import batches, finetuner
@@ -154,15 +155,16 @@ def test_the_memory_table_is_what_check_prints(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
     # Probing a large model takes seconds.
     monkeypatch.setattr(memory, "rewrite_report", lambda _: Report({"unpad": 1, "loss": 1, "block": 16}))
+    monkeypatch.setattr(advice, "_USUAL_CARDS", ())
     page = PAGES[ROOT / "docs/memory.md"]
     peaks = re.search(r"^\| Llama-3.2-1B \| (.*) \|$", page, re.MULTILINE)[1].split(" | ")
-    columns = re.findall(r"^\| (?:LoRA|Every weight).* \| `(.*)` \|$", page, re.MULTILINE)
+    columns = re.findall(r"^\| (?:LoRA|Every weight|With 8|And `in).* \| `(.*)` \|$", page, re.MULTILINE)
     transformers.AutoConfig.for_model(**LLAMA_1B).save_pretrained("model")
     Path("train.jsonl").write_text(f'{{"input_ids": {[5] * 2048}}}\n' * 8)
     command = ["check", "llama-3-8b-qlora.yaml", "train_loader.dataset.hf_name=train.jsonl", *LOCAL]
     command.append(f"tokenizer.name={TOKENIZER}")
     for peak, setting in zip(peaks, ["algorithms.liger.recompute=full", *columns], strict=True):
-        command.append(setting)
+        command += setting.split()
         assert main(command) == 0
         assert f"about {peak} GiB" in capsys.readouterr().out
 

@@ -214,6 +214,8 @@ class AdamW(torch.optim.Optimizer):
         assert self._hooks
         early, self._early = self._early, _EarlyUpdates()
         self._hooks.reset()
+        if early.params and hasattr(self, "grad_scale"):
+            raise RuntimeError(refusal("this step ran on a GradScaler's scaled gradients", "Train in bf16"))
         if early.params and early.settings != list(map(self._settings, self.param_groups)):
             what = "this step ran on the learning rate and settings from before the backward pass"
             raise RuntimeError(refusal(what, "Change them before it"))

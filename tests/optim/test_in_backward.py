@@ -136,6 +136,10 @@ def test_what_shows_only_later_stops_the_loop(net):
     net[0].bias.grad = torch.ones_like(net[0].bias)
     with pytest.raises(RuntimeError, match="too late"):
         optimizer.step()
+    scaler = torch.amp.GradScaler(DEVICE)
+    scaler.scale(net(net.x)).sum().backward()
+    with pytest.raises(RuntimeError, match="scaled gradients"):
+        scaler.step(optimizer)
 
 
 def test_only_the_newest_optimizer_that_is_alive_updates(net):
