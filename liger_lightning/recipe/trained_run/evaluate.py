@@ -12,6 +12,7 @@ import tqdm
 
 import liger_lightning
 
+from ..config.advice import advising_for_recipes
 from ..config.data import Loader, Source
 from ..config.load import locate
 from ..errors import RecipeError, first_line
@@ -33,6 +34,7 @@ _LOGGED_WITHIN = 0.02  # Rounding to 16 bits moves a loss by less than this, or 
 _HOW_A_FILE_IS_READ = ("encoding", "delimiter", "sep", "quoting")
 
 
+@advising_for_recipes()
 def evaluate(request: RunRequest, data: str | None, output: Path | None, answers: int) -> None:
     if output:
         check_output(output)
