@@ -60,6 +60,7 @@ class Liger(LigerBase, Algorithm):
             self._finds_unused = state.fsdp_config is None and distributed.should_find_unused(state.model)
         if event == Event.FIT_START:
             _microbatches.refuse_unequal_counts(state)
+            _sharding.after_wrapping(state)
         # A later algorithm may have swapped modules since INIT.
         model = uncompiled(state.model)
         model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model

@@ -30,13 +30,14 @@ def prepare(state: State) -> None:
             "device_train_microbatch_size='auto' can hang under FSDP, when one rank runs out of memory while "
             "the others wait for its weights. Set it to a number."
         )
+    units = distributed.text_units if state.fsdp_config_version == 2 else distributed.units
     for child in state.model.children():
         lists = distributed.layer_lists(child)
         if not lists:
             continue
         layers = {layer for members in lists for layer in members}
         for name, mark, function in (
-            ("fsdp_wrap_fn", WRAP_MARK, partial(_is_unit, set(distributed.units(child)), lists)),
+            ("fsdp_wrap_fn", WRAP_MARK, partial(_is_unit, set(units(child)), lists)),
             ("activation_checkpointing_fn", CHECKPOINT_MARK, partial(_is_among, layers)),
             ("param_init_fn", "param_init_fn", distributed.MetaInit(child)),
         ):
@@ -44,3 +45,9 @@ def prepare(state: State) -> None:
             chosen = any(hasattr(module, mark) for layer in layers for module in layer.modules())
             if not (chosen or hasattr(child, name)):
                 setattr(child, name, function)
+
+
+def after_wrapping(state: State) -> None:
+    """Lets FSDP2's ranks differ in whether they have images."""
+    if state.fsdp_config is not None and state.fsdp_config_version == 2:
+        distributed.keep_in_step(state.model)

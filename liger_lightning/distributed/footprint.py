@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from .layers import head_unit, units
+from .layers import head_unit, text_units
 from .plan import ShardingPlan
 
 
@@ -88,7 +88,7 @@ class ModelUnits:
     """Divides a model's weights into the units that a plan speaks of."""
 
     def __init__(self, root: nn.Module, precision: Precision) -> None:
-        self.layers = {layer: Unit(layer.parameters(), precision) for layer in units(root)}
+        self.layers = {layer: Unit(layer.parameters(), precision) for layer in text_units(root)}
         found = head_unit(root)
         self.head_module = found[0] if found else None
         self.backbone = found[1] if found else None

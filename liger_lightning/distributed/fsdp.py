@@ -19,6 +19,7 @@ from .layers import layer_lists, units
 from .meta_init import MetaInit, is_placeholder, own_tensors
 from .plan import ShardingPlan
 from .replicas import Replicas
+from .towers import keep_in_step
 from .unused_weights import should_find_unused
 
 if TYPE_CHECKING:
@@ -86,7 +87,9 @@ def apply_plan(
     if head in made:
         root.get_submodule(layout.backbone).register_forward_hook(partial(_gather_head, made[head]))
     trained = [x for name, x in root.named_parameters() if name in layout.replicated and x.requires_grad]
-    replicas = Replicas(trained, finds_unused or should_find_unused(root)) if trained else None
+    finds_unused = finds_unused or should_find_unused(root)
+    keep_in_step(root, trained if finds_unused else ())
+    replicas = Replicas(trained, finds_unused) if trained else None
     if replicas:
         root.register_forward_hook(replicas)
     refuse_later_weights(root, trained)
@@ -121,6 +124,7 @@ def _prefetch(
     lists = [[layer for layer in members if layer in made] for members in layer_lists(root)]
     for layers in lists:
         # With several lists, as with a tower, a step may leave one out, so no other unit leads into it.
+        # Nor may the root prefetch: it does so for each output, and only some ranks return images' features.
         before = [root] if len(lists) == 1 else []
         after = [head] if head in made else []
         chain = [made[x] for x in (*before, *layers, *after)]

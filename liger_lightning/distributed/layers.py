@@ -4,6 +4,8 @@ from collections import Counter
 
 from torch import nn
 
+from .unused_weights import tower_weights
+
 
 def layer_lists(root: nn.Module, in_model: bool = False) -> list[nn.ModuleList]:
     """Returns the outermost lists of composite modules in each Hugging Face model."""
@@ -34,6 +36,12 @@ def units(root: nn.Module) -> list[nn.Module]:
     everywhere = uses(root)
     layers = [(layer, uses(layer)) for members in layer_lists(root) for layer in members]
     return [layer for layer, own in layers if own and all(everywhere[key] == own[key] for key in own)]
+
+
+def text_units(root: nn.Module) -> list[nn.Module]:
+    """Returns FSDP2's units: those that every rank runs, whether or not it has images."""
+    tower = tower_weights(root)
+    return [layer for layer in units(root) if tower.isdisjoint(layer.parameters())]
 
 
 def head_unit(root: nn.Module) -> tuple[nn.Module, nn.Module] | None:

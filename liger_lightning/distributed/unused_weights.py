@@ -7,20 +7,25 @@ from torch import nn
 from .._compat.transformers import checkpoint_function
 
 
-def tower_weights(root: nn.Module) -> set[nn.Parameter]:
-    """Returns the weights that text never reaches: all but those of the language model and the head."""
+def towers(root: nn.Module) -> dict[nn.Module, set[nn.Parameter]]:
+    """Returns each multimodal model in `root`, with its weights outside the language model and the head."""
     wrapper: Any = root
     if not hasattr(type(root), "get_input_embeddings"):
-        return {weight for child in root.children() for weight in tower_weights(child)}
+        return {model: weights for child in root.children() for model, weights in towers(child).items()}
     config = getattr(wrapper, "config", None)
     text = config.get_text_config() if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
     if type(text) is type(config) or getattr(config, "is_encoder_decoder", False):
-        return set()
+        return {}
     parts = [module for module in root.modules() if type(vars(module).get("config")) is type(text)]
     if not parts:
-        return set()
+        return {}
     parts += filter(None, [wrapper.get_input_embeddings(), wrapper.get_output_embeddings()])
-    return set(root.parameters()) - {weight for part in parts for weight in part.parameters()}
+    return {root: set(root.parameters()) - {weight for part in parts for weight in part.parameters()}}
+
+
+def tower_weights(root: nn.Module) -> set[nn.Parameter]:
+    """Returns the weights that text never reaches."""
+    return set().union(*towers(root).values())
 
 
 def may_leave_out(root: nn.Module) -> set[nn.Parameter]:

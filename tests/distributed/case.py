@@ -108,7 +108,7 @@ class Case:
 def steps(case=None):
     """Four rows a step, two for each rank. Rank 1's are short, and in the second step have no target.
 
-    A model with a tower gets images in the second step alone.
+    A model with a tower gets images in the second step alone. `some_images.py` has ranks that differ in that.
     """
     torch.manual_seed(1)
     made = [{name: x.cpu() for name, x in batch((12, 9, 4, 6 - step)).items()} for step in range(STEPS)]
@@ -236,7 +236,8 @@ def judge(case, fit):
 
 def _check_halves(case, model, optimizer, whole):
     units = [m for m in list(model.modules())[1:] if isinstance(m, FSDPModule | FullyShardedDataParallel)]
-    assert len(units) == LAYERS + case.head_unit + (case.family == "gemma3"), f"{len(units)} units"
+    towers = case.family == "gemma3" and case.engine == "fsdp1"
+    assert len(units) == LAYERS + case.head_unit + towers, f"{len(units)} units"
 
     def share(tensors):
         storages = {

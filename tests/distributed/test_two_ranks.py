@@ -31,6 +31,7 @@ def test_on_a_cpu(tmp_path):
         "shared_rows",
         "shared_recipes",
         "plans",
+        "some_images",
         "lost_ranks",
         "balanced",
     ]

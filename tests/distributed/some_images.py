@@ -1,0 +1,213 @@
+"""Steps in which only some ranks have images give one process's losses and updates."""
+
+import contextlib
+import importlib.util
+from functools import partial
+from unittest import mock
+
+import peft
+import torch
+import torch.distributed as dist
+import transformers
+from lightning.pytorch.strategies import DDPStrategy
+
+import liger_lightning
+from liger_lightning import distributed
+from liger_lightning.distributed import ShardingPlan
+from liger_lightning.lightning import Liger, fsdp_strategy
+from tests.accuracy import DEVICE
+from tests.distributed import plans, under_lightning
+from tests.distributed.case import _update_error, counted_calls, targets
+from tests.models import BEFORE_5, SIZES, batch
+
+IMAGE = 2  # No text has this token.
+# LLaVA never uses its tower's last layer, which so gets no gradient even from an image.
+TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+# These are the rows with an image in each step. Rank 0 has rows 0 and 1, one in each microbatch.
+WITH_IMAGES = ({0}, set(), {1, 2}, {3})
+
+
+def model_of(trained):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        "llava",
+        text_config=SIZES | {"model_type": "llama"},
+        vision_config=TOWER | {"image_size": 8, "patch_size": 4},
+        image_token_index=IMAGE,
+        image_seq_length=4,
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config).train()
+    for name, weight in model.named_parameters():
+        weight.detach().add_(torch.randn_like(weight) * 0.1)
+        is_frozen = {"text": "language_model" not in name, "projector": "projector" not in name}.get(trained)
+        weight.requires_grad_(not (is_frozen or name.endswith("k_proj.bias")))  # Its gradient is only noise.
+    if trained.startswith("lora"):
+        # With no adapter in the first layer, a rank without images has no need to go back through it.
+        layers = r"(vision_tower.*|language_model.layers.1.*)" if trained == "lora, late" else ".*"
+        config = peft.LoraConfig(target_modules=rf".*{layers}\.[qv]_proj", init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+    return model
+
+
+def steps():
+    """Returns each step's four rows, and each row's share of the step's targets."""
+    torch.manual_seed(1)
+    made = []
+    for with_images in WITH_IMAGES:
+        rows = [batch((length,), prompt=6) for length in (12, 9, 8, 10)]
+        for number in with_images:
+            rows[number]["input_ids"][:, 1:5] = IMAGE
+            rows[number]["pixel_values"] = torch.randn(1, 3, 8, 8).to(DEVICE)
+        made.append([(row, targets(row) / sum(map(targets, rows))) for row in rows])
+    return made
+
+
+def microbatches():
+    return [(row, 2 * share) for step in steps() for row, share in step[2 * dist.get_rank() :][:2]]
+
+
+def optimizer_of(model):
+    """Momentum and decay tell a gradient of zeros from none."""
+    return torch.optim.SGD([x for x in model.parameters() if x.requires_grad], 0.1, 0.5, weight_decay=0.01)
+
+
+def in_a_loop(model, plan, dtype=None):
+    distributed.shard(model.to(DEVICE), None, plan, dtype=dtype)
+    liger_lightning.apply(model)
+    optimizer, losses = optimizer_of(model), []
+    for number, (row, weight) in enumerate(microbatches()):
+        with distributed.accumulating(model, number % 2 == 0):
+            with torch.autocast(DEVICE, dtype, enabled=dtype is not None):
+                losses.append(model(**row).loss * weight)
+            losses[-1].backward()
+        if number % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    return losses
+
+
+class Finetuner(plans.Finetuner):
+    def configure_optimizers(self):
+        return optimizer_of(self)
+
+
+def in_lightning(model, plan, **options):
+    module = Finetuner(model)
+    strategy = fsdp_strategy(module, sharding_strategy=plan, **options) if plan else DDPStrategy()
+    loader = torch.utils.data.DataLoader(microbatches(), batch_size=None)
+    under_lightning.trainer_for(strategy, Liger()).fit(module, loader)
+    return module.losses
+
+
+def in_composer(model, is_sharded):
+    import composer
+
+    from liger_lightning.composer import Liger
+
+    own, losses = microbatches(), []
+
+    class Weighted(composer.models.HuggingFaceModel):
+        def forward(self, number):
+            return self.model(**own[int(number)][0])
+
+        def loss(self, outputs, number):
+            losses.append(outputs.loss * own[int(number)][1])
+            return 2 * losses[-1]
+
+    wrapper, mesh = Weighted(model, should_save_peft_only=False), distributed.device_mesh(model.device, 2)
+    trainer = composer.Trainer(
+        model=wrapper,
+        optimizers=optimizer_of(wrapper),
+        algorithms=[Liger()],
+        train_dataloader=list(torch.arange(len(own)).split(2)),
+        max_duration="1ep",
+        device_train_microbatch_size=1,
+        parallelism_config={"fsdp": composer.utils.FSDP2Config(mesh)} if is_sharded else None,
+        precision="fp32",
+        progress_bar=False,
+        run_name="images",
+        seed=0,
+    )
+    distributed.fix_gloo_reduce_avg(wrapper, mesh)
+    with contextlib.closing(trainer):
+        trainer.fit()
+    return losses
+
+
+@contextlib.contextmanager
+def in_one_order():
+    """gloo may forgive ranks whose collectives come in different orders, where NCCL would hang."""
+    order = []
+
+    def noted(name, function, *args, **kwargs):
+        order.append((name, next(x.numel() for x in (*args, *kwargs.values()) if torch.is_tensor(x))))
+        return function(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for name in dir(dist):
+            if name.startswith(("all_gather_", "reduce_scatter_", "all_reduce")) and "object" not in name:
+                stack.enter_context(mock.patch.object(dist, name, partial(noted, name, getattr(dist, name))))
+        yield
+    dist.all_gather_object(both := [None, None], order)
+    assert both[0] == both[1]
+
+
+def one_process(trained, dtype=None):
+    model, losses = model_of(trained).to(DEVICE), []
+    optimizer = optimizer_of(model)
+    for step in steps():
+        with torch.autocast(DEVICE, dtype, enabled=dtype is not None):
+            losses.append(sum(model(**row).loss * share for row, share in step))
+        if losses[-1].requires_grad:
+            losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.stack(losses).detach(), plans.weights_of(model)
+
+
+def compare(train, trained, plan, **options):
+    model, (expected, truth) = model_of(trained), one_process(trained)
+    start = plans.weights_of(model)
+    with counted_calls() as calls, in_one_order():
+        losses = torch.stack(train(model, plan, **options)).detach().view(-1, 2).sum(1)
+    dist.all_reduce(losses)
+
+    def worst(weights):
+        return max((_update_error(weights[name], truth[name], x), name) for name, x in start.items())
+
+    is_rounded = "dtype" in options
+    torch.testing.assert_close(losses / 2, expected, rtol=1e-2 if is_rounded else 1e-5, atol=0)
+    allowed = 2 * worst(one_process(trained, options["dtype"])[1])[0] if is_rounded else 2e-4
+    assert (found := worst(plans.weights_of(model)))[0] <= allowed, f"the update is off by {found}"
+    assert calls["block"] >= 2 * len(microbatches()) and calls["score"] >= len(microbatches()), calls
+
+
+_PLANS = {
+    "whole": ShardingPlan(1),
+    "lean": ShardingPlan(2),
+    "deferred": ShardingPlan(2, 2, defers_sum=True),
+    "apart": ShardingPlan(2, replicates_trained=True, prefetch=2),
+    "one kept": ShardingPlan(2, 1, replicates_frozen=True, replicates_trained=True),
+}
+_IN_A_LOOP = {
+    "all": ("whole", "lean", "deferred"),
+    "text": ("lean",),
+    "projector": ("whole", "lean"),
+    "lora": ("lean", "one kept"),
+    "lora, late": ("apart",),
+}
+CASES = {
+    f"{trained}, {name}": partial(compare, in_a_loop, trained, _PLANS[name])
+    for trained, names in _IN_A_LOOP.items()
+    for name in names
+}
+CASES["deferred in bf16"] = partial(compare, in_a_loop, "all", _PLANS["deferred"], dtype=torch.bfloat16)
+CASES["lightning, ddp"] = partial(compare, in_lightning, "all", None)
+CASES["lightning, all"] = partial(compare, in_lightning, "all", "FULL_SHARD", activation_checkpointing=True)
+CASES["lightning, lora"] = partial(compare, in_lightning, "lora", "SHARD_GRAD_OP")
+if importlib.util.find_spec("composer"):
+    CASES["composer, ddp"] = partial(compare, in_composer, "all", False)
+    CASES["composer, all"] = partial(compare, in_composer, "all", True)
+    CASES["composer, lora"] = partial(compare, in_composer, "lora", True)
+if BEFORE_5:  # The language model is a child of the wrapper itself.
+    CASES = {}
