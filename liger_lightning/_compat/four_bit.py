@@ -3,7 +3,9 @@
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from .modules import parameters_of
 
 
 class QuantState(Protocol):
@@ -12,7 +14,17 @@ class QuantState(Protocol):
     shape: torch.Size
     dtype: torch.dtype
     blocksize: int
+    quant_type: str
     code: Tensor
     absmax: Tensor
     offset: Tensor
     state2: "QuantState | None"
+
+
+def is_packed(weight: object) -> bool:
+    return getattr(weight, "quant_state", None) is not None
+
+
+def state_of(layer: nn.Module) -> QuantState | None:
+    """Returns a 4-bit layer's scales. The layer keeps them too, for when FSDP replaces its weight."""
+    return getattr(parameters_of(layer).get("weight"), "quant_state", None) or vars(layer).get("quant_state")

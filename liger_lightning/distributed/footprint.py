@@ -1,5 +1,6 @@
 """Estimates one rank's peak of allocated memory under a sharding plan, from shapes alone."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,8 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from .four_bit import SHARDED_AS, PackedBytes, packed_sizes
 from .layers import head_unit, text_units
 from .plan import ShardingPlan
+
+Packed = Mapping[nn.Parameter, PackedBytes]
 
 
 class Precision(NamedTuple):
@@ -31,20 +35,45 @@ class _Bytes(NamedTuple):
     summed: int = 0
 
     @classmethod
-    def of(cls, weights: list[nn.Parameter], precision: Precision) -> "_Bytes":
+    def of(cls, weights: list[nn.Parameter], precision: Precision, packed: Packed) -> "_Bytes":
+        def size(x: nn.Parameter, dtype: torch.dtype | None) -> int:
+            return packed[x].values if x in packed else x.numel() * (dtype or x.dtype).itemsize
+
         dtypes = (None, precision.gathered, precision.summed or precision.gathered)
-        return cls(*(sum(x.numel() * (dtype or x.dtype).itemsize for x in weights) for dtype in dtypes))
+        return cls(*(sum(size(x, dtype) for x in weights) for dtype in dtypes))
+
+
+def _never_sharded(frozen: list[nn.Parameter], packed: Packed) -> list[nn.Parameter]:
+    """Returns the frozen weights that stay whole in a unit with 4-bit ones.
+
+    torch 2.7 takes one dtype in a unit, so only the matrices of the dtype that weighs most are sharded.
+    """
+    if packed.keys().isdisjoint(frozen):
+        return []
+    sizes = {x: packed[x].values if x in packed else x.nbytes for x in frozen}
+    dtypes = {x: SHARDED_AS if x in packed else x.dtype for x in frozen}
+    totals = Counter[torch.dtype]()
+    for x in frozen:
+        totals[dtypes[x]] += sizes[x]
+    most = totals.most_common(1)[0][0]
+    return [x for x in frozen if x.ndim < 2 or dtypes[x] != most or sizes[x] % most.itemsize]
 
 
 class Unit:
     """Holds the weights of one layer, of the head, or of the rest, and says which a plan replicates."""
 
-    def __init__(self, weights: Iterable[nn.Parameter], precision: Precision) -> None:
-        weights = list(weights)
-        self.frozen = [x for x in weights if not x.requires_grad]
-        self.trained = [x for x in weights if x.requires_grad]
-        self.frozen_bytes, self.trained_bytes = (_Bytes.of(x, precision) for x in (self.frozen, self.trained))
-        self.is_mostly_frozen = sum(x.numel() for x in self.trained) < sum(x.numel() for x in self.frozen)
+    def __init__(self, weights: Iterable[nn.Parameter], precision: Precision, packed: Packed) -> None:
+        self.weights = list(weights)
+        frozen = [x for x in self.weights if not x.requires_grad]
+        self.whole = _never_sharded(frozen, packed)
+        self.frozen = [x for x in frozen if x not in set(self.whole)]
+        self.trained = [x for x in self.weights if x.requires_grad]
+        self.frozen_bytes, self.trained_bytes, whole = (
+            _Bytes.of(x, precision, packed) for x in (self.frozen, self.trained, self.whole)
+        )
+        self.whole_bytes = whole.stored + sum(packed[x].scales for x in frozen if x in packed)
+        count = sum(2 * packed[x].values if x in packed else x.numel() for x in frozen)
+        self.is_mostly_frozen = sum(x.numel() for x in self.trained) < count
         # A weight that gathering rounds would compute in another dtype if it were replicated.
         self.is_rounded = any(precision.gathered not in (None, x.dtype) for x in self.frozen)
 
@@ -59,7 +88,7 @@ class Unit:
         frozen, trained = self.replicates(plan, is_kept)
         # Beside replicated adapters, a norm's weight would cost FSDP as much Python as a matrix does.
         small = [x for x in self.frozen if x.ndim < 2] if trained and not self.is_rounded else []
-        return (self.frozen if frozen else small) + (self.trained if trained else [])
+        return self.whole + (self.frozen if frozen else small) + (self.trained if trained else [])
 
 
 class _Share(NamedTuple):
@@ -76,7 +105,7 @@ class _Share(NamedTuple):
 def _share(unit: Unit, plan: ShardingPlan, is_kept: bool) -> _Share:
     frozen, trained = unit.frozen_bytes, unit.trained_bytes
     has_frozen, has_trained = unit.replicates(plan, is_kept)
-    weights = frozen.stored / (1 if has_frozen else plan.shards)
+    weights = unit.whole_bytes + frozen.stored / (1 if has_frozen else plan.shards)
     gathered = 0 if has_frozen else frozen.gathered
     if has_trained:
         return _Share(weights + trained.stored, trained.stored, trained.stored, gathered, trained.stored, 0)
@@ -85,16 +114,22 @@ def _share(unit: Unit, plan: ShardingPlan, is_kept: bool) -> _Share:
 
 
 class ModelUnits:
-    """Divides a model's weights into the units that a plan speaks of."""
+    """Divides a model's weights into the units that a plan speaks of.
 
-    def __init__(self, root: nn.Module, precision: Precision) -> None:
-        self.layers = {layer: Unit(layer.parameters(), precision) for layer in text_units(root)}
+    `packed` has the weights that will be held in 4 bits, if they are not yet.
+    """
+
+    def __init__(self, root: nn.Module, precision: Precision, packed: Packed | None = None) -> None:
+        self.packed = packed = packed or packed_sizes(root)
+        # A cast would destroy packed values, so such a model's weights are all gathered as they are.
+        self.precision = precision = Precision() if packed else precision
+        self.layers = {layer: Unit(layer.parameters(), precision, packed) for layer in text_units(root)}
         found = head_unit(root)
         self.head_module = found[0] if found else None
         self.backbone = found[1] if found else None
-        self.head = Unit(self.head_module.parameters() if self.head_module else (), precision)
-        taken = {x for unit in (*self.layers.values(), self.head) for x in (*unit.frozen, *unit.trained)}
-        self.rest = Unit((x for x in root.parameters() if x not in taken), precision)
+        self.head = Unit(self.head_module.parameters() if self.head_module else (), precision, packed)
+        taken = {x for unit in (*self.layers.values(), self.head) for x in unit.weights}
+        self.rest = Unit((x for x in root.parameters() if x not in taken), precision, packed)
         trained = {name: x for name, x in root.named_parameters() if x.requires_grad}
         # peft casts to and from its adapters. Any other weight needs the dtype that gathering would give it.
         is_free = all(

@@ -12,8 +12,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat.distributed import checkpointed
+from .._compat.four_bit import is_packed
+from .._compat.modules import parameters_of
 from .evaluation import AfterEvaluation
 from .footprint import ModelUnits, Precision
+from .four_bit import broadcast_packed, give_weight, make_shardable
 from .later_weights import refuse_later_weights
 from .layers import layer_lists, units
 from .meta_init import MetaInit, is_placeholder, own_tensors
@@ -60,13 +63,20 @@ def apply_plan(
     # Rank 0 knows what is tied and what trains. Filling replaces the weights, so names stand for them.
     layouts = [_Layout.of(root, plan, precision)]
     dist.broadcast_object_list(layouts)
-    layout, policy = layouts[0], MixedPrecisionPolicy(*precision, cast_forward_inputs=casts_inputs)
+    layout = layouts[0]
+    policy = MixedPrecisionPolicy(*layout.precision, cast_forward_inputs=casts_inputs)
     layers = [root.get_submodule(path) for path in layout.layers]
     head = root.get_submodule(layout.head) if layout.head else None
     resharded = set(layers[: max(len(layers) - plan.kept_layers, 0)])
     paths = {module: path for path, module in root.named_modules()}
     made: dict[nn.Module, Any] = {}
     for unit in _filled_from_rank_zero(root, [*layers, head] if head else layers, device):
+        make_shardable(
+            module
+            for module in unit.modules()
+            if is_packed(parameters_of(module).get("weight"))
+            and f"{paths[module]}.weight" not in layout.replicated
+        )
         # The checkpointing wrapper's own method would leave the wrapper out of the names.
         named = dict(nn.Module.named_parameters(unit, paths[unit]))
         whole = {x for name, x in named.items() if name in layout.replicated}
@@ -103,18 +113,23 @@ class _Layout(NamedTuple):
     head: str  # It is empty where the head is no unit.
     backbone: str
     replicated: set[str]
+    precision: Precision
 
     @classmethod
     def of(cls, root: nn.Module, plan: ShardingPlan, precision: Precision) -> _Layout:
         found, paths = ModelUnits(root, precision), {module: path for path, module in root.named_modules()}
         whole = found.replicated(plan)
-        if any(hasattr(x, "quant_state") or not x.is_floating_point() for x in root.parameters()):
+        if not all(x.is_floating_point() or is_packed(x) for x in root.parameters()):
             raise ValueError(
-                "Quantised weights cannot be sharded. Wrap the model in DistributedDataParallel."
+                "Of quantised weights, only bitsandbytes' 4-bit ones can be sharded. "
+                "Wrap the model in DistributedDataParallel."
             )
+        if any(hasattr(x, "quant_state") and not (is_packed(x) or x.is_meta) for x in root.parameters()):
+            raise ValueError("The 4-bit layers are not quantised yet. Move the model to its device first.")
         head, backbone = (found.head_module, found.backbone) if plan.splits_head else (None, None)
         names = {name for name, x in root.named_parameters(remove_duplicate=False) if x in whole}
-        return cls([paths[x] for x in found.layers], paths.get(head, ""), paths.get(backbone, ""), names)
+        layers = [paths[x] for x in found.layers]
+        return cls(layers, paths.get(head, ""), paths.get(backbone, ""), names, found.precision)
 
 
 def _prefetch(
@@ -170,6 +185,7 @@ class _TensorInfo(NamedTuple):
     dtype: torch.dtype
     trains: bool | None  # It is None for a tensor that is no parameter.
     is_filled_later: bool
+    is_packed: bool
     places: list[tuple[str, str]]  # Each is a module's path and an attribute. Tied weights have several.
 
 
@@ -192,12 +208,17 @@ def _filled_from_rank_zero(
             plain = {name: x for name, x in vars(module).items() if isinstance(x, Tensor) and not x.is_meta}
             for name, x in (own_tensors(module) | plain).items():
                 trains = x.requires_grad if isinstance(x, nn.Parameter) else None
-                described = _TensorInfo(x.shape, x.dtype, trains, is_placeholder(x), [])
+                described = _TensorInfo(x.shape, x.dtype, trains, is_placeholder(x), is_packed(x), [])
                 found.setdefault(id(x), described).places.append((paths[module], name))
         manifest = [list(found.values())]
         dist.broadcast_object_list(manifest)
-        for shape, dtype, trains, is_filled_later, places in manifest[0]:
+        for shape, dtype, trains, is_filled_later, has_scales, places in manifest[0]:
             holders = [(root.get_submodule(path), name) for path, name in places]
+            if has_scales:
+                packed = broadcast_packed(getattr(*holders[0]), 0, device)
+                for holder, _ in holders:
+                    give_weight(holder, packed)
+                continue
             value: Tensor = torch.empty(shape, dtype=dtype, device=device)
             if not is_filled_later:
                 dist.broadcast(value.copy_(getattr(*holders[0]).detach()) if is_source else value, 0)

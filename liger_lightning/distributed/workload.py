@@ -11,6 +11,7 @@ from ..block.recompute import Recompute
 from ..ops._chunked_head import FEW_CHUNKS, KERNEL_CHUNK_BYTES, most_rows
 from ..rewrite.discovery.widths import layer_widths
 from .footprint import LayerActivations, ModelUnits, Precision, StepMemory, footprint
+from .four_bit import packed_sizes
 from .layers import largest_list
 from .plan import ShardingPlan, Workload
 from .unused_weights import may_leave_out
@@ -45,8 +46,9 @@ def workload_of(
 
     @cache
     def step(is_sharded: bool) -> StepMemory:
+        is_rounded = is_sharded and not units.packed
         layers, loss = (
-            _activations(root, tokens, level, precision.gathered, is_sharded) if tokens else ({}, 0)
+            _activations(root, tokens, level, precision.gathered, is_rounded) if tokens else ({}, 0)
         )
         return StepMemory(layers, loss, accumulates=accumulates)
 
@@ -64,20 +66,28 @@ def workload_of(
 
 
 def _activations(
-    root: nn.Module, tokens: int, level: Recompute, dtype: torch.dtype | None, is_sharded: bool
+    root: nn.Module, tokens: int, level: Recompute, dtype: torch.dtype | None, is_rounded: bool
 ) -> tuple[dict[nn.Module, LayerActivations], int]:
-    """Returns the bytes of the main layers' activations, and of the loss."""
+    """Returns the bytes of the main layers' activations, and of the loss.
+
+    `is_rounded` says that FSDP gathers the weights in `dtype`.
+    """
     layers = largest_list(root)
     model: Any = next(
         x for x in root.modules() if hasattr(type(x), "get_input_embeddings") and layers[0] in x.modules()
     )
     embedding = model.get_input_embeddings().weight
     work = (dtype or embedding.dtype).itemsize
-    stream, sizes = work if is_sharded else embedding.itemsize, {}
+    stream, sizes = work if is_rounded else embedding.itemsize, {}
     for layer, widths in zip(layers, layer_widths(model), strict=True):
-        casts = 0 if is_sharded else sum(x.numel() * work for x in layer.parameters() if x.itemsize != work)
+        packed = packed_sizes(layer)
+        dense = [x for x in layer.parameters() if x not in packed]
+        casts = 0 if is_rounded else sum(x.numel() * work for x in dense if x.itemsize != work)
+        unpacked = (
+            2 * work * max((x.values for x in packed.values()), default=0)
+        )  # For one product at a time.
         size = block.layer_bytes(widths, tokens, stream, work, True, casts)
-        sizes[layer] = LayerActivations(size.kept[level], size.working_at(level))
+        sizes[layer] = LayerActivations(size.kept[level], size.working_at(level) + unpacked)
     head = model.get_output_embeddings()
     return sizes, 0 if head is None else loss_bytes(head.weight, tokens, stream, work)
 

@@ -11,7 +11,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from .._compat.extras import install_command
-from ..distributed import ShardingPlan, tower_weights
+from ..distributed import tower_weights
 from ..monitor.flops import flop_costs
 from ..ops._fp8 import require_card
 from ..rewrite.core.options import Options
@@ -179,11 +179,7 @@ def make_plan(
     if recipe.optimizer.param_groups or recipe.optimizer.frozen_patterns:
         check_patterns(objective.hold(model.on_meta()), recipe.optimizer)
     objective.plan_models(model, tokenizer, recipe.base_precision, notices)
-    is_packed = model.packed or (objective.frozen_model and objective.frozen_model.packed)
-    if is_packed and placement.is_sharded and placement.fsdp and placement.fsdp.sharding_strategy == "AUTO":
-        whole = ShardingPlan(1, reason="4-bit weights cannot be sharded")
-        placement = dataclasses.replace(placement, sharding=whole)
-    check_four_bit(model, objective.frozen_model, placement.is_sharded, notices)
+    check_four_bit(model, objective.frozen_model, placement, notices)
     recipe.objective = recipe.objective and objective.given()  # With its defaults, as it is stored.
     train, evaluation = feeds()
     _check_images(recipe, skeleton, train, placement, notices)

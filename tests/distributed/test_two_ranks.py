@@ -32,6 +32,7 @@ def test_on_a_cpu(tmp_path):
         "shared_recipes",
         "plans",
         "some_images",
+        "qlora",
         "lost_ranks",
         "balanced",
     ]

@@ -113,12 +113,14 @@ class Exporter:
         writers: list[ModelWriter] = []  # It stays empty on the other ranks.
         self._on_main(lambda: writers.append(ModelWriter(self._form, trained, prefix, folder)))
 
-        def add(tensors: Tensors) -> None:
-            writers[0].add(tensors)
+        def add(tensors: Tensors, packed: Tensors) -> None:
+            writers[0].add(tensors, packed)
 
         for names in trained.names_by_layer(plain_skeleton(spec), prefix).values():
             between()
-            self._on_main(partial(add, trained.gather(names, prefix)))
+            kept = [name for name in names if self._form.apart and name in trained.placed.packed]
+            packed: Tensors = {name: trained.placed.packed_weight(name) for name in kept}
+            self._on_main(partial(add, trained.gather(names, prefix), packed))
         self._on_main(lambda: writers[0].finish())
 
     def _write_adapters(self, folder: Path, dtype: torch.dtype | None, base: str | None) -> None:

@@ -53,24 +53,27 @@ class ModelWriter:
 
         # Under adapters that are kept apart, 4-bit weights are written as they are.
         self._packed = {
-            self._full_name(name.removeprefix(prefix).replace(".base_layer", "")): layer.weight
-            for name, layer in trained.placed.packed.items()
+            self._full_name(name.removeprefix(prefix).replace(".base_layer", "")): name
+            for name in trained.placed.packed
             if form.apart
         }
         if self._packed:
             layers = {name.removesuffix(".weight") for name in self._packed}
-            like = next(iter(self._packed.values()))
+            like = next(iter(trained.placed.packed.values()))
             self._skeleton.config.quantization_config = four_bit.settings(
                 self._skeleton, layers, self._dtype, like
             )
 
-    def add(self, tensors: Tensors) -> None:
-        """Takes one layer's tensors, adapters and all, by their names in the base model."""
+    def add(self, tensors: Tensors, packed: Tensors) -> None:
+        """Takes one layer's tensors, adapters and all, by their names in the base model.
+
+        With adapters apart, `packed` has its 4-bit weights too, by their names in the trained model.
+        """
         ready: Tensors = {}
         for own_name, value in without_adapters(self._spec.base_skeleton, tensors, not self._form.apart):
             name = self._full_name(own_name)
             if name in self._packed:
-                stored = four_bit.stored_form(name, self._packed[name])
+                stored = four_bit.stored_form(name, packed[self._packed[name]])
                 ready |= {key: to_host(x, None, key) for key, x in stored.items()}
             else:
                 as_trained = own_name in self._buffers or (own_name in tensors and not self._form.dtype)

@@ -10,7 +10,7 @@ from ... import distributed
 from ...block import memory as block
 from ...block.context import keeps_attention
 from ...block.recompute import Recompute
-from ...distributed.footprint import LayerActivations, ModelUnits, StepMemory, footprint
+from ...distributed.footprint import LayerActivations, ModelUnits, Packed, StepMemory, footprint
 from ...distributed.layers import largest_list
 from ...distributed.workload import loss_bytes
 from ...optim._eight_bit import BYTES_A_WEIGHT
@@ -86,7 +86,7 @@ class StepShape:
 
     @property
     def is_rounded_as_gathered(self) -> bool:
-        return self.placement.gathered_dtype is not None
+        return self.placement.gathered_dtype is not None and not self.model.packed
 
     @property
     def stream(self) -> int:
@@ -183,10 +183,17 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 
 
 def _saved_by_packing(model: ModelSpec) -> int:
+    return sum(x.nbytes - sum(size) for x, size in _packed_in(model.skeleton, model).items())
+
+
+def _packed_in(root: nn.Module, model: ModelSpec) -> Packed:
+    """Returns the weights that the run holds in 4 bits, in what holds the model's skeleton or a copy."""
+    base = next(x for x in root.modules() if type(x) is type(model.base_skeleton))
     nested = model.is_quantised_here or quantisation.stored_settings(model.config).get(
         "bnb_4bit_use_double_quant", False
     )
-    return sum(x.nbytes - four_bit.packed_bytes(x.numel(), nested) for x in model.packed_weights)
+    weights = (base.get_submodule(name).weight for name in model.packed)
+    return {x: four_bit.packed_bytes(x.numel(), nested) for x in weights}  # type: ignore[misc,operator]
 
 
 def _ends(model: ModelSpec) -> tuple[nn.Embedding, nn.Linear]:
@@ -254,8 +261,11 @@ class ShardedStep:
             layer: LayerActivations(size.kept[level] if step.keeps_activations else 0, size.working_at(level))
             for layer, size in zip(largest_list(step.trainee), _layers(step, widths), strict=False)
         }
-        self.units = ModelUnits(step.trainee, precision)
-        self._beside = step.beside and ModelUnits(step.beside.on_meta().requires_grad_(False), precision)
+        self.units = ModelUnits(step.trainee, precision, _packed_in(step.trainee, step.model))
+        self._beside: ModelUnits | None = None
+        if step.beside:
+            frozen = step.beside.on_meta().requires_grad_(False)
+            self._beside = ModelUnits(frozen, precision, _packed_in(frozen, step.beside))
         trained = [weight for weight in step.trainee.parameters() if weight.requires_grad]
         states = _state_bytes(step, trained) / _bytes(trained)
         self._memory = StepMemory(layers, _loss(step)[0], states, step.accumulates)

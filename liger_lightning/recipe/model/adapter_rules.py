@@ -51,14 +51,20 @@ def check_adapters(
         notices.add("model.peft_config.monteclora_config", "its variational term is not added to the loss")
 
 
-def check_four_bit(model: ModelSpec, frozen: ModelSpec | None, is_sharded: bool, notices: Notices) -> None:
+def check_four_bit(
+    model: ModelSpec, frozen: ModelSpec | None, placement: Placement, notices: Notices
+) -> None:
     """Refuses what does not go with 4-bit weights. `frozen` is the objective's reference or teacher."""
-    for held in filter(None, (model, frozen)):
-        if held.packed and is_sharded:
+    held = next((x for x in (model, frozen) if x and x.packed), None)
+    if held and placement.is_sharded and (fsdp := placement.fsdp):
+        if fsdp.version == 1 and not fsdp.may_change_version:
             raise RecipeError(
-                f"{quantisation.cause(held.settings, held.config)} does not go with `fsdp_config`: 4-bit "
-                "weights cannot be sharded. Remove `fsdp_config`, and each rank holds them all (DDP)."
+                f"{quantisation.cause(held.settings, held.config)} does not go with FSDP1. "
+                "Set `fsdp_config.version: 2`."
             )
+        fsdp.version = 2
+        if model.packed and fsdp.mixed_precision == "PURE":
+            notices.add("fsdp_config.mixed_precision", "no effect: a 4-bit model is gathered as it is stored")
     if not (asker := quantisation.cause(model.settings, model.config)):
         return
     if model.settings.peft_config is None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
@@ -9,13 +10,16 @@ from transformers import PreTrainedModel
 
 from ... import distributed
 from ..storage.pieces import LazyTensor, whole
-from . import models
+from . import four_bit, models, quantisation
+from .adapters import add_adapters
 from .models import LanguageModel
+from .packed_parts import StoredPacked, fill_packed
 from .placed import PlacedModel
 from .placement import Placement
 from .pretrained import PretrainedFiles
 from .spec import ModelSpec
 from .towers import find_wrapper
+from .vocabulary import grow
 
 
 def place_in_parts(
@@ -39,7 +43,9 @@ def place_in_parts(
 
     def build() -> dict[str, str] | None:
         """Returns each placeholder's name in what is trained, and in the base model."""
-        waiting = _read_all_but_layers(base, sources)
+        later = _read_all_but_layers(base, sources, _packed_names(spec))
+        _pack(spec, base)
+        waiting = {base.get_parameter(name): name for name in later}
         built.append(hold(spec.adapt(base)))
         weights = dict(built[0].named_parameters())
         if any(weight.isnan().any() for weight in weights.values() if weight not in waiting):
@@ -48,10 +54,35 @@ def place_in_parts(
 
     if (waiting := ranks.on_main(build)) is None:
         return "its adapters start from its weights"
-    placed = PlacedModel(built.pop() if built else hold(spec.on_meta()), placement)
-    for name, base_name in waiting.items():
-        placed.fill(name, sources[base_name])
+    placed = PlacedModel(built.pop() if built else hold(to_be_filled(spec)), placement)
+    unread = {name: sources[base_name] for name, base_name in waiting.items()}
+    for name, source in unread.items():
+        if name not in placed.packed:
+            placed.fill(name, source)
+    fill_packed(
+        placed, {name: x for name, x in unread.items() if name in placed.packed}, spec.base_skeleton.dtype
+    )
     return placed
+
+
+def to_be_filled(spec: ModelSpec) -> LanguageModel:
+    """Returns the model for a rank that gets its weights from rank 0."""
+    if not spec.packed:
+        return spec.on_meta()
+    base = _without_weights(spec)
+    _pack(spec, base)  # peft has another kind of adapter for 4-bit layers, so the skeleton's will not do.
+    grow(base, spec.grown_to)
+    return add_adapters(base, spec.settings)
+
+
+def _pack(spec: ModelSpec, base: PreTrainedModel) -> None:
+    if spec.packed:
+        four_bit.pack(base, spec.packed, torch.device("cpu"))
+        four_bit.settle(base, spec.base_skeleton.dtype)
+
+
+def _packed_names(spec: ModelSpec) -> set[str]:
+    return {f"{name}.weight" for name in spec.packed}
 
 
 def _without_weights(spec: ModelSpec) -> PreTrainedModel:
@@ -69,10 +100,12 @@ def _sources(spec: ModelSpec, base: PreTrainedModel) -> dict[str, LazyTensor | N
     files, wrapper = PretrainedFiles(spec.settings), find_wrapper(spec.config, base)
     sources: dict[str, LazyTensor | None] = {}
     firsts: dict[int, str] = {}
+    packed = _packed_names(spec) if quantisation.is_stored_packed(spec.config) else ()
     for name, x in base.state_dict(keep_vars=True).items():
-        found = files.find(base, name, x.shape)
+        find = partial(StoredPacked.find, files) if name in packed else files.find
+        found = find(base, name, x.shape)
         if wrapper and not found:
-            found = files.find(wrapper.skeleton, wrapper.names[name], x.shape)
+            found = find(wrapper.skeleton, wrapper.names[name], x.shape)
         first = firsts.setdefault(id(x), name)
         # transformers unties what the files hold twice, if the two differ.
         if found and (earlier := sources.get(first)):
@@ -91,18 +124,20 @@ def _first_missing(sources: dict[str, LazyTensor | None]) -> str | None:
     return next((name for name, source in sources.items() if source is None), None)
 
 
-def _read_all_but_layers(base: PreTrainedModel, sources: dict[str, LazyTensor]) -> dict[nn.Parameter, str]:
-    """Reads FSDP's root unit, which each rank holds whole in every step. Returns the layers' placeholders."""
+def _read_all_but_layers(
+    base: PreTrainedModel, sources: dict[str, LazyTensor], packed: set[str]
+) -> list[str]:
+    """Reads FSDP's root unit, which each rank holds whole in every step. Returns the placeholders' names."""
     in_layers = {weight for layer in distributed.units(base) for weight in layer.parameters()}
-    waiting, tensors = {}, base.state_dict(keep_vars=True)
+    waiting, tensors = [], base.state_dict(keep_vars=True)
     for name, source in sources.items():
         old = tensors[name]
         if not isinstance(old, nn.Parameter):
             old.copy_(whole(source))
             continue
-        is_waiting = old in in_layers
+        is_waiting = old in in_layers or name in packed
         value = distributed.placeholder(old) if is_waiting else whole(source).to(old.dtype, copy=True)
         torch.utils.swap_tensors(old, nn.Parameter(value, old.requires_grad))
         if is_waiting:
-            waiting[old] = name
+            waiting.append(name)
     return waiting

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ... import distributed
 from ..._compat.modules import is_flattened
 from ..._compat.wrappers import local_part, plain_name, unwrapped
+from ...distributed.four_bit import give_weight
 from ..storage.pieces import LazyTensor, Piece, StoredWeights, run_of, whole
 from ..storage.reading import fitting_weights
 from . import four_bit
@@ -59,9 +60,9 @@ class PlacedModel:
         self.weights = {name: named[name] for name in self.first_names.values() if name in named}
         self.trained = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
         self.buffer_names = [name for name, first in self.first_names.items() if first not in named]
-        # Every rank holds all of any other weight.
-        self.split = {name for name, x in self.weights.items() if is_flattened(x) or local_part(x) is not x}
-        own = {name: local_part(self.weights[name]).numel() for name in self.split}
+        cut = {name for name, x in self.weights.items() if is_flattened(x) or local_part(x) is not x}
+        self.split = cut - self.packed.keys()  # Of any other weight, each rank's `piece` is the whole.
+        own = {name: local_part(self.weights[name]).numel() for name in cut}
         # What each rank holds of one copy of the model, and this rank's place among them.
         self._lengths = self._ranks.on_all(lambda: own)[: placement.shards] if placement.is_sharded else [own]
         self._place = self._ranks.rank % placement.shards
@@ -69,10 +70,13 @@ class PlacedModel:
     def piece(self, name: str, like: Tensor | None = None) -> Piece:
         """Returns this rank's part of a weight, or of a tensor that is cut `like` it."""
         if name in self.packed:
-            return Piece(self.shapes[name], 0, four_bit.unpacked(self.packed[name]).reshape(-1))
+            values = four_bit.unpacked(self.packed[name], self.packed_weight(name))
+            return Piece(self.shapes[name], 0, values.reshape(-1))
         values = local_part(self.weights[name] if like is None else like).detach().reshape(-1)
-        earlier = self._lengths[: self._place] if name in self.split else []
-        return Piece(self.shapes[name], sum(rank[name] for rank in earlier), values)
+        return Piece(self.shapes[name], self._start(name), values)
+
+    def _start(self, name: str) -> int:
+        return sum(lengths.get(name, 0) for lengths in self._lengths[: self._place])
 
     def whole(self, name: str, like: Tensor | None = None) -> Tensor:
         """Returns a weight or a buffer by any of its names, on every rank's device."""
@@ -80,13 +84,38 @@ class PlacedModel:
         if name not in self.weights:
             return self._buffer(name)
         own = self.piece(name, like)
-        if name not in self.split:
-            return own.values.view(own.shape)
-        joined = own.values.new_empty(own.shape)
-        for rank, part in enumerate(joined.view(-1).split([lengths[name] for lengths in self._lengths])):
+        return (self._joined(name, own.values) if name in self.split else own.values).view(own.shape)
+
+    def _joined(self, name: str, own: Tensor) -> Tensor:
+        sizes = [lengths[name] for lengths in self._lengths]
+        joined = own.new_empty(sum(sizes))
+        for rank, part in enumerate(joined.split(sizes)):
             if len(part):
-                dist.broadcast(part.copy_(own.values) if rank == self._ranks.rank else part, rank)
+                dist.broadcast(part.copy_(own) if rank == self._ranks.rank else part, rank)
         return joined
+
+    def packed_weight(self, name: str) -> nn.Parameter:
+        """Returns a 4-bit weight by any of its names, whole and still packed."""
+        name = self.first_names[name]
+        layer = self.packed[name]
+        if name not in self._lengths[0]:
+            return layer.weight
+        joined = self._joined(name, local_part(self.weights[name]).detach().view(-1))
+        return four_bit.from_parts(joined.view(layer.quant_storage)[:, None], layer.quant_state)
+
+    @torch.no_grad()
+    def fill_packed(self, name: str, weight: Any) -> None:
+        """Keeps this rank's part of a packed `weight`, and all of its scales."""
+        layers = [layer for other, layer in self.packed.items() if self.first_names[other] == name]
+        if name not in self._lengths[0]:
+            self.weights[name] = weight
+            for layer in layers:
+                give_weight(layer, weight)
+            return
+        own = local_part(self.weights[name]).view(-1)
+        own.copy_(weight.data.view(-1).view(own.dtype)[self._start(name) :][: len(own)])
+        for layer in layers:
+            layer.quant_state, layer.quant_storage = weight.quant_state, weight.dtype
 
     def _buffer(self, name: str) -> Tensor:
         path, _, attribute = name.rpartition(".")

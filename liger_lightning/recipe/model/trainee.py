@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..storage.reading import load_weights
-from .in_parts import place_in_parts
+from .in_parts import place_in_parts, to_be_filled
 from .models import LanguageModel
 from .placed import PlacedModel
 from .placement import Placement
@@ -38,7 +38,7 @@ def place(spec: ModelSpec, hold: Callable[[LanguageModel], nn.Module], placement
         print(f"Notice: rank 0 builds the whole model in host memory, since {outcome}", flush=True)
     built = []
     ranks.on_main(lambda: built.append(build(torch.device("cpu"))))
-    return PlacedModel(built.pop() if built else hold(spec.on_meta()), placement)
+    return PlacedModel(built.pop() if built else hold(to_be_filled(spec)), placement)
 
 
 def build_trainee(
