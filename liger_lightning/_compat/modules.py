@@ -35,6 +35,7 @@ _MARKS: tuple[str, ...] = (
     "_liger",
 )
 _MARKS += ("_gradient_checkpointing", FLAT_PARAMETER, "_require_grads", "_external_params")
+_MARKS += ("applied_pre_backward_ref_cnt", "pre_bwd_fn", "post_bwd_fn")
 _CALLS = ("_call_impl", "inner")
 
 
@@ -106,3 +107,8 @@ def is_fsdp_unit(module: nn.Module) -> bool:
 def is_sharded(module: nn.Module) -> bool:
     """Returns whether FSDP or ZeRO-3 gathers this module's weights from other ranks for each call."""
     return is_fsdp_unit(module) or any(hasattr(x, "ds_id") for x in parameters_of(module).values())
+
+
+def is_gathered_by_zero(module: nn.Module) -> bool:
+    """Returns whether ZeRO-3 has hooked this very module. It hooks nothing inside a leaf module."""
+    return "ds_id" in vars(module)

@@ -21,5 +21,6 @@ from .sharding import expect_backward as expect_backward
 from .towers import keep_in_step as keep_in_step
 from .unused_weights import should_find_unused as should_find_unused
 from .unused_weights import tower_weights as tower_weights
+from .zero import gather_by_layer
 
-__all__ = ["BalancedBatchSampler", "ShardingPlan", "accumulating", "plan_of", "shard"]
+__all__ = ["BalancedBatchSampler", "ShardingPlan", "accumulating", "gather_by_layer", "plan_of", "shard"]

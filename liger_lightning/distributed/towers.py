@@ -46,7 +46,7 @@ class _Reach(torch.autograd.Function):
         return grad, *(None for _ in ctx.needs_input_grad[1:])  # type: ignore[attr-defined]
 
 
-def _reach(weights: list[nn.Parameter], embedding: nn.Module, args: object, output: Tensor) -> Tensor:
+def _reach(weights: Sequence[Tensor], embedding: nn.Module, args: object, output: Tensor) -> Tensor:
     """Has a rank with no image go back through every layer, and only then tell DDP of the tower's weights."""
     if not torch.is_grad_enabled() or (output.requires_grad and not weights):
         return output

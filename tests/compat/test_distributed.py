@@ -3,9 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from liger_lightning._compat import distributed as compat
+from liger_lightning._compat.fsdp_gradients import before_sum
 from liger_lightning._compat.modules import is_flattened, is_fsdp_unit
 from tests.models import tiny
 
@@ -31,6 +33,20 @@ def test_fsdp1s_flat_parameters(one_rank):
     assert is_fsdp_unit(layer) and is_flattened(layer.weight)
     assert set(compat.flattened_weights(wrapped)) == {(layer, "weight", (2, 3), True)}
     assert dict(compat.flat_shard_owners())[layer.weight] == ()
+
+
+def test_fsdp2_sums_what_a_hook_has_given(one_rank):
+    layer, seen = torch.nn.Linear(3, 2, bias=False), []
+    layer.unused = torch.nn.Parameter(torch.ones(4))
+    fully_shard(layer, mesh=init_device_mesh("cpu", (1,)))
+
+    def hook(weights):
+        seen.extend(weight.has_gradient for weight in weights)
+        weights[1].give_zeros()
+
+    before_sum(layer, set(layer.parameters()), hook)
+    layer(torch.ones(3)).sum().backward()
+    assert seen == [True, False] and torch.equal(layer.unused.grad.to_local(), torch.zeros(4))
 
 
 def test_a_checkpointed_layer_runs_twice():

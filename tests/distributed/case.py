@@ -228,7 +228,7 @@ def judge(case, fit):
     assert calls["score"] == (0 if dict(case.options).get("keep_logits") else microbatches), calls
     assert case.logits or "logits" not in calls, calls
     # Logits that are kept make a padded row run on the layers' own code.
-    if case.engine != "zero3" and not dict(case.options).get("keep_logits"):
+    if not dict(case.options).get("keep_logits"):
         assert calls["block"] == microbatches * LAYERS * (2 if case.checkpointing is True else 1), calls
     if case.engine.startswith("fsdp") and not case.hybrid:
         _check_halves(case, model, optimizer, sum(x.numel() for x in start.values()))

@@ -16,6 +16,7 @@ import transformers
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
+import liger_lightning
 from liger_lightning.distributed import ShardingPlan
 from liger_lightning.distributed.footprint import ModelUnits, Precision, StepMemory, footprint
 from liger_lightning.recipe.memory import sharding
@@ -96,7 +97,8 @@ def compare(train, plan, family="qwen2", dtype=torch.float32, kind="nf4", is_fus
     for layer in layers if dist.get_rank() else ():  # Rank 0's values and scales must replace these.
         layer.weight.data.zero_()
         layer.quant_state.absmax.zero_()
-    with counted_calls() as calls, mock.patch("liger_lightning.apply") if not is_fused else mock.MagicMock():
+    apply = partial(liger_lightning.apply, block=is_fused)
+    with counted_calls() as calls, mock.patch.object(liger_lightning, "apply", apply):
         losses = torch.stack(train(model, plan)).detach().view(plans.STEPS, 2).sum(1)
     dist.all_reduce(losses)
     torch.testing.assert_close(losses / 2, expected, rtol=1e-5 if dtype == torch.float32 else 2e-2, atol=0)
@@ -119,7 +121,8 @@ def in_a_recipe(name, *extra, is_stored=False, reads_parts=True):
     """Each step resumes under another plan or trainer. The last exports."""
     folder = Path(name.replace(" ", "-")).absolute()
     settings = [*prepare(folder, "llama"), *SGD, LORA, *extra, "save_interval=1ba", "algorithms.liger={}"]
-    settings += [f"eval_loader.dataset.hf_name={folder / 'rows.jsonl'}", "eval_interval=3ba"]
+    if extra:
+        settings += [f"eval_loader.dataset.hf_name={folder / 'rows.jsonl'}", "eval_interval=3ba"]
     if is_stored and dist.get_rank() == 0:
         packing = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage=torch.bfloat16)
         transformers.AutoModelForCausalLM.from_pretrained(
@@ -157,7 +160,7 @@ _LEAN, _APART = ShardingPlan(2, splits_head=True), ShardingPlan(2, replicates_tr
 _ADAPTERS_ALONE = "callbacks.hf_checkpointer={adapters: apart}"
 CASES = {
     "lean": partial(sharded, plans.in_a_loop, _LEAN),
-    "not rewritten": partial(sharded, plans.in_a_loop, _APART, kind="fp4", is_fused=False),
+    "on their own code": partial(sharded, plans.in_a_loop, _APART, kind="fp4", is_fused=False),
     "two kept": partial(sharded, plans.in_a_loop, plans.plans(2)["lora two kept"][1], 7),
     "beside bfloat16": partial(sharded, plans.in_a_loop, _APART, dtype=torch.bfloat16),
     "whole where it fits": partial(sharded, plans.in_a_loop, "AUTO", 0),

@@ -1,14 +1,17 @@
 """`sharding_strategy: AUTO` in recipes, at full size on the meta device."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+import transformers
 
 from benchmarks.workloads import WORKLOADS
 from liger_lightning.recipe import memory
 from liger_lightning.recipe.config.shipped import SHIPPED
 from liger_lightning.recipe.ranks import Ranks
 from tests.models import BEFORE_5
-from tests.recipe.support import SHORT, SMOKE, TOKENIZER, pretrained, save_tiny_model
+from tests.recipe.support import SHORT, SMOKE, TOKENIZER
 from tests.recipe.test_memory import as_recipe, full_rows
 
 pytestmark = pytest.mark.skipif(BEFORE_5, reason="needs transformers 5")
@@ -79,8 +82,22 @@ def test_check_prints_the_plan_and_the_reason(work, eight_ranks):
     assert "Set it to 2" in work.refusal(*AUTO, "fsdp_config.version=1", command="check")
 
 
-def test_four_bit_weights_stay_whole(work, eight_ranks):
+def test_four_bit_weights_are_sharded_only_where_they_do_not_fit(work, eight_ranks):
     pytest.importorskip("bitsandbytes")
-    model = [*pretrained(save_tiny_model(work.path / "model", "llama")), "model.load_in_4bit=true"]
-    plan = work.plan(*model, "model.peft_config={r: 2}", *AUTO, "fsdp_config.memory_gib=1e-6")
-    assert not plan.placement.is_sharded and "4-bit" in plan.placement.sharding.reason
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    transformers.LlamaConfig(**sizes, num_attention_heads=64, num_key_value_heads=8).save_pretrained("model")
+    local = ["model.pretrained_model_name_or_path=model", f"tokenizer.name={TOKENIZER}", "precision=amp_bf16"]
+    local += [full_rows(work, [2048] * 16), "device_train_microbatch_size=1", "global_train_batch_size=16"]
+    plan = work.plan(*local, "callbacks.hf_checkpointer=false", recipe=SHIPPED / "llama-3-70b-qlora.yaml")
+    assert plan.placement.sharding.shards == 1
+
+    plan.recipe.fsdp_config.memory_gib = 0.85 * 24e9 / memory.GIB
+    plan.placement = replace(plan.placement, sharding=None)
+    chosen = memory.fitted(plan).placement.sharding
+    found = memory.estimate(plan, 1, eight_ranks)
+    assert chosen.shards == 8 and chosen.replicates_trained and found.peak <= 0.85 * 24e9
+
+    plan.placement = replace(plan.placement, sharding=replace(chosen, kept_layers=0))
+    # An eighth of 68.45 billion half bytes and of two bf16 matrices. The scales and the adapters are whole.
+    expected = (68.45e9 / 2 + 4 * 128256 * 8192) / 8 + 68.45e9 * 0.127 / 8 + 4 * 207.1e6
+    assert memory.estimate(plan, 1, eight_ranks).weights == pytest.approx(expected, rel=2e-3)

@@ -1,10 +1,13 @@
 """This module says whether a hook would notice that a module's work is done in another way."""
 
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 
+import torch
 from torch import nn
 
-from ..._compat.modules import GLOBAL_HOOKS, HookTable, hooks_of
+from ..._compat.device_hooks import only_moves_to
+from ..._compat.modules import GLOBAL_HOOKS, HookTable, forward_slot, hooks_of
 from .patch import Patch
 
 _ONLY_RECORD: tuple[str, ...] = ("transformers.utils", "liger_lightning.rewrite", "liger_lightning.hf")
@@ -20,6 +23,8 @@ _HARMLESS = (
     "composer.distributed",
     "composer.trainer",
 )
+# While a block reads its modules, this is its input's device. A hook that only moves inputs there is idle.
+block_device: ContextVar[torch.device | None] = ContextVar("block_device", default=None)
 
 
 def _any_but(known: tuple[str, ...], tables: Iterable[HookTable]) -> bool:
@@ -49,7 +54,14 @@ def is_bound_to_a_batch(module: nn.Module) -> bool:
 def can_bypass(module: nn.Module) -> bool:
     """Returns whether doing the module's work without calling it leaves nothing out."""
     forward = module.__dict__.get("forward")
-    if forward is not None and type(forward) is not Patch:
+    if forward is not None and type(forward) is not Patch and not _is_idle_device_hook(module):
         return False
     tables = hooks_of(module)
     return not (any(tables) or any(GLOBAL_HOOKS)) or not any_must_run(tables)
+
+
+def _is_idle_device_hook(module: nn.Module) -> bool:
+    if (device := block_device.get()) is None or not only_moves_to(module, device):
+        return False
+    inner = module.__dict__[forward_slot(module)]
+    return type(inner) is Patch or getattr(inner, "__func__", None) is type(module).forward

@@ -85,9 +85,11 @@ class LazyTensor(Tensor):
         lazy.padding = padding
         return lazy
 
-    def derived(self: _Lazy, meta: Tensor, make: Callable[[], Tensor]) -> _Lazy:
+    def derived(
+        self: _Lazy, meta: Tensor, make: Callable[[], Tensor], device: torch.device | None = None
+    ) -> _Lazy:
         """Returns a new member of the family, which has this one's attributes."""
-        lazy = self.shaped_like(meta, self.device, make)
+        lazy = self.shaped_like(meta, device or self.device, make)
         vars(lazy).update(vars(self), own=lazy.own)
         self.family.append(weakref.ref(lazy.own))
         return lazy
@@ -133,7 +135,9 @@ class LazyTensor(Tensor):
             return self.deferred(self.as_meta(), func, args, kwargs, is_view=True)
         meta = torch.empty(self.shape, dtype=kwargs.get("dtype") or self.dtype, device="meta")
         is_a_copy = func in (aten.clone.default, private.TO_COPY) and meta.is_floating_point()
-        if is_a_copy and kwargs.get("device", self.device) == self.device:
+        device = kwargs.get("device", self.device)
+        # Under a device_map, accelerate sends every output to the first card. One sent to the host is read.
+        if is_a_copy and (device == self.device or device.type != "cpu"):
             return self.deferred(meta, func, args, kwargs, is_view=False)
         return None
 
@@ -146,7 +150,7 @@ class LazyTensor(Tensor):
         meta: Tensor,
         func: OpOverload,
         args: tuple[object, ...],
-        kwargs: dict[str, object],
+        kwargs: dict[str, Any],
         is_view: bool,
     ) -> _Lazy:
         """Returns the result of an operator, which is to run when the values are built."""
@@ -158,7 +162,7 @@ class LazyTensor(Tensor):
 
         # A view shares its base's version counter, so it is an inference tensor only if its base is.
         with torch.inference_mode(self.is_inference() if is_view else torch.is_inference_mode_enabled()):
-            return self.derived(meta, make)
+            return self.derived(meta, make, kwargs.get("device"))
 
     @classmethod
     def __torch_function__(

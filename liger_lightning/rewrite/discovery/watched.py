@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from ..._compat.modules import HookTable, children_of, hooks_of, is_fsdp_unit
+from ..._compat.device_hooks import is_offloaded
+from ..._compat.modules import HookTable, children_of, hooks_of, is_fsdp_unit, is_gathered_by_zero
 from ..._compat.wrappers import unwrapped
 from ...block.recompute import Recompute
 from ..core.calls import embedding_of
@@ -21,10 +22,20 @@ from .backbone import examine, final_norms, path_to_layers
 from .leaves import rewrite_leaves
 from .plans import BackbonePlan, Executor, LayerPlan, layers_at
 
-LEAVES_THE_BLOCK = (
-    "a child is hooked or wrapped, has 8-bit weights or a dtype of its own, or has adapters that we "
-    "cannot fuse (DoRA, several at once, a scale that is a tensor)"
-)
+
+def why_not_a_block(layer: nn.Module) -> str:
+    """Returns what keeps a layer that we know from running as a block, and the fix."""
+    if any(map(is_gathered_by_zero, layer.children())):
+        return (
+            "ZeRO-3 gathers weights module by module. Before deepspeed.initialize, call "
+            "liger_lightning.distributed.gather_by_layer(model)"
+        )
+    if any(is_offloaded(module) for child in layer.children() for module in child.modules()):
+        return "accelerate has offloaded the weights. Give the device_map room for them on a card"
+    return (
+        "a child is hooked or wrapped, has 8-bit weights or a dtype or device of its own, or has adapters "
+        "that we cannot fuse (DoRA, several at once, a scale that is a tensor). Remove that"
+    )
 
 
 class WatchedBackbone:
@@ -126,7 +137,7 @@ class WatchedBackbone:
             if kind == "block":
                 yield layer, kind, None
             else:
-                yield layer, kind, LEAVES_THE_BLOCK if plan.is_known else _what_is_unknown(layer, plan)
+                yield layer, kind, why_not_a_block(layer) if plan.is_known else _what_is_unknown(layer, plan)
 
 
 def _what_is_unknown(layer: nn.Module, plan: LayerPlan) -> str:

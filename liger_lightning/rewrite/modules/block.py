@@ -18,7 +18,7 @@ from ...block.function import block
 from ...block.linear import Linear
 from ...ops._rope import RopeTables
 from ..core.calls import Arguments
-from ..core.hooks import can_bypass
+from ..core.hooks import block_device, can_bypass
 from ..core.layer_context import LayerContext
 from ..core.patch import is_plain
 from .linear.readers import linear_of
@@ -111,19 +111,27 @@ class BlockPattern:
         return dict(sum((Counter(x.form.counts()) for x in self.patterns), Counter(norm=len(norms))))
 
     def can_run(self, layer: nn.Module) -> bool:
-        return all(pattern.branch(layer, None) for pattern in self.patterns)
+        device = next((weight.device for weight in layer.parameters()), None)
+        return self._read(layer, device, None) is not None
+
+    def _read(
+        self, layer: nn.Module, device: torch.device | None, context: LayerContext | None
+    ) -> list[Branch] | None:
+        """Returns the branches for an input on `device`, or None if some module must be called."""
+        token = block_device.set(device)
+        try:
+            found = [branch for pattern in self.patterns if (branch := pattern.branch(layer, context))]
+            is_whole = len(found) == len(self.patterns)
+            return found if is_whole and all(can_bypass(children_of(layer)[x]) for x in self.idle) else None
+        finally:
+            block_device.reset(token)
 
     def branches(
         self, layer: nn.Module, x: Tensor, arguments: Arguments, context: LayerContext | None = None
     ) -> list[Branch] | None:
         """Returns None if the block cannot serve this call."""
-        found = [branch for pattern in self.patterns if (branch := pattern.branch(layer, context))]
-        if not (
-            len(found) == len(self.patterns)
-            and is_plain(x)
-            and all(can_bypass(children_of(layer)[name]) for name in self.idle)
-            and self.patterns[0].form.takes(arguments)
-        ):
+        found = self._read(layer, x.device, context)
+        if found is None or not (is_plain(x) and self.patterns[0].form.takes(arguments)):
             return None
         # Where dtypes clash, the layer's own code is left to say so.
         fits = torch.is_autocast_enabled(x.device.type) or all(branch.takes(x.dtype) for branch in found)

@@ -18,12 +18,10 @@ from ..core.calls import Arguments, Proxy, Result, as_result, first_of, viewed, 
 from ..core.layer_context import LayerContext
 from ..core.patch import original
 from ..discovery.plans import LayerPlan, MixerPlan
-from ..discovery.watched import LEAVES_THE_BLOCK
+from ..discovery.watched import why_not_a_block
 from ..modules.block import BlockPattern
 from ..modules.mixer import compacted
 from .mixer import run_as_original, run_mixer
-
-_LEFT_THE_BLOCK = f"layers leave the block where {LEAVES_THE_BLOCK}. Remove that."
 
 
 def run_layer(
@@ -60,12 +58,16 @@ def _as_block(
     else:
         y = run(arguments.x)
     if y is None:
-        context.stats.slow(_LEFT_THE_BLOCK, aloud=False)
+        _note_leaving(context, layer)
         return None
     context.stats.note("block", layer)
     if audit := current_audit.get():
         audit([layer], run, as_original, arguments.x)
     return y
+
+
+def _note_leaving(context: LayerContext, layer: nn.Module) -> None:
+    context.stats.slow(f"layers leave the block where {why_not_a_block(layer)}.", aloud=False)
 
 
 def _by_own_code(plan: LayerPlan, context: LayerContext, layer: nn.Module, arguments: Arguments) -> Result:
@@ -130,7 +132,7 @@ class _HalfBlock:
         y = run(arguments.x) if is_usual else None
         if y is None:
             if is_usual:
-                context.stats.slow(_LEFT_THE_BLOCK, aloud=False)
+                _note_leaving(context, self.layer)
             return arguments.with_x(norm(arguments.x)).pass_to(self.otherwise)
         self.ran.add(branch.child)
         if audit := current_audit.get():

@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from liger_lightning.recipe.config import fsdp
 from liger_lightning.recipe.ranks import Ranks
 from tests.models import BEFORE_5
 from tests.recipe.export.support import APART, assert_scores_as_trained, load, lora, peft, train
@@ -128,7 +129,8 @@ def test_what_4_bit_weights_cannot_do_is_refused_by_name(work, llama, monkeypatc
     work.write("other/config.json", json.dumps(config | {"quantization_config": {"quant_method": "gptq"}}))
     assert "quantised with gptq" in refusal(*pretrained(other))
     monkeypatch.setattr(Ranks, "from_environment", lambda: Ranks(0, 2, 2, torch.device("cpu")))
-    assert "`model.load_in_4bit` does not go with `fsdp_config`" in refusal(*QLORA, "fsdp_config.version=2")
+    monkeypatch.setattr(fsdp, "_runs_version_1", lambda ranks: True)
+    assert "`model.load_in_4bit` does not go with FSDP1" in refusal(*QLORA, "fsdp_config.version=1")
     find = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda x, *rest: None if x == "bitsandbytes" else find(x, *rest)

@@ -82,9 +82,15 @@ class LazyLogits(LazyTensor):
         name = getattr(func, "__name__", "")
         if name == "retain_grad":
             raise RuntimeError("The fused loss sends no gradient through the logits. Pass keep_logits=True.")
-        if self.built is None and func is F.cross_entropy:
+        if not self._is_as_deferred():
+            return None
+        if func is F.cross_entropy:
             return self._cross_entropy(*args, **kwargs)
-        return self._argmax(*args, **kwargs) if self.built is None and name == "argmax" else None
+        return self._argmax(*args, **kwargs) if name == "argmax" else None
+
+    def _is_as_deferred(self) -> bool:
+        """Returns whether it has no values yet, and has not been sent to another device than the head's."""
+        return self.built is None and self.device == self.call.hidden.device
 
     def record(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LazyTensor | None:
         derivation, is_view = self.derivation, func in (*_RESHAPES, aten.slice.Tensor, aten.select.int)
@@ -177,7 +183,7 @@ class LazyLogits(LazyTensor):
         """Returns the rows and the head that make these logits, if the model has only shaped them."""
         call, shaping = self.call, self.derivation.criterion()
         if (
-            self.built is not None
+            not self._is_as_deferred()
             or self.padding is not None
             or not self.derivation.all_rows
             or self.shape[:-1] != call.hidden.shape[:-1]
