@@ -101,7 +101,7 @@ def _fill_the_cache(work, folder):
             time.sleep(0.01)
         cache._fill(folder / "tokens", write)
 
-    cache._checksums = lambda _: b""
+    cache._checksums, cache._is_intact = lambda _: b"", os.path.isdir
     try:
         with ranks.joined(timeout=2):
             ranks.on_all(fill, interruptible=True)
