@@ -30,7 +30,10 @@ from tests.models import BEFORE_5, batch, tiny
 from tests.recipe.support import TOKENIZER, save_tiny_model
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    path: path.read_text()
+    for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
 TESTED_APART = ("tutorial", "migrating")
 LOCAL = ["model.pretrained_model_name_or_path=model", "trainer=lightning"]
 QUIET = {"logger": False, "enable_checkpointing": False, "max_epochs": 1, "accelerator": "cpu"}
