@@ -1,6 +1,6 @@
 """Generates replies to prompts, through transformers' `generate`."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from itertools import takewhile
 
 import torch
@@ -31,6 +31,7 @@ def generate_replies(
     max_new_tokens: int,
     temperature: float = 0.0,
     on_token: Callable[[int], None] | None = None,
+    image_inputs: Mapping[str, Tensor] | None = None,
 ) -> list[list[int]]:
     """Returns each reply without the token that ended it, so one of `max_new_tokens` was cut off.
 
@@ -53,5 +54,6 @@ def generate_replies(
         use_cache=True,
         streamer=on_token and _Streamer(on_token, ends),
         **sampling,
+        **(image_inputs or {}),
     )
     return [list(takewhile(lambda token: token not in ends, row)) for row in written[:, width:].tolist()]

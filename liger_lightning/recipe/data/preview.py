@@ -8,6 +8,7 @@ from ..config.parse import Notices
 from ..errors import RecipeError
 from .cells import is_blank
 from .chat.conversation import is_turns
+from .chat.image_parts import has_images
 from .columns import Row, named_row
 from .notes import RowNotes
 from .sources import open_source
@@ -26,9 +27,10 @@ def first_row(source: Source, code_folder: Path, seed: int) -> Row:
 
 
 def is_conversation(row: Row) -> bool:
-    """Returns whether the row holds messages, which always go through the chat template."""
+    """Returns whether the row holds messages or images, which always go through the chat template."""
     cells = ("prompt", "question", "response", "completion", "answer", "output", "chosen")
-    return "messages" in row or "conversations" in row or any(is_turns(row.get(name)) for name in cells)
+    has_turns = "messages" in row or "conversations" in row or any(is_turns(row.get(name)) for name in cells)
+    return has_turns or has_images(row)
 
 
 def has_prompt(row: Row) -> bool:

@@ -89,6 +89,7 @@ def settle(
     switches = {"load_trusted": vars(recipe), "model.trust_remote_code": vars(recipe.model)}
     switches["tokenizer.kwargs.trust_remote_code"] = recipe.tokenizer.kwargs
     switches |= {f"{key}.hf_kwargs.trust_remote_code": x.hf_kwargs for key, x in _sources(recipe)}
+    switches["images.fetch_urls"] = vars(recipe.images) if recipe.images else {}
     withheld = []
     for key, holder in switches.items():
         if holder.get(name := key.rpartition(".")[2]) and key not in typed:

@@ -147,13 +147,16 @@ def read_adapters(model: Model, skeleton: LanguageModel) -> StoredWeights:
     (rehearsal := copy.deepcopy(skeleton)).register_load_state_dict_pre_hook(take)
     with errors_as(_KEY, "Name the base that the adapters were trained on."), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        peft.set_peft_model_state_dict(rehearsal, _stored_tensors(model))
+        peft.set_peft_model_state_dict(rehearsal, stored_tensors(model))
     needed = [name for name, weight in skeleton.named_parameters() if weight.requires_grad]
     shapes = {name: value.shape for name, value in skeleton.state_dict().items()}
     return fitting_weights(found, needed, shapes, Path(source))
 
 
-def _stored_tensors(model: Model) -> dict[str, Tensor]:
+def stored_tensors(model: Model) -> dict[str, Tensor]:
+    """Returns the tensors of the adapters that the model starts from, if any, by peft's names for them."""
+    if not model.pretrained_lora_id_or_path:
+        return {}
     for name, load in (
         ("adapter_model.safetensors", load_file),
         ("adapter_model.bin", torch_files.load_file),

@@ -75,7 +75,8 @@ class ModelSpec:
     def adapters_replace_weights(self) -> bool:
         """Returns whether the export that the adapters start from holds frozen weights too, as peft's may."""
         weights = self.skeleton.named_parameters(remove_duplicate=False)
-        return any(name in self.adapters and not weight.requires_grad for name, weight in weights)
+        frozen = (name for name, weight in weights if not (weight.requires_grad or ".default" in name))
+        return any(name in self.adapters for name in frozen)
 
     @property
     def why_base_differs(self) -> str | None:

@@ -21,7 +21,7 @@ from ..export.finding import logged_losses
 from ..memory import fitted
 from ..model import models
 from ..model.placed import PlacedModel
-from ..model.trainee import place
+from ..model.trainee import build_trainee
 from ..objectives.base import GlobalBatch
 from ..objectives.objective_model import ObjectiveModel
 from ..plan import Plan, position_limit
@@ -51,7 +51,9 @@ def evaluate(request: RunRequest, data: str | None, output: Path | None, answers
         del load
         gc.collect()  # A rewritten model refers to itself.
         if run.has_base:
-            base = _score(plan, place(plan.model, plan.objective.hold, plan.placement), questions, ends)
+            base = _score(
+                plan, build_trainee(plan.model, plan.objective.hold, plan.placement), questions, ends
+            )
     examples = sum(len(plan.eval.places(row)) for row in rows)
     names = [tokenised.name for tokenised in plan.eval.sets]
     comparison = Comparison(run.saved, names, examples, questions, base, trained, plan.tokenizer)
@@ -73,8 +75,6 @@ def _plan(run: StoredRun, data: str | None) -> Plan:
         problem = "the run held out no rows" if run.folder else "this export is not in its run's folder"
         raise RecipeError(f"{problem}. Name rows to score it on: --data FILE")
     plan = fitted(run.plan())
-    if recipe.model.sees_images:
-        raise RecipeError("`eval` takes no images. The run's metrics.jsonl has its held-out loss.")
     if (
         not data
         and recipe.train_loader.dataset.eval_fraction
@@ -116,13 +116,12 @@ def _score(plan: Plan, placed: PlacedModel, questions: list[Question], ends: set
     model = module.model if isinstance(module, ObjectiveModel) else module
     batches = plan.batching.eval_rows()
     global_batch = GlobalBatch(feed, np.concatenate(batches))
-    with plan.placement.autocast():
-        answers = ask(model, questions, plan.tokenizer, ends, shows_progress)
     if plan.liger is not None:
         try:
             liger_lightning.apply(module, **plan.liger)
         except RuntimeError as error:
             raise RecipeError(f"`algorithms.liger`: {first_line(error)}") from None
+    feed.expect(batches)
     for rows in tqdm.tqdm(batches, "Loss", disable=not shows_progress, delay=1, leave=False):
         batch = {name: values.to(plan.ranks.device) for name, values in feed.collate(rows).items()}
         with plan.placement.autocast():
@@ -130,6 +129,8 @@ def _score(plan: Plan, placed: PlacedModel, questions: list[Question], ends: set
         means.add("loss", outcome.loss, batch["supervised"].sum())
         for name, mean in outcome.terms.items():
             means.add(name, mean, outcome.counts[name])
+    with plan.placement.autocast():
+        answers = ask(model, feed, questions, plan.tokenizer, ends, shows_progress)
     return Scores(means.send(plan.ranks).read()[0], answers)
 
 

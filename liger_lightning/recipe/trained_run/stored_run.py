@@ -31,7 +31,7 @@ from ..model.placed import PlacedModel
 from ..model.placement import Placement
 from ..model.quantisation import layers_to_pack
 from ..model.spec import ModelSpec
-from ..model.trainee import place
+from ..model.trainee import build_trainee, place
 from ..plan import Plan, make_plan
 from ..ranks import Ranks
 from ..run.resume import read_own, reading_version, refuse_other_frozen_weights, refuse_other_model
@@ -154,7 +154,7 @@ class StoredRun:
         progress = read_own(self.saved.path, self.ranks)
         self.folder.refuse_foreign(progress)
         refuse_other_model(progress, plan)
-        placed = place(plan.model, plan.objective.hold, plan.placement)
+        placed = build_trainee(plan.model, plan.objective.hold, plan.placement)
         refuse_other_frozen_weights(progress, {"model": fingerprint(placed)}, plan.model)
         placed.load(progress["weights"], progress["path"])
         return placed
@@ -166,6 +166,9 @@ class StoredRun:
         if (folder / adapter_start.CONFIG).is_file():
             settings.pretrained_lora_id_or_path = str(folder)
             adapter_start.adopt_config(settings, adapter_start.read_config(settings))
+        # Some families load as their language model alone, unless images are asked for.
+        is_for_wrapper = any(".language_model." in name for name in adapter_start.stored_tensors(settings))
+        settings.sees_images = self.recipe.model.sees_images or is_for_wrapper
         config = models.load_config(settings, self.notices)
         models.settle_attention(settings, config, self.notices)
         base = models.build_model(settings, copy.deepcopy(config), torch.device("meta"))

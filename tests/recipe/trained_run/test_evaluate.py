@@ -68,8 +68,9 @@ def test_held_out_rows_get_the_logged_loss_and_the_answers_of_transformers(work,
         [lora(init_lora_weights="pissa"), APART],
         ["eval_loader.dataset.packing_ratio=auto"],
         ["objective={name: medusa, heads: 2}"],
+        ["optimizer.disable_grad=[embed_tokens]"],
     ],
-    ids=["merged", "apart", "own-base", "packed", "medusa"],
+    ids=["merged", "apart", "own-base", "packed", "medusa", "frozen"],
 )
 def test_each_kind_of_export_and_its_checkpoint(work, llama, settings):
     run = train(work, llama, *settings).rename(work.path / "moved")
