@@ -9,7 +9,16 @@ import torch
 
 from tests.models import BEFORE_5
 from tests.recipe.export.support import APART, ROWS, load, lora, train
-from tests.recipe.support import IN_ORDER, column, data, pretrained, save_tiny_model, tokenizer
+from tests.recipe.support import (
+    IN_ORDER,
+    ROOT,
+    TOKENIZER,
+    column,
+    data,
+    pretrained,
+    save_tiny_model,
+    tokenizer,
+)
 
 COLOURS = [{"prompt": f"Colour {n}:", "response": " red" if n % 4 else " a blue"} for n in range(20)]
 
@@ -127,3 +136,15 @@ def test_answers_stay_within_the_models_positions(work):
     rows = [{"prompt": "x" * 25, "response": "y"}, {"prompt": "Say it:", "response": "y" * 20}]
     plain = "train_loader.dataset.chat_template=false"
     assert len(evaluate(work, model, plain, "--data", work.write("rows.jsonl", rows))["answers"]) == 2
+
+
+def test_a_run_of_an_earlier_release_is_scored_on_the_rows_that_it_held_out(work, monkeypatch):
+    stored = shutil.copytree(ROOT / "tests/stored/2", work.path / "stored")
+    shutil.copytree(TOKENIZER, stored / "tokenizer")
+    monkeypatch.chdir(stored)
+    logged = column(run := Path("held-out-mix"), "eval_loss")[0]
+    assert evaluate(work, run, "--answers", "0")["loss"] == pytest.approx(logged, rel=1e-4)
+    # Most runs keep no checkpoint, which is what names the rules that their rows were read by.
+    assert work.command("export", run) == 0, work.err
+    shutil.rmtree(run / "checkpoints")
+    assert evaluate(work, run, "--answers", "0")["loss"] == pytest.approx(logged, rel=1e-4)
