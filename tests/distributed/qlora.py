@@ -101,7 +101,9 @@ def compare(train, plan, family="qwen2", dtype=torch.float32, kind="nf4", is_fus
     with counted_calls() as calls, mock.patch.object(liger_lightning, "apply", apply):
         losses = torch.stack(train(model, plan)).detach().view(plans.STEPS, 2).sum(1)
     dist.all_reduce(losses)
-    torch.testing.assert_close(losses / 2, expected, rtol=1e-5 if dtype == torch.float32 else 2e-2, atol=0)
+    torch.testing.assert_close(
+        losses / 2, expected, rtol=plans._LOSS_ERROR if dtype == torch.float32 else 2e-2, atol=0
+    )
     assert (found := worst(adapters_of(model)))[0] <= allowed, f"the update is off by {found}"
     assert calls["block"] >= 2 * plans.STEPS * plans.LAYERS if is_fused else not calls["block"], calls
     if size:
@@ -115,6 +117,18 @@ def compare(train, plan, family="qwen2", dtype=torch.float32, kind="nf4", is_fus
 
 def sharded(train, plan, count=7 * plans.LAYERS, **options):
     assert sum(compare(train, plan, **options)) == count
+
+
+def refuses_what_is_not_packed():
+    import bitsandbytes as bnb
+
+    for layer, said in (
+        (bnb.nn.Linear4bit(32, 48), "not quantised yet"),
+        (bnb.nn.Linear8bitLt(32, 48, has_fp16_weights=False).to(DEVICE), "only bitsandbytes' 4-bit"),
+    ):
+        (model := tiny()).model.layers[0].mlp.up_proj = layer
+        with pytest.raises(ValueError, match=said):
+            liger_lightning.distributed.shard(model, None, _LEAN)
 
 
 def in_a_recipe(name, *extra, is_stored=False, reads_parts=True):
@@ -161,7 +175,7 @@ _ADAPTERS_ALONE = "callbacks.hf_checkpointer={adapters: apart}"
 CASES = {
     "lean": partial(sharded, plans.in_a_loop, _LEAN),
     "on their own code": partial(sharded, plans.in_a_loop, _APART, kind="fp4", is_fused=False),
-    "two kept": partial(sharded, plans.in_a_loop, plans.plans(2)["lora two kept"][1], 7),
+    "refused": refuses_what_is_not_packed,
     "beside bfloat16": partial(sharded, plans.in_a_loop, _APART, dtype=torch.bfloat16),
     "whole where it fits": partial(sharded, plans.in_a_loop, "AUTO", 0),
     "lightning": partial(

@@ -3,9 +3,11 @@
 import contextlib
 import importlib.util
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import peft
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -15,10 +17,14 @@ import liger_lightning
 from liger_lightning import distributed
 from liger_lightning.distributed import ShardingPlan
 from liger_lightning.lightning import Liger, fsdp_strategy
+from liger_lightning.recipe.memory import sharding
 from tests.accuracy import DEVICE
-from tests.distributed import plans, under_lightning
+from tests.distributed import plans, recipes, under_lightning
 from tests.distributed.case import _update_error, counted_calls, targets
+from tests.distributed.shared_recipes import SGD
 from tests.models import BEFORE_5, SIZES, batch
+from tests.recipe import support
+from tests.recipe.images import models as seeing
 
 IMAGE = 2  # No text has this token.
 # LLaVA never uses its tower's last layer, which so gets no gradient even from an image.
@@ -166,6 +172,7 @@ def one_process(trained, dtype=None):
 
 
 def compare(train, trained, plan, **options):
+    torch.backends.cuda.matmul.allow_tf32 = False
     model, (expected, truth) = model_of(trained), one_process(trained)
     start = plans.weights_of(model)
     with counted_calls() as calls, in_one_order():
@@ -176,10 +183,33 @@ def compare(train, trained, plan, **options):
         return max((_update_error(weights[name], truth[name], x), name) for name, x in start.items())
 
     is_rounded = "dtype" in options
-    torch.testing.assert_close(losses / 2, expected, rtol=1e-2 if is_rounded else 1e-5, atol=0)
+    torch.testing.assert_close(losses / 2, expected, rtol=1e-2 if is_rounded else plans._LOSS_ERROR, atol=0)
     allowed = 2 * worst(one_process(trained, options["dtype"])[1])[0] if is_rounded else 2e-4
     assert (found := worst(plans.weights_of(model)))[0] <= allowed, f"the update is off by {found}"
     assert calls["block"] >= 2 * len(microbatches()) and calls["score"] >= len(microbatches()), calls
+
+
+def in_a_recipe(family, trainer, plan, *extra):
+    """In the first and last steps one rank has images, and in the second neither has."""
+    folder = Path(f"images-{family}-{trainer}-{plan.shards}-{len(extra)}").absolute()
+    if dist.get_rank() == 0:
+        seeing.save(folder / "model", family)
+        seeing.write_images(folder)
+        rows = [{"messages": seeing.TALKS[number]} for number in (0, 1, 1, 5, 5, 2)]
+        support.Workspace(folder, None).write("rows.jsonl", rows)
+    dist.barrier()
+    settings = [*recipes.SETTINGS, *SGD, *support.pretrained(folder / "model"), "tokenizer=null", *extra]
+    settings += [support.data(folder / "rows.jsonl"), "max_seq_len=256", "global_train_batch_size=2"]
+    settings += [f"eval_loader.dataset.hf_name={folder}/rows.jsonl", "eval_interval=3ba", "max_duration=3ba"]
+    settings += ["device_eval_batch_size=1"]
+    with mock.patch.object(sharding, "choose_plan", return_value=plan), counted_calls() as calls:
+        auto = "fsdp_config.sharding_strategy=AUTO"
+        ours = recipes.run(folder / "two", *settings, auto, f"trainer={trainer}")
+    assert calls["block"] and calls["score"], calls
+    alone = recipes.run_alone(folder / "one", *settings, "algorithms.liger=false")
+    for name in ("loss", "grad_norm", "eval_loss"):
+        assert support.column(ours, name) == pytest.approx(support.column(alone, name), rel=1e-4), name
+    torch.testing.assert_close(support.weights(ours), support.weights(alone), rtol=0, atol=1e-5)
 
 
 _PLANS = {
@@ -209,5 +239,9 @@ if importlib.util.find_spec("composer"):
     CASES["composer, ddp"] = partial(compare, in_composer, "all", False)
     CASES["composer, all"] = partial(compare, in_composer, "all", True)
     CASES["composer, lora"] = partial(compare, in_composer, "lora", True)
+_TOWER, _LAST = "images.train_tower=true", recipes.TRAINERS[-1]
+CASES["recipe, ddp"] = partial(in_a_recipe, "llava", _LAST, _PLANS["whole"], _TOWER)
+CASES["recipe, all"] = partial(in_a_recipe, "llava", _LAST, _PLANS["lean"], _TOWER)
+CASES["recipe, lora"] = partial(in_a_recipe, "llava", "lightning", _PLANS["one kept"], recipes.LORA)
 if BEFORE_5:  # The language model is a child of the wrapper itself.
     CASES = {}

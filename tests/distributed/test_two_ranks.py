@@ -15,7 +15,7 @@ LAUNCHES += [(f"under_{trainer}", part) for trainer in ("lightning", "composer")
 LAUNCHES += [("recipes", part) for part in ("fsdp1", "fsdp2", "ddp", "resumed", "bf16")]
 LAUNCHES += [("recipes", f"objective {part}") for part in ("fsdp1", "fsdp2", "ddp")]
 LAUNCHES += [("shared_rows", "(in bf16|sinks|alibi|recompute offload)")]
-LAUNCHES += [("plans", ".*over 2")]
+LAUNCHES += [("plans", ".*over 2"), ("qlora", "(lean|beside)"), ("some_images", "(all, lean|lora, late)")]
 LAUNCHES += [("in_fp8", "")] * (ON_GPU and torch.cuda.get_device_capability() >= (8, 9))
 
 
