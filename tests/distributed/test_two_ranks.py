@@ -36,10 +36,13 @@ def test_on_a_cpu(tmp_path):
         "lost_ranks",
         "balanced",
     ]
-    pattern = ""
+    pattern = "^(?!qlora: recipe, |some_images: recipe)"  # These run beside Composer.
     if find_spec("composer"):  # It runs the cases that depend on the engine and not on the trainer.
         modules.append("under_composer")
         skipped = "under_lightning.*(logits|options|family|lora|rewrite_first|resumed|hybrid)|plans.*resumed"
+        skipped += (
+            "|some_images: (lightning|text|projector|all, [wd])|qlora: (on their|whole|refused|lightning)"
+        )
         pattern = f"^(?!{skipped})"
     check(modules, pattern, tmp_path)
 

@@ -21,6 +21,7 @@ from tests.test_promises import recipe_keys
 OVERRIDE = re.compile(r"\b(?:[a-z_]+\.)*[a-z_0-9]+=\w+")
 # Only a script can bring these about.
 FOR_SCRIPTS = ("Liger has no option", "For a rewritten model", "Pass the model itself", "has outlived")
+FOR_SCRIPTS += ("deepspeed.initialize",)
 
 
 @cache
