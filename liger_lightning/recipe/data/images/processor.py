@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -52,7 +53,8 @@ class RowProcessor:
         # A call that pads leaves its tokenizer set to pad. This one is set so now, and no thread changes it.
         own = processor.tokenizer = copy.deepcopy(tokenizer)
         own.pad_token = own.pad_token or own.eos_token
-        self([ImagePrompt("a", ())])
+        with suppress(RecipeError):  # Some processors take no text alone.
+            self([ImagePrompt("a", ())])
 
     @property
     def behaviour(self) -> list[object] | None:
