@@ -161,6 +161,9 @@ class TrainingRun:
         for name, mean in outcome.terms.items():
             means.add(name, mean, outcome.counts[name] * (weight > 0))
         means.add("loss", outcome.loss, weight)
+        if training and self.plan.model.settings.trains_tower and not outcome.loss.requires_grad:
+            # Only the tower trains, and these rows have no image. The trainer still makes a backward pass.
+            return outcome.loss + 0 * next(x for x in self.model.parameters() if x.requires_grad).sum()
         return outcome.loss
 
     @property

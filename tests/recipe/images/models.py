@@ -178,10 +178,10 @@ def is_tower(name):
     return not ("language_model" in name or "text_model" in name or "lm_head" in name)
 
 
-def reference(folder, steps, lr, trains_tower=False):
+def reference(folder, steps, lr, is_trained=lambda name: not is_tower(name)):
     """Losses, gradient norms and the model after AdamW, with each row run alone."""
     model, own = load(folder).train(), transformers.AutoProcessor.from_pretrained(folder)
-    trained = [x for name, x in model.named_parameters() if trains_tower or not is_tower(name)]
+    trained = [x for name, x in model.named_parameters() if is_trained(name)]
     optimizer = torch.optim.AdamW(trained, lr=lr, betas=(0.9, 0.95), weight_decay=0)
     losses, norms = [], []
     for conversations in steps:

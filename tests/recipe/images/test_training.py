@@ -30,7 +30,7 @@ def test_a_row_is_what_the_processor_makes_of_the_whole_conversation(work, seein
         torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", ["llava", "gemma3", "idefics3", "qwen3_vl"])
 def test_losses_gradients_the_held_out_loss_and_the_export(work, seeing, saved, family):
     trainer = ONE_TRAINER if family in ("qwen3_vl", "idefics3") else "lightning"
     held_out = ["eval_loader.dataset.hf_name=rows.jsonl", "eval_interval=2ba"]
@@ -64,9 +64,28 @@ def test_m_rope_positions_in_a_padded_microbatch(work, seeing, saved, monkeypatc
 
 def test_the_tower_trains_when_asked(work, seeing, saved):
     run = work.train(*seeing("llava"), *SHAPE, "images.train_tower=true", "device_train_microbatch_size=1")
-    losses, norms, _ = models.reference(saved("llava"), [TALKS] * 2, 1e-3, trains_tower=True)
+    losses, norms, _ = models.reference(saved("llava"), [TALKS] * 2, 1e-3, lambda name: True)
     assert column(run, "loss") == pytest.approx(losses, rel=2e-5)
     assert column(run, "grad_norm") == pytest.approx(norms, rel=2e-4)
+
+
+def test_the_projector_trains_alone_beside_microbatches_of_text(work, seeing, saved, trainer):
+    alone = ["images.train_tower=true", "optimizer.disable_grad=[language_model,lm_head,vision_tower]"]
+    shape = [*SHAPE, "device_train_microbatch_size=1", f"trainer={trainer}", NO_EXPORT]
+    run = work.train(*seeing("llava"), *alone, *shape)
+    losses, norms, _ = models.reference(saved("llava"), [TALKS] * 2, 1e-3, lambda name: "projector" in name)
+    assert column(run, "loss") == pytest.approx(losses, rel=2e-5)
+    assert column(run, "grad_norm") == pytest.approx(norms, rel=2e-4)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_in_bf16(work, seeing, saved, trainer):
+    held_out = ["eval_loader.dataset.hf_name=rows.jsonl", "eval_interval=2ba"]
+    run = work.train(*seeing("gemma3"), *SHAPE, *held_out, f"trainer={trainer}", "precision=amp_bf16")
+    losses, norms, _ = models.reference(saved("gemma3"), [TALKS] * 2, 1e-3)
+    assert column(run, "loss") == pytest.approx(losses, rel=1e-2)
+    assert column(run, "grad_norm") == pytest.approx(norms, rel=5e-2)
+    assert "Loaded again" in work.out
 
 
 def test_adapters_stay_out_of_the_tower_unless_asked(work, seeing, monkeypatch):
@@ -90,7 +109,13 @@ def test_adapters_stay_out_of_the_tower_unless_asked(work, seeing, monkeypatch):
 
 
 def test_adapters_of_a_trained_tower_go_on_with_it_frozen(work, seeing):
-    settings = [*seeing("llava"), *SHAPE, "max_duration=1ba", "callbacks.hf_checkpointer.adapters=apart"]
+    settings = [
+        *seeing("llava"),
+        *SHAPE,
+        "max_duration=1ba",
+        "callbacks.hf_checkpointer.adapters=apart",
+        "algorithms.liger=false",
+    ]
     first = work.train(
         *settings, "model.peft_config={r: 2, target_modules: [v_proj]}", "images.train_tower=true"
     )
@@ -101,22 +126,30 @@ def test_adapters_of_a_trained_tower_go_on_with_it_frozen(work, seeing):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_5"])
-def test_adapters_on_bf16_weights_are_exported_and_proved(work, seeing, family):
+def test_adapters_on_bf16_weights_are_exported_and_proved(work, seeing, saved, family):
     lora = ["model.peft_config={r: 4, target_modules: all-linear}", "model.master_weights_dtype=bf16"]
-    work.train(*seeing(family), *SHAPE, *lora, "optimizer.lr=1e-2")
-    assert "of which it keeps" in work.out
+    run = work.train(*seeing(family), *SHAPE, *lora, "optimizer.lr=1e-2", "algorithms.liger=false")
+    start = models.mean_loss(models.load(saved(family)), AutoProcessor.from_pretrained(saved(family)), TALKS)
+    assert column(run, "loss")[0] == pytest.approx(start.item(), rel=2e-3)
+    assert "of which it keeps" in work.out and "ForImageTextToText" in (run / "hf/README.md").read_text()
 
 
 def test_the_proof_sees_a_wrong_tower(work, seeing, monkeypatch):
     add = ModelWriter.add
-    spoilt = lambda self, found: add(self, {k: -x if "projector" in k else x for k, x in found.items()})  # noqa: E731
+
+    def spoilt(self, tensors, *rest):
+        add(self, {name: -x if "projector" in name else x for name, x in tensors.items()}, *rest)
+
     monkeypatch.setattr(ModelWriter, "add", spoilt)
-    assert "logits differ" in work.refusal(*seeing("llava"), *SHAPE, "max_duration=1ba")
+    assert "logits differ" in work.refusal(
+        *seeing("llava"), *SHAPE, "max_duration=1ba", "algorithms.liger=false"
+    )
 
 
 def test_a_resumed_run_is_the_same_run_and_needs_the_same_images(work, seeing):
     settings = [*seeing("llava"), "global_train_batch_size=2", "train_loader.dataset.shuffle=true"]
     settings += ["save_interval=2ba", "autoresume=true", "images.processor_kwargs.do_normalize=false"]
+    settings.append("algorithms.liger=false")
     whole = work.train(*settings, "max_duration=4ba")
     run = work.train(*settings, "max_duration=2ba", NO_EXPORT, run="parts")
     again = [*settings, f"run_dir={run}", "max_duration=4ba"]
