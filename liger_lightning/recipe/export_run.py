@@ -16,7 +16,7 @@ from .errors import RecipeError
 from .export import consent, snapshot
 from .export.exporter import Exporter
 from .export.failures import explained
-from .export.finding import choose_saved, holds_a_model, logged_losses
+from .export.finding import choose_saved, holds_a_model, is_run, logged_losses
 from .export.pushing import check_repository, push
 from .memory import fitted
 from .model.adapter_targets import keep_adapters
@@ -48,14 +48,14 @@ def export_command(path: Path, request: ExportRequest, repository: str | None, i
         check_repository(repository)
     is_main = Ranks.from_environment().is_main
     asks_for_new = request.output or request.overrides or repository is None
-    if holds_a_model(path):
+    if holds_a_model(path) and not is_run(path):
         if asks_for_new or request.step:
             raise RecipeError(
                 "this is an export, which takes --push alone. To export again, name the run's folder."
             )
         place = path
     else:
-        if not (path / "recipe.yaml").is_file():
+        if not is_run(path):
             raise RecipeError("there is no recipe.yaml there. Name a run's folder.")
         recipe = load_recipe(path / "recipe.yaml", request.overrides, notices := Notices())
         recipe.run_dir = str(path)

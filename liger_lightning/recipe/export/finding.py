@@ -25,11 +25,17 @@ def holds_a_model(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
 
 
+def is_run(folder: Path) -> bool:
+    """Returns whether the folder is a run's. Its user may keep a config.json there too."""
+    has_trained = (folder / "metrics.jsonl").is_file()
+    return (folder / "recipe.yaml").is_file() and (has_trained or not holds_a_model(folder))
+
+
 def run_around(path: Path) -> Path | None:
     """Returns the run folder that `path` is or lies in, or None for an export that stands alone."""
     if not path.exists():
         raise RecipeError("there is no such folder. Name a run's folder, or an export.")
-    if (path / "recipe.yaml").is_file() and not holds_a_model(path):
+    if is_run(path):
         return path
     for folder in list(path.parents)[:2]:
         if all((folder / name).is_file() for name in ("recipe.yaml", "metrics.jsonl")):

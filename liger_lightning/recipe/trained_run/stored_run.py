@@ -101,6 +101,8 @@ class StoredRun:
         self._weights = _weights_in(saved.path) if saved.is_export else None
         run_dir = self.folder.path if self.folder else saved.path
         self.consent = consent.settle(recipe, run_dir, typed, trusts, compares or self._weights is None)
+        if self.consent.is_given or "model.attn_implementation" in typed:
+            as_stored.attn_implementation = None  # The user has agreed to it, wherever it comes from.
         if self._weights and not trusts:
             is_refused = as_stored.trust_remote_code and not self._runs_own_code
             consent.refuse_code_in(_of(as_stored, str(self._weights), is_refused))
