@@ -102,13 +102,18 @@ def test_the_tutorial_prints_what_it_shows(tmp_path):
 
     is_whole = os.environ.get("LIGER_TUTORIAL") == "whole"
     (install, _), *steps = STEPS
-    assert "pip install" in install and "chat.py runs/" in steps[-1][0]
+    assert "pip install" in install
     for code, shown in steps:
-        if is_whole or not code.startswith(("liger-lightning train", "python chat.py")):
+        command = "".join(re.findall(r"liger-lightning (train|eval|chat)", code))
+        if is_whole or not command:
             assert_shown(shown, run(code))
-        elif code.startswith("liger-lightning"):
-            printed = run(f"{code.strip()} max_duration=1ba")
+        elif command == "train":
+            printed = run(f"{code.strip()} max_duration=1ba scheduler.t_warmup=0ba")
             assert_shown(re.sub(r"(?m)^step [1-9].*\n", "", shown), printed)
             assert first_loss(printed) == pytest.approx(first_loss(shown), abs=0.01)
-        elif MODEL not in code:
-            assert_shown(re.sub(r"->.*", "-> ...", shown), run(code))
+        elif command == "eval":
+            lenient = re.sub(r"(?m)^trained .*|(?<=\d)  +(?=\d)|(?<=%)  +", "...", shown)
+            assert_shown(lenient, scores := run(code))
+            assert re.search(rf"loss +{first_loss(printed):.4f} ", scores)
+        else:
+            assert len(run(code).splitlines()) >= len(shown.splitlines())
