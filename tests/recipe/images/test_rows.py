@@ -8,6 +8,7 @@ import os
 import random
 import re
 import threading
+from functools import partial
 
 import PIL.Image
 import pytest
@@ -21,6 +22,7 @@ from liger_lightning.recipe.data.images.processor import RowProcessor
 from liger_lightning.recipe.data.tokens import cache
 from liger_lightning.recipe.errors import RecipeError
 from liger_lightning.recipe.memory.images import image_bytes
+from liger_lightning.recipe.ranks import Ranks
 from tests.recipe.images import models
 from tests.recipe.images.models import IMAGE, TALKS, noise, talk
 from tests.recipe.support import SHORT, SMOKE
@@ -346,3 +348,11 @@ def test_the_estimate_is_near_what_a_trained_tower_keeps(seeing, saved, family):
         kept.pop(weight.untyped_storage().data_ptr(), None)
     estimate = image_bytes(model, given["pixel_values"].numel(), 4, False).kept
     assert features and estimate == pytest.approx(sum(kept.values()), rel=0.35)
+
+
+def test_fsdp1_and_sequence_parallelism_are_refused(work, seeing, monkeypatch):
+    monkeypatch.setattr(Ranks, "from_environment", lambda: Ranks(0, 2, 2, torch.device("cpu")))
+    monkeypatch.setattr("liger_lightning.recipe.config.fsdp._runs_version_1", lambda ranks: True)
+    refusal = partial(work.refusal, *seeing("llava"), command="check")
+    assert "only some ranks have images. Set `fsdp_config.version: 2`" in refusal("fsdp_config.version=1")
+    assert "Remove `seq_parallel_world_size`" in refusal("seq_parallel_world_size=2")

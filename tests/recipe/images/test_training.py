@@ -200,3 +200,16 @@ def test_dpo_scores_both_answers_and_the_reference_with_the_images(work, seeing,
     assert column(run, "loss") == pytest.approx(losses, rel=2e-4)
     assert column(run, "grad_norm") == pytest.approx(norms, rel=2e-4)
     assert json.loads((run / "rewrite.json").read_text())["fused"]
+
+
+def test_a_pair_with_an_image_column_under_simpo(work, seeing, saved):
+    row = {"image": "0.png", "prompt": "What?", "chosen": "A cat.", "rejected": "It is a dog."}
+    settings = [*seeing("llava", [row]), "global_train_batch_size=1", "max_duration=1ba", NO_EXPORT]
+    run = work.train(*settings, "objective={name: simpo, beta: 2, gamma: 0}", "algorithms.liger=false")
+    model, own = models.load(saved("llava")), models.processor("llava")
+    good, bad = (
+        torch.div(*models.logprob(model, models.truth(own, talk(("0.png", "What?"), row[side]))))
+        for side in ("chosen", "rejected")
+    )
+    wanted = -torch.nn.functional.logsigmoid(2 * (good - bad))
+    assert column(run, "loss") == pytest.approx([wanted.item()], rel=2e-5)
