@@ -56,7 +56,8 @@ def _decode(mean_codes: tl.tensor, codes: tl.tensor, scales: tl.tensor) -> tl.tu
 @triton.jit
 def _encode(mean: tl.tensor, square: tl.tensor, noise: tl.tensor) -> tl.tuple:
     """Returns the codes of both moments, and the scales of each row."""
-    bits = tl.minimum(square.to(tl.uint32, bitcast=True), MOST).to(tl.int32)
+    given = square.to(tl.uint32, bitcast=True)
+    mean, bits = tl.where(given > MOST, 0.0, mean), tl.minimum(given, MOST).to(tl.int32)
     high = tl.maximum(tl.max(bits, 1, keep_dims=True), LEAST)
     # Zero wraps round to the largest number, and so is left out.
     low = tl.minimum(tl.min((bits - 1).to(tl.uint32), 1, keep_dims=True), (high - 1).to(tl.uint32))

@@ -77,7 +77,9 @@ def encode(mean: Tensor, square: Tensor, noise: Tensor | None = None) -> Packed:
 
     The nearest codes to decoded moments stand for the same values, even if those were rounded to bf16.
     """
-    bits = (_blocks(square.float()).view(torch.int32) & 0x7FFFFFFF).clamp_(max=_MOST)
+    bits = _blocks(square.float()).view(torch.int32) & 0x7FFFFFFF
+    # Over a second moment that has overflowed and is cut off, the first would make a huge step.
+    held, bits = _blocks(mean.float()).masked_fill(bits > _MOST, 0), bits.clamp(max=_MOST)
     high = bits.amax(1, keepdim=True).clamp_(min=_LEAST)
     least = (((high - 1 >> 21) - 253) << 21).clamp_(min=_LEAST)
     low = torch.where(bits == 0, high, bits).amin(1, keepdim=True).maximum(least)
@@ -89,7 +91,7 @@ def encode(mean: Tensor, square: Tensor, noise: Tensor | None = None) -> Packed:
     fraction = 0x8000 if random is None else random & 0xFFFF
     codes = ((bits + (fraction << shift - 16) >> shift) - below).maximum(bits.clamp(max=1))
 
-    ratio = _blocks(mean.float()) * _as_float(codes + below << shift).rsqrt()
+    ratio = held * _as_float(codes + below << shift).rsqrt()
     most = ratio.abs().amax(1, keepdim=True) * (128 / (127.499 if random is None else 126.9))
     exponent = ((most.view(torch.int32) >> 23 & 0xFF) - 6).clamp_(min=1)
     # Between 256 and 512, a float's bits are a number with 15 binary places.

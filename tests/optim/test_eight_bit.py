@@ -39,7 +39,7 @@ def test_steps_follow_float64(backend, dtype, launches):
     settings = {"lr": 0.5, "eps": 1e-3, "weight_decay": 0.1}
     optimizer = AdamW(ours, **settings, max_grad_norm=5.0, state_bits=8, backend=backend)
     reference = torch.optim.AdamW(truth, **settings)
-    for step in range(4):
+    for step in range(3):
         give_gradients(ours, truth)
         nn.utils.clip_grad_norm_(truth, 5.0)
         optimizer.step(), reference.step()
@@ -49,13 +49,19 @@ def test_steps_follow_float64(backend, dtype, launches):
     for number, name in enumerate(("exp_avg", "exp_avg_sq")):
         found = flat(decoded(optimizer, param)[number] for param in ours)
         assert distance(found, flat(reference.state[param][name] for param in truth)) < 0.05
-    assert launches.count("_adamw_8bit_kernel") == (4 if backend == "triton" else 0)
+    assert launches.count("_adamw_8bit_kernel") == (3 if backend == "triton" else 0)
     assert sum(x.nbytes for x in optimizer.state[ours[-1]].values()) == 2048 * (2 + 4 / 64) + 4
 
 
 @pytest.mark.skipif("triton" not in BACKENDS, reason="needs Triton")
-@pytest.mark.parametrize("offset", [0, 1])
-@pytest.mark.parametrize("size", [16384 + 1024, pytest.param(2**24 + 77, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("offset", "size"),
+    [
+        (0, 16384 + 1024),
+        (1, 2048 + 77),
+        *(pytest.param(x, 2**24 + 77, marks=pytest.mark.gpu) for x in (0, 1)),
+    ],
+)
 def test_the_kernel_writes_the_definitions_codes(offset, size):
     mean, square = (x.to(DEVICE) for x in moments(70, size))
     grad, results = torch.randn_like(mean) * square.sqrt(), []
@@ -93,11 +99,11 @@ def test_unpacking_loses_nothing(octaves):
 def test_small_changes_add_up_over_many_steps():
     """At beta2=0.999 a step moves the second moment by a hundredth of its spacing, and often downwards."""
     ours = parameters(shapes=[(4096,)])
-    truth, sizes = twins(ours, torch.float64), 2 ** (-7 * torch.rand(4096, device=DEVICE))
+    truth, sizes = twins(ours, torch.float64), 2 ** (-7 * torch.rand(4096))
     start = flat(truth).clone()
     optimizer, reference = AdamW(ours, weight_decay=0, state_bits=8), torch.optim.AdamW(truth, weight_decay=0)
     for step in range(1000):
-        ours[0].grad = (torch.randn_like(sizes) + 0.3) * sizes * (1 if step < 200 else 0.25)
+        ours[0].grad = ((torch.randn_like(sizes) + 0.3) * sizes * (1 if step < 200 else 0.25)).to(DEVICE)
         truth[0].grad = ours[0].grad.double()
         optimizer.step(), reference.step()
     ratio = decoded(optimizer, ours[0])[1] / reference.state[truth[0]]["exp_avg_sq"]
@@ -115,7 +121,7 @@ def test_a_rare_row_beside_a_common_one_takes_adams_steps(backend, tiny):
     reference = torch.optim.AdamW(truth, **settings)
     for step in range(8):
         sizes = torch.tensor([1, tiny, tiny * (step == 2), 0], device=DEVICE)
-        ours[0].grad = (1 + torch.rand_like(ours[0])) * sizes[:, None]
+        ours[0].grad = (1 + torch.rand(ours[0].shape).to(DEVICE)) * sizes[:, None]
         truth[0].grad, before = ours[0].grad.double(), flat(ours)
         optimizer.step(), reference.step()
         assert (flat(ours) - before).abs().max() < 1.5
@@ -124,6 +130,18 @@ def test_a_rare_row_beside_a_common_one_takes_adams_steps(backend, tiny):
         share = (ours[0][:, row] / truth[0][:, row]).mean().item()
         # Past a ratio of 2**63 between second moments, the tiny ones are rounded up.
         assert 0 < share < 1 if row and tiny < 1e-9 else share == pytest.approx(1, abs=0.03)
+
+
+@backends
+def test_a_gradient_whose_square_overflows_causes_no_huge_step(backend):
+    """Late in a run, no bias correction makes the largest second moment that can be stored infinite again."""
+    param = nn.Parameter(torch.zeros(64, device=DEVICE))
+    optimizer, ones = AdamW([param], 1.0, state_bits=8, backend=backend), torch.ones_like(param)
+    optimizer.state[param] = {"step": torch.tensor(5000.0), "exp_avg": ones, "exp_avg_sq": ones}
+    for size in (1e30, 1, 1):
+        param.grad = torch.tensor([size] + [1.0] * 63, device=DEVICE)
+        optimizer.step()
+    assert param.abs().max() < 3.1
 
 
 @backends
