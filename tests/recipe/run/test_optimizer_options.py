@@ -23,6 +23,7 @@ GROUPS = (
 )
 FROZEN = "optimizer.disable_grad=[embed, 'layers\\.0']"
 ONE_PASS = ["algorithms.gradient_clipping=false", "device_train_microbatch_size=auto"]
+SMALL = "global_train_batch_size=2"
 has_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 
 
@@ -72,7 +73,7 @@ def test_groups_and_frozen_weights_follow_torch_in_float64(work, trainer, llama)
     ],
 )
 def test_they_resume_and_export_bit_for_bit(work, llama, setting):
-    settings = [*pretrained(llama), setting, GROUPS, FROZEN, "model.master_weights_dtype=bf16"]
+    settings = [*pretrained(llama), setting, GROUPS, FROZEN, "model.master_weights_dtype=bf16", SMALL]
     straight = work.train(*settings, "save_interval=1ba")
     resumed = work.train(*settings, f"load_path={straight}/checkpoints/ba2.pt")
     assert work.command("export", straight, "--output", "again") == 0, work.err
@@ -82,8 +83,8 @@ def test_they_resume_and_export_bit_for_bit(work, llama, setting):
 
 def test_a_checkpoint_is_whole_and_goes_on_under_other_settings(work, llama):
     """The second run has other random weights, thaws what was frozen, regroups, and packs the state."""
-    first = work.train(*pretrained(llama), FROZEN, GROUPS, "save_interval=1ba", "scheduler=null")
-    path, random = first / "checkpoints/ba2.pt", [*pretrained(llama), "model.pretrained=false"]
+    first = work.train(*pretrained(llama), FROZEN, GROUPS, SMALL, "save_interval=1ba", "scheduler=null")
+    path, random = first / "checkpoints/ba2.pt", [*pretrained(llama), "model.pretrained=false", SMALL]
     second = work.train(*random, f"load_path={path}", "optimizer.state_bits=8", "save_interval=1ba")
     assert column(second, "loss") == pytest.approx(column(first, "loss")[2:], rel=1e-6)
     stored = torch.load(second / "checkpoints/ba3.pt")
@@ -95,7 +96,7 @@ def test_a_checkpoint_is_whole_and_goes_on_under_other_settings(work, llama):
 
 
 def test_frozen_adapters_are_exported_and_the_base_is_still_checked(work, llama):
-    lora = ["model.peft_config={r: 2, target_modules: [q_proj]}", "optimizer.disable_grad=lora_A"]
+    lora = ["model.peft_config={r: 2, target_modules: [q_proj]}", "optimizer.disable_grad=lora_A", SMALL]
     run = work.train(*pretrained(llama), *lora, "save_interval=1ba")
     first, last = (torch.load(run / f"checkpoints/ba{step}.pt") for step in (1, 3))
     assert {"lora_A" in name for name in last["weights"]} == {True, False}
@@ -106,13 +107,15 @@ def test_frozen_adapters_are_exported_and_the_base_is_still_checked(work, llama)
     assert "other frozen weights" in work.refusal(*other)
 
 
-def test_in_backward_gives_the_ordinary_run(work, trainer):
+def test_in_backward_gives_the_ordinary_run(work, trainer, llama):
     settings = [
+        *pretrained(llama),
+        "max_duration=2ba",
         *ONE_PASS,
         "optimizer.state_bits=8",
         GROUPS,
         f"trainer={trainer}",
-        "global_train_batch_size=2",
+        SMALL,
     ]
     early = work.train(*settings, "optimizer.in_backward=true")
     ordinary = work.train(*settings, "device_train_microbatch_size=2")
