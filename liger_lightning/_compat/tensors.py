@@ -63,8 +63,13 @@ def register_first_hook(x: Tensor, hook: Callable[[Tensor], Tensor | None]) -> R
     return handle
 
 
+def backward_id() -> int:
+    """Returns the number of the running backward pass, or -1."""
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def backward_fills_grad() -> bool:

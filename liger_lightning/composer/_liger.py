@@ -4,18 +4,31 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from composer.core import Algorithm, Event, State
+from composer.core import Algorithm, Event, Precision, State
 from composer.loggers import Logger
 from composer.models import ComposerModel, HuggingFaceModel
 from composer.utils import dist
 
 from .. import distributed
 from .._compat.wrappers import uncompiled
+from ..optim._in_backward import refuse_settings
 from ..rewrite.core.options import Options, takes_options
 from ..rewrite.trainers import LigerBase, TrainerRewrite
 from . import _metrics, _microbatches, _own_loss, _sharding
 
 _STATE_FORMAT = 1
+
+
+def _refuse_for_optimizer(state: State) -> None:
+    rows, size = getattr(state.train_dataloader, "batch_size", None), state.device_train_microbatch_size
+    splits = state.auto_microbatching or (rows and size and size < rows)
+    algorithms = {type(algorithm).__name__ for algorithm in state.algorithms}
+    refuse_settings(
+        state.optimizers,
+        accumulates="device_train_microbatch_size" if splits else None,
+        clips="GradientClipping" if "GradientClipping" in algorithms else None,
+        scales="precision='amp_fp16'" if state.precision == Precision.AMP_FP16 else None,
+    )
 
 
 class Liger(LigerBase, Algorithm):
@@ -60,6 +73,7 @@ class Liger(LigerBase, Algorithm):
             self._finds_unused = state.fsdp_config is None and distributed.should_find_unused(state.model)
         if event == Event.FIT_START:
             _microbatches.refuse_unequal_counts(state)
+            _refuse_for_optimizer(state)
             _sharding.after_wrapping(state)
         # A later algorithm may have swapped modules since INIT.
         model = uncompiled(state.model)

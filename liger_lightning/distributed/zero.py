@@ -5,8 +5,8 @@ import inspect
 import torch
 from torch import Tensor, nn
 
-from .._compat.loops import backward_id
 from .._compat.modules import is_gathered_by_zero
+from .._compat.tensors import backward_id
 from .layers import text_units
 
 Call = tuple[tuple[object, ...], dict[str, object]]

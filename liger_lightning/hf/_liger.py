@@ -8,6 +8,7 @@ from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .._compat.modules import hooks_of
+from ..optim._in_backward import refuse_settings
 from ..rewrite.core.calls import Arguments
 from ..rewrite.core.patch import rewrite_of
 from ..rewrite.runtime.backbone import FusedBackbone
@@ -62,8 +63,15 @@ class Liger(LigerBase, TrainerCallback):
         state: TrainerState,
         control: TrainerControl,
         model: nn.Module,
+        optimizer: object = None,
         **_: object,
     ) -> None:
+        refuse_settings(
+            [getattr(optimizer, "optimizer", optimizer)],  # accelerate has wrapped it.
+            accumulates="gradient_accumulation_steps" if args.gradient_accumulation_steps > 1 else None,
+            clips="max_grad_norm in TrainingArguments" if args.max_grad_norm else None,
+            scales="fp16=True" if args.fp16 else None,
+        )
         self._start(args, state, model)
 
     def on_step_end(

@@ -227,12 +227,20 @@ class Table:
         self._grads = grads  # Some may be copies, which nothing else keeps alive.
         self.cells = send(torch.frombuffer(self._on_host, dtype=torch.int64).clone(), grads[0].device)
 
-    def sum_squares(self) -> Tensor:
-        """Returns the sum of the squares of all gradients, in fp32."""
+    def _squares_of_chunks(self) -> Tensor:
         sums = self.cells.new_empty(self.chunks, dtype=torch.float32)
         arguments = (self.cells, sums, self.count)
         launch(_sum_squares_kernel, (self.chunks,), *arguments, self.grad_type, CHUNK, num_warps=8)
-        return sums.sum()
+        return sums
+
+    def squares_of_each(self) -> list[Tensor]:
+        """Returns a few numbers for each gradient, which add up to the sum of its squares."""
+        firsts = self._on_host[FIRST_CHUNK.value :: COLUMNS.value]
+        return list(self._squares_of_chunks().tensor_split(firsts[1:].tolist()))
+
+    def sum_squares(self) -> Tensor:
+        """Returns the sum of the squares of all gradients, in fp32."""
+        return self._squares_of_chunks().sum()
 
     def update(
         self,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from .. import distributed
 from .._compat.lightning import ddp_options
+from ..optim._in_backward import refuse_settings
 from ..rewrite.trainers import LigerBase
 from ._namespace import Callback
 
@@ -57,6 +58,12 @@ class Liger(LigerBase, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._applied is not None
+        refuse_settings(
+            trainer.optimizers,
+            accumulates="accumulate_grad_batches" if trainer.accumulate_grad_batches > 1 else None,
+            clips="gradient_clip_val" if trainer.gradient_clip_val else None,
+            scales="precision='16-mixed'" if getattr(trainer.precision_plugin, "scaler", None) else None,
+        )
         if trainer.is_global_zero and self._applied.trains_in_eval_mode():
             warnings.warn(
                 "liger_lightning: a model is being trained in eval mode, as from_pretrained leaves it, and "

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._compat import training
-from .models import local_values
+from .models import gradient_of, local_values
 
 
 class GradientNorms:
@@ -17,7 +17,7 @@ class GradientNorms:
     def __init__(self, parameters: Iterable[Tensor], device: torch.device) -> None:
         groups = defaultdict(list)
         for parameter in parameters:
-            if parameter.grad is not None and (gradient := local_values(parameter.grad)).numel():
+            if (whole := gradient_of(parameter)) is not None and (gradient := local_values(whole)).numel():
                 groups[gradient.device, gradient.dtype].append((parameter, gradient))
         self.parameters = [parameter for group in groups.values() for parameter, _ in group]
         norms = [torch.zeros(0, dtype=torch.float32, device=device)]

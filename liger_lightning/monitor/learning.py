@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from .._compat.transfers import Readout
 from .gradients import GradientNorms
-from .models import local_values, parameters_of
+from .models import gradient_of, local_values, parameters_of
 
 Warn = Callable[[str, str], None]
 # Enough for a gradient to reach what starts behind a zero, as LoRA's A does behind B, under a warm-up.
@@ -102,7 +102,7 @@ class MovementCheck:
             return
         self._rate = rate
         for parameter in parameters_of([optimizer]):
-            gradient = parameter.grad
+            gradient = gradient_of(parameter)
             if gradient is not None and not gradient.is_sparse and local_values(parameter).numel():
                 self._before.append((parameter, _sample(parameter).clone(), _sample(gradient) != 0))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import exchange
 from .arguments import require_flag
 from .instrument import FitInfo, Instrument, StepRecord
-from .models import local_values
+from .models import gradient_of, local_values
 from .out_of_memory import explanation
 from .tokens import named_tensors
 
@@ -134,7 +134,7 @@ class Memory(Instrument):
         return self._weights + self._live_gradients() + self._optimizer_state()
 
     def _live_gradients(self) -> int:
-        return sum(size for parameter, size in self._sizes if parameter.grad is not None)
+        return sum(size for parameter, size in self._sizes if gradient_of(parameter) is not None)
 
     def _optimizer_state(self) -> int:
         optimizers = self.fit.optimizers()

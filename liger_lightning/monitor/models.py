@@ -74,6 +74,12 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
 
 
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """Returns `.grad`, unless an update in the backward pass has applied and freed it."""
+    gradient = parameter.grad
+    return None if getattr(gradient, "is_applied", False) else gradient
+
+
 def local_values(tensor: Tensor) -> Tensor:
     """Returns the numbers that this rank holds."""
     tensor = local_part(tensor)

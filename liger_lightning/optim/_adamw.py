@@ -13,9 +13,11 @@ from torch.optim.optimizer import ParamsT
 
 from .. import kernels
 from .._compat.wrappers import local_part
+from ..block import weight_memory
 from ..ops._backend import KERNEL_DTYPES, Backend, use_triton
 from . import _state
-from ._in_backward import BackwardHooks, refusal, release
+from ._applied import AppliedGradient, clear, refusal
+from ._in_backward import BackwardHooks, release
 from ._plain import Plain, Slot
 from ._shards import (
     Shards,
@@ -54,7 +56,7 @@ class AdamW(torch.optim.Optimizer):
     The moments of fp16 weights are fp32, since a gradient's square would underflow.
 
     `state_bits=8` keeps both moments in a byte each. `in_backward=True` updates each weight during the
-    backward pass and frees its gradient; `step` must still follow each backward pass.
+    backward pass and frees its gradient, whose use is then an error until the `step` that must follow.
     """
 
     # GradScaler then hands over `grad_scale` and `found_inf` as device tensors, and does not sync.
@@ -101,6 +103,7 @@ class AdamW(torch.optim.Optimizer):
         # `fused` tells whoever loads this state that step counts live on the device.
         defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay, "fused": True}
         super().__init__(params, defaults)
+        weight_memory.declare(self)
 
     def __getstate__(self) -> dict[str, Any]:
         names = ("max_grad_norm", "grad_norm", "_decay", "_backend", "state_bits", "in_backward")
@@ -108,11 +111,15 @@ class AdamW(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        weight_memory.declare(self)
         if self.in_backward and self._hooks is None:
             self._watch(self._params())
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
+
+    def _coming_bytes(self, param: Tensor) -> float:
+        return 0 if self.state.get(param) else _state.size_for(param, bool(self.state_bits))
 
     def _watch(self, params: list[Tensor]) -> None:
         if self._hooks is None:
@@ -180,6 +187,8 @@ class AdamW(torch.optim.Optimizer):
         torch.autograd.graph.increment_version(
             [x for x, grad in zip(params, grads, strict=True) if grad is not None]
         )
+        if self.in_backward:  # A weight that thawed later must not depend on `zero_grad` either.
+            self.zero_grad()
         return loss
 
     def _update(
@@ -203,9 +212,15 @@ class AdamW(torch.optim.Optimizer):
             early.settings = list(map(self._settings, self.param_groups))
         skip = self._gate(params) if self._gate else None
         buckets = self._sorted((*early.places[param], param) for param in params)
-        if self.max_grad_norm is not None:
-            early.squares += [bucket.tensors.sum_squares() for bucket in buckets]
+        squares: dict[int, Tensor] = {}
+        for bucket in buckets if self.max_grad_norm is not None else ():
+            parts = bucket.tensors.squares_of_each()
+            squares.update(zip(bucket.places, parts, strict=True))
+            early.squares.append(torch.cat(parts).sum())
         self._update(buckets, None, None, skip)
+        for param in params:
+            assert param.grad is not None
+            param.grad = AppliedGradient(param.grad, squares.get(early.places[param][1]))
         early.params += params
         torch.autograd.graph.increment_version(params)
 
@@ -214,13 +229,12 @@ class AdamW(torch.optim.Optimizer):
         assert self._hooks
         early, self._early = self._early, _EarlyUpdates()
         self._hooks.reset()
-        if early.params and hasattr(self, "grad_scale"):
-            raise RuntimeError(refusal("this step ran on a GradScaler's scaled gradients", "Train in bf16"))
+        clear(early.params)
         if early.params and early.settings != list(map(self._settings, self.param_groups)):
             what = "this step ran on the learning rate and settings from before the backward pass"
             raise RuntimeError(refusal(what, "Change them before it"))
         if any(param.grad is not None for param in early.params):
-            what = "a gradient that is written afterwards, as DistributedDataParallel does, comes too late"
+            what = "a gradient that is written afterwards comes too late"
             raise RuntimeError(refusal(what, "Leave .grad alone"))
         return early.squares
 

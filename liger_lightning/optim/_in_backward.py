@@ -1,7 +1,6 @@
 """Hands each gradient to the optimizer as soon as it is whole, and refuses loops where that is wrong."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -10,20 +9,29 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._compat import loops
+from .._compat.graphs import backward_keeps_its_graph
+from .._compat.tensors import after_this_backward, backward_id
+from ..block.weight_memory import WAITING_SHARE
+from ._applied import ONE_PASS, clear, refusal
 from ._shards import has_ranks, is_sharded
 
-# Gradients wait until they are this share of all, so that a step has few launches however many weights.
-WAITING_SHARE = 1 / 64
 # A parameter belongs to the newest optimizer that was built on it.
 _hooks = WeakIdKeyDictionary()
 
 
-def refusal(what: str, mend: str) -> str:
-    return (
-        f"AdamW(in_backward=True) updates each weight as its gradient arrives, so {what}. "
-        f"{mend}, or use in_backward=False."
-    )
+def refuse_settings(
+    optimizers: Iterable[object], accumulates: str | None, clips: str | None, scales: str | None
+) -> None:
+    """Refuses a trainer before a weight moves. Each text names the setting that asks for it, if any."""
+    if not any(getattr(optimizer, "in_backward", False) for optimizer in optimizers):
+        return
+    for what, setting, mend in (
+        ("accumulate", accumulates, ONE_PASS),
+        ("clip", clips, "Turn clipping off"),
+        ("skip a step that overflows", scales, "Train in bf16"),
+    ):
+        if setting:
+            raise ValueError(refusal(f"it cannot {what}, as {setting} asks", mend))
 
 
 def release(params: Iterable[Tensor]) -> None:
@@ -31,6 +39,7 @@ def release(params: Iterable[Tensor]) -> None:
     for param in params if _hooks else ():
         if param in _hooks:
             _hooks.pop(param).remove()
+            clear([param])
 
 
 def _remove(handles: list[RemovableHandle]) -> None:
@@ -39,7 +48,7 @@ def _remove(handles: list[RemovableHandle]) -> None:
 
 
 class BackwardHooks:
-    """Calls `update`, an optimizer's method, on parameters whose gradients are whole, and frees those.
+    """Calls `update`, an optimizer's method, on parameters whose gradients are whole.
 
     Autograd runs a leaf's hook once, after every use of it, so a tied weight waits for all of its parts.
     """
@@ -47,7 +56,7 @@ class BackwardHooks:
     def __init__(self, update: Callable[[list[Tensor]], None]) -> None:
         self._update, self._lock = weakref.WeakMethod(update), threading.Lock()
         self._handles: list[RemovableHandle] = []
-        self._total_bytes, self._may_have_scaler = 0, True
+        self._total_bytes = 0
         self.reset()
         weakref.finalize(self, _remove, self._handles)
 
@@ -61,7 +70,7 @@ class BackwardHooks:
         arrived = weakref.WeakMethod(self._arrived)
 
         def hook(param: Tensor) -> None:
-            if method := arrived():
+            if param.grad is not None and (method := arrived()):
                 method(param)
 
         for param in params:
@@ -72,7 +81,7 @@ class BackwardHooks:
 
     def _arrived(self, param: Tensor) -> None:
         with self._lock:  # Each GPU has its own thread.
-            if self._backward != loops.backward_id():
+            if self._backward != backward_id():
                 self._begin(param)
             self._waiting.append(param)
             self._waiting_bytes += param.nbytes
@@ -83,38 +92,20 @@ class BackwardHooks:
         params, self._waiting, self._waiting_bytes = self._waiting, [], 0
         if params and (update := self._update()):
             update(params)
-            for param in params:
-                param.grad = None
 
     def _begin(self, param: Tensor) -> None:
-        loop = loops.running_loop()
-        if problem := self._problem(loop, param):
+        if problem := self._problem(param):
             param.grad = None
             raise RuntimeError(problem)
-        if loop.may_clip:
-            warnings.warn(refusal("this loop's clipping finds no gradient", "Remove it"), stacklevel=1)
-        self._backward = loops.backward_id()
-        loops.after_backward(self._flush)
+        self._backward = backward_id()
+        after_this_backward(self._flush)
 
-    def _problem(self, loop: loops.Loop, param: Tensor) -> str | None:
-        one_batch = "Run each step's batch in one backward pass"
+    def _problem(self, param: Tensor) -> str | None:
         if is_sharded(param) or (has_ranks() and dist.get_world_size() > 1):
             return refusal("it cannot wait for other ranks' gradients", "Train in one process")
-        if loop.is_nested:
-            return refusal("reentrant checkpointing may hide a part of one", "Pass use_reentrant=False")
-        if loop.accumulates:
-            return refusal(f"it cannot accumulate, as {loop.accumulates} asks", one_batch)
-        if loop.clips:
-            return refusal(f"it cannot clip, as {loop.clips} asks", "Turn clipping off")
-        if loop.keeps_graph:
+        if backward_keeps_its_graph():
             return refusal("a retained graph would be stale", "Sum the losses, and call backward once")
         if self._backward is not None:
-            what = (
-                "it cannot accumulate, and the last backward pass, which no step() followed, has been applied"
-            )
-            return refusal(what, f"{one_batch} and call step() after it")
-        if self._may_have_scaler and loop.loss_is_a_product:
-            if loops.has_active_scaler():
-                return refusal("a GradScaler could not cancel a step that overflows", "Train in bf16")
-            self._may_have_scaler = False
+            what = "it cannot accumulate. An earlier backward pass has been applied, with no step() since"
+            return refusal(what, f"{ONE_PASS}, with use_reentrant=False for any checkpointing")
         return None

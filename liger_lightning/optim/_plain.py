@@ -51,10 +51,13 @@ class Plain:
     def __init__(self, slots: Sequence[Slot], scales: Sequence[Tensor] = ()) -> None:
         self.slots, self.scales = slots, scales
 
-    def sum_squares(self) -> Tensor:
+    def squares_of_each(self) -> list[Tensor]:
         # On a CPU, `vector_norm` adds one value after another and is percents off on large tensors.
         grads = (slot[1] for slot in self.slots)
-        return torch.stack([grad.to(_wide(grad.dtype)).square().sum() for grad in grads]).sum()
+        return [grad.to(_wide(grad.dtype)).square().sum()[None] for grad in grads]
+
+    def sum_squares(self) -> Tensor:
+        return torch.cat(self.squares_of_each()).sum()
 
     def update(
         self,

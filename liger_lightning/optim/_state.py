@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._compat.wrappers import local_part
-from ._eight_bit import BLOCK, FORMAT_VERSION, Packed, pack, unpack
+from ._eight_bit import BLOCK, BYTES_A_WEIGHT, FORMAT_VERSION, Packed, pack, unpack
 from ._eight_bit import KEYS as PACKED
 from ._shards import is_sharded
 
@@ -16,13 +16,22 @@ class NewerFormat(ValueError):
     """A later release wrote this state."""
 
 
+def _moment_dtype(param: Tensor) -> torch.dtype:
+    return torch.float32 if param.dtype is torch.float16 else param.dtype
+
+
+def size_for(param: Tensor, is_packed: bool) -> float:
+    """Returns the bytes of this rank's state for `param`."""
+    return local_part(param).numel() * (BYTES_A_WEIGHT if is_packed else 2 * _moment_dtype(param).itemsize)
+
+
 def ready(state: State, param: Tensor, is_packed: bool) -> list[Tensor]:
     """Returns the step count, the moments and any scales, which it makes or converts as `param` needs.
 
     A kernel reaches them by address, so they must fit `param`. Codes are those of this rank's part.
     """
     device, keys = param.device, PACKED if is_packed else FULL
-    wide = torch.float32 if param.dtype is torch.float16 else param.dtype
+    wide = _moment_dtype(param)
     if keys[0] not in state:
         _fill(state, param, is_packed, wide)
     shape = local_part(param).shape if is_packed else param.shape

@@ -10,11 +10,11 @@ from ... import distributed
 from ...block import memory as block
 from ...block.context import keeps_attention
 from ...block.recompute import Recompute
+from ...block.weight_memory import WAITING_SHARE
 from ...distributed.footprint import LayerActivations, ModelUnits, Packed, StepMemory, footprint
 from ...distributed.layers import largest_list
 from ...distributed.workload import loss_bytes
 from ...optim._eight_bit import BYTES_A_WEIGHT
-from ...optim._in_backward import WAITING_SHARE
 from ...rewrite.discovery.widths import layer_widths, main_layers
 from ...rewrite.runtime.offload import pinned_bytes
 from ..config.schema import Optimizer

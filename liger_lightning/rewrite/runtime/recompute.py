@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..._compat.modules import is_fsdp_unit
-from ..._compat.wrappers import local_part
 from ...block import memory
 from ...block.context import keeps_attention
 from ...block.recompute import LEVELS, Recompute
+from ...block.weight_memory import WAITING_SHARE, WeightMemory
 from ...ops._attention import Segments
 from ...ops._chunked_head import KERNEL_CHUNK_BYTES
 from ...ops._precision import matmul_dtype
@@ -26,10 +26,6 @@ from . import offload
 # Batches are planned as if this much longer, so that the choice does not flicker at the edge.
 _LONGER = 1.05
 _CHOSE = "recompute='auto' chose"
-
-
-def _local_bytes(tensor: Tensor) -> int:
-    return local_part(tensor).numel() * tensor.element_size()
 
 
 def cast_bytes(layer: nn.Module, work: int) -> int:
@@ -66,9 +62,11 @@ class RecomputePlanner:
         stream = next(embedding_of(model).parameters())
         tokens, is_long = sum(segments.lengths), keeps_attention(segments.attended)
         work, is_share, sizes = matmul_dtype(stream).itemsize, segments.shares is not None, []
+        weights, passing = WeightMemory(), []
         for layer, widths, is_block in zip(layers, self.widths, fused, strict=True):
             casts = cast_bytes(layer, work)
-            grads = sum(_local_bytes(x) for x in layer.parameters() if x.requires_grad and x.grad is None)
+            grads, freed = weights.coming_gradients(layer.parameters())
+            passing.append(freed)
             sizes.append(
                 memory.layer_bytes(
                     widths, tokens * _LONGER, stream.itemsize, work, is_block, casts, grads, is_long, is_share
@@ -77,7 +75,9 @@ class RecomputePlanner:
         fits_the_host = (
             self.host_bytes(model, (Recompute.OFFLOAD,) * len(layers), segments) < offload.host_room()
         )
-        return memory.choose(sizes, self.room(model, device), head_bytes(model), fits_the_host)
+        # Where each update frees its gradients, one layer's are alive, with a few that wait for theirs.
+        room = self.room(model, device) - max(passing) - WAITING_SHARE * sum(passing)
+        return memory.choose(sizes, room, head_bytes(model), fits_the_host)
 
     def room(self, model: nn.Module, device: torch.device) -> float:
         optimizer_steps().listeners.add(self)
@@ -95,12 +95,12 @@ class RecomputePlanner:
 
 
 def _room_on(device: torch.device, model: nn.Module, stepped: bool) -> float:
-    """Returns the bytes left for a step. Until an optimizer has stepped, AdamW's moments count as taken."""
+    """Returns the bytes left for a step. Until an optimizer has stepped, its state counts as taken."""
     free, total = torch.cuda.mem_get_info(device)
     limit = min(
         free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device)
     )
-    state = 0 if stepped else 2 * sum(_local_bytes(p) for p in model.parameters() if p.requires_grad)
+    state = 0 if stepped else WeightMemory().coming_state(model.parameters())
     return limit * (1 - memory.SPARE_SHARE) - torch.cuda.memory_allocated(device) - state
 
 

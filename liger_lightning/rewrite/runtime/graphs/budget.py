@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from ....block import memory
 from ....block.recompute import Recompute
+from ....block.weight_memory import WAITING_SHARE, WeightMemory
 from ....ops._precision import matmul_dtype
 from .. import recompute
 from ..backbone_call import BackboneCall
@@ -41,7 +42,9 @@ class MemoryBudget:
         size = self._bytes(tokens, levels)
         if self.device.type != "cuda":
             return size
-        grads = sum(x.nbytes for x in model.parameters() if x.requires_grad and x.grad is None)
+        lasting, freed = WeightMemory().coming_gradients(model.parameters())
+        # Under `in_backward`, only the copies of one group's gradients are alive, with a few that wait.
+        grads = lasting + min(freed, self.grads + WAITING_SHARE * freed)
         self.free = self.planner.room(model, self.device) - recompute.head_bytes(model) - grads
         if insists:
             return size if size <= self.free else None
