@@ -1,60 +1,122 @@
 """Lets ranks wait for each other's work for as long as it goes on, and no longer.
 
-Ranks meet in rounds of one small collective, until a round finds nobody at work. A thread attends for each
-rank that is still working. So no collective waits for long, and a rank that died or froze fails one as usual.
+Ranks meet in rounds, until a round finds nobody at work. A thread attends for each rank that is still
+working. A rank that died or froze misses a round, and that ends the others.
+
+Rounds go through the rendezvous store. A collective from a second thread could cross the main thread's, or
+wait behind its kernels until NCCL's watchdog ends the process. A gloo group beside NCCL's would need
+a network setting that many clusters lack.
 """
 
 import contextlib
+import secrets
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from functools import partial
 from types import FrameType
+from typing import TypeVar
 
-import torch
 import torch.distributed as dist
 
+from .._compat.distributed import rendezvous_store
 from .errors import RecipeError
 
+T = TypeVar("T")
 # Work that stays on one line for this many timeouts has hung. One call, such as an fsync, can outlast one.
 _TIMEOUTS_TO_HANG = 5
 _MOST_SECONDS_BETWEEN_ROUNDS = 1.0
+_MOST_SECONDS_BETWEEN_LOOKS = 0.05
+_SECONDS_FOR_THE_STORE = 1.0
 
 
-@contextlib.contextmanager
-def waited_for(device: torch.device, timeout: float, interruptible: bool) -> Iterator[None]:
-    """Ends once every rank has left the block, which must run no collective.
+class Rounds:
+    """Holds this rank's place in the rounds. Every rank makes it at the same point, in its main thread."""
 
-    If another rank is lost meanwhile, the block runs to its end unless it is `interruptible`.
-    """
-    deputy = _Deputy(device, timeout, interruptible)
-    with deputy.attending():
-        yield
-    deputy.raise_failure()
-    while _round(device, is_working=False, has_hung=False):
-        pass
+    def __init__(self, timeout: float) -> None:
+        name = [secrets.token_hex(8)]  # A launcher's store outlives ranks that it restarts.
+        dist.broadcast_object_list(name)
+        self._store = rendezvous_store(f"liger_lightning/rounds/{name[0]}")
+        self.timeout, self.rank, self._count = timeout, dist.get_rank(), dist.get_world_size()
+        self._number = 0
+
+    @contextlib.contextmanager
+    def waited_for(self, interruptible: bool) -> Iterator[None]:
+        """Ends once every rank has left the block, which must run no collective.
+
+        If another rank is lost meanwhile, the block runs to its end unless it is `interruptible`.
+        """
+        deputy = _Deputy(self, interruptible)
+        with deputy.attending():
+            try:
+                yield
+            except BaseException:
+                self.give_up("left")
+                raise
+        deputy.raise_failure()
+        while self.attend(is_working=False):
+            pass
+
+    def attend(self, is_working: bool) -> bool:
+        """Returns, once all ranks have come, whether any is still working."""
+        self._number += 1
+        return _within(self.timeout + _SECONDS_FOR_THE_STORE, partial(self._meet, self._number, is_working))
+
+    def give_up(self, how: str) -> None:
+        """Tells the others that this rank has `left` with an error, or has `hung`."""
+        with contextlib.suppress(RuntimeError):
+            _within(_SECONDS_FOR_THE_STORE, partial(self._store.set, how, str(self.rank)))
+
+    def _meet(self, number: int, is_working: bool) -> bool:
+        # No rank is two rounds ahead of another, so two keys serve all rounds.
+        store, working, start = self._store, f"working{number % 2}", time.monotonic()
+        if is_working:
+            store.set(working, str(number))
+        arrivals = store.add("arrivals", 1)
+        while arrivals < number * self._count:
+            if store.check(["hung"]):
+                raise _has_hung(int(store.get("hung")))
+            if store.check(["left"]):
+                raise dist.DistStoreError("a rank left with an error")
+            if (waited := time.monotonic() - start) > self.timeout:
+                raise dist.DistStoreError(f"not all ranks came in {waited:.0f} s")
+            time.sleep(min(waited / 8, _MOST_SECONDS_BETWEEN_LOOKS))
+            arrivals = store.add("arrivals", 0)
+        return store.check([working]) and int(store.get(working)) == number
 
 
-def _round(device: torch.device, is_working: bool, has_hung: bool) -> bool:
-    """Returns whether any rank is still working."""
-    answers = torch.tensor([int(is_working), dist.get_rank() if has_hung else -1], device=device)
-    dist.all_reduce(answers, dist.ReduceOp.MAX)
-    working, hung = answers.tolist()
-    if hung >= 0:
-        raise RecipeError(
-            f"rank {hung} hangs: it has stayed on one line for {_TIMEOUTS_TO_HANG} times `dist_timeout`. "
-            "Its log shows where. If that line is only slow, raise `dist_timeout`."
-        )
-    return bool(working)
+def _within(seconds: float, call: Callable[[], T]) -> T:
+    """Makes a call to the store in a thread, since a store whose host has frozen never answers."""
+    answer: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(call())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, name="Rounds", daemon=True).start()
+    if not wait([answer], seconds).done:
+        raise dist.DistStoreError(f"the rendezvous store gave no answer in {seconds:.0f} s")
+    return answer.result()
+
+
+def _has_hung(rank: int) -> RecipeError:
+    return RecipeError(
+        f"rank {rank} hangs: it has stayed on one line for {_TIMEOUTS_TO_HANG} times `dist_timeout`. "
+        "Its log shows where. If that line is only slow, raise `dist_timeout`."
+    )
 
 
 class _Deputy:
     """Attends the rounds for the thread that made it, and watches that this thread moves on."""
 
-    def __init__(self, device: torch.device, timeout: float, interruptible: bool) -> None:
-        self._device, self._timeout, self._interruptible = device, timeout, interruptible
+    def __init__(self, rounds: Rounds, interruptible: bool) -> None:
+        self._rounds, self._timeout, self._interruptible = rounds, rounds.timeout, interruptible
         self._worker, self._done = threading.get_ident(), threading.Event()
         self._hears_signals = threading.current_thread() is threading.main_thread()
         self._failure: Exception | None = None
@@ -82,12 +144,13 @@ class _Deputy:
         has_hung = False
         try:
             while not self._done.wait(min(self._timeout / 4, _MOST_SECONDS_BETWEEN_ROUNDS)):
-                if self._device.type == "cuda":
-                    torch.cuda.set_device(self._device)  # Each thread has its own.
-                if has_hung := self._has_hung():
-                    print(f"Rank {dist.get_rank()} hangs here:", file=sys.stderr)
+                if has_hung := self._stands_still():
+                    print(f"Rank {self._rounds.rank} hangs here:", file=sys.stderr)
                     traceback.print_stack(sys._current_frames()[self._worker])
-                _round(self._device, is_working=True, has_hung=has_hung)
+                    self._rounds.give_up("hung")
+                    time.sleep(_SECONDS_FOR_THE_STORE)  # The others read it before the store's host exits.
+                    raise _has_hung(self._rounds.rank)
+                self._rounds.attend(is_working=True)
         except (RuntimeError, RecipeError) as error:
             self._failure = error
             if self._hears_signals and (self._interruptible or has_hung):
@@ -95,7 +158,7 @@ class _Deputy:
         finally:
             self._place = None
 
-    def _has_hung(self) -> bool:
+    def _stands_still(self) -> bool:
         still = time.monotonic() - self._moved_at
         if still < self._timeout:  # A frame that is held keeps its tensors alive, so it is taken seldom.
             return False

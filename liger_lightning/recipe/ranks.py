@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from .._compat.distributed import rendezvous_store
 from .errors import RecipeError, first_line
-from .long_work import waited_for
+from .long_work import Rounds
 
 T = TypeVar("T")
 _ROLL_CALL_SECONDS = 3
@@ -32,6 +32,7 @@ def leave_process_group() -> None:
 @dataclass
 class _GroupSettings:
     timeout: float = 600.0
+    rounds: Rounds | None = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Ranks:
     @contextlib.contextmanager
     def joined(self, timeout: float) -> Iterator[None]:
         """Starts the process group before either trainer does, so that ranks can agree on the run folder."""
-        self._group.timeout = timeout
+        self._group.timeout, self._group.rounds = timeout, None
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if dist.is_initialized() or self.count == 1:
@@ -126,7 +127,8 @@ class Ranks:
         """Returns a block that every rank enters, and that may outlast the timeout. It runs no collective."""
         if not self.is_grouped:
             return contextlib.nullcontext()
-        return waited_for(self.device, self._group.timeout, interruptible)
+        rounds = self._group.rounds = self._group.rounds or Rounds(self._group.timeout)
+        return rounds.waited_for(interruptible)
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Runs `action` on rank 0 alone, however long it takes. All get the result, or the RecipeError."""

@@ -2,13 +2,17 @@
 
 import os
 import signal
+import threading
 import time
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from liger_lightning.recipe import long_work
+from liger_lightning.recipe import ranks as ranks_module
 from liger_lightning.recipe.data.tokens import cache
 from liger_lightning.recipe.errors import RecipeError
 from liger_lightning.recipe.export import proof
@@ -54,15 +58,21 @@ def test_token_caches_apart_get_a_notice_and_other_data_is_refused(work):
 
 
 def _slow_on_rank_zero(timeout, *settings):
-    def slowed(function):
+    """The save really outlasts the timeout. The other two say whether they are waited for."""
+
+    def watch(owner, name, seconds):
+        function = getattr(owner, name)
+
         def run(*args, **kwargs):
-            time.sleep(1.15 * timeout * (os.environ["RANK"] == "0"))
+            print(f"{name} is attended: {'Deputy' in [thread.name for thread in threading.enumerate()]}")
+            time.sleep(seconds * (os.environ["RANK"] == "0"))
             return function(*args, **kwargs)
 
-        return run
+        setattr(owner, name, run)
 
-    for owner, name in ((cache, "hashed_records"), (dcp.FileSystemWriter, "write_data"), (proof, "compare")):
-        setattr(owner, name, slowed(getattr(owner, name)))
+    watch(cache, "hashed_records", 0)
+    watch(dcp.FileSystemWriter, "write_data", 1.15 * timeout)
+    watch(proof, "compare", 0)
     return command(*TRAIN, f"dist_timeout={timeout}", *settings)
 
 
@@ -71,6 +81,8 @@ def test_nobody_times_out_while_rank_zero_tokenises_saves_and_exports(work):
     settings = ["run_dir=run", "fsdp_config={version: 2, state_dict_type: sharded}", "save_interval=1ba"]
     settings += ["train_loader.dataset.eval_fraction=0.1", "eval_first=true"]
     output = finish(work.path, group(2), _slow_on_rank_zero, 4, *settings)
+    assert all(f"{name} is attended: True" in output for name in ("hashed_records", "write_data", "compare"))
+    assert "attended: False" not in output
     assert "Loaded again" in output and "HF_DATASETS_CACHE" not in output
     assert (work.path / "run/checkpoints/ba1.shards").is_dir()
     assert read_jsonl(work.path / "run/findings.jsonl") == []
@@ -89,12 +101,11 @@ def spin():
 
 def _fill_the_cache(work, folder):
     """Rank 0 works under the cache's lock, and rank 1 waits for that lock."""
-    long_work._TIMEOUTS_TO_HANG = 1.5
     ranks = Ranks.from_environment()
 
     def write(_):
         (folder / "locked").touch()
-        work() if ranks.is_main else spin()
+        work() if ranks.is_main else time.sleep(1000)
 
     def fill():
         while not (ranks.is_main or (folder / "locked").exists()):
@@ -102,9 +113,24 @@ def _fill_the_cache(work, folder):
         cache._fill(folder / "tokens", write)
 
     cache._checksums, cache._is_intact = lambda _: b"", os.path.isdir
+    return _work_together(ranks, fill)
+
+
+def _fail_on_rank_one(fault, _):
+    ranks = Ranks.from_environment()
+    return _work_together(ranks, partial(time.sleep, 1000) if ranks.is_main else fault)
+
+
+def _work_together(ranks, action):
+    long_work._TIMEOUTS_TO_HANG, ranks_module._ROLL_CALL_SECONDS = 1.5, 1
     try:
         with ranks.joined(timeout=2):
-            ranks.on_all(fill, interruptible=True)
+            block, collectives = ranks.long_work(True), dist.group.WORLD._get_sequence_number_for_group
+            before = collectives()
+            with block:
+                action()
+            assert collectives() == before  # So NCCL never hears from a second thread.
+            dist.barrier()
     except RecipeError as error:
         print(error)
         return 1
@@ -114,24 +140,32 @@ def stop_by(number):
     os.kill(os.getpid(), number)
 
 
-def test_work_that_moves_on_is_waited_for_without_a_limit(work):
-    finish(work.path, group(2), _fill_the_cache, toil, work.path)
+# Each has what the ranks run, the rank to look at, and its message.
+FAULTS = {
+    "blocked": (_fill_the_cache, partial(time.sleep, 1000), 1, "rank 0 hangs"),
+    "spinning": (_fill_the_cache, spin, 1, "rank 0 hangs"),
+    "killed": (_fill_the_cache, partial(stop_by, signal.SIGKILL), 1, "rank 0 stopped"),
+    "frozen": (_fill_the_cache, partial(stop_by, signal.SIGSTOP), 1, "rank 0 stopped"),
+    "rank 1 killed": (_fail_on_rank_one, partial(stop_by, signal.SIGKILL), 0, "rank 1 stopped"),
+    "rank 1 raises": (_fail_on_rank_one, partial(int, "x"), 0, "a rank left with an error"),
+}
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        (partial(time.sleep, 1000), "rank 0 hangs"),
-        (spin, "rank 0 hangs"),
-        (partial(stop_by, signal.SIGKILL), "rank 0 stopped"),
-        (partial(stop_by, signal.SIGSTOP), "rank 0 stopped"),
-    ],
-    ids=["blocked", "spinning", "killed", "frozen"],
-)
-def test_a_rank_zero_that_hangs_or_dies_ends_the_other(work, fault, message):
-    with Launch(work.path, group(2), _fill_the_cache, fault, work.path) as launch:
-        launch.processes[1].join(60)
-        assert launch.processes[1].exitcode == 1, launch.output
-        assert message in (work.path / "process1.log").read_text()
-        if "hangs" in message:
-            assert launch.statuses() == [1, 1] and "in write" in launch.output
+def test_work_that_moves_on_is_waited_for_and_a_rank_that_hangs_or_dies_ends_the_other(work):
+    """The launches mostly wait, so they run side by side."""
+    with ExitStack() as stack:
+
+        def start(name, function, action):
+            (folder := work.path / name).mkdir()
+            return stack.enter_context(Launch(folder, group(2), function, action, folder))
+
+        healthy = start("healthy", _fill_the_cache, toil)
+        launches = {name: start(name, *fault[:2]) for name, fault in FAULTS.items()}
+        assert healthy.statuses() == [0, 0], healthy.output
+        for name, (_, _, rank, message) in FAULTS.items():
+            launch = launches[name]
+            launch.processes[rank].join(60)
+            assert launch.processes[rank].exitcode == 1, (name, launch.output)
+            assert message in (work.path / name / f"process{rank}.log").read_text(), (name, launch.output)
+            if "hangs" in message:
+                assert launch.statuses() == [1, 1] and "in write" in launch.output
