@@ -85,7 +85,7 @@ class _Hooks(Monitor, TrainerCallback):
             self._guarded(observer.step_ends, state.global_step, state.max_steps, self._keep)
             for monitor in self._monitors:  # The Trainer stores these with each checkpoint.
                 state.stateful_callbacks[monitor._state_key] = monitor.state_dict()
-            observer.stopwatch.open_gap()
+            observer.stopwatch.open_gap(left_out=control.should_save)
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object

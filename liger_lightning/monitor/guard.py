@@ -88,6 +88,10 @@ class Guard(Instrument):
             self._watchdog.stop()
         self._watchdog = None
 
+    def allow_for_saves(self, is_saving: Callable[[], bool]) -> None:
+        if self._watchdog:
+            self._watchdog.is_saving = is_saving
+
     def heartbeat(self) -> None:
         if self._watchdog:
             self._watchdog.heartbeat()
@@ -258,8 +262,8 @@ class Guard(Instrument):
                 "When training from scratch, pass pretrained=False.",
             )
 
-    def _note_stall(self) -> None:
-        self._note("stall", f"No step ended for {self._stall_timeout:g} s. Each rank printed its stack.")
+    def _note_stall(self, problem: str) -> None:
+        self._note("stall", f"{problem} Each rank printed its stack.")
 
     def _note(self, kind: str, message: str, step: int | None = None) -> None:
         self.findings.append({"step": self._step if step is None else step, "kind": kind, "message": message})

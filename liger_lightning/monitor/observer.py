@@ -59,6 +59,8 @@ class Observer:
         self._counter = TokenCounter(is_causal(trained_model(fit.model)), window)
         runs_ahead = fit.device.type == "cuda" and not fit.syncs_every_step
         self.stopwatch = Stopwatch(fit.device if runs_ahead else None)
+        if self._guard:
+            self._guard.allow_for_saves(lambda: self.stopwatch.saving)
         self.patches = Patches()
         self._in_step = False
         self._uncounted: list[dict[str, Tensor]] = []

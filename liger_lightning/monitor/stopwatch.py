@@ -38,6 +38,11 @@ class Stopwatch:
     def evaluating(self) -> bool:
         return self._evaluating_since is not None
 
+    @property
+    def saving(self) -> bool:
+        """Returns whether the trainer is in a gap in which it saves, if it does."""
+        return self._gap_is_left_out and not self.evaluating
+
     def open_gap(self, left_out: bool = False) -> None:
         """A batch ended. The time until `close_gap` counts, unless a pause falls in it."""
         self._stop_waiting()

@@ -9,6 +9,7 @@ from .._compat.host_copies import on_host
 from .._compat.transfers import send
 
 IGNORED_LABEL = -100
+FILLER = "is_filler_batch"  # A batch with this key only keeps its rank in step, and is not counted.
 _DEVICE_COUNTS = ("real", "supervised", "pairs", "window_pairs", "unsupervised_batches")
 
 
@@ -33,6 +34,8 @@ class TokenCounter:
         self._counts: Tensor | None = None
 
     def add(self, tensors: dict[str, Tensor]) -> None:
+        if FILLER in tensors:
+            return
         sent, tensors = tensors, dict(zip(tensors, on_host(*tensors.values()), strict=True))
         sequences = list(_sequences(tensors))
         leading = [fields["input_ids"] for fields in sequences] or [t for t in tensors.values() if t.ndim]

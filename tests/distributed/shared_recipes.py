@@ -40,12 +40,8 @@ def straight(name, trainer, *extra, sharded=()):
     assert spy.called
     alone = run_alone(folder / "one", *settings, "algorithms.liger=false")
     assert_same_run(folder, ours, alone, 1e-4)
-    # A rank whose rows have run out keeps in step with a row of two tokens, which the monitor counts.
-    slack = 0 if dist.get_world_size() == 2 else 4
     for counted in ("tokens/real", "tokens/supervised"):
-        assert column(alone, counted) and column(ours, counted) == pytest.approx(
-            column(alone, counted), abs=slack
-        )
+        assert column(alone, counted) and column(ours, counted) == column(alone, counted)
 
 
 def composers_clock():

@@ -220,3 +220,19 @@ def test_the_watchdog_ends_with_a_fit_that_fails(trainer):
         if thread.name == "TrainingGuard":
             thread.join(10)
             assert not thread.is_alive()
+
+
+def test_a_save_may_take_five_times_as_long_before_it_is_a_stall(trainer, tmp_path):
+    guard, waits = monitors(trainer).TrainingGuard(stall_timeout=0.2), []
+
+    def save():
+        start, before = time.monotonic(), len(guard.findings)
+        while len(fetches) == 2 and len(guard.findings) == before and time.monotonic() < start + 30:
+            time.sleep(0.01)
+        waits.extend((x["message"], time.monotonic() - start) for x in guard.findings[before:])
+        fetches.clear()
+
+    fetches = []
+    fit = Fit(Bigram(), [batch()] * 2, [guard], save_to=tmp_path, on_save=save, on_fetch=fetches.append)
+    fit.run(trainer)
+    assert waits[0][0].startswith("A save has lasted for 1 s") and waits[0][1] > 0.4

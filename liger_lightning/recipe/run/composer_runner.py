@@ -16,7 +16,7 @@ from ..._compat.composer import NonBlockingTrainer, drop_exit_hook, non_blocking
 from ..._compat.host_copies import send_batch
 from ..data.feed import Batch, split_batch
 from ..ranks import Ranks
-from .loader import RunLoader
+from .loader import RunLoader, training_batch
 from .training_run import TrainingRun
 
 # Composer's own counters, which restart on a resume, and what the run records by other names.
@@ -142,7 +142,7 @@ def fit(run: TrainingRun) -> None:
     elif distributed.should_find_unused(run.model):
         algorithms.append(_FindsUnused())
     batches = RunLoader(
-        lambda index: plan.train.collate(plan.batching.own_step_rows(done + index + 1)),
+        lambda index: training_batch(plan.train, plan.batching.own_step_rows(done + index + 1)),
         plan.schedule.steps - done,
     )
     callbacks = [*run.monitors(adapter), _Driver(run, batches)]
@@ -160,7 +160,7 @@ def fit(run: TrainingRun) -> None:
         """Returns the microbatches. Under sharding, a rank whose rows have run out gets some of weight 0."""
         parts = split_batch(batch, size)
         parts += [
-            plan.train.collate([])
+            training_batch(plan.train, [])
             for _ in range(len(parts), plan.batching.microbatches)
             if plan.placement.is_sharded
         ]

@@ -14,7 +14,7 @@ from ... import lightning as adapter
 from ..._compat.host_copies import send_batch
 from ..._compat.lightning import set_steps_done
 from ..data.feed import Batch
-from .loader import RunLoader
+from .loader import RunLoader, training_batch
 from .training_run import TrainingRun
 
 _PRECISIONS = {"amp_bf16": "bf16-mixed", "amp_fp16": "16-mixed", "fp32": "32-true"}
@@ -94,9 +94,7 @@ class _Driver(Callback):
         if index % run.plan.batching.microbatches == 0:
             # Only now have the last step's validation and logging both ended.
             if index:
-                # Under this name, the monitors leave the time out of the next step's.
-                with trainer.profiler.profile("save_checkpoint"):
-                    run.finish_step()
+                self._finish_step(trainer)
             run.begin_step()
             trainer.limit_val_batches = 1.0 if run.evaluation.is_due(run.step) else 0
 
@@ -112,8 +110,12 @@ class _Driver(Callback):
         trainer.should_stop = self._run.ends_early
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._run.finish_step()
+        self._finish_step(trainer)
         self._run.optimizer.state.clear()  # Or the teardown would copy it to the CPU.
+
+    def _finish_step(self, trainer: Trainer) -> None:
+        with trainer.profiler.profile("save_checkpoint"):  # By this name, the monitors know it for a save.
+            self._run.finish_step()
 
 
 def fit(run: TrainingRun) -> None:
@@ -127,7 +129,7 @@ def fit(run: TrainingRun) -> None:
     def microbatch(index: int) -> Batch:
         step, part = divmod(index, plan.batching.microbatches)
         rows, size = own_rows(done + step + 1), plan.batching.microbatch
-        return plan.train.collate(rows[part * size :][:size])
+        return training_batch(plan.train, rows[part * size :][:size])
 
     trainer = Trainer(
         accelerator=plan.ranks.device.type,

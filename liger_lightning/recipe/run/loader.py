@@ -3,7 +3,16 @@
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
-from ..data.feed import Batch
+import torch
+
+from ...monitor.tokens import FILLER
+from ..data.feed import Batch, Feed, RowNumbers
+
+
+def training_batch(feed: Feed, rows: RowNumbers) -> Batch:
+    """Returns the rows' batch. With no rows, it is one that neither the loss nor the monitors count."""
+    batch = feed.collate(rows)
+    return batch if len(rows) else batch | {FILLER: torch.ones(1)}
 
 
 class RunLoader:
