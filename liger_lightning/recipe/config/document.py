@@ -81,7 +81,7 @@ def _resolved(
 def _remember_secret_environment(texts: Sequence[str]) -> None:
     """Notes the values of references such as `${oc.env:HF_TOKEN}`, which are secrets under any key."""
     names = {name for text in texts for name in _ENVIRONMENT_REFERENCE.findall(text)}
-    remember_secrets({name: os.environ.get(name) for name in names})
+    remember_secrets({name: os.environ.get(name) for name in names}, ("environment",))
 
 
 def read_text(path: Path) -> str:

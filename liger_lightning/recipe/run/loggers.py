@@ -67,10 +67,14 @@ def _wandb(keys: Wandb, name: str, settings: dict[str, object]) -> Iterator[Log]
     import wandb
 
     given = {key: value for key, value in vars(keys).items() if value and key != "init_kwargs"}
-    with wandb.init(**{"name": name} | given | keys.init_kwargs) as run:
+    run, exit_code = wandb.init(**{"name": name} | given | keys.init_kwargs), 1
+    try:  # As a context manager, the run would print and upload an error's text, secrets included.
         own = {key: value for key, value in settings.items() if key not in run.config}
         run.config.update(own, allow_val_change=True)
         yield lambda values, step: run.log(values, step=step, commit=True)
+        exit_code = 0
+    finally:
+        run.finish(exit_code)
 
 
 @contextmanager
@@ -84,8 +88,10 @@ def _mlflow(keys: Mlflow, name: str, settings: dict[str, object]) -> Iterator[Lo
         # A run that MLFLOW_RUN_ID continues keeps its settings, since MLflow lets none change.
         if not run.data.params:
             mlflow.log_params({_NOT_IN_AN_MLFLOW_KEY.sub("_", key)[:250]: x for key, x in settings.items()})
-        yield lambda values, step: mlflow.log_metrics(values, step, synchronous=False)
-        mlflow.flush_async_logging()
+        try:
+            yield lambda values, step: mlflow.log_metrics(values, step, synchronous=False)
+        finally:
+            mlflow.flush_async_logging()
 
 
 def without_recorded_secrets(loggers: Loggers) -> Loggers:

@@ -139,10 +139,13 @@ def test_a_shipped_recipe_reads_back_the_same(tmp_path, path):
         ],
         ["tokenizer.kwargs.vendor_key=SECRET", "train_loader.dataset.hf_kwargs.encryption_key=SECRET"],
         ["loggers.wandb.name=${oc.env:WANDB_API_KEY}"],
+        ["loggers.wandb.init_kwargs.notes=see ${oc.env:CHAT_TOKEN}"],
     ],
 )
 def test_a_secret_is_not_stored(tmp_path, monkeypatch, settings):
     monkeypatch.setenv("WANDB_API_KEY", SECRET)
+    monkeypatch.setenv("CHAT_TOKEN", SECRET)
+    monkeypatch.setattr("liger_lightning.recipe.config.redaction._seen", set())
     recipe = load(SMOKE, *(setting.replace("SECRET", SECRET) for setting in settings))
     assert SECRET in repr(recipe) or "73194620" in repr(recipe)
     assert SECRET not in stored_text(recipe) and "73194620" not in stored_text(recipe)

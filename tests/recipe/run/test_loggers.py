@@ -2,9 +2,14 @@
 
 import importlib.util
 import re
+import sys
+from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 
+from liger_lightning.recipe.errors import RecipeError
+from liger_lightning.recipe.run.loggers import open_loggers
 from tests.recipe.support import ONE_TRAINER, column, data, read_jsonl
 
 EVALUATED = [
@@ -87,6 +92,15 @@ def test_mlflow_gets_the_settings_and_every_step(work, monkeypatch, store):
     history = client.get_metric_history(logged.info.run_id, "loss/train/total")
     assert sorted((metric.step, metric.value) for metric in history) == recorded(run, "loss")
     assert logged.data.params["optimizer.lr"] == "0.005" and logged.info.status == "FINISHED"
+
+
+def test_wandb_hears_that_a_run_failed_and_never_gets_the_errors_text(work, monkeypatch):
+    recipe, wandb = work.plan("loggers.wandb={}").recipe, mock.MagicMock()
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    with pytest.raises(RecipeError), ExitStack() as stack:
+        open_loggers(recipe, work.path, 0, stack)
+        raise RecipeError(SECRET)
+    assert wandb.mock_calls[-1] == mock.call.init().finish(1) and SECRET not in str(wandb.mock_calls)
 
 
 def test_wandb_logs_offline(work, monkeypatch):
