@@ -1,5 +1,6 @@
 """Files that zstd compressed."""
 
+import gzip
 import json
 
 import pyarrow
@@ -35,9 +36,17 @@ def test_a_damaged_file_is_refused(work, content):
     assert "rows.jsonl.zst: cannot be read" in work.refusal(data(work.write("rows.jsonl.zst", content)))
 
 
+def test_what_cannot_be_read_as_it_is_says_to_decompress_it(work):
+    # This frame has a window of 2 GiB, as `zstd --long=31` writes it, and one empty block.
+    long_window = work.write("long.jsonl.zst", bytes.fromhex("28b52ffd 00a8 010000"))
+    assert "zstd -d --long=31" in work.refusal(data(long_window))
+    assert "Decompress it first" in work.refusal(data(work.write("rows.parquet.zst", zst(b"PAR1"))))
+
+
 @pytest.mark.parametrize("name", ["set", "set/*"])
 def test_a_copy_beside_its_original_is_not_read_twice(work, name):
     work.write("set/a.jsonl", JSONL)
     work.write("set/a.jsonl.zst", zst(JSONL))
     work.write("set/b.jsonl.zst", zst(JSONL.partition(b"\n")[0]))
+    work.write("set/b.jsonl.gz", gzip.compress(JSONL.partition(b"\n")[0]))
     assert len(work.examples(data(name))) == 41

@@ -143,16 +143,13 @@ class FileFinder:
         return [min(paths, key=lambda path: str(path.absolute()) != real) for real, paths in names.items()]
 
     def _without_copies(self, files: list[Path]) -> list[Path]:
-        """Leaves out x.zst where x is read too, since zstd keeps the file that it compresses or restores."""
+        """Keeps one of x, x.gz and x.zst, since zstd keeps the file that it compresses or restores."""
         if self.is_legacy:
             return files
-        read = set(files)
-        copies = {
-            path for path in files if without_compression(path) in read and without_compression(path) != path
-        }
-        if copies:
+        read = {without_compression(path): path for path in sorted(files, reverse=True)}  # x sorts first.
+        if copies := set(files) - set(read.values()):
             names = ", ".join(sorted(path.name for path in copies)[:5])
-            self.notices.add(self.key, printable(f"not read, as the uncompressed file is: {names}"))
+            self.notices.add(self.key, printable(f"not read, as a copy of the file is: {names}"))
         return [path for path in files if path not in copies]
 
     def _of_one_kind(self, folder: Path, files: list[Path]) -> list[Path]:

@@ -30,6 +30,8 @@ def read_as(path: Path, source: Source) -> str:
     kind = source.hf_name if source.hf_name in KINDS.values() else kind_of(path)
     if kind is None:
         raise RecipeError(f"{path}: this kind of file is not supported. Save it as {', '.join(KINDS)}.")
+    if kind == "parquet" and without_compression(path) != path:
+        raise RecipeError(f"{path}: Parquet cannot be read through compression. Decompress it first.")
     return kind
 
 
@@ -41,4 +43,7 @@ def read_rows(path: Path, source: Source, notes: RowNotes) -> LocatedRows:
         else:
             yield from (parquet_rows if kind == "parquet" else text_rows)(path, source)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise RecipeError(f"{path}: cannot be read ({first_line(error)}). Save the file again.") from None
+        fix = "Save the file again"
+        if "too much memory for decoding" in str(error):  # pyarrow reads windows of up to 128 MiB.
+            fix = "Its window is too long, so decompress it first: zstd -d --long=31"
+        raise RecipeError(f"{path}: cannot be read ({first_line(error)}). {fix}.") from None
