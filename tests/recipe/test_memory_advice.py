@@ -4,11 +4,13 @@ import re
 import shlex
 
 import pytest
+import torch
 import transformers
 
 from liger_lightning import Report
 from liger_lightning.recipe import memory
 from liger_lightning.recipe.memory import advice
+from liger_lightning.recipe.ranks import Ranks
 from tests.recipe.support import SHORT, SMOKE, TOKENIZER, pretrained
 from tests.recipe.test_memory import full_rows
 
@@ -69,6 +71,21 @@ def test_the_advice_fits_and_goes_no_further_than_it_must(
     assert [key for key in costs if any(x.startswith(f"{key}=") for x in advised)][-1] == last_resort
     plan = work.plan(*settings, *given, *advised)
     assert memory.estimate(plan, plan.batching.microbatch, FUSED).peak <= room
+
+
+def test_sharded_weights_are_quantised_as_a_last_resort(work, settings, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr(Ranks, "from_environment", lambda: Ranks(0, 2, 2, torch.device("cpu")))
+    settings += ["fsdp_config.sharding_strategy=FULL_SHARD", "device_train_microbatch_size=1"]
+    settings += [
+        "model.peft_config={r: 2}",
+        "model.master_weights_dtype=bf16",
+        "algorithms.liger.recompute=offload",
+    ]
+    room = memory.estimate(work.plan(*settings, "model.load_in_4bit=true"), 1, FUSED).peak
+    monkeypatch.setattr(advice, "_rooms", lambda plan: {"the card": room})
+    (line,) = advice.advise(work.plan(*settings), FUSED)
+    assert line.endswith("with: model.load_in_4bit=true")
 
 
 def test_long_rows_need_only_settings_that_keep_the_result(work, settings, monkeypatch):

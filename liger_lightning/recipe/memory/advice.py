@@ -131,7 +131,7 @@ class _Search:
                 patterns = (key for key in ("disable_grad", "param_groups") if getattr(optimizer, key))
                 lora |= {f"optimizer.{key}": "null" for key in patterns}
                 yield narrow | lora, self._with_model(may_narrow, True, False)
-            if not (plan.model.packed or plan.placement.is_sharded or plan.model.adapters_change_base):
+            if not (plan.model.packed or plan.model.adapters_change_base):
                 four_bit = self._with_model(may_narrow, not has_adapters, True)
                 yield narrow | lora | {"model.load_in_4bit": "true"}, four_bit
         except RecipeError:  # peft or bitsandbytes is missing, or does not take this model.
