@@ -1,7 +1,8 @@
 """Lets LoRA train the tokens that end a reply, where the base model never did.
 
 Many base models keep their chat tokens as spare rows that are all alike. Under a frozen head those tie,
-whatever the adapters learn, and the model never ends its turn.
+whatever the adapters learn, and the model never ends its turn. Only the head tells: a token that was learned
+late and is seldom read, as SmolVLM's was, keeps the embedding that it started with.
 """
 
 import copy
@@ -67,27 +68,28 @@ def _untrained(spec: ModelSpec, base: PreTrainedModel, ends: Sequence[int]) -> l
     tokens = [token for token in ends if token < base.get_input_embeddings().num_embeddings]
     if not (tokens and (spec.settings.pretrained or spec.base_weights_from)):
         return []
-    if not (tables := _stored_tables(spec, base)):
+    if (head := _stored_head(spec, base)) is None:
         # Without weights to look at, a token counts as trained if the base's config ends text with it.
         known = getattr(spec.config.get_text_config(), "eos_token_id", None)
         return [token for token in tokens if token not in (known if isinstance(known, list) else [known])]
-    alike = torch.stack([_has_twin(table, tokens) for table in tables]).any(0)
-    return [token for token, is_alike in zip(tokens, alike, strict=True) if is_alike]
+    return [token for token, is_alike in zip(tokens, _has_twin(head, tokens), strict=True) if is_alike]
 
 
-def _stored_tables(spec: ModelSpec, base: PreTrainedModel) -> list[LazyTensor | Tensor]:
-    """Returns the embedding and the head, as far as they can be read without loading the model."""
-    names = [f"{name}.weight" for name in table_names(base)]
+def _stored_head(spec: ModelSpec, base: PreTrainedModel) -> LazyTensor | Tensor | None:
+    """Returns the head's weight, if it can be read without loading the model."""
+    names = [f"{name}.weight" for name in reversed(table_names(base))]
+    if base.get_input_embeddings().weight is not base.get_output_embeddings().weight:
+        del names[1]  # Only a tied head may be stored as the embedding.
     if path := spec.base_weights_from:
         stored = stored_weights(read_checkpoint(path, spec.trusted))
-        return [value for name, value in stored.items() if name.endswith(tuple(names))]
+        return next((value for name, value in stored.items() if name.endswith(tuple(names))), None)
     files, wrapper = PretrainedFiles(spec.settings), find_wrapper(spec.config, base)
-    tables = []
     for name in names:
         shape = base.get_parameter(name).shape
         found = files.find(base, name, shape)
-        tables.append(found or (wrapper and files.find(wrapper.skeleton, wrapper.names[name], shape)))
-    return [table for table in tables if table]
+        if found := found or (wrapper and files.find(wrapper.skeleton, wrapper.names[name], shape)):
+            return found
+    return None
 
 
 def _has_twin(table: LazyTensor | Tensor, tokens: list[int]) -> Tensor:

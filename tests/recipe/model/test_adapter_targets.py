@@ -140,11 +140,11 @@ def test_targets_that_cannot_be_trained_as_asked_are_refused(work, kind, setting
     assert words in work.refusal(*pretrained(base), lora(**settings), command="check")
 
 
-def base_with(work, row, tied=False):
-    """A base whose end token has `row(table)` in its head."""
+def base_with(work, row, tied=False, in_embedding=False):
+    """A base whose end token has `row(table)` in its head, or else in its embedding."""
     base = save_tiny_model(work.path / "base", "llama", tie_word_embeddings=tied)
     tensors = load_file(base / "model.safetensors")
-    table = tensors["model.embed_tokens.weight" if tied else "lm_head.weight"]
+    table = tensors["model.embed_tokens.weight" if tied or in_embedding else "lm_head.weight"]
     table[END] = row(table)
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
     return [*pretrained(base), data(work.write("talks.jsonl", TALKS)), lora()], table
@@ -167,6 +167,12 @@ def test_an_end_token_is_trained_if_the_base_never_did(work, row, tied):
     changed = (model.lm_head.weight != before).any(1).nonzero().flatten().tolist()
     assert changed == ([] if row == "its own" else [END])
     assert ("never learned to end a reply with </s>" in work.out) == bool(changed)
+
+
+def test_a_trained_head_is_left_alone_whatever_the_embedding_holds(work):
+    settings = base_with(work, ROWS["the mean"], in_embedding=True)[0]
+    work.train(*settings, "max_duration=1ba", "callbacks.hf_checkpointer=false", "algorithms.liger=false")
+    assert "never learned" not in work.out
 
 
 @pytest.mark.parametrize("row", ["zero", "its own"])
