@@ -16,7 +16,6 @@ from ...rewrite.sequence_parallel import CannotShareRows, require_shareable
 from ..errors import RecipeError
 from ..plan import Plan
 from . import peak
-from .images import ImageBytes, image_bytes
 from .sharding import choose_sharding
 
 GIB = 1 << 30
@@ -68,19 +67,7 @@ def largest_microbatch(plan: Plan) -> int:
 
 def estimate(plan: Plan, microbatch: int, report: Report | None, room: float | None = None) -> peak.Estimate:
     """Returns the estimate for a step. `room` is the card's size, within which `recompute: auto` chooses."""
-    step = step_shape(plan, microbatch, report, room)
-    found, images = peak.estimate(step), _image_bytes(plan, microbatch, step)
-    # The tower's layers run while the language model holds neither activations nor a loss.
-    beyond = max(images.working - found.activations - found.loss, 0)
-    return replace(found, activations=found.activations + images.kept, peak=found.peak + images.kept + beyond)
-
-
-def _image_bytes(plan: Plan, microbatch: int, step: peak.StepShape) -> ImageBytes:
-    if not plan.train.images:
-        return ImageBytes(0, 0)
-    steps = plan.batching.largest_first(range(1, min(plan.schedule.steps, _STEPS_SURVEYED) + 1), microbatch)
-    values = max(map(plan.train.row_image_values, plan.batching.microbatch_rows(steps, microbatch)))
-    return image_bytes(plan.skeleton, values, step.work, plan.placement.checkpoints_activations)
+    return peak.estimate(step_shape(plan, microbatch, report, room))
 
 
 def replayed_peak(plan: Plan, microbatch: int, report: Report | None) -> int | None:
@@ -89,8 +76,7 @@ def replayed_peak(plan: Plan, microbatch: int, report: Report | None) -> int | N
     is_ruled_out = step.shards > 1 or step.recompute.offloads or (graphs == "auto" and step.work > 2)
     if not graphs or step.ranks_per_row > 1 or is_ruled_out or not (step.fuses_block or step.fuses_halves):
         return None
-    # The pool stays reserved while the tower runs.
-    return peak.replayed_peak(step, peak.estimate(step)) + sum(_image_bytes(plan, microbatch, step))
+    return peak.replayed_peak(step)
 
 
 def describe(plan: Plan, report: Report | None) -> str:
@@ -102,9 +88,7 @@ def describe(plan: Plan, report: Report | None) -> str:
     parts = ", ".join(f"{name} {size:.1f}" for name, size in sizes.items())
     lines = [f"Memory for each GPU: about {most:.1f} GiB at the peak ({parts}; not all at once)"]
     if plan.train.images:
-        kept, working = (
-            x / GIB for x in _image_bytes(plan, microbatch, step_shape(plan, microbatch, report, None))
-        )
+        kept, working = (x / GIB for x in step_shape(plan, microbatch, report, None).images)
         lines.append(
             f"  Images: {kept:.1f} GiB of the activations, and {working:.1f} more while the tower runs"
         )
@@ -149,6 +133,7 @@ def step_shape(plan: Plan, microbatch: int, report: Report | None, room: float |
     model, trainee = plan.model, plan.meta_trainee
     if model.disable_grad:  # Only the trainee's copy of the model has been frozen.
         model = replace(model, skeleton=trainee.model if plan.recipe.objective else trainee)
+    with_images = plan.batching.microbatch_rows(steps, microbatch) if plan.train.images else ()
     return peak.StepShape(
         model=model,
         trainee=trainee,
@@ -164,6 +149,7 @@ def step_shape(plan: Plan, microbatch: int, report: Report | None, room: float |
         optimizer=plan.recipe.optimizer,
         keeps_activations=plan.objective.keeps_activations,
         placement=placement,
+        image_values=max(map(plan.train.row_image_values, with_images), default=0),
     )
 
 

@@ -19,6 +19,8 @@ def image_bytes(model: nn.Module, values: int, work: int, recomputes: bool) -> I
 
     A layer holds about what its linear layers read and write, for each patch.
     """
+    if not values:
+        return ImageBytes(0, 0)
     tower = distributed.tower_weights(model)
     own = [
         (name, x) for name, x in model.named_modules() if not tower.isdisjoint(x.parameters(recurse=False))
@@ -26,7 +28,7 @@ def image_bytes(model: nn.Module, values: int, work: int, recomputes: bool) -> I
     # The first layer that reads its input is the one that embeds a patch. Audio towers are listed apart.
     seeing = [(name, x) for name, x in own if "audio" not in name]
     readers = [x for _, x in seeing if isinstance(x, nn.Linear | nn.Conv2d | nn.Conv3d)]
-    if not (values and readers):
+    if not readers:
         return ImageBytes(0, 0)
     patches = values // readers[0].weight[0].numel()
     layers: dict[str, int] = {}

@@ -22,6 +22,7 @@ from ..model import four_bit, quantisation
 from ..model.placement import Placement
 from ..model.spec import ModelSpec
 from ..model.weight_groups import hidden_matrices
+from .images import ImageBytes, image_bytes
 
 # A graph captures layers in pieces whose gradients take about this much.
 _PIECE_BYTES = 2**28
@@ -62,6 +63,12 @@ class StepShape:
     optimizer: Optimizer
     keeps_activations: bool
     placement: Placement
+    image_values: int = 0  # The most pixel values that a microbatch has.
+
+    @property
+    def images(self) -> ImageBytes:
+        recomputes = self.placement.checkpoints_activations
+        return image_bytes(self.model.skeleton, self.image_values, self.work, recomputes)
 
     @property
     def ranks(self) -> int:
@@ -98,6 +105,18 @@ def estimate(step: StepShape) -> Estimate:
     if step.shards > 1:
         assert step.placement.sharding
         return ShardedStep(step).estimate(step.placement.sharding)
+    images = step.images
+    room = step.room and step.room - images.kept
+    return _with_images(_without_images(replace(step, room=room)), images)
+
+
+def _with_images(found: Estimate, images: ImageBytes) -> Estimate:
+    # The tower's layers run while the language model holds neither activations nor a loss.
+    beyond = max(images.working - found.activations - found.loss, 0)
+    return replace(found, activations=found.activations + images.kept, peak=found.peak + images.kept + beyond)
+
+
+def _without_images(step: StepShape) -> Estimate:
     weights = _bytes(step.trainee.parameters()) - _saved_by_packing(step.model)
     if step.beside:
         weights += _bytes(step.beside.skeleton.parameters()) - _saved_by_packing(step.beside)
@@ -159,19 +178,20 @@ def _update_bytes(step: StepShape, weights: Sequence[Tensor]) -> int:
     return 0 if "adamw" in step.optimizer.name else 3 * max((x.nbytes for x in weights), default=0)
 
 
-def replayed_peak(step: StepShape, eager: Estimate) -> int:
+def replayed_peak(step: StepShape) -> int:
     """Returns the peak while CUDA graphs replay the layers, whose pool stays reserved through the whole step.
 
     The pool holds what the layers save, one layer's working memory, and the gradients of one captured piece.
     """
-    layers = _layers(step, layer_widths(step.model.skeleton))
+    eager, layers = _without_images(step), _layers(step, layer_widths(step.model.skeleton))
     level = Recompute.CHEAP if step.recompute.is_automatic else step.recompute
     working = max((layer.working_at(level) - layer.kept[level] for layer in layers), default=0)
     piece = max(max((layer.new_grads for layer in layers), default=0), min(_PIECE_BYTES, eager.gradients))
     buckets = eager.gradients if step.ranks > 1 else 0
     steady = eager.weights + eager.optimizer + buckets + eager.activations + working + piece
     at_the_loss = eager.loss + (eager.gradients if step.accumulates else 0)
-    return max(eager.peak, int(steady + max(at_the_loss, eager.gradients)))
+    # The pool stays reserved while the tower runs.
+    return max(eager.peak, int(steady + max(at_the_loss, eager.gradients))) + sum(step.images)
 
 
 def _gradient_bytes(weight: Tensor) -> int:
@@ -270,6 +290,7 @@ class ShardedStep:
         states = _state_bytes(step, trained) / _bytes(trained)
         self._memory = StepMemory(layers, _loss(step)[0], states, step.accumulates)
         self._host = sum(_host_bytes(step, x) for x in widths) if level.offloads else 0
+        self._images = step.images
 
     def estimate(self, plan: distributed.ShardingPlan) -> Estimate:
         weights, gradients, optimizer, peak = footprint(self.units, self._memory, plan)
@@ -277,6 +298,7 @@ class ShardedStep:
             other = footprint(self._beside, StepMemory({}, 0), plan)
             weights, peak = weights + other.weights, peak + other.peak
         activations = sum(x.kept for x in self._memory.layers.values())
-        return Estimate(
+        found = Estimate(
             weights, gradients, optimizer, int(activations), int(self._memory.loss), peak, self._host
         )
+        return _with_images(found, self._images)
