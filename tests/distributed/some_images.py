@@ -172,7 +172,7 @@ def one_process(trained, dtype=None):
 
 
 def compare(train, trained, plan, **options):
-    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     model, (expected, truth) = model_of(trained), one_process(trained)
     start = plans.weights_of(model)
     with counted_calls() as calls, in_one_order():

@@ -20,7 +20,8 @@ PARTS = ["lm_head", *(f"model.{x}" for x in ("embed_tokens", "rotary_emb", "norm
 def with_hooks(model, **devices):
     """Hooks the model as `dispatch_model` does when it spreads one over several cards."""
     devices = dict.fromkeys(["", *PARTS], DEVICE) | devices
-    accelerate.hooks.attach_align_device_hook_on_blocks(model, devices, offload=False)
+    # If the root were among these, every module would send its inputs to the root's device.
+    accelerate.hooks.attach_align_device_hook_on_blocks(model, devices, offload=dict.fromkeys(PARTS, False))
     return model
 
 
