@@ -1,36 +1,42 @@
 """docs/images-tutorial.md, followed as a user would."""
 
 import math
-import os
 import re
+import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import PIL.Image
-import pytest
 
 from liger_lightning.recipe.config.shipped import SHIPPED
-from tests.recipe.support import ROOT, column, cpu_environment
+from tests.recipe.support import ROOT, column
 from tests.test_tutorial import assert_shown
 
 PAGE = (ROOT / "docs/images-tutorial.md").read_text()
 STEPS = re.findall(r"^```bash\n(.*?)^```\n\n```text\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.slow
-def test_a_model_learns_what_only_the_images_tell(tmp_path):
-    pytest.importorskip("lightning")
-    environment = cpu_environment(tmp_path) | {"XDG_STATE_HOME": str(tmp_path / "state")}
-    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment.pop("TRITON_INTERPRET", None)
+def follow(code, work, capsys):
+    """Returns what a block prints. Whatever imports torch runs in this process, since that is so slow."""
+    if script := re.fullmatch(r"python - <<'END'\n(.*)END\n", code, re.DOTALL):
+        exec(script[1], {})
+        return capsys.readouterr().out
+    printed = ""
+    for program, *arguments in map(shlex.split, code.replace("\\\n", "").splitlines()):
+        if program == "liger-lightning":
+            assert work.command(*arguments) == 0, work.err
+            printed += work.out
+        else:
+            printed += subprocess.check_output(
+                [sys.executable if program == "python" else program, *arguments], text=True
+            )
+    return printed
+
+
+def test_a_model_learns_what_only_the_images_tell(work, tmp_path, capsys):
     assert len(STEPS) == PAGE.count("```bash")
     for code, shown in STEPS:
-        done = subprocess.run(
-            ["bash", "-ec", code], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        assert_shown(shown, done.stdout)
+        assert_shown(shown, follow(code, work, capsys))
     assert column(tmp_path / "runs/shapes", "eval_loss")[-1] < 0.25 * math.log(4) / 4
 
     def content(path):
