@@ -8,6 +8,7 @@ from ..config.data import Source
 from ..errors import RecipeError
 from .cells import as_flag
 from .chat.conversation import REASONING_FIELDS, Conversation, Message, is_turns, turns_of
+from .chat.image_parts import has_images
 from .columns import Row
 from .formats import Example, Record, answered
 from .notes import RowNotes
@@ -97,8 +98,11 @@ class PairReader:
             # ShareGPT's pairs: the conversation so far, and one turn for each answer.
             row["prompt"] = turns_of(row.pop(so_far), so_far)
             row |= {x: [row[x]] for x in ("chosen", "rejected") if isinstance(row.get(x), dict)}
-        if not (whole or source.chat_template) and row.keys().isdisjoint(_PROMPTS):
-            row |= _split_texts(row.get("chosen"), row.get("rejected"))
+        if not whole and row.keys().isdisjoint(_PROMPTS):
+            if has_images(row):  # They are two captions, and the images are all that is asked.
+                row["prompt"] = ""
+            elif not source.chat_template:
+                row |= _split_texts(row.get("chosen"), row.get("rejected"))
         mend = "Mend the row, or name your columns: `columns: {prompt: NAME, chosen: NAME, rejected: NAME}`."
         asked = "prompt" if whole else _first_given(row, *_PROMPTS)
         needed = ("chosen", "rejected") if whole else (asked, "chosen", "rejected")

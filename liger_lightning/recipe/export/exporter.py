@@ -45,6 +45,11 @@ class Exporter:
         try:
             self._start = self._score(self._trained.exact_logits)
         except RecipeError as error:
+            if feed.processor and feed.processor.settings.processor_kwargs:
+                raise RecipeError(
+                    f"the model fails on the first rows ({error}). Its tower may take only one size of "
+                    "image, so try without `images.processor_kwargs`."
+                ) from None
             raise RecipeError(
                 f"an export could not be proved, since the model does not run in fp32 ({error}). "
                 "Set `callbacks.hf_checkpointer: false`."

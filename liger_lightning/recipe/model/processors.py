@@ -2,13 +2,14 @@
 
 import os
 import re
+from dataclasses import replace
 
 import transformers
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from ..config.images import Images
 from ..config.schema import Recipe
-from ..data.images.processor import RowProcessor
+from ..data.images.processor import RowProcessor, call_settings
 from ..errors import RecipeError, first_line, unknown_key
 from . import hub, models
 
@@ -37,7 +38,7 @@ def load_processor(
         if not hasattr(processor, "image_processor"):
             raise _no_processor(source)
     if settings.processor_kwargs:
-        _configure(processor, settings.processor_kwargs)
+        settings = replace(settings, processor_kwargs=_configure(processor, settings.processor_kwargs))
     if processor.chat_template and "chat_template" not in recipe.tokenizer.kwargs:
         tokenizer.chat_template = processor.chat_template
     processor.chat_template = tokenizer.chat_template
@@ -58,15 +59,26 @@ def _find(recipe: Recipe) -> tuple[str, dict[str, object]]:
     raise _no_processor(model.pretrained_model_name_or_path or name)
 
 
-def _configure(processor: transformers.ProcessorMixin, changes: dict[str, object]) -> None:
-    """Builds the image processor again with other settings, so that an export has them too."""
+def _configure(processor: transformers.ProcessorMixin, changes: dict[str, object]) -> dict[str, object]:
+    """Builds the image processor again with other settings, so that an export has them too.
+
+    Returns them in full: one edge of `size` leaves the other as it was.
+    """
     images = processor.image_processor
     stored = images.to_dict()
-    known = {*stored, *getattr(getattr(images, "valid_kwargs", None), "__annotations__", ())}
+    known = {*stored, *call_settings(images)}
     for key in changes.keys() - known:
         raise unknown_key(f"images.processor_kwargs.{key}", known)
+    changes = {key: _completed(value, stored.get(key)) for key, value in changes.items()}
     with models.errors_as("images.processor_kwargs", "Mend the values."):
         processor.image_processor = type(images).from_dict(stored | changes)
+    return changes
+
+
+def _completed(given: object, stored: object) -> object:
+    if isinstance(given, dict) and isinstance(stored, dict) and given.keys() <= stored.keys():
+        return stored | given
+    return given
 
 
 def _no_processor(source: str) -> RecipeError:

@@ -21,7 +21,6 @@ from liger_lightning.recipe.data.feed import processor_inputs, split_batch
 from liger_lightning.recipe.data.images.processor import RowProcessor
 from liger_lightning.recipe.data.tokens import cache
 from liger_lightning.recipe.errors import RecipeError
-from liger_lightning.recipe.memory.images import image_bytes
 from liger_lightning.recipe.ranks import Ranks
 from tests.recipe.images import models
 from tests.recipe.images.models import IMAGE, TALKS, noise, talk
@@ -71,9 +70,13 @@ def test_columns_parts_and_marks_give_the_same_rows(work, seeing):
         asking({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}}, "What?"),
         asking({"type": "image", "path": "../0.png"}, "What?"),
         asking({"image": "../0.png"}, {"text": "What?"}),
+        ASKED | {"image": '"..\\0.png"'},
+        ASKED | {"image": work.write("set/a caf\xe9.png", noise(0)).as_uri()},
+        ASKED | {"image": "a cafe\u0301.png"},
     ]
     two = [
         {"conversations": sharegpt, "images": ["../1.png", "../2.png"]},
+        asking(bare, "or", bare, images="['../1.png'\n '../2.png']"),
         asking(bare | {"index": 1}, "or", bare | {"index": 0}, images=["../2.png", "../1.png"]),
         asking({"type": "image", "url": "../1.png"}, "or", bare, images=["../2.png"]),
     ]
@@ -137,8 +140,11 @@ def test_photos_are_what_the_loader_of_transformers_gives(work, seeing):
         (ASKED | {"image": 3}, "an image is a int"),
         (ASKED | {"image": "s3://bucket/0.png"}, "neither a path nor"),
         (asking("<image><image>", image="0.png"), "places for 2 of the column's images, and it has 1"),
-        (asking({"type": "image"}), "places for 1 of the column's images, and it has 0"),
-        (asking("<image> is what?"), "holds `<image>`, which the model keeps"),
+        (asking({"type": "image"}), "part names no image, and the row has none"),
+        (ASKED | {"image": "0.png", "images": ["0.png"]}, "both `image` and `images`"),
+        (ASKED | {"image": str({"bytes": noise(0)})}, "bytes were printed as text"),
+        (asking("<image> is what?"), "holds `<image>`, and the row's `images` has none"),
+        (ASKED | {"prompt": "<image>", "image": ""}, "holds `<image>`, and the row's `images` has none"),
         ({"text": "An <image>."}, "holds `<image>`, which the model keeps"),
         ({"messages": talk("Draw.", ("0.png",))}, "a reply has an image"),
     ],
@@ -332,22 +338,46 @@ def test_a_smaller_size_gives_fewer_tokens_and_check_counts_them(work, seeing, s
     assert counts[0] > counts[1]
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
-def test_the_estimate_is_near_what_a_trained_tower_keeps(seeing, saved, family):
-    model, given = models.load(saved(family)).train(), models.truth(models.processor(family), TALKS[2])
-    kept = {}
+PAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 2, "pan_and_scan_max_num_crops": 2}
 
-    def keep(x):
-        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
-        return x
 
-    images = {name: x for name, x in given.items() if name.startswith(("pixel", "image"))}
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-        features = model.model.get_image_features(**images)
-    for weight in model.parameters():
-        kept.pop(weight.untyped_storage().data_ptr(), None)
-    estimate = image_bytes(model, given["pixel_values"].numel(), 4, False).kept
-    assert features and estimate == pytest.approx(sum(kept.values()), rel=0.35)
+@pytest.mark.parametrize(
+    ("family", "given", "meant"),
+    [
+        ("gemma3", PAN, PAN),
+        ("qwen3_vl", {"size": {"longest_edge": 32}}, {"size": {"shortest_edge": 16, "longest_edge": 32}}),
+    ],
+)
+def test_settings_act_as_in_a_call_of_the_processor(work, seeing, family, given, meant):
+    feed = work.plan(*seeing(family, TALKS[4:5]), f"images.processor_kwargs={json.dumps(given)}").train
+    own = models.processor(family)
+    text, image = own.apply_chat_template(TALKS[4]), load_image("3.png")
+    usual, wanted = (
+        own(text=text, images=image, add_special_tokens=False, return_tensors="pt", **x) for x in ({}, meant)
+    )
+    assert wanted["pixel_values"].shape != usual["pixel_values"].shape
+    for name in ("input_ids", "pixel_values"):
+        assert torch.equal(inputs(feed, [0])[name], wanted[name])
+
+
+def test_a_size_that_the_tower_does_not_take(work, seeing):
+    larger = "images.processor_kwargs.size={height: 16, width: 16}"
+    assert "without `images.processor_kwargs`" in work.refusal(
+        *seeing("gemma3"), larger, "algorithms.liger=false"
+    )
+
+
+def test_pairs_of_captions_and_pairs_that_differ_in_their_images(work, seeing):
+    rows = [{"image": "0.png", "chosen": "A cat.", "rejected": "A dog."}]
+    sides = [talk(("0.png",), "A cat."), talk(("0.png",), "A dog.")]
+    sides += [talk((name, "What?"), "That.") for name in ("1.png", "2.png")]
+    rows += [{"chosen": sides[2], "rejected": rejected} for rejected in sides[2:]]
+    feed, own = work.plan(*seeing("llava", rows), "objective.name=dpo").train, models.processor("llava")
+    assert len(feed) == 2
+    for number, messages in enumerate(sides):
+        batch, wanted = feed.sequences([number // 2], bool(number % 2)), models.truth(own, messages)
+        batch |= processor_inputs(feed.image_inputs(batch, batch["input_ids"]))
+        torch.testing.assert_close({name: batch[name] for name in wanted}, wanted, rtol=0, atol=0)
 
 
 def test_fsdp1_and_sequence_parallelism_are_refused(work, seeing, monkeypatch):

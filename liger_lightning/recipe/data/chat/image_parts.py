@@ -4,9 +4,11 @@ import base64
 import io
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import PIL.Image
 
@@ -21,6 +23,8 @@ IMAGE = "\ufdd2"
 PART_TYPES = ("image", "image_url", "input_image")
 _PART_KEYS = ("image", "image_url", "url", "path", "base64", "bytes")
 _WRITTEN_MARK = "<image>"  # LLaVA's data and LLaMA-Factory's say in this way where an image goes.
+# numpy prints no comma between an array's items, and Python would read them as one text.
+_NUMPY_GAP = re.compile(r"(?<=[^[,\s]['\"])\s+(?=['\"])")
 _ADDRESS = re.compile(r"\w[\w+.-]*://")
 # A data URL's header, or else how JPEG, PNG, GIF and WebP files start in base64.
 _BASE64 = re.compile(r"data:[^,]*;base64,|(?=(/9j/|iVBORw0K|R0lGOD|UklGR)[\w+/=\s]{32,}\Z)")
@@ -55,13 +59,20 @@ def has_images(row: Row) -> bool:
 def place_images(messages: list[dict[str, Any]], row: Row, notes: RowNotes) -> list[ImageSource]:
     """Returns the images in the order of the `IMAGE`s in the turns' text, which it adds for a column's."""
     in_parts = [image for message in messages for image in message.pop(IMAGE, ())]
-    in_columns = [image for name in IMAGE_COLUMNS for image in _listed(row.pop(name, None))]
-    if not (in_parts or in_columns):
+    single, several = (_listed(row.pop(name, None)) for name in IMAGE_COLUMNS)
+    if single and several:
+        raise RecipeError("the row has both `image` and `images`. Name one in `columns`, as its `images`.")
+    if not ((in_columns := single or several) or in_parts):
         return []
     if not in_parts:
         in_parts = _mark(messages, len(in_columns))
     wanted = [x.number for x in in_parts if isinstance(x, FromColumn)]
     order = [number if index is None else index for number, index in enumerate(wanted)]
+    if order and not in_columns:
+        raise RecipeError(
+            "an image's part names no image, and the row has none in a column. Give the part a `path`, "
+            "`url` or `base64`, or the row its `images`."
+        )
     if set(order) != set(range(len(in_columns))):
         raise RecipeError(
             f"the turns have places for {len(set(order))} of the column's images, and it has "
@@ -76,8 +87,23 @@ def place_images(messages: list[dict[str, Any]], row: Row, notes: RowNotes) -> l
     return [_source(next(chosen) if isinstance(x, FromColumn) else x, notes.folder) for x in in_parts]
 
 
+def refuse_spare_marks(prompts: list[str]) -> None:
+    """Refuses marks that no image has taken. To most models they would be ordinary text."""
+    if any(_WRITTEN_MARK in prompt for prompt in prompts):
+        raise RecipeError(
+            f"the text holds `{_WRITTEN_MARK}`, and the row's `images` has none for it. Remove the mark, or "
+            "give the row its image."
+        )
+
+
 def _listed(cell: object) -> list[object]:
-    cell = parsed(cell) if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) else cell
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with_commas = parsed(_NUMPY_GAP.sub(", ", cell))
+        cell = parsed(cell) if isinstance(with_commas, str) else with_commas
+        if isinstance(cell, str) and re.search(r"'bytes': b['\"]", cell):
+            raise RecipeError(
+                "an image's bytes were printed as text. Save the set as Parquet, or give paths."
+            )
     return [item for item in (cell if isinstance(cell, list | tuple) else [cell]) if not is_blank(item)]
 
 
@@ -102,13 +128,23 @@ def _source(image: object, folder: Path) -> ImageSource:
     if not isinstance(image, str | os.PathLike):
         found = "an object with no `bytes`, `path` or `url`" if image is None else f"a {type(image).__name__}"
         raise RecipeError(f"an image is {found}. Give the path of its file, or the file's bytes.")
-    name = os.fspath(image).strip().removeprefix("file://")
+    name = os.fspath(image).strip()
     if header := _BASE64.match(name):
         try:
             return base64.b64decode(name[header.end() :])
         except ValueError:
             raise RecipeError("an image is not valid base64. Mend or remove the row.") from None
-    return Address(name) if _ADDRESS.match(name) else folder / os.path.expanduser(name)
+    return Address(name) if _ADDRESS.match(name.removeprefix("file://")) else _path(name, folder)
+
+
+def _path(name: str, folder: Path) -> Path:
+    """Returns the file of that name, or else the one that Windows, a browser or macOS would spell so."""
+    exact = name.removeprefix("file://")
+    if os.path.lexists(path := folder / os.path.expanduser(exact)):
+        return path
+    plain = (exact if exact == name else unquote(exact)).strip('"').replace("\\", "/")
+    spellings = (plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
+    return next(filter(os.path.lexists, (folder / os.path.expanduser(x) for x in spellings)), path)
 
 
 def _as_png(image: PIL.Image.Image) -> bytes:

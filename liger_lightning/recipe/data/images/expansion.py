@@ -51,6 +51,10 @@ def truncated(sequence: TokenSequence, limit: int) -> TokenSequence:
     return start
 
 
+def image_digests(sequence: TokenSequence) -> list[str]:
+    return [file.digest for file in sequence.use.prompt.files] if isinstance(sequence, ImageSequence) else []
+
+
 class ImageExpander:
     """Several threads may call it at once. `store` is a folder for the images that have no file."""
 

@@ -50,6 +50,9 @@ class RowProcessor:
         image_token: int | None,
     ) -> None:
         self.processor, self.settings, self.image_token = processor, settings, image_token
+        # A processor's own defaults outrank its image processor's settings, so each call is given these.
+        taken = call_settings(processor.image_processor)
+        self._asked = {key: value for key, value in settings.processor_kwargs.items() if key in taken}
         # A call that pads leaves its tokenizer set to pad. This one is set so now, and no thread changes it.
         own = processor.tokenizer = copy.deepcopy(tokenizer)
         own.pad_token = own.pad_token or own.eos_token
@@ -63,13 +66,14 @@ class RowProcessor:
         if not all(type(part).__module__.startswith("transformers.") for part in parts):
             return None
         limits = [self.settings.pixel_limit, self.settings.fetch_urls, self.image_token, version("pillow")]
-        return [*limits, *((type(part).__name__, part.to_json_string()) for part in parts)]
+        return [*limits, self._asked, *((type(part).__name__, part.to_json_string()) for part in parts)]
 
     def __call__(self, prompts: Sequence[ImagePrompt]) -> Processed:
         images = [[decode(file, self.settings.pixel_limit) for file in x.files] for x in prompts]
         # This is the rule of the processor's own `apply_chat_template`.
         start = self.processor.tokenizer.bos_token
         options = {"add_special_tokens": False} if start and prompts[0].text.startswith(start) else {}
+        asked = {"images_kwargs": copy.deepcopy(self._asked)} if self._asked else {}
         try:
             given = self.processor(
                 text=[prompt.text for prompt in prompts],
@@ -77,6 +81,7 @@ class RowProcessor:
                 padding=True,
                 return_tensors="pt",
                 **options,
+                **asked,
             )
         except Exception as error:  # Processors raise many types.
             raise RecipeError(
@@ -95,6 +100,11 @@ class RowProcessor:
             else:
                 raise unsupported(name)
         return found
+
+
+def call_settings(image_processor: object) -> set[str]:
+    """Returns the names of the settings that it takes in a call."""
+    return set(getattr(getattr(image_processor, "valid_kwargs", None), "__annotations__", ()))
 
 
 def unsupported(name: str) -> RecipeError:

@@ -15,6 +15,7 @@ from ...errors import RecipeError
 from ..cells import MAX_ROW_CHARACTERS, TOO_LONG
 from ..chat.conversation import Conversation
 from ..chat.encoder import ChatExample, ConversationEncoder
+from ..chat.image_parts import refuse_spare_marks
 from ..chat.template import end_tokens, without_end
 from ..formats import Example, PromptResponse
 from ..images.expansion import ImageExpander
@@ -38,6 +39,12 @@ def _size(example: Example) -> int:
     if isinstance(example, Segments):
         return sum(map(len, example.texts))
     return len(example if isinstance(example, str) else example.ids)
+
+
+def _prompts(example: Example) -> list[str]:
+    if isinstance(example, Conversation):
+        return [message["content"] for message in example.messages if message["role"] != "assistant"]
+    return [example.prompt] if isinstance(example, PromptResponse) else []
 
 
 class ExampleEncoder:
@@ -112,7 +119,9 @@ class ExampleEncoder:
             for number, (self._notes.where, example) in enumerate(batch):
                 if isinstance(example, Conversation):
                     jobs[number] = pool.submit(self._expander.expand, example, self._conversation(example))
-        for number, (self._notes.where, _) in enumerate(batch):
+        for number, (self._notes.where, example) in enumerate(batch):
+            with self._at_the_row():
+                refuse_spare_marks(_prompts(example))
             if number in jobs:
                 with self._at_the_row():
                     sequences, files = jobs[number].result()

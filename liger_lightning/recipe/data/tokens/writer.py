@@ -14,7 +14,7 @@ import tqdm
 from ...config.data import Dataset
 from ...errors import RecipeError
 from ..formats import Record
-from ..images.expansion import ImageSequence, truncated
+from ..images.expansion import ImageSequence, image_digests, truncated
 from ..notes import RowNotes, printable
 from ..sources import OpenSource, Records
 from ..text_tokenizer import TokenSequence
@@ -22,7 +22,7 @@ from .encoding import ExampleEncoder
 from .row_hashes import fingerprint, spelled
 
 # Raise it whenever the same rows would be stored or tokenised differently.
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 FILES = (
     *("sizes", "ids", "targets", "desirable", "teacher", "teacher_sizes", "fingerprints", "joined"),
     *("image_sizes", "image_prompts", "image_files"),
@@ -198,11 +198,11 @@ def _joined(examples: list[tuple[TokenSequence, ...]], limit: int) -> bytes:
 
 
 def _has_equal_sides(example: tuple[TokenSequence, ...]) -> bool:
-    """Returns whether it is a pair whose sides are equal up to their last scored tokens."""
+    """Returns whether it is a pair whose sides are equal up to their last scored tokens, images and all."""
     if len(example) != 2:
         return False
     chosen, rejected = (ids[: np.flatnonzero(targets).max(initial=0) + 1] for ids, targets in example)
-    return chosen == rejected
+    return chosen == rejected and image_digests(example[0]) == image_digests(example[1])
 
 
 def _targets_in(examples: list[tuple[TokenSequence, ...]]) -> int:
