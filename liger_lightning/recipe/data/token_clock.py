@@ -10,6 +10,7 @@ from .feed import Feed
 
 # Where epochs differ, each is shuffled to be counted. Shuffling a small set costs as much as 1,000 rows.
 _MOST_ROWS_COUNTED, _LEAST_ROWS_AN_EPOCH = 10**9, 1000
+_MOST_EPOCHS = 2**32  # An epoch's number seeds its order.
 
 
 class TokenClock:
@@ -28,6 +29,8 @@ class TokenClock:
 
     def step_reaching(self, reading: int) -> int:
         epoch = reading // int(self._within(0)[-1])
+        if epoch >= _MOST_EPOCHS:
+            raise RecipeError(f"{reading:,} tokens are {epoch:,} epochs of this data. Shorten that duration.")
         if self._epochs_differ:
             self._start_of(epoch)  # It refuses at once what is too far.
             while self._epoch_starts[-1] <= reading:

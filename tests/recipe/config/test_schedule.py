@@ -93,7 +93,8 @@ def test_warmup_stable_decay_equals_transformers(work, shape):
         (["max_duration=0tok"], "5e6tok"),
         (["scheduler.t_decay=1ba"], "takes no `scheduler.t_decay`"),
         ([WSD, "max_duration=8ba", "scheduler.t_decay=6ba"], "together outlast"),
-        (["max_duration=1e15tok", "train_loader.drop_last=true", "global_train_batch_size=11"], "too long"),
+        (["max_duration=1e15tok"], "epochs of this data"),
+        (["max_duration=1e12tok", "train_loader.drop_last=true", "global_train_batch_size=11"], "too long"),
     ],
 )
 def test_mistakes_are_refused(work, settings, named):
