@@ -90,7 +90,7 @@ def test_no_rank_of_four_ever_holds_the_whole_model(work):
     """Through loading, a step, a checkpoint, the export and its proof. A layer has 10 MiB."""
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 4}
     # Four layers are as many as are ever in flight, so further ones add only what a rank keeps.
-    depths = 4, int(os.environ.get("LIGER_LAYERS", 12))
+    depths = 4, int(os.environ.get("LIGER_LAYERS", 18))
     models = [save_tiny_model(work.path / f"{n}", "llama", **sizes, num_hidden_layers=n) for n in depths]
     small, large = ((model / "model.safetensors").stat().st_size / 1024 for model in models)
     # glibc keeps freed blocks of under 32 MiB, as a test's weights are and a real model's are not.
