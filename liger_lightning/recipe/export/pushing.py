@@ -16,7 +16,9 @@ from ..storage.ownership import MANIFEST, is_export, listed_files, own_files
 _PATH_KEY = re.compile(r"(.*_)?(path|file|dir|folder)")
 # If an earlier upload's files of these names stayed, they could load in place of the new ones.
 _LOADED = re.compile(
-    r"((base|adapters|medusa)/)?((adapter_)?config\.json|chat_template\.(jinja|json)"
+    r"((base|adapters|medusa)/)?(chat_template\.(jinja|json)|additional_chat_templates/.*\.jinja"
+    r"|(adapter_|generation_|tokenizer_|processor_|(video_)?preprocessor_)?config\.json"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map)\.json|tokenizer\.model|merges\.txt"
     r"|(adapter_model|model(-\d+-of-\d+)?|medusa_lm_head)\.safetensors(\.index\.json)?)"
 )
 _NO_BASE = (

@@ -1,7 +1,6 @@
 """`export --push`, against a stand-in for the Hub on loopback."""
 
 import json
-import shutil
 
 import pytest
 
@@ -23,7 +22,7 @@ def hub(monkeypatch):
 
 def test_the_upload_is_private_whole_and_holds_no_path_or_secret(work, llama, hub):
     run = train(work, llama, lora())
-    shutil.rmtree(run / "checkpoints")
+    checkpoints = (run / "checkpoints").rename(work.path / "checkpoints")
     work.write(run / "hf/customers.csv", "private")
     with (run / "hf/README.md").open("a") as card:
         card.write(f"My own words, and {TOKEN}.\n")
@@ -43,11 +42,12 @@ def test_the_upload_is_private_whole_and_holds_no_path_or_secret(work, llama, hu
     assert_scores_as_trained(run, "downloaded")
 
     # Adapters take the merged model's place, and what the user put in the repository stays.
-    files["LICENSE"] = b"mine"
-    run = train(work, llama, lora())
+    files |= {"LICENSE": b"mine", "special_tokens_map.json": b'{"eos_token": "<other>"}'}
+    checkpoints.rename(run / "checkpoints")
     assert work.command("export", run, APART, "--push", "me/model") == 0, work.err
     assert {"LICENSE", "adapter_model.safetensors"} <= files.keys()
     assert not {"config.json", "model.safetensors", "adapters/adapter_config.json"} & files.keys()
+    assert "special_tokens_map.json" not in files
     assert json.loads((run / "hf-ba2/adapter_config.json").read_text())["base_model_name_or_path"] == str(
         llama
     )
