@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 import yaml
 
 from liger_lightning.recipe import memory
-from tests.recipe.export.support import APART, lora, train
+from liger_lightning.recipe.memory import advice
+from tests.recipe.model.test_adapter_start import peft_export
 from tests.recipe.support import column, tokenizer
 
 PAIRS = [{"question": f"What is {n} + 1?", "answer": f"{n + 1}"} for n in range(20)]
@@ -75,8 +77,33 @@ def test_typed_keys_name_unknown_columns_and_no_secret_is_written(work, llama, m
 
 
 def test_adapters_are_continued_with_their_own_settings(work, llama):
-    recipe = init(work, train(work, llama, lora(), APART) / "hf", PAIRS)
+    recipe = init(work, peft_export(llama, work.path / "adapters"), PAIRS)
     assert recipe["model"].keys() == {"pretrained_model_name_or_path"} and recipe["optimizer"]["lr"] == 2e-4
+
+
+def test_typed_sections_get_choices_that_suit_them(work, llama):
+    longer = work.write("test.jsonl", [{"question": "x y " * 40, "answer": "z"}])
+    keys = [f"eval_loader.dataset.hf_name={longer}", "scheduler.name=constant", "run_dir=out"]
+    recipe = init(work, llama, PAIRS, *keys)
+    assert recipe["eval_loader"]["dataset"]["chat_template"] and recipe["scheduler"] == {"name": "constant"}
+    assert "test.jsonl: 1 rows, 0 truncated, 0 dropped" in work.out
+    assert "runs/" not in Path("mine.yaml").read_text()
+
+
+def use_card(monkeypatch, gib):
+    for module in (memory, advice):
+        monkeypatch.setattr(module, "card_size", lambda _: int(gib * 2**30))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0, raising=False)
+
+
+def test_long_rows_are_offloaded_before_they_are_cut(work, monkeypatch):
+    shape = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 8, "num_attention_heads": 2}
+    transformers.LlamaConfig(vocab_size=512, max_position_embeddings=8192, **shape).save_pretrained("model")
+    tokenizer().save_pretrained("model")
+    use_card(monkeypatch, 0.25)
+    recipe = init(work, "model", [{"prompt": "Hi", "response": "x" * 8000}], "model.peft_config=null")
+    assert recipe["algorithms"]["liger"] == {"recompute": "offload"}
+    assert "0 truncated" in work.out and "does not fit" not in work.out
 
 
 def test_a_smaller_card_gets_a_leaner_method(work, monkeypatch):
@@ -87,9 +114,10 @@ def test_a_smaller_card_gets_a_leaner_method(work, monkeypatch):
     tokenizer().save_pretrained("model")
     methods = []
     for gib in (8, 0.4, 0.12):
-        monkeypatch.setattr(memory, "card_size", lambda _, gib=gib: int(gib * 2**30))
+        use_card(monkeypatch, gib)
         model = init(work, "model", PAIRS, output=f"{gib}.yaml")["model"]
         methods.append(("peft_config" in model, "load_in_4bit" in model))
+        assert "does not fit" not in work.out
     assert methods == [(False, False), (True, False), (True, True)]
-    monkeypatch.setattr(memory, "card_size", lambda _: 2**20)
+    use_card(monkeypatch, 0.001)
     assert work.command("init", "model", "rows.jsonl") == 1 and "does not fit" in work.err

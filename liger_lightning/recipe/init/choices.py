@@ -35,7 +35,7 @@ class Method(NamedTuple):
     """This is a way to train. They are tried in order of the memory that they need."""
 
     lora: bool
-    recomputes: bool = False
+    recompute: str | None = None
     four_bit: bool = False
 
 
@@ -52,6 +52,7 @@ def choose_all(draft: Draft) -> None:
     has_template = bool(models.load_tokenizer(recipe.tokenizer, recipe.model).chat_template)
     row = preview.first_row(recipe.train_loader.dataset.sources[0], Path.cwd(), recipe.seed)
     is_text = _choose_layout(draft, row, has_template)
+    _choose_for_evaluation(draft)
     is_continued = bool(recipe.model.pretrained_lora_id_or_path)
     if quantisation.cause(recipe.model, config) and not is_continued:
         draft.choose("model.peft_config", _LORA)
@@ -96,14 +97,24 @@ def _choose_layout(draft: Draft, row: Row, has_template: bool) -> bool:
     return False
 
 
+def _choose_for_evaluation(draft: Draft) -> None:
+    """Formats a typed `eval_loader` as the training rows are formatted, since it inherits nothing."""
+    recipe = draft.recipe()
+    if recipe.eval_loader and not recipe.eval_loader.dataset.mix:
+        dataset = recipe.train_loader.dataset
+        draft.choose("eval_loader.dataset.chat_template", dataset.chat_template, "As in training.")
+        draft.choose("eval_loader.dataset.chat_template_kwargs", dataset.chat_template_kwargs)
+
+
 def _choose_length(draft: Draft, config: PretrainedConfig, is_text: bool) -> Plan:
     """Returns a plan that has counted the rows' tokens."""
     limit = min(position_limit(config)[1] or _MOST_TOKENS, _DOCUMENT_TOKENS if is_text else _MOST_TOKENS)
     draft.choose("max_seq_len", limit)
     plan = draft.plan()
-    longest = plan.train.longest
+    feeds = [plan.train, plan.eval] if plan.eval else [plan.train]
+    longest = max(feed.longest for feed in feeds)
     reason = f"The longest example has {longest:,} tokens, so none is cut."
-    if any(x.counts.truncated or x.counts.split or x.counts.overlong for x in plan.train.sets):
+    if any(x.counts.truncated or x.counts.split or x.counts.overlong for feed in feeds for x in feed.sets):
         longest, reason = limit, "Longer documents are split." if is_text else "Longer examples are cut."
         reason += " The model has no more positions." if limit == position_limit(config)[1] else ""
     draft.choose("max_seq_len", min(math.ceil(longest / _ROUNDED_TO) * _ROUNDED_TO, limit), reason)
@@ -137,11 +148,11 @@ def _methods(draft: Draft, plan: Plan, prefers_lora: bool) -> Iterator[Method]:
     model = plan.recipe.model
     is_full_typed = "model.peft_config=null" in draft.overrides and model.peft_config is None
     if is_full_typed or not (prefers_lora or model.peft_config is not None):
-        yield from (Method(lora=False), Method(lora=False, recomputes=True))
+        yield from (Method(lora=False), Method(lora=False, recompute="full"))
     if not is_full_typed:
-        yield from (Method(lora=True), Method(lora=True, recomputes=True))
+        yield from (Method(lora=True), Method(lora=True, recompute="full"))
         if importlib.util.find_spec("bitsandbytes") and not quantisation.cause(model, plan.config):
-            yield Method(lora=True, recomputes=True, four_bit=True)
+            yield Method(lora=True, recompute="full", four_bit=True)
 
 
 def _choose_method(draft: Draft, plan: Plan) -> Plan:
@@ -155,16 +166,20 @@ def _choose_method(draft: Draft, plan: Plan) -> Plan:
         why_lora = f"LoRA, which is enough for {tokens:,} tokens to learn, and needs far less memory"
     else:
         why_lora = "LoRA, since training every weight does not fit"
-    card = memory.card_size(plan)
-    room, place = card or psutil.virtual_memory().total, "card" if card else "machine"
+    card, host = memory.card_size(plan), psutil.virtual_memory().total
+    room, place = card or host, "card" if card else "machine"
     methods, report = list(_methods(draft, plan, prefers_lora)), memory.rewrite_report(plan)
+    if card:  # The last resort before rows are cut.
+        methods.append(methods[-1]._replace(recompute="offload"))
     while True:
         method = methods.pop(0) if len(methods) > 1 else methods[0]
         _apply(draft, method, is_continued=bool(model.pretrained_lora_id_or_path))
         plan = draft.plan()
-        peak = memory.estimate(plan, 1, report).peak
+        found = memory.estimate(plan, 1, report)
+        peak = found.peak
         need = f"about {peak / memory.GIB:.1f} GiB at the least, of this {place}'s {room / memory.GIB:.1f}"
-        if peak <= memory.USABLE_SHARE * room:
+        # Pinned host memory is rounded up to powers of two.
+        if peak <= memory.USABLE_SHARE * room and 2 * found.host <= memory.USABLE_SHARE * host:
             break
         if [method] == methods:
             _shorten(draft, plan, need)
@@ -184,9 +199,10 @@ def _apply(draft: Draft, method: Method, is_continued: bool) -> None:
         draft.choose("model.master_weights_dtype", "bfloat16", "Frozen weights need no more precision.")
     if method.four_bit:
         draft.choose("model.load_in_4bit", True, "The frozen weights fit only in 4 bits.")
-    if method.recomputes:
-        reason = "Fuses the model's layers and skips padding. To fit, it recomputes their activations."
-        draft.choose("algorithms.liger", {"recompute": "full"}, reason)
+    if method.recompute:
+        reason = "Fuses the model's layers and skips padding. To fit, it recomputes their activations"
+        reason += ", from inputs that wait in the host's memory." if method.recompute == "offload" else "."
+        draft.choose("algorithms.liger", {"recompute": method.recompute}, reason)
     else:
         draft.choose("algorithms.liger", {}, "Fuses the model's layers, and skips padding.")
 
@@ -216,6 +232,9 @@ def _choose_rate(draft: Draft, plan: Plan) -> None:
     steps = plan.schedule.steps
     warmup = steps // 20 or min(1, steps - 1)
     draft.choose("scheduler.name", "cosine_with_warmup")
-    reason = f"The rate rises for {warmup:,} of the run's {steps:,} steps, and then falls to a tenth."
-    draft.choose("scheduler.t_warmup", f"{warmup}ba", reason)
-    draft.choose("scheduler.alpha_f", 0.1)
+    name = draft.recipe().scheduler.name
+    if name != "constant":
+        reason = f"The rate rises for {warmup:,} of the run's {steps:,} steps."
+        draft.choose("scheduler.t_warmup", f"{warmup}ba", reason)
+    if not name.startswith("constant"):
+        draft.choose("scheduler.alpha_f", 0.1, "It ends at a tenth of its peak.")

@@ -30,7 +30,8 @@ def init(model: str, data: str, output: Path | None, overrides: Sequence[str]) -
         raise RecipeError(f"there is no folder {path.parent}. Make it, or choose another --output.")
     draft = Draft(overrides, Ranks.from_environment())
     name = re.sub(r"[^\w.-]+", "-", (output or Path(data)).name.partition(".")[0]).strip("-") or "run"
-    draft.choose("run_name", name, f"The run's files go to runs/{name}.")
+    has_folder = any(override.startswith("run_dir=") for override in overrides)
+    draft.choose("run_name", name, "" if has_folder else f"The run's files go to runs/{name}.")
     draft.choose("model.pretrained_model_name_or_path", _as_written(model, path))
     draft.choose("train_loader.dataset.hf_name", _as_written(data, path))
     try:
