@@ -144,6 +144,6 @@ def _use_run(path: Path, arguments: argparse.Namespace) -> None:
 
     request = RunRequest(path, arguments.step, arguments.overrides, arguments.trust)
     if arguments.command == "eval":
-        evaluate(request, arguments.data, arguments.output, arguments.answers)
+        evaluate(request, arguments.data, arguments.output, arguments.answers, arguments.max_new_tokens)
     else:
         chat(request, ChatOptions(arguments.system, arguments.max_new_tokens, arguments.temperature))

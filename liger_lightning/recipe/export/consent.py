@@ -88,7 +88,7 @@ def settle(
     # Recipes often set these out of habit, so the export is tried without them.
     switches = {"load_trusted": vars(recipe), "model.trust_remote_code": vars(recipe.model)}
     switches["tokenizer.kwargs.trust_remote_code"] = recipe.tokenizer.kwargs
-    switches |= {f"{key}.hf_kwargs.trust_remote_code": x.hf_kwargs for key, x in _sources(recipe)}
+    switches |= {f"{key}.hf_kwargs.trust_remote_code": x.hf_kwargs for key, x in named_sources(recipe)}
     switches["images.fetch_urls"] = vars(recipe.images) if recipe.images else {}
     withheld = []
     for key, holder in switches.items():
@@ -102,7 +102,7 @@ def _needed_code(recipe: Recipe, run_dir: Path, loads_base: bool) -> Iterator[tu
     """Yields each key that cannot be honoured without running code, and how it would."""
     for key, function in _functions(recipe):
         yield key, f"`{key}: {function}` runs Python code"
-    for key, source in _sources(recipe):
+    for key, source in named_sources(recipe):
         if source.hf_name == "pandas":
             yield f"{key}.hf_name", f"`{key}.hf_name: pandas` reads pickles"
     model = recipe.model
@@ -152,7 +152,7 @@ def _is_all_safetensors(model: Model, config: dict[str, object]) -> bool:
     return suffixes == {".safetensors"} and not redirects
 
 
-def _sources(recipe: Recipe) -> Iterator[tuple[str, Source]]:
+def named_sources(recipe: Recipe) -> Iterator[tuple[str, Source]]:
     for name, loader in (("train_loader", recipe.train_loader), ("eval_loader", recipe.eval_loader)):
         for number, source in enumerate(loader.dataset.sources if loader else ()):
             is_mixed = loader and loader.dataset.mix
@@ -160,7 +160,7 @@ def _sources(recipe: Recipe) -> Iterator[tuple[str, Source]]:
 
 
 def _functions(recipe: Recipe) -> Iterator[tuple[str, str]]:
-    for key, source in _sources(recipe):
+    for key, source in named_sources(recipe):
         if source.preprocessing_fn:
             yield f"{key}.preprocessing_fn", source.preprocessing_fn
 

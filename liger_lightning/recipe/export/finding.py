@@ -7,6 +7,7 @@ from ..errors import RecipeError
 from ..storage.ownership import is_export, writer_of
 from ..storage.run_folder import RunFolder, evaluation_losses
 from .card import step_on_card
+from .export_format import KEPT_ADAPTERS
 from .failures import explained
 
 
@@ -37,12 +38,20 @@ def run_around(path: Path) -> Path | None:
         raise RecipeError("there is no such folder. Name a run's folder, or an export.")
     if is_run(path):
         return path
+    is_checkpoint = path.suffix in (".pt", ".shards")
     for folder in list(path.parents)[:2]:
-        if all((folder / name).is_file() for name in ("recipe.yaml", "metrics.jsonl")):
+        has_trained = all((folder / name).is_file() for name in ("recipe.yaml", "metrics.jsonl"))
+        if has_trained and (is_checkpoint or holds_a_model(path)):
             return folder
     if not holds_a_model(path):
         raise RecipeError("it is no run's folder, no export, and no checkpoint in a run's folder.")
     return None
+
+
+def is_written_by(folder: RunFolder, export: Path) -> bool:
+    """Returns whether the run wrote an export. Its folder may also hold an earlier run's, or any model."""
+    export = (export.parent if export.name == KEPT_ADAPTERS else export).resolve()
+    return is_export(export) and writer_of(export) in (None, folder.run_id)
 
 
 def logged_losses(folder: RunFolder) -> dict[int, float]:
@@ -59,7 +68,7 @@ def choose_saved(folder: RunFolder, asked: str | None) -> SavedModel:
     exports = [
         SavedModel(path, step_on_card(path))
         for path in [*sorted(path for path in places if not path.suffix), folder.final_export]
-        if is_export(path.resolve()) and writer_of(path) in (None, folder.run_id)
+        if is_written_by(folder, path)
     ]
     checkpoints = [SavedModel(path, step) for step, path in folder.checkpoints.by_step().items()]
     if asked is None and exports and exports[-1] == SavedModel(folder.final_export, None):

@@ -24,11 +24,11 @@ class Question:
     answer: list[int]  # It lacks the token that ends it.
     row: int
     has_images: bool
+    most_tokens: int  # A reply is cut off there.
 
     def room(self, positions: int) -> int:
         """Returns how many tokens a reply may take. A model with 0 positions has no limit."""
-        wanted = len(self.answer) + _SPARE_TOKENS
-        return min(wanted, positions - len(self.prompt)) if positions else wanted
+        return min(self.most_tokens, positions - len(self.prompt)) if positions else self.most_tokens
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ def spell(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
     return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
-def choose_questions(feed: Feed, rows: np.ndarray, ends: Collection[int], count: int) -> list[Question]:
+def choose_questions(
+    feed: Feed, rows: np.ndarray, ends: Collection[int], count: int, max_new_tokens: int | None
+) -> list[Question]:
     """Returns the last replies of up to `count` examples, spread evenly over those that have one."""
     if feed.dataset.target_prompts == "all":  # Nothing then tells a prompt's tokens from its reply's.
         return []
@@ -62,6 +64,7 @@ def choose_questions(feed: Feed, rows: np.ndarray, ends: Collection[int], count:
             answer.tolist(),
             row,
             bool(feed.images) and feed.image_numbers([row]) != (NO_IMAGES,),
+            max_new_tokens or len(answer) + _SPARE_TOKENS,
         )
         for prompt, answer, row in (found[place] for place in places)
     ]

@@ -24,6 +24,7 @@ from .stored_run import RunRequest, StoredRun
 
 Encoder = Callable[[list[Message]], list[int]]  # It gives the prompt for the reply that follows the turns.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
+_TEMPLATE_KEY = "train_loader.dataset.chat_template"
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,10 @@ class ChatOptions:
 def chat(request: RunRequest, options: ChatOptions) -> None:
     run = StoredRun(request, compares=False)
     with run.explaining():
-        plan = None if run.saved.is_export else run.plan()
+        plan = None
+        if not run.saved.is_export:
+            run.require_data()
+            plan = run.plan()
         tokenizer = plan.tokenizer if plan else run.tokenizer()
         encode, ends = _encoder(run, tokenizer, options.system), run.end_tokens(tokenizer, plan)
         module = (run.load_checkpoint(plan) if plan else run.load_export()).module.eval()
@@ -81,16 +85,15 @@ def _lines() -> Iterator[str]:
 def _encoder(run: StoredRun, tokenizer: PreTrainedTokenizerBase, system: str | None) -> Encoder:
     """Returns what formats prompts as the run's first set was formatted."""
     words, source = TextTokenizer(tokenizer), run.recipe.train_loader.dataset.sources[0]
-    is_settled = source.chat_template or (
-        not run.folder and "train_loader.dataset.chat_template" in run.typed
-    )
-    row = {"prompt": ""} if is_settled else _first_row(run)
+    row = {} if source.chat_template else _first_row(run)
+    if source.chat_template and not tokenizer.chat_template:
+        raise RecipeError(f"the tokenizer has no chat template. Add {_TEMPLATE_KEY}=false")
     is_plain = not source.chat_template and preview.has_prompt(row) and not preview.is_conversation(row)
     if tokenizer.chat_template and not is_plain:
         options = dict(source.chat_template_kwargs or {})
         tools = tools_of(shared, padded=False) if (shared := options.pop("tools", None)) else []
         template = ChatTemplate(words, tokenizer.get_chat_template(None, tools or None), options)
-        opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        opening: list[Message] = [{"role": "system", "content": system}] if system is not None else []
         return lambda turns: words.ids([template.render([*opening, *turns], tools, prompting=True)])[0]
     _tell("Notice: prompts go through no chat template, so each line is answered alone")
     layout = ("instruction", "output") if "instruction" in row else ("prompt", "response")
@@ -105,6 +108,7 @@ def _encoder(run: StoredRun, tokenizer: PreTrainedTokenizerBase, system: str | N
 
 
 def _first_row(run: StoredRun) -> dict[str, object]:
+    """Returns the run's first row. If it is gone, a row that stands for what the command line says."""
     recipe = run.recipe
     try:
         if run.folder:
@@ -113,7 +117,12 @@ def _first_row(run: StoredRun) -> dict[str, object]:
             )
     except RecipeError:
         pass
-    _tell("Notice: the training rows are not at hand, so the tokenizer's chat template is used if it has one")
+    if _TEMPLATE_KEY in run.typed:
+        return {"prompt": ""}
+    _tell(
+        "Notice: the training rows are not at hand, so the tokenizer's chat template is used if it has one. "
+        f"For bare prompts, add {_TEMPLATE_KEY}=false"
+    )
     return {}
 
 

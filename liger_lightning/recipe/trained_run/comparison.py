@@ -47,9 +47,10 @@ class Comparison:
 
     def lines(self) -> list[str]:
         step = "" if self.saved.step is None else f", after step {self.saved.step}"
+        examples = "1 example" if self.examples == 1 else f"{self.examples:,} examples"
         lines = [
             f"Model: {self.saved.path}{step}",
-            f"Data: {self.examples:,} examples of {', '.join(self.data)}; {len(self.questions):,} answered",
+            f"Data: {examples} of {', '.join(self.data)}; {len(self.questions):,} answered",
             "",
             " " * 18 + "".join(f"{name:>10}" for name in self._sides),
         ]
@@ -57,6 +58,14 @@ class Comparison:
             form = "10.1%" if name == "exact_match" else "10.4f"
             cells = (f"{side.figures.get(name, math.nan):{form}}" for side in self._sides.values())
             lines.append(f"{name:18}{''.join(cells)}")
+        if self.questions:
+            lines += ["", "exact_match counts an answer only if the whole of it equals the expected one."]
+        for name, side in self._sides.items():
+            if count := sum(answer.is_cut_off for answer in side.answers):
+                lines.append(
+                    f"Cut off, and so counted as wrong: {count:,} of the {name} model's answers. "
+                    "--max-new-tokens sets their length."
+                )
         for number, texts in enumerate(self._answers()[:_SHOWN_ANSWERS]):
             # A prompt's end holds the question, and a template's opening words are alike in all.
             prompt = texts["prompt"]
@@ -85,7 +94,10 @@ class Comparison:
             "examples": self.examples,
             **_finite(self.trained.figures),
             "base": self.base and _finite(self.base.figures),
-            "answers": self._answers(),
+            "answers": [
+                texts | {"cut_off": [x for x, side in self._sides.items() if side.answers[number].is_cut_off]}
+                for number, texts in enumerate(self._answers())
+            ],
         }
         try:
             path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")

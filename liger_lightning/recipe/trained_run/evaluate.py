@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,9 @@ import liger_lightning
 from ..config.advice import advising_for_recipes
 from ..config.data import Loader, Source
 from ..config.load import locate
+from ..data.files.kinds import kind_of
+from ..data.files.splits import splits_of
+from ..data.files.walking import entries, folders_in
 from ..errors import RecipeError, first_line
 from ..export import snapshot
 from ..export.finding import logged_losses
@@ -32,10 +36,14 @@ from .stored_run import RunRequest, StoredRun
 
 _LOGGED_WITHIN = 0.02  # Rounding to 16 bits moves a loss by less than this, or than this share of it.
 _HOW_A_FILE_IS_READ = ("encoding", "delimiter", "sep", "quoting")
+_LOADERS = ("train_loader", "eval_loader")
+_KEYS_HINT = "`eval` takes recipe keys after RUN, such as train_loader.dataset.columns.prompt=NAME."
 
 
 @advising_for_recipes()
-def evaluate(request: RunRequest, data: str | None, output: Path | None, answers: int) -> None:
+def evaluate(
+    request: RunRequest, data: str | None, output: Path | None, answers: int, max_new_tokens: int | None
+) -> None:
     if output:
         check_output(output)
     run = StoredRun(request, compares=True)
@@ -43,7 +51,7 @@ def evaluate(request: RunRequest, data: str | None, output: Path | None, answers
         plan = _plan(run, data)
         assert plan.eval
         rows, ends = np.concatenate(plan.batching.eval_rows()), run.end_tokens(plan.tokenizer, plan)
-        questions = choose_questions(plan.eval, rows, ends, answers)
+        questions = choose_questions(plan.eval, rows, ends, answers, max_new_tokens)
         plan.objective.prepare(plan.context(plan.schedule.steps))
         # The trained model comes first, since it is the one that may be refused.
         load = run.load_export(plan.objective.hold) if run.saved.is_export else run.load_checkpoint(plan)
@@ -65,16 +73,28 @@ def evaluate(request: RunRequest, data: str | None, output: Path | None, answers
 
 def _plan(run: StoredRun, data: str | None) -> Plan:
     recipe = run.recipe
+    if "max_seq_len" in run.typed:  # A stored recipe repeats it in each loader, where it would win.
+        for key in _LOADERS:
+            if (loader := getattr(recipe, key)) and f"{key}.dataset.max_seq_len" not in run.typed:
+                loader.dataset.max_seq_len = recipe.max_seq_len
     if not run.folder:
         _read_as_the_model_would(run)
     if data:
         # The run's own rows are not needed then, and may be gone.
-        recipe.train_loader = recipe.eval_loader = _loader_of(data, recipe.eval_loader or recipe.train_loader)
+        recipe.train_loader = recipe.eval_loader = _loader_of(data, run)
         recipe.eval_subset_num_batches = -1
+        recipe.scheduler.name = "constant"  # These rows may be too few for the run's own schedule.
     elif not recipe.evaluates:
-        problem = "the run held out no rows" if run.folder else "this export is not in its run's folder"
+        problem = "the run held out no rows" if run.folder else "this model is not in the folder of its run"
         raise RecipeError(f"{problem}. Name rows to score it on: --data FILE")
-    plan = fitted(run.plan())
+    else:
+        run.require_data()
+    try:
+        plan = fitted(run.plan())
+    except RecipeError as error:
+        raise RecipeError(
+            f"{error} {_KEYS_HINT}" if data and "columns:" in str(error) else str(error)
+        ) from None
     if (
         not data
         and recipe.train_loader.dataset.eval_fraction
@@ -96,16 +116,32 @@ def _read_as_the_model_would(run: StoredRun) -> None:
         dataset.max_seq_len = min(dataset.max_seq_len or positions, positions)
 
 
-def _loader_of(data: str, like: Loader) -> Loader:
-    """Returns a loader that reads `data` as `like` reads its first set."""
+def _loader_of(data: str, run: StoredRun) -> Loader:
+    """Returns a loader that reads `data` as the run read its first set, but for the keys that were typed."""
+    like = run.recipe.eval_loader or run.recipe.train_loader
     first, name = like.dataset.sources[0], locate(data, Path.cwd())
     source = {field.name: getattr(first, field.name) for field in dataclasses.fields(Source)}
     is_alike = Path(name).suffix and Path(name).suffix == Path(str(first.hf_name)).suffix
     options = {key: x for key, x in first.hf_kwargs.items() if key in _HOW_A_FILE_IS_READ and is_alike}
-    source |= {"hf_name": name, "split": None, "hf_kwargs": options}
-    return Loader(
-        dataset=dataclasses.replace(like.dataset, **source, mix=[], eval_fraction=None, shuffle=False)
-    )
+    source |= {
+        "split": _held_out_split(name),
+        "hf_kwargs": first.hf_kwargs if name == first.hf_name else options,
+    }
+    for key in _LOADERS:
+        fields = {typed.split(".")[2] for typed in run.typed if typed.startswith(f"{key}.dataset.")}
+        if loader := getattr(run.recipe, key):
+            source |= {field: x for field, x in vars(loader.dataset).items() if field in fields}
+    source |= {"hf_name": name, "mix": [], "eval_fraction": None, "shuffle": False}
+    return Loader(dataset=dataclasses.replace(like.dataset, **source))
+
+
+def _held_out_split(name: str) -> str | None:
+    """Returns the split to score of a folder or a Hub dataset, where the default would be `train`."""
+    if not os.path.isdir(name):
+        return None if os.path.isabs(name) or kind_of(Path(name)) else "test"
+    paths = (path for folder in folders_in(Path(name)) for path in entries(folder) if kind_of(path))
+    found = {split for path in paths for split in splits_of(path.relative_to(name))}
+    return next((split for split in ("test", "validation") if split in found), None)
 
 
 @torch.no_grad()
@@ -141,7 +177,8 @@ def _remarks(run: StoredRun, plan: Plan, trained: Scores, data: str | None) -> l
     if data and (counts.truncated or counts.dropped):
         lines.append(
             f"Notice: of {counts.rows:,} rows, {counts.truncated:,} were cut at `max_seq_len`, and "
-            f"{counts.dropped:,} were dropped, as too long or with no answer"
+            f"{counts.dropped:,} were dropped, as too long or with no answer. To keep long rows whole, add "
+            f"a max_seq_len=N above {plan.eval.dataset.max_seq_len}"
         )
     if not run.folder:
         how = "through" if plan.eval.dataset.chat_template else "without"

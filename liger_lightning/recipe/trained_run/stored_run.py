@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from ..export import consent, snapshot
 from ..export.card import step_on_card
 from ..export.companions import generation_config
 from ..export.failures import explained
-from ..export.finding import SavedModel, choose_saved, run_around
+from ..export.finding import SavedModel, choose_saved, holds_a_model, is_written_by, run_around
 from ..model import adapter_start, models
 from ..model.adapter_targets import keep_adapters
 from ..model.adapters import add_adapters
@@ -72,11 +73,17 @@ class StoredRun:
             self.recipe = load_recipe(run_dir / "recipe.yaml", request.overrides, Notices())
             self.recipe.run_dir = str(run_dir)
             self.folder = RunFolder(self.recipe)
-        else:
+            if run_dir != path and holds_a_model(path) and not is_written_by(self.folder, path):
+                self.folder = run_dir = None  # The recipe says nothing of how that model was trained.
+        if not run_dir:
             self.recipe = _recipe_for(path, request.overrides, self.ranks.device)
         is_run = self.folder and run_dir == path
         self.saved = choose_saved(self.folder, request.step) if self.folder and is_run else _named(path)
         self.snapshot = (run_dir or path) / snapshot.FOLDER
+        self._weights = _weights_in(self.saved.path) if self.saved.is_export else None
+        if compares or self._weights is None:
+            for key in ("pretrained_model_name_or_path", "pretrained_lora_id_or_path"):
+                _refuse_moved(f"model.{key}", getattr(self.recipe.model, key))
         self._settle_consent(compares)
         _fit_for_inference(self.recipe, self.ranks)
         snapshot.choose_tokenizer(self.recipe, self.snapshot, self.typed)
@@ -98,7 +105,6 @@ class StoredRun:
         self._runs_own_code = as_stored.trust_remote_code and (trusts or is_own or _TRUST in typed)
         if is_own and not self.folder:
             typed.add(_TRUST)
-        self._weights = _weights_in(saved.path) if saved.is_export else None
         run_dir = self.folder.path if self.folder else saved.path
         self.consent = consent.settle(recipe, run_dir, typed, trusts, compares or self._weights is None)
         if self.consent.is_given or "model.attn_implementation" in typed:
@@ -123,6 +129,11 @@ class StoredRun:
                 "the GPU is out of memory. Add model.master_weights_dtype=bfloat16 device_eval_batch_size=1, "
                 "or hide the GPU with CUDA_VISIBLE_DEVICES= to use the CPU."
             ) from None
+
+    def require_data(self) -> None:
+        """Refuses to go on if a file or folder of the run's rows is gone."""
+        for key, source in consent.named_sources(self.recipe):
+            _refuse_moved(f"{key}.hf_name", source.hf_name)
 
     def plan(self) -> Plan:
         """Returns the run's plan, with its rows read by the rules that it read them by."""
@@ -183,6 +194,11 @@ class StoredRun:
             with explained():
                 heads.load_state_dict(load_file(folder / "medusa/medusa_lm_head.safetensors"))
         return placed
+
+
+def _refuse_moved(key: str, name: str | None) -> None:
+    if name and os.path.isabs(name) and not (os.path.exists(name) or glob.has_magic(name)):
+        raise RecipeError(f"there is no {name}. If it has moved, add {key}=PATH")
 
 
 def _named(path: Path) -> SavedModel:

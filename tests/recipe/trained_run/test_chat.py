@@ -66,6 +66,7 @@ def test_lines_are_one_conversation_until_an_empty_one(work, llama, chat):
     assert second.startswith(first) and "two" in second
     assert third == first.replace("one", "three") and "Be brief." in third
     assert "cut off after 6 tokens" in work.err
+    assert tokenizer().decode(*chat("three", llama, "--system", "")) == third.replace("Be brief.", "")
 
 
 def test_a_merged_export_needs_neither_its_base_nor_its_data(work, llama, chat, monkeypatch):
@@ -74,6 +75,9 @@ def test_a_merged_export_needs_neither_its_base_nor_its_data(work, llama, chat, 
     (work.path / "rows.jsonl").unlink()
     monkeypatch.setenv("XDG_STATE_HOME", str(work.path / "another user"))
     assert len(chat("Hi\n", run)) == 1 and "not at hand" in work.err
+    assert chat("Hi\n", run, "train_loader.dataset.chat_template=false") == [tokenizer().encode("Hi")]
+    assert work.command("chat", run, "--step", "2") == 1
+    assert "add model.pretrained_model_name_or_path=PATH" in work.err
 
 
 def test_a_long_conversation_forgets_its_start(work, chat, monkeypatch):

@@ -58,12 +58,17 @@ def test_held_out_rows_get_the_logged_loss_and_the_answers_of_transformers(work,
         right += reply == row["response"]
     assert scores["exact_match"] == right / 8 > scores["base"]["exact_match"] == 0
     assert f"{scores['loss']:.4f}" in work.out and "WARNING" not in work.out
+    assert "the whole of it" in work.out and all(x["cut_off"] == ["base"] for x in scores["answers"])
+    short = evaluate(work, held_out, "--max-new-tokens", "1")
+    assert short["exact_match"] == 0 and "wrong: 8 of the trained model's answers" in work.out
 
     assert_as_logged(evaluate(work, held_out, "--step", "10", "--answers", "0"), held_out, 0)
     assert "exact_match" not in work.out
     assert evaluate(work, held_out / "checkpoints/ba10.pt", "--answers", "3")["step"] == 10
     assert work.command("eval", held_out, "--step", "7") == 1 and "one of: 10, 20" in work.err
     assert work.command("eval", held_out, "--output", "colours.jsonl") == 1 and "exists" in work.err
+
+    assert work.command("eval", held_out / "metrics.jsonl") == 1 and "no checkpoint in" in work.err
 
     work.write("colours.jsonl", COLOURS[:12])
     assert work.command("eval", held_out) == 1 and "data has changed" in work.err
@@ -73,13 +78,11 @@ def test_held_out_rows_get_the_logged_loss_and_the_answers_of_transformers(work,
     "settings",
     [
         [lora()],
-        [lora(), APART],
         [lora(init_lora_weights="pissa"), APART],
-        ["eval_loader.dataset.packing_ratio=auto"],
         ["objective={name: medusa, heads: 2}"],
-        ["optimizer.disable_grad=[embed_tokens]"],
+        ["optimizer.disable_grad=[embed_tokens]", "eval_loader.dataset.packing_ratio=auto"],
     ],
-    ids=["merged", "apart", "own-base", "packed", "medusa", "frozen"],
+    ids=["merged", "own-base", "medusa", "frozen-and-packed"],
 )
 def test_each_kind_of_export_and_its_checkpoint(work, llama, settings):
     run = train(work, llama, *settings).rename(work.path / "moved")
@@ -117,11 +120,36 @@ def test_a_file_needs_neither_the_runs_rows_nor_its_folder(work, llama):
     evaluate(work, run, "--answers", "0")
     assert "WARNING: the run logged" in work.out
     Path("rows.jsonl").unlink()
+    assert work.command("eval", run) == 1 and "add train_loader.dataset.hf_name=PATH" in work.err
     assert_as_logged(evaluate(work, run, "--data", rows, "--answers", "0"), run)
     alone = shutil.copytree(run / "hf", work.path / "shared/model")
     assert work.command("eval", alone) == 1 and "--data FILE" in work.err
     plain = "train_loader.dataset.chat_template=false"
     assert_as_logged(evaluate(work, alone, plain, "--data", rows, "--answers", "0"), run)
+
+
+def test_other_rows_are_read_as_the_command_line_says(work, llama):
+    decay = "scheduler={name: warmup_stable_decay, t_warmup: 1ba, t_decay: 2ba}"
+    run = train(work, llama, decay, "max_duration=1ep", "global_train_batch_size=1", "max_seq_len=128")
+
+    def examples(*arguments):
+        return evaluate(work, run, "--answers", "0", "--data", *arguments)["examples"]
+
+    work.write("set/train.jsonl", COLOURS)
+    work.write("set/test.jsonl", COLOURS[:2])  # These are too few for the run's schedule.
+    assert (examples("set"), examples("set", "train_loader.dataset.split=train")) == (2, 20)
+    rows = work.write("long.jsonl", [{"ask": "x" * length, "say": "y"} for length in (1, 200)])
+    assert work.command("eval", run, "--data", rows) == 1 and "columns.prompt=NAME" in work.err
+    columns = "train_loader.dataset.columns={prompt: ask, response: say}"
+    assert examples(rows, columns) == 1 and "max_seq_len=N above 128" in work.out
+    assert examples(rows, columns, "max_seq_len=256") == 2
+
+    # The run's held-out rows say nothing about a model that it did not write.
+    other = shutil.copytree(llama, run / "other")
+    assert work.command("eval", other) == 1 and "--data FILE" in work.err
+    manifest = shutil.copytree(run / "hf", run / "earlier") / ".liger-files.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"run_id": "another"}))
+    assert work.command("eval", manifest.parent) == 1 and "--data FILE" in work.err
 
 
 def test_text_has_no_answers_and_a_model_alone_has_no_base(work, llama):
