@@ -1,6 +1,7 @@
 """`init` writes a recipe that passes `check`, and that suits the rows and the card."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -101,9 +102,14 @@ def test_long_rows_are_offloaded_before_they_are_cut(work, monkeypatch):
     transformers.LlamaConfig(vocab_size=512, max_position_embeddings=8192, **shape).save_pretrained("model")
     tokenizer().save_pretrained("model")
     use_card(monkeypatch, 0.25)
-    recipe = init(work, "model", [{"prompt": "Hi", "response": "x" * 8000}], "model.peft_config=null")
+    rows = [{"prompt": "Hi", "response": "x" * 8000}]
+    recipe = init(work, "model", rows, "model.peft_config=null")
     assert recipe["algorithms"]["liger"] == {"recompute": "offload"}
+    assert recipe["device_train_microbatch_size"] == 1
     assert "0 truncated" in work.out and "does not fit" not in work.out
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**20))
+    recipe = init(work, "model", rows, "model.peft_config=null", output="small-host.yaml")
+    assert recipe["algorithms"]["liger"] == {"recompute": "full"} and recipe["max_seq_len"] < 8000
 
 
 def test_a_smaller_card_gets_a_leaner_method(work, monkeypatch):

@@ -156,7 +156,7 @@ def _methods(draft: Draft, plan: Plan, prefers_lora: bool) -> Iterator[Method]:
 
 
 def _choose_method(draft: Draft, plan: Plan) -> Plan:
-    """Takes the first method that fits. If none does, the last one is tried on shorter rows."""
+    """Takes the first method that fits. If none does, the leanest are tried on shorter rows."""
     parameters = sum(x.numel() for name, x in plan.skeleton.named_parameters() if "lora_" not in name)
     tokens, model = int(plan.train.row_supervised.sum()), plan.recipe.model
     prefers_lora = parameters >= _SMALL_MODEL and tokens < _MUCH_DATA
@@ -169,20 +169,20 @@ def _choose_method(draft: Draft, plan: Plan) -> Plan:
     card, host = memory.card_size(plan), psutil.virtual_memory().total
     room, place = card or host, "card" if card else "machine"
     methods, report = list(_methods(draft, plan, prefers_lora)), memory.rewrite_report(plan)
-    if card:  # The last resort before rows are cut.
-        methods.append(methods[-1]._replace(recompute="offload"))
+    leanest = [methods[-1], methods[-1]._replace(recompute="offload")] if card else [methods[-1]]
+    methods[-1:] = leanest
     while True:
-        method = methods.pop(0) if len(methods) > 1 else methods[0]
+        method = methods.pop(0)
         _apply(draft, method, is_continued=bool(model.pretrained_lora_id_or_path))
         plan = draft.plan()
         found = memory.estimate(plan, 1, report)
         peak = found.peak
         need = f"about {peak / memory.GIB:.1f} GiB at the least, of this {place}'s {room / memory.GIB:.1f}"
-        # Pinned host memory is rounded up to powers of two.
-        if peak <= memory.USABLE_SHARE * room and 2 * found.host <= memory.USABLE_SHARE * host:
+        if peak <= memory.USABLE_SHARE * room and found.host <= memory.USABLE_SHARE * host:
             break
-        if [method] == methods:
+        if not methods:
             _shorten(draft, plan, need)
+            methods = list(leanest)
     if model.pretrained_lora_id_or_path:
         draft.choose("model", None, f"These adapters train on, with their own settings. It takes {need}.")
     elif method.lora:
@@ -199,6 +199,8 @@ def _apply(draft: Draft, method: Method, is_continued: bool) -> None:
         draft.choose("model.master_weights_dtype", "bfloat16", "Frozen weights need no more precision.")
     if method.four_bit:
         draft.choose("model.load_in_4bit", True, "The frozen weights fit only in 4 bits.")
+    reason = "Each further row would take as much of the host's memory again."
+    draft.choose("device_train_microbatch_size", 1 if method.recompute == "offload" else None, reason)
     if method.recompute:
         reason = "Fuses the model's layers and skips padding. To fit, it recomputes their activations"
         reason += ", from inputs that wait in the host's memory." if method.recompute == "offload" else "."
