@@ -55,7 +55,8 @@ def settle_adapters(recipe: Recipe, notices: Notices) -> None:
         return
     stored = read_config(model)
     if model.pretrained_model_name_or_path is None:
-        model.pretrained_model_name_or_path = base_of(source, stored)
+        mend = f"Name both: model.pretrained_model_name_or_path=BASE {_KEY}={source}"
+        model.pretrained_model_name_or_path = base_of(source, stored, mend)
         model.revision = model.revision or stored.get("revision")
     adopt_config(model, stored)
     if recipe.tokenizer.name == source and not adapter_file(model, "tokenizer_config.json"):
@@ -89,18 +90,18 @@ def read_config(model: Model) -> dict[str, Any]:
     return stored
 
 
-def base_of(source: str, stored: dict[str, Any]) -> str:
-    """Returns the model that the adapters in `source` belong on. `stored` is their config."""
+def base_of(source: str, stored: dict[str, Any], mend: str) -> str:
+    """Returns the model that the adapters in `source` belong on. `stored` is their config.
+
+    `mend` tells the user what to do if that model is not known.
+    """
     if Path(source, OWN_BASE, "config.json").is_file():  # The config has the place that it was written to.
         return os.path.join(source, OWN_BASE)
     base = locate(stored.get("base_model_name_or_path"), Path(source))
     if base and isinstance(base, str) and (os.path.isdir(base) or not os.path.isabs(base)):
         return base
     problem = f"were trained on {base}, which is not here" if base else "name no base model"
-    raise RecipeError(
-        f"the adapters in {source} {problem}. Name both: "
-        f"model.pretrained_model_name_or_path=BASE {_KEY}={source}"
-    )
+    raise RecipeError(f"the adapters in {source} {problem}. {mend}")
 
 
 def adopt_config(model: Model, stored: dict[str, Any]) -> None:

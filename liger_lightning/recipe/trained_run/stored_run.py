@@ -240,7 +240,8 @@ def _recipe_for(export: Path, overrides: Sequence[str], device: torch.device) ->
     is_typed = any(override.startswith("model.pretrained_model_name_or_path=") for override in overrides)
     if _weights_in(export) is None and not is_typed:
         stored = adapter_start.read_config(Model(pretrained_lora_id_or_path=str(export)))
-        model["pretrained_model_name_or_path"] = adapter_start.base_of(str(export), stored)
+        mend = "Add model.pretrained_model_name_or_path=BASE"
+        model["pretrained_model_name_or_path"] = adapter_start.base_of(str(export), stored, mend)
         model["revision"] = stored.get("revision")
     values = {
         "model": model,

@@ -125,7 +125,12 @@ def test_a_file_needs_neither_the_runs_rows_nor_its_folder(work, llama):
     alone = shutil.copytree(run / "hf", work.path / "shared/model")
     assert work.command("eval", alone) == 1 and "--data FILE" in work.err
     plain = "train_loader.dataset.chat_template=false"
-    assert_as_logged(evaluate(work, alone, plain, "--data", rows, "--answers", "0"), run)
+    # An upload names no local base.
+    config = alone / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": None}))
+    assert work.command("eval", alone, "--data", rows) == 1
+    base = work.err.split()[-1].replace("BASE", str(llama))
+    assert_as_logged(evaluate(work, alone, plain, base, "--data", rows, "--answers", "0"), run)
 
 
 def test_other_rows_are_read_as_the_command_line_says(work, llama):
