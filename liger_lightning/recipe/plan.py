@@ -123,7 +123,7 @@ def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
             require(name, f"`loggers.{name}`", f"pip install {name}")
     settle_adapters(recipe, notices)
     check_sequence_parallel(recipe, ranks)
-    check_optimizer_setting(recipe, ranks, fsdp.shard_count(recipe.fsdp_config, ranks) > 1)
+    check_optimizer_setting(recipe, ranks.count, fsdp.shard_count(recipe.fsdp_config, ranks) > 1)
     fsdp.settle(recipe, ranks, notices)
     if recipe.precision == "amp_fp16" and recipe.model.in_bf16:
         raise RecipeError("`precision: amp_fp16` needs float32 master weights. Use `precision: amp_bf16`.")

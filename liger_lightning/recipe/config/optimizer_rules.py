@@ -2,10 +2,7 @@
 
 import re
 
-import torch
-
 from ..errors import RecipeError
-from ..ranks import Ranks
 from .schema import Optimizer, ParamGroup, Recipe
 
 _ADAMW_ONLY = ("state_bits", "in_backward")
@@ -77,9 +74,11 @@ def _settle_in_backward(recipe: Recipe) -> None:
         )
 
 
-def check_optimizer_setting(recipe: Recipe, ranks: Ranks, is_sharded: bool) -> None:
+def check_optimizer_setting(recipe: Recipe, ranks: int, is_sharded: bool) -> None:
     """Checks what the optimizer asks of this machine and its packages."""
-    if recipe.optimizer.in_backward and ranks.count > 1:
+    import torch  # A recipe's typos are reported before torch is loaded.
+
+    if recipe.optimizer.in_backward and ranks > 1:
         raise _in_backward_refusal("it cannot wait for other ranks' gradients", "Train in one process")
     if recipe.optimizer.name == "muon" and is_sharded:
         raise RecipeError(
