@@ -87,7 +87,9 @@ def _stored_head(spec: ModelSpec, base: PreTrainedModel) -> LazyTensor | Tensor 
     for name in names:
         shape = base.get_parameter(name).shape
         found = files.find(base, name, shape)
-        if found := found or (wrapper and files.find(wrapper.skeleton, wrapper.names[name], shape)):
+        if wrapper and not found:
+            found = files.find(wrapper.skeleton, wrapper.names[name], shape)
+        if found:
             return found
     return None
 

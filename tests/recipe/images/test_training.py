@@ -30,7 +30,7 @@ def test_a_row_is_what_the_processor_makes_of_the_whole_conversation(work, seein
         torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("family", ["llava", "gemma3", "idefics3", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["gemma3", "idefics3", "qwen3_vl"])  # LLaVA has the tests below.
 def test_losses_gradients_the_held_out_loss_and_the_export(work, seeing, saved, family):
     trainer = ONE_TRAINER if family in ("qwen3_vl", "idefics3") else "lightning"
     held_out = ["eval_loader.dataset.hf_name=rows.jsonl", "eval_interval=2ba"]
