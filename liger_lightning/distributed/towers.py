@@ -10,9 +10,9 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.function import FunctionCtx
 
 from .._compat.fsdp_gradients import GatheredWeight, before_sum
+from ..ops._autograd import Context, FusedFunction, Gradients
 from .unused_weights import towers
 
 _MARK = "_liger_in_step"
@@ -34,16 +34,18 @@ def keep_in_step(root: nn.Module, averaged: Sequence[nn.Parameter] = ()) -> None
                 before_sum(unit, trained, partial(_fill_gaps, next(iter(trained)).device))
 
 
-class _Reach(torch.autograd.Function):
+class _Reach(FusedFunction):
     """Leads the backward pass from the embeddings to some weights, and gives those no gradient."""
 
+    has_second_derivative = True
+
     @staticmethod
-    def forward(ctx: FunctionCtx, x: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Context, x: Tensor, *weights: Tensor) -> Tensor:
         return x.clone()  # Some wrappers write the images into it.
 
     @staticmethod
-    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return grad, *(None for _ in ctx.needs_input_grad[1:])  # type: ignore[attr-defined]
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
+        return grad, *(None for _ in ctx.needs_input_grad[1:])
 
 
 def _reach(weights: Sequence[Tensor], embedding: nn.Module, args: object, output: Tensor) -> Tensor:

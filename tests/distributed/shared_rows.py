@@ -51,7 +51,8 @@ def packed(rows):
 def compare(*arguments, **options):
     plain, shared = models(*arguments, **options)
     # 29 tokens; a first share with no target; a dense batch; and fewer tokens than four ranks.
-    for rows in (batch((13, 7, 9)), batch((21,), prompt=14), batch((8, 8)), batch((2,), prompt=1)):
+    # With two tokens the queries' true gradient is zero, and no relative error can be taken from that.
+    for rows in (batch((13, 7, 9)), batch((21,), prompt=14), batch((8, 8)), batch((3,), prompt=1)):
         expected = loss_and_gradients(plain, rows)
         assert_same(averaged(shared, rows), expected)
         if len(rows["labels"]) == 3 and "rope_scaling" not in str(arguments) and arguments[:1] != ("mpt",):
