@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from . import distributed as distributed
     from . import losses, ops
     from . import nn as nn
+    from .generation.sampler import generate
     from .lightning import Liger as Liger
     from .rewrite.apply import apply, revert
     from .rewrite.core.options import Options
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"  # The build reads it from here.
 
 # `Liger`, `distributed` and `nn` are public too. A star import must not need Lightning or hide torch's.
-__all__ = ["Options", "Report", "apply", "losses", "ops", "revert"]
+__all__ = ["Options", "Report", "apply", "generate", "losses", "ops", "revert"]
 
 # Names load on first use, so that the command line starts without torch, and `apply` without a trainer.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "Report": ".rewrite.core.report",
     "load_forward": ".rewrite.pickles",  # Pickles of rewritten models name it.
     "apply": ".rewrite.apply",
+    "generate": ".generation.sampler",
     "revert": ".rewrite.apply",
 }
 

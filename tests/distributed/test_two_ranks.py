@@ -35,6 +35,7 @@ def test_on_a_cpu(tmp_path):
         "qlora",
         "lost_ranks",
         "balanced",
+        "sampling",
     ]
     pattern = "^(?!qlora: recipe, |some_images: recipe)"  # These run beside Composer.
     if find_spec("composer"):  # It runs the cases that depend on the engine and not on the trainer.

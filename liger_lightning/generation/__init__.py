@@ -1,0 +1,1 @@
+"""Sampling from a model inside its training process. Only `liger_lightning.generate` is public."""

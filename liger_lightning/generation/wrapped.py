@@ -1,0 +1,75 @@
+"""This module finds the language model inside its wrappers, and holds it at rest while it samples."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from .._compat.modules import is_sharded
+from .._compat.wrappers import local_part, uncompiled, unwrapped
+
+_T = TypeVar("_T")
+
+
+def without_wrappers(model: nn.Module) -> nn.Module:
+    """Returns the module inside DDP's and torch.compile's wrappers. Sampling needs neither."""
+    inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else uncompiled(model)
+    return model if inner is model else without_wrappers(inner)
+
+
+def generating_module(model: nn.Module) -> nn.Module:
+    """Returns the outermost module with a `generate` of its own: transformers' model, or peft's round it."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if hasattr(type(module), "generate"):
+            if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+                break
+            return module
+    raise TypeError(
+        f"generate needs a causal language model, and {type(model).__name__} is none. Give one from "
+        "AutoModelForCausalLM, with or without peft's adapters."
+    )
+
+
+def needs_other_ranks(model: nn.Module) -> bool:
+    """Returns whether a forward makes collectives, as under FSDP, ZeRO-3 or tensor parallelism."""
+    return any(map(is_sharded, model.modules())) or any(local_part(x) is not x for x in model.parameters())
+
+
+@contextmanager
+def at_rest(model: nn.Module) -> Iterator[None]:
+    """Turns gradients and dropout off, and afterwards gives each module its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    # Autocast's copies of the weights may be from before an update, and those made here take no gradient.
+    torch.clear_autocast_cache()
+    try:
+        for module in modes:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        torch.clear_autocast_cache()
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def inside_a_call(root: nn.Module, action: Callable[[], _T]) -> _T:
+    """Returns `action()`, which runs in place of the root's forward, so that FSDP gathers the root for it."""
+    state, results = vars(unwrapped(root)), []
+    own = {"forward": state["forward"]} if "forward" in state else {}
+
+    def restore() -> None:
+        state.pop("forward", None)
+        state.update(own)
+
+    def forward(action: Callable[[], _T]) -> None:
+        restore()
+        results.append(action())
+
+    state["forward"] = forward
+    try:
+        root(action=action)  # On a GPU, FSDP2 fails on a call with no argument.
+    finally:
+        restore()
+    return results[0]
