@@ -117,3 +117,12 @@ def test_no_false_alarm_on_trained_weights(name):
     for dtype in (torch.float32, torch.bfloat16):
         fused = verifying(model.to(dtype))
         assert model(**inputs).loss < 6 and fused.loss_is_verified
+
+
+def test_a_probe_that_falls_within_it_finds_the_same_plan(recwarn):
+    """A model that has changed since the rewrite, as by FSDP, is probed again while it is checked."""
+    model = tiny()
+    verifying(model)
+    model.config.note = "No earlier verdict has this setting."
+    model(**batch()).loss.backward()
+    assert not [str(x.message) for x in recwarn if "liger_lightning" in str(x.message)]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..._compat.modules import buffers_of, is_bookkeeping, without_global_hooks
 from ..._compat.tensors import unobserved, version_of, without_onednn
+from ..core.auditing import auditing
 from ..core.declined import Declined
 from .branches import require_no_branch
 from .code import class_of, first_foreign, require_one_mode, require_stateless
@@ -30,6 +31,7 @@ def sandbox() -> Iterator[None]:
         with (
             unobserved(),
             without_global_hooks(),
+            auditing(None),  # `verify` may be running, and must not check the stand-in.
             torch.random.fork_rng(devices=[]),
             # That mode would slow every operator down.
             nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"),
