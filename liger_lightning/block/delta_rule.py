@@ -69,6 +69,9 @@ class DeltaRule(Core[DeltaRuleSaved]):
         mixer, rows = self.mixer, self.rows
         assert rows is not None
         inputs, gate = mixer.split(parts)
+        if rows.cache is not None:
+            mixed = mixer.mix(rows, context.backend, *inputs, *self.weights)
+            return self.gate.forward(context, mixed, gate), DeltaRuleSaved(inputs, gate, None, mixed)
         qkv, a, b = map(rows.spread, inputs)
         convolved = self._convolve(context, rows, qkv)
         rule = _delta_rule.backend_for(mixer.heads, gate, context.backend)

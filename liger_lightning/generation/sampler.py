@@ -1,7 +1,7 @@
 """This module holds `generate`, which checks a call, chooses how to run it, and splits one too large."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -12,9 +12,14 @@ from .._compat.resharding import reshard
 from .._compat.tensors import not_compiled
 from .._compat.wrappers import unwrapped
 from ..rewrite.core.calls import embedding_of
+from ..rewrite.core.declined import Declined
+from ..rewrite.runtime.graphs.pool import Pool
 from ..rewrite.runtime.graphs.runner import release_pools
 from . import wrapped
+from .decoding import decode
+from .evidence import require_decodable, unknown_code
 from .general import through_transformers
+from .passes import Passes
 from .request import Generated, Request, joined, read_ends, read_prompts
 from .sampling import Sampling, require_count
 
@@ -31,7 +36,7 @@ def generate(
     top_k: int = 0,
     num_return_sequences: int = 1,
     eos_token_id: int | Iterable[int] | None = None,
-    generator: torch.Generator | None = None,
+    generator: torch.Generator | Sequence[torch.Generator] | None = None,
 ) -> Generated:
     """Samples replies from the model's present weights, and returns their `tokens`, `mask` and `logprobs`.
 
@@ -40,7 +45,8 @@ def generate(
     at temperature 0 they are those of the plain logits. Of the model's `generation_config`, only
     `eos_token_id` is read, and only if none is given. With `eos_token_id=[]` no reply ends early.
 
-    If the model is sharded, every rank must call this, each with its own prompts.
+    The replies depend on `generator` alone, which may be a list with one for each prompt. Without one they
+    draw on torch's generator for the CPU. If the model is sharded, every rank must call this.
     """
     sampling = Sampling(temperature, top_p, top_k)
     require_count("max_new_tokens", max_new_tokens, 1)
@@ -50,7 +56,7 @@ def generate(
     prompts = read_prompts(model, input_ids, attention_mask, max_new_tokens)
     device = _device_of(model, input_ids)
     ends = torch.tensor(read_ends(model, eos_token_id), dtype=torch.long, device=device)
-    draws = sampling.draw(len(prompts) * num_return_sequences, max_new_tokens, generator).to(device)
+    draws = _draws(sampling, len(prompts), num_return_sequences, max_new_tokens, generator).to(device)
     request = Request(prompts, num_return_sequences, sampling, draws, ends)
     if not prompts:  # Other ranks may need this one to run the model.
         request = Request([input_ids.new_zeros(1).long().cpu()], 1, sampling, draws.new_zeros(1, 1, 2), ends)
@@ -66,6 +72,20 @@ def generate(
     return result
 
 
+def _draws(
+    sampling: Sampling,
+    prompts: int,
+    group: int,
+    steps: int,
+    generator: torch.Generator | Sequence[torch.Generator] | None,
+) -> Tensor:
+    if not isinstance(generator, Sequence):
+        return sampling.draw(prompts * group, steps, generator)
+    if len(generator) != prompts:
+        raise ValueError(f"{len(generator)} generators came for {prompts} prompts. Give one for each.")
+    return torch.cat([sampling.draw(group, steps, own) for own in generator] or [torch.zeros(0, steps, 2)])
+
+
 def _device_of(model: nn.Module, input_ids: Tensor) -> torch.device:
     """Returns the device that takes the tokens. Weights that wait on the host, or on none, do not tell."""
     device = next(embedding_of(model).parameters(), input_ids).device
@@ -73,17 +93,39 @@ def _device_of(model: nn.Module, input_ids: Tensor) -> torch.device:
 
 
 def _sample(root: nn.Module, model: nn.Module, request: Request) -> Generated:
-    _say_slow("it has no decoding step of its own for this model")
-    if not wrapped.needs_other_ranks(root):
-        return _in_parts(partial(through_transformers, model, in_step=False), request)
-    run = partial(through_transformers, model, request, in_step=True)
-    result = wrapped.inside_a_call(root, run) if is_fsdp_unit(unwrapped(root)) else run()
-    reshard(root)
-    return result
+    if wrapped.needs_other_ranks(root):
+        _warn("goes through transformers", "the model is sharded")
+        run = partial(through_transformers, model, request, in_step=True)
+        result = wrapped.inside_a_call(root, run) if is_fsdp_unit(unwrapped(root)) else run()
+        reshard(root)
+        return result
+    try:
+        return _on_our_ops(model, request)
+    except Declined as reason:
+        _warn("goes through transformers", str(reason))
+    return _in_parts(partial(through_transformers, model, in_step=False), request)
 
 
-def _say_slow(reason: str) -> None:
-    warnings.warn(f"liger_lightning: generate goes through transformers, because {reason}.", stacklevel=1)
+def _on_our_ops(model: nn.Module, request: Request) -> Generated:
+    passes, unknown = Passes(model), unknown_code(model, request.device)
+    say_eager = partial(_warn, "decodes without a CUDA graph")
+    wants_graphs = bool(passes.fused.options.graphs) and Pool.serves(request.device)
+
+    def run(part: Request) -> Generated:
+        require_decodable(passes, part, unknown is None)
+        if wants_graphs and unknown:
+            say_eager(unknown)
+        return decode(passes, part, wants_graphs and not unknown, say_eager)
+
+    try:
+        return _in_parts(run, request)
+    except torch.OutOfMemoryError:
+        pass  # The error would keep the weights' casts alive.
+    raise Declined("one reply does not fit in memory beside our casts of the weights")
+
+
+def _warn(what: str, reason: str) -> None:
+    warnings.warn(f"liger_lightning: generate {what}, because {reason}.", stacklevel=1)
 
 
 def _in_parts(run: Callable[[Request], Generated], request: Request) -> Generated:

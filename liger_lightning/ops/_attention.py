@@ -19,6 +19,7 @@ from .._compat import attention as built_in
 from . import _backend
 from ._attention_plain import PlainAttention
 from ._backend import use_triton
+from ._cache import Cache
 
 # On Hopper, our kernel beats torch's flash attention at these head sizes, and cuDNN up to this length.
 _OURS_BEATS_CUDNN_UP_TO = {64: 2048, 128: 0}
@@ -37,6 +38,7 @@ class Segments:
     # is then true, and `longest` is a bound.
     replayed: bool = False
     shares: "Shares | None" = None  # These tokens are one rank's share of a longer run.
+    cache: Cache | None = None  # The pass is one of decoding, and the mixers remember its tokens there.
 
     @property
     def attended(self) -> tuple[int, ...]:

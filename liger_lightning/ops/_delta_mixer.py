@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._cache import Cache
+from ._cached_recurrences import cached_convolution, cached_delta_rule
 from ._convolution import convolve
 from ._delta_rule import DeltaHeads, delta_rule
 from ._rows import place_rows, take_rows
@@ -17,6 +19,7 @@ class DeltaSegments(NamedTuple):
     cu_seqlens: Tensor
     places: Tensor | None = None  # Of the tokens among `slots` rows, where zeros lie between them.
     slots: int = 0
+    cache: Cache | None = None  # The pass is one of decoding.
 
     @classmethod
     def with_holes(cls, cu_seqlens: Tensor, index: Tensor, slots: int) -> "DeltaSegments":
@@ -72,6 +75,10 @@ class DeltaMixer(NamedTuple):
         a_log: Tensor,
         dt_bias: Tensor,
     ) -> Tensor:
+        if rows.cache is not None:
+            qkv = cached_convolution(rows.cache, qkv, weight, bias, rows.cu_seqlens, self.activation, backend)
+            inputs = qkv, a, b, a_log, dt_bias
+            return cached_delta_rule(rows.cache, inputs, self.heads, rows.cu_seqlens, backend)
         qkv, a, b = map(rows.spread, (qkv, a, b))
         qkv = convolve(qkv, weight, bias, rows.cu_seqlens, self.activation, backend)
         return rows.gathered(delta_rule(qkv, a, b, a_log, dt_bias, self.heads, rows.cu_seqlens, backend))

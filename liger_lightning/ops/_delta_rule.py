@@ -44,7 +44,7 @@ class DeltaHeads(NamedTuple):
         return [self.key_heads * self.key_size] * 2 + [self.value_heads * self.value_size]
 
 
-def _unpacked(
+def unpacked(
     heads: DeltaHeads, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor
 ) -> tuple[Tensor, ...]:
     """Returns scaled unit q, unit k, v, log decays and betas, each (tokens, value heads, size or 1)."""
@@ -59,7 +59,7 @@ def _unpacked(
 
 def definition(heads: DeltaHeads, cu_seqlens: Tensor, qkv: Tensor, *gates: Tensor) -> Tensor:
     """Runs the rule a token at a time."""
-    tokens = list(zip(*(x.unbind() for x in _unpacked(heads, qkv, *gates)), strict=True))
+    tokens = list(zip(*(x.unbind() for x in unpacked(heads, qkv, *gates)), strict=True))
     rows = []
     for start, end in pairwise(cu_seqlens.tolist()):
         state = widened(qkv.new_zeros((heads.value_heads, heads.key_size, heads.value_size)))
@@ -85,7 +85,7 @@ def chunked(heads: DeltaHeads, cu_seqlens: Tensor, qkv: Tensor, *gates: Tensor) 
     is_first = torch.zeros(chunks, dtype=torch.bool, device=device).index_fill_(0, first_chunks, True)
     q, k, v, steps, beta = (
         torch.unflatten(place_rows(x, places, chunks * size), 0, (chunks, size)).transpose(1, 2)
-        for x in _unpacked(heads, qkv, *gates)
+        for x in unpacked(heads, qkv, *gates)
     )
     # Each gap is summed on its own. A difference of two running sums would lose small ones after a large one.
     between = steps.expand(-1, -1, -1, size).tril(-1).cumsum(2).exp().tril()

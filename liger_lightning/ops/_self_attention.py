@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._attention import Scoring, Segments, attention_backward, attention_forward
 from ._autograd import Context, FusedFunction, Gradients
+from ._cached_attention import cached_attention
 from ._precision import matmul_dtype, without_autocast
 from ._shared_attention import shared_backward, shared_forward
 
@@ -58,6 +59,8 @@ class Heads(NamedTuple):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, segments: Segments, backend: str
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        if segments.cache is not None:
+            return cached_attention(q, k, v, segments, self._scoring(q, sinks), backend), ()
         if segments.shares is not None:
             return shared_forward(q, k, v, segments.shares, self._scoring(q, sinks), backend)
         return attention_forward(q, k, v, segments, self._scoring(q, sinks), backend)

@@ -12,7 +12,10 @@ from tests.accuracy import DEVICE
 from tests.generation.support import assert_from, padded, prompts_of, seeded
 from tests.models import VOCABULARY, batch, tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore:liger_lightning. generate goes through")
+pytestmark = pytest.mark.filterwarnings(
+    "error:liger_lightning. generate goes",
+    "ignore:.*because (the model is not rewritten|one reply|.*other logits)",
+)
 PROMPTS = prompts_of(7, 2, 5)
 ENDS = list(range(0, VOCABULARY, 6))
 
@@ -82,6 +85,12 @@ def test_seeds(models):
     assert_equal(sample(model, generator=None), first)
 
 
+def test_a_generator_for_each_prompt(models):
+    together = sample(models[1], generator=list(map(seeded, range(3))), eos_token_id=[])
+    alone = sample(models[1], PROMPTS[2:], generator=seeded(2), eos_token_id=[])
+    assert torch.equal(together.tokens[6:], alone.tokens)
+
+
 def test_training_is_left_as_it_was_and_its_updates_are_seen(models):
     model, inputs = copy.deepcopy(models[1]), batch()
     next(x for x in model.modules() if isinstance(x, torch.nn.Dropout)).eval()
@@ -145,6 +154,7 @@ def test_logits_that_are_not_finite(models, temperature):
         ({"max_new_tokens": 0}, "max_new_tokens"),
         ({"max_new_tokens": 15}, "learned 16 positions"),
         ({"num_return_sequences": 0}, "num_return_sequences"),
+        ({"generator": []}, "0 generators came for 1"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
         ({"input_ids": torch.tensor([3, 4])}, "one row for each"),
         ({"input_ids": torch.tensor([[3, VOCABULARY]])}, "vocabulary lacks"),

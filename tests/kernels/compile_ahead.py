@@ -13,13 +13,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from liger_lightning import losses, ops
-from liger_lightning.kernels import launch
+from liger_lightning.kernels import decoding, launch
 from liger_lightning.kernels.dropout import Masked
 from liger_lightning.kernels.experts import Routes
 from liger_lightning.kernels.four_bit import unpack
 from liger_lightning.kernels.lora_mlp import Adapters
 from liger_lightning.ops import _activation, _backend, _rope
 from liger_lightning.ops._attention import Segments
+from liger_lightning.ops._cache import Cache
 from liger_lightning.ops._delta_mixer import DeltaMixer, DeltaSegments
 from liger_lightning.ops._delta_rule import DeltaHeads
 from liger_lightning.ops._experts import ExpertActivation, Matrices, experts
@@ -121,6 +122,9 @@ def exercise():
         "triton",
     )
     Routes(index, 2)._finish(leaf(4, 192), leaf(2, 192), gate)
+    cache, stored = Cache([4], 4, 3, torch.device("cpu")), [leaf(1, 4, 128)] * 2 + [leaf(1, 4, 3, 128)] * 2
+    replies, new = (cache.rows, cache.starts, cache.lengths, cache.step), leaf(4, 1, 128)
+    decoding.attend(leaf(4, 2, 128), new, new, stored, replies, 0.1, 2, torch.ones(2), 5.0, leaf(2))
     masks, rows = Masked(leaf(32, 896), 2, 3000, (0, 5, 6, 0)), leaf(4, 32)
     masks.product(x, 2.0), masks.input_grad(rows), masks.weight_grad(x, rows, torch.float32)
     adapters = Adapters(leaf(896, 16), leaf(896, 16), leaf(16, 896), 2.0, 2.0, "silu")

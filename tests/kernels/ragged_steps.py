@@ -45,6 +45,10 @@ def train(settings, options=None, **kind):
 def dense():
     train(DENSE | {"head_dim": 64})
     train(DENSE | {"model_type": "gemma2", "sliding_window": 50})
+    model = Workload("", DENSE, 3, 200).build(DEVICE)
+    liger_lightning.apply(model, backend="triton", graphs=False)
+    prompts = torch.randint(1001, (2, 65), device=DEVICE)
+    liger_lightning.generate(model, prompts, max_new_tokens=3, num_return_sequences=2)
     x, student, teacher = (torch.randn(n, 208, device=DEVICE, requires_grad=True) for n in (7, 1001, 1001))
     losses.divergence(x, student, x.detach(), teacher.detach(), "jsd", backend="triton").backward()
     (2 * ops.cross_entropy(x, torch.arange(7, device=DEVICE), backend="triton")).backward()

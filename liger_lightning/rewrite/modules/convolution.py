@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from ...ops._cached_recurrences import cached_convolution
 from ...ops._convolution import convolve
 from ...ops._delta_mixer import DeltaSegments
 from ..core.calls import Arguments, Result
@@ -35,7 +37,7 @@ def segments_of(layout: Layout) -> DeltaSegments:
     """Returns the examples for a convolution, which sees padding between tokens as zeros."""
     segments = layout.segments
     if segments.columns is None or layout.index is None:
-        return DeltaSegments(segments.cu_seqlens)
+        return DeltaSegments(segments.cu_seqlens, cache=segments.cache)
     return DeltaSegments.with_holes(segments.cu_seqlens, layout.index, layout.shape[0] * layout.shape[1])
 
 
@@ -48,7 +50,8 @@ def _convolve(*args: Any, activation: str | None = None, **idle: object) -> Tens
     call = _running.get()
     call.was_served, segments = True, call.segments
     kind, backend = {None: None, "silu": "silu"}[activation], call.backend if is_plain(weight) else "torch"
-    y = convolve(segments.spread(x.mT.flatten(0, 1)), weight, bias, segments.cu_seqlens, kind, backend)
+    run = convolve if segments.cache is None else partial(cached_convolution, segments.cache)
+    y = run(segments.spread(x.mT.flatten(0, 1)), weight, bias, segments.cu_seqlens, kind, backend)
     return segments.gathered(y).unflatten(0, (len(x), -1)).mT
 
 
@@ -74,6 +77,9 @@ class FusedConvolution(MixerStrategy):
         if call.counts_positions or call.shares_state or own_weights(call.module):
             return None
         return probe.first(map(cls, names))
+
+    def can_decode(self, module: nn.Module, signature: MixerSignature) -> bool:
+        return True
 
     def run(
         self, signature: MixerSignature, context: LayerContext, module: nn.Module, arguments: Arguments

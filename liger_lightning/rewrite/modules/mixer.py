@@ -110,6 +110,13 @@ class MixerStrategy(ABC):
         """Returns whether it may take its tokens' positions from the backbone, as RoPE does."""
         return True
 
+    def can_decode(self, module: nn.Module, signature: MixerSignature) -> bool:
+        """Returns whether `generate` may give it one token of each row.
+
+        It may if every op by which it crosses tokens keeps its past in `Segments.cache`.
+        """
+        return False
+
     def query_heads(self, module: nn.Module) -> int | None:
         """Returns how many heads ranks can divide among them, if only our attention mixes its tokens."""
         return None

@@ -156,6 +156,9 @@ class FusedAttention(MixerStrategy):
     def reads_positions(self) -> bool:
         return self.form.pairing is not None
 
+    def can_decode(self, module: nn.Module, signature: MixerSignature) -> bool:
+        return True
+
     def query_heads(self, module: nn.Module) -> int | None:
         return self.form.heads.q_width // self.form.heads.size
 

@@ -56,6 +56,10 @@ class AttentionInterface(MixerStrategy):
     def window(self) -> int | None:
         return self.limit
 
+    def can_decode(self, module: nn.Module, signature: MixerSignature) -> bool:
+        # Its code might read `cache_position`, which is right only with transformers' own cache.
+        return "cache_position" not in dict(signature.passed)
+
     def query_heads(self, module: nn.Module) -> int | None:
         in_config = getattr(getattr(module, "config", None), "num_attention_heads", None)
         return getattr(module, "num_heads", in_config)

@@ -59,7 +59,7 @@ def _trains(weight: Tensor | None) -> bool:
     return weight is not None and weight.requires_grad
 
 
-class _OnlyReplayable(TorchDispatchMode):
+class OnlyReplayable(TorchDispatchMode):
     """It stops a layer's own code before it voids the capture, or builds a value of this one call into it."""
 
     def __torch_dispatch__(
@@ -172,7 +172,7 @@ def _run(layer: Layer, context: LayerContext, inputs: Inputs, number: int, sourc
     if user_checkpoints(layer.module):
         context = replace(context, recompute=Recompute.FULL)
     if not layer.is_block:
-        with _OnlyReplayable():
+        with OnlyReplayable():
             return first_of(arguments.pass_to(run_layer, plan, context, layer.module))
     assert plan.whole is not None
     y = plan.whole.run(layer.module, arguments.x, arguments, context)

@@ -1,0 +1,108 @@
+"""This module runs the prompts once, and then one step for each new token.
+
+A step has fixed shapes, never waits for the device, and leaves its results in tensors that outlive it. So
+the same function runs on a CPU, and is captured as a CUDA graph on a GPU.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._compat.transfers import send
+from ..ops._attention import Segments
+from ..ops._cache import Cache
+from ..rewrite.core.batch_info import BatchInfo
+from ..rewrite.core.declined import Declined
+from ..rewrite.core.layout import Layout, lay_out
+from ..rewrite.runtime.graphs.capture import OnlyReplayable
+from ..rewrite.runtime.graphs.pool import Pool
+from .passes import Passes
+from .request import Generated, Request
+
+# The host launches this many replays before it asks which replies have ended.
+_REPLAYS_UNSEEN = 8
+# A capture takes as long as many replays, so it needs this many steps ahead of it.
+_STEPS_FOR_A_CAPTURE = 8
+# Up to this many rows, a replay's time goes into reading weights, and a new capture with fewer gains nothing.
+_FREE_ROWS = 64
+
+
+class _Replies:
+    """It holds the replies to one request while they are written."""
+
+    def __init__(self, passes: Passes, request: Request) -> None:
+        self.passes, self.request, device = passes, request, request.device
+        self.cache = Cache(list(map(len, request.prompts)), request.group, request.steps - 1, device)
+        self.tokens = torch.zeros((request.rows, request.steps), dtype=torch.long, device=device)
+        self.logprobs = torch.zeros_like(self.tokens, dtype=torch.float32)
+
+    def start(self) -> None:
+        """Runs each prompt once, and draws the first token of all its replies."""
+        ids, mask = self.request.padded("left")
+        device, positions = self.request.device, (mask.cumsum(1) - 1).clamp_min(0)
+        layout = lay_out(BatchInfo.of_rows(mask.numpy() != 0), True).to(device)
+        layout = replace(layout, segments=replace(layout.segments, cache=self.cache))
+        logits = self.passes.last_logits(send(ids, device), send(positions, device), layout)
+        self._choose(logits.repeat_interleave(self.request.group, 0))
+
+    def step(self) -> None:
+        """Adds a token to each running reply."""
+        cache, rows = self.cache, len(self.cache.rows)
+        cu_seqlens = torch.arange(rows + 1, dtype=torch.int32, device=self.request.device)
+        segments = Segments(cu_seqlens, (1,) * rows, 1, None, False, replayed=True, cache=cache)
+        ids, positions = self.tokens[cache.rows, cache.step], cache.lengths + cache.step
+        cache.start_step()
+        logits = self.passes.last_logits(ids[:, None], positions[:, None], Layout((rows, 1), None, segments))
+        cache.end_step()
+        self._choose(logits)
+
+    def _choose(self, logits: Tensor) -> None:
+        cache, request = self.cache, self.request
+        tokens, logprobs = request.sampling.choose(logits, request.draws[cache.rows, cache.step])
+        self.tokens[cache.rows, cache.step], self.logprobs[cache.rows, cache.step] = tokens, logprobs
+        cache.lengths.masked_fill_(request.is_end(tokens), 0)
+
+    def running(self) -> int:
+        """Returns how many replies have not ended. It waits for the device, unless none can end."""
+        return int(self.cache.lengths.count_nonzero()) if len(self.request.ends) else len(self.cache.rows)
+
+    def drop_ended(self) -> None:
+        self.cache.keep(self.cache.lengths.nonzero()[:, 0])
+
+
+def decode(
+    passes: Passes, request: Request, may_capture: bool, on_failed_capture: Callable[[str], None]
+) -> Generated:
+    """Returns the replies. Their cache and their graphs are freed on return."""
+    replies, left = _Replies(passes, request), request.steps - 1
+    # Making a pool waits for the device. Made first, it lets the capture overlap the prompts' work.
+    pool = Pool(request.device) if may_capture and left > _STEPS_FOR_A_CAPTURE else None
+    replay: Callable[[], None] | None = None
+    replies.start()
+    running = request.rows if pool else replies.running()
+    while left and running:
+        rows = len(replies.cache.rows)
+        if replay is None:
+            drops = running < rows
+        else:
+            drops = rows > _FREE_ROWS and 2 * running <= rows and left > 8 * _STEPS_FOR_A_CAPTURE
+        if drops:
+            replies.drop_ended()
+            replay = None
+        # The first step of each size is eager. It compiles the kernels, and fills the caches of constants.
+        count = 1 if replay is None else min(left, _REPLAYS_UNSEEN)
+        for _ in range(count):
+            (replay or replies.step)()
+        left -= count
+        if pool is not None and replay is None:
+            try:
+                with pool.capture() as captured, OnlyReplayable():
+                    replies.step()
+                replay = captured
+            except (Declined, RuntimeError) as error:
+                pool = None
+                on_failed_capture(str(error).partition("\n")[0])
+        running = replies.running()
+    return request.result(replies.tokens, replies.logprobs)
