@@ -1,9 +1,11 @@
 """This is an attention branch's core: the heads' norms, RoPE, attention within segments, and its gate."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..ops._rope import QAndK, RopeTables
 from ..ops._self_attention import Heads
 from .branch import Core
 from .context import LONG, BlockContext, keeps_attention
@@ -43,8 +45,11 @@ class AttentionMemory:
 
 
 class Attention(Core[AttentionSaved]):
+    # During a backward pass, these are the gradients that later layers have sent to its keys and values.
+    later_grads: Sequence[Tensor] = ()
+
     def __init__(self, heads: Heads, norms: list[BlockNorm], wide_norms: bool, sinks: Tensor | None) -> None:
-        """`norms` are q's and k's, or none. `wide_norms` take all heads together."""
+        """`norms` are those of q, k and v, as far as the list goes. `wide_norms` take all heads together."""
         self.heads, self.norms, self.wide_norms, self.sinks = heads, norms, wide_norms, sinks
         self.trains_sinks = sinks is not None and sinks.requires_grad
         # The heads' norms would have to copy q and k out of a stacked output.
@@ -57,6 +62,9 @@ class Attention(Core[AttentionSaved]):
     def _rows(self, x: Tensor) -> Tensor:
         return x.flatten(1) if self.wide_norms else x
 
+    def _turned(self, turn: Callable[..., QAndK], q: Tensor, k: Tensor, tables: RopeTables) -> QAndK:
+        return turn(q, k, tables)
+
     def forward(
         self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: list[Tensor] | None
     ) -> tuple[Tensor, AttentionSaved]:
@@ -64,11 +72,14 @@ class Attention(Core[AttentionSaved]):
         heads, norms = self.heads, None
         q, k, v, *gates = heads.split(parts)
         if self.norms:
-            normed_q, q_saved = self.norms[0].forward(context, self._rows(q))
-            normed_k, k_saved = self.norms[1].forward(context, self._rows(k))
-            q, k, norms = plain(normed_q).view_as(q), plain(normed_k).view_as(k), [q_saved, k_saved]
+            qkv, norms = [q, k, v], []
+            for number, norm in enumerate(self.norms):
+                normed, own = norm.forward(context, self._rows(qkv[number]))
+                qkv[number] = plain(normed).view_as(qkv[number])
+                norms.append(own)
+            q, k, v = qkv
         if context.rope is not None:
-            q, k = context.ops.rope.forward(q, k, context.rope)
+            q, k = self._turned(context.ops.rope.forward, q, k, context.rope)
             v = v.contiguous()  # As a view, it would keep the unrotated q and k alive.
         mixed, lse = (
             (kept[0], kept[1:])
@@ -102,6 +113,8 @@ class Attention(Core[AttentionSaved]):
         grads = [dsinks] if self.trains_sinks and dsinks is not None else []
         saved.qkv = []
         del q, k, v, dy
+        if self.later_grads:
+            dk, dv = dk.add_(self.later_grads[0]), dv.add_(self.later_grads[1])
         dparts = self._qkv_grads(context, dq, dk, dv, dgates, saved, grads)
         if saved.unclipped is not None and heads.clip is not None:
             dparts = [grad * (x.abs() <= heads.clip) for grad, x in zip(dparts, saved.unclipped, strict=True)]
@@ -127,10 +140,18 @@ class Attention(Core[AttentionSaved]):
             v_part.copy_(dv)
             return [joined.flatten(1)]
         if rope is not None:
-            dq, dk = context.ops.rope.backward(dq, dk, rope)
-        if saved.norms is not None:
-            q_grad, _, _, q_grads = self.norms[0].backward(context, self._rows(dq), saved.norms[0])
-            k_grad, _, _, k_grads = self.norms[1].backward(context, self._rows(dk), saved.norms[1])
-            dq, dk = q_grad.view_as(dq), k_grad.view_as(dk)
-            grads += q_grads + k_grads
-        return heads.join((dq, dk, dv, *dgates), saved.projections)
+            dq, dk = self._turned(context.ops.rope.backward, dq, dk, rope)
+        dqkv = [dq, dk, dv]
+        for number, own in enumerate(saved.norms or ()):
+            dx, _, _, more = self.norms[number].backward(context, self._rows(dqkv[number]), own)
+            dqkv[number] = dx.view_as(dqkv[number])
+            grads += more
+        return heads.join((*dqkv, *dgates), saved.projections)
+
+
+class BorrowingAttention(Attention):
+    """Its keys and values are an earlier layer's, which has normed and rotated them."""
+
+    def _turned(self, turn: Callable[..., QAndK], q: Tensor, k: Tensor, tables: RopeTables) -> QAndK:
+        # The kernel turns two tensors, so one head stands for the second.
+        return turn(q, k[:, :1], tables)[0], k

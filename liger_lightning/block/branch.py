@@ -1,5 +1,6 @@
 """A layer's branch is a norm, projections, what mixes or activates their outputs, a projection and a norm."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -76,7 +77,10 @@ class Projections(Record):
 
 @dataclass
 class Branch:
-    """Computes `scale * post(output(core(inputs(norm(x)))))`. Either norm may be absent."""
+    """Computes `scale * post(output(core(inputs(norm(x)))))`. Either norm may be absent.
+
+    `given` are tensors from outside the layer, which the core takes after the projections' outputs.
+    """
 
     norm: BlockNorm | None
     inputs: list[Linear]
@@ -84,6 +88,7 @@ class Branch:
     output: Linear
     post: BlockNorm | None = None
     scale: float = 1.0
+    given: Sequence[Tensor] = ()
 
     def trained(self) -> list[Tensor]:
         """Returns the trained tensors, in the order in which the backward pass reaches them."""
@@ -122,6 +127,8 @@ class Branch:
     ) -> Operand | None:
         assert saved.normed is not None
         parts, saved.inputs = cast.inputs.forward(context, saved.normed)
+        if self.given:
+            parts = [*parts, *self.given]
         y, saved.core = self.core.forward(context, parts, wants_output, saved.kept)
         saved.kept = None
         return y
@@ -179,7 +186,7 @@ class Branch:
     ) -> tuple[Tensor, Operand | None, list[Tensor]]:
         """Returns the input's gradient plus `skip`, that in the work's dtype, and `trained`'s gradients.
 
-        `saved` is emptied on the way, so that what was worked out again is freed early.
+        Those of `given` follow. `saved` is emptied on the way, so that what was made again is freed early.
         """
         dy, grads = dy if self.scale == 1 else plain(dy) * self.scale, list[Tensor]()
         if self.post is not None and saved.post is not None:
@@ -188,6 +195,7 @@ class Branch:
         dparts, more = self.to_the_inputs(context, cast, saved, dy)
         grads += more
         del dy
+        dgiven = [plain(dparts.pop()) for _ in self.given][::-1] if self.given else []
         dnormed, carried = cast.inputs.input_grad(context, dparts)
         wants_normed = saved.normed is None and cast.inputs.reads_input
         if self.norm is not None and saved.norm is not None:
@@ -202,4 +210,4 @@ class Branch:
         saved.x = saved.norm = saved.normed = None
         del dnormed
         grads += cast.inputs.parameter_grads(context, normed, dparts, saved.inputs, carried)
-        return dx, low, grads + norm_grads
+        return dx, low, grads + norm_grads + dgiven

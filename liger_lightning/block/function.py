@@ -8,6 +8,7 @@ own code adds it. The residual stream keeps its dtype.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,10 +26,13 @@ from .record import Operand, flatten, unflatten
 
 
 @dataclass
-class _Pass:
+class Pass:
+    """This is one call of a block, in both directions. `weights` are its trained tensors."""
+
     context: BlockContext
     branches: list[Branch]
     parallel: bool
+    weights: list[Tensor]
 
     def cast(self) -> list[Projections]:
         return [branch.cast(self.context, 16 * number) for number, branch in enumerate(self.branches)]
@@ -53,9 +57,11 @@ class _Pass:
         is_redone = self.context.recompute.reruns_mlp and len(self.branches) == 2
         return is_redone and not self.branches[1].core.mixes and x.shape[0] >= 2 * tiles.TILE_ROWS
 
-    def forward(self, casts: list[Projections], x: Tensor) -> tuple[Tensor, list[BranchSaved]]:
+    def forward(
+        self, casts: list[Projections], x: Tensor, kept: list[Tensor] | None = None
+    ) -> tuple[Tensor, list[BranchSaved]]:
         context, last = self.context, self.branches[-1]
-        saved, stream = self.up_to_the_last_core(casts, x.flatten(0, -2))
+        saved, stream = self.up_to_the_last_core(casts, x.flatten(0, -2), kept)
         if self.is_tiled(stream):
             y = product_buffer(x, x.shape)
             tiles.forward(context, last, casts[1], saved[1], stream, y.flatten(0, -2))
@@ -68,6 +74,9 @@ class _Pass:
         y = product_buffer(x, x.shape)
         last.finish_onto(context, casts[1], saved[1], inner, stream, y.flatten(0, -2))
         return y, saved
+
+    def outputs(self, y: Tensor, saved: list[BranchSaved]) -> Tensor | tuple[Tensor, ...]:
+        return y
 
     def thinned(self, saved: list[BranchSaved]) -> list[BranchSaved]:
         """Returns the records without what the `recompute` level works out again."""
@@ -103,8 +112,13 @@ class _Pass:
                 branch.run_core(context, cast, own, False)
         return saved
 
-    def backward(self, casts: list[Projections], saved: list[BranchSaved], dy: Tensor) -> list[Tensor]:
-        """Returns the input's gradient, then those of the branches' trained tensors, last branch first."""
+    def backward(
+        self, casts: list[Projections], saved: list[BranchSaved], dy: Tensor, *later: Tensor
+    ) -> list[Tensor]:
+        """Returns the input's gradient, then those of the branches' trained tensors, last branch first.
+
+        `later` has the gradients of any further `outputs`.
+        """
         context, saved, low = self.context, self.whole_again(casts, saved), dy.to(self.context.dtype)
         if len(saved) == 1:
             dx, _, grads = self.branches[0].backward(context, casts[0], saved[0], low, None, False)
@@ -128,10 +142,10 @@ class _Pass:
 
 class _Block(FusedFunction):
     @staticmethod
-    def forward(ctx: Context, run: _Pass, x: Tensor, *trained: Tensor) -> Tensor:
+    def forward(ctx: Context, run: Pass, x: Tensor, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         casts = run.cast()
         y, saved = run.forward(casts, x)
-        copies = False
+        outputs, copies = run.outputs(y, saved), False
         for cast in casts:
             cast.release()
             copies = copies or cast.inputs.holds_copies() or cast.output.holds_copies()
@@ -143,18 +157,24 @@ class _Block(FusedFunction):
         tensors: list[Tensor] = []
         ctx.run, ctx.shape = run, x.shape
         ctx.kept = flatten([run.thinned(saved), casts if keeps_casts else None], tensors)
-        ctx.save_for_backward(*tensors, *trained)  # The weights, so that a change in place is an error.
-        return y
+        ctx.save_for_backward(*tensors, *run.weights)  # The weights, so that a change in place is an error.
+        return outputs
 
     @staticmethod
-    def backward(ctx: Context, dy: Tensor) -> Gradients:
+    def backward(ctx: Context, dy: Tensor, *later: Tensor) -> Gradients:
         saved, casts = unflatten(ctx.kept, iter(ctx.saved_tensors))
         with without_autocast(dy):
             casts, ctx.casts = casts or ctx.casts or ctx.run.cast(), None
-            dx, *grads = ctx.run.backward(casts, saved, dy.flatten(0, -2))
+            dx, *grads = ctx.run.backward(casts, saved, dy.flatten(0, -2), *later)
         for cast in casts:
             cast.release()
         return None, dx.view(*ctx.shape), *grads
+
+
+def run_pass(run: Pass, x: Tensor, inputs: list[Tensor]) -> Any:
+    """Returns the pass's outputs. `inputs` are the tensors whose gradients follow x's in its `backward`."""
+    with without_autocast(x):
+        return _Block.apply(run, x, *inputs)
 
 
 def block(
@@ -172,6 +192,4 @@ def block(
     context = BlockContext(segments, rope, matmul_dtype(x), backend, backends_for(x, backend), recompute, key)
     branches = [lora_mlp.where_it_suits(branch, context) for branch in branches]
     trained = [tensor for branch in reversed(branches) for tensor in branch.trained()]
-    run = _Pass(context, branches, parallel)
-    with without_autocast(x):
-        return _Block.apply(run, x, *trained)
+    return run_pass(Pass(context, branches, parallel, trained), x, trained)

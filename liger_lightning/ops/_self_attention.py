@@ -33,7 +33,10 @@ class Heads(NamedTuple):
     gated: bool = False  # q's projection makes each head's q, and then a gate for its output.
 
     def split(self, parts: list[Tensor]) -> list[Tensor]:
-        """Returns q, k, v and any gate as (..., heads, size), from three projections' outputs or one's."""
+        """Returns q, k, v and any gate as (..., heads, size), from the outputs of one to three projections.
+
+        Where there are two, the second makes both k and v.
+        """
         if self.clip is not None:
             parts = [part.clamp(-self.clip, self.clip) for part in parts]
         if self.by_head:
@@ -41,6 +44,8 @@ class Heads(NamedTuple):
         if len(parts) == 1:
             kv_width = (parts[0].shape[-1] - self.q_width) // 2
             parts = list(parts[0].split_with_sizes([self.q_width, kv_width, kv_width], -1))
+        elif len(parts) == 2:
+            parts = [*parts, parts[1]]
         q, k, v = (torch.unflatten(part, -1, (part.shape[-1] // self.size, self.size)) for part in parts)
         return [q[..., ::2, :], k, v, q[..., 1::2, :]] if self.gated else [q, k, v]
 
@@ -50,6 +55,8 @@ class Heads(NamedTuple):
             grads = (torch.stack((grads[0], grads[3]), 2), *grads[1:3])
         if projections == 3:
             return [grad.flatten(1) for grad in grads]
+        if projections == 2:
+            return [grads[0].flatten(1), (grads[1] + grads[2]).flatten(1)]
         return [(torch.stack(grads, 2) if self.by_head else torch.cat(grads, 1)).flatten(1)]
 
     def _scoring(self, q: Tensor, sinks: Tensor | None) -> Scoring:

@@ -17,7 +17,7 @@ EXPECTED = dict.fromkeys(WHOLE.split(), ("loss", "norm", "rope", "mlp", "unpad",
     "gpt2": ("loss", "norm", "mlp", "unpad"),
     "bloom": ("loss", "norm", "unpad"),
     "mamba": ("norm", "unpad"),
-    "gemma4_text": ("loss", "norm", "rope", "mlp", "unpad"),
+    "gemma4_text": ("loss", "norm", "rope", "mlp", "unpad", "block"),
 }
 MIXTURES = ["qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_next"]
 EXPECTED |= dict.fromkeys(MIXTURES, ("loss", "norm", "unpad") + ("experts",) * (not BEFORE_5))

@@ -174,7 +174,7 @@ def _kinds(real: nn.ModuleList, layers: nn.ModuleList, trace: _Trace) -> list[Ha
             for name in mask_names(call.arguments)
             for x in tensors_in(call.arguments[name])
         )
-        kinds.append((fingerprint(layer, indices=False), shapes, masks))
+        kinds.append((fingerprint(layer, indices=False), shapes, masks, tuple(call.left)))
     return kinds
 
 
@@ -260,7 +260,7 @@ def _examine(
         is_foreign
         or [call.module for call in calls] != list(layers)
         or any(
-            later.arguments.x is not first_of(earlier.result) or not torch.equal(later.x, earlier.y)
+            not _is_all_of(later.arguments.x, first_of(earlier.result)) or not torch.equal(later.x, earlier.y)
             for earlier, later in itertools.pairwise(calls)
         )
     )
@@ -293,6 +293,11 @@ def _examine(
                 _require_causal(twin, layers, plan, evaluated)
                 return plan
     raise Declined("it gives other results on real tokens alone than on the padded batch")
+
+
+def _is_all_of(x: Tensor, whole: Tensor) -> bool:
+    """Returns whether `x` is `whole`, or a slice of it that leaves nothing out."""
+    return x is whole or (isinstance(x, Tensor) and x.is_set_to(whole))
 
 
 def _counts_columns(twin: nn.Module, layers: nn.ModuleList, trace: _Trace) -> bool:

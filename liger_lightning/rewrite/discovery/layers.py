@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..._compat.modules import children_of
 from ..._compat.wrappers import unwrapped
-from ..core.calls import first_of
+from ..core.calls import Arguments, first_of
 from ..core.declined import Declined
 from ..core.layer_context import LayerContext
 from ..core.patch import install, original
@@ -21,10 +21,11 @@ from ..modules.mixer import MixerProbe, MixerSignature
 from ..modules.norm import FusedNorm
 from ..modules.own_code import PaddedView
 from ..modules.registry import MIXERS
+from ..modules.third_branch import ThirdBranch
 from ..probing import stand_in
 from ..probing.branches import require_no_branch
 from ..probing.code import first_foreign, require_one_mode
-from ..probing.compare import first_alike, runs_alike
+from ..probing.compare import exchanges_alike, first_alike, runs_alike
 from ..probing.fingerprint import verdict
 from ..probing.probe import any_failure_declines, set_mode
 from ..probing.trace import SHAPE, TracedCall, token_axis
@@ -170,19 +171,52 @@ class LayerProbe:
     def _whole(self, calls: dict[str, TracedCall], plan: LayerPlan) -> BlockPattern | None:
         layer, mixers = self.call.module, {mixer.name: mixer for mixer in plan.mixers}
         forms = [(name, form) for name in mixers for form in self._forms(name, mixers)]
-        if len(mixers) != 1 or not forms or self.call.shares_state:
+        if len(mixers) != 1 or not forms:
             return None
+        sharing = forms[0][1].sharing
+        if self.call.shares_state and (sharing is None or sharing.argument != self.call.mapping):
+            return None
+        norms = self._norms(calls)
+        third = self._third(calls, plan, norms)
         feeds = [(name, form) for name in calls if name not in mixers for form in self._forms(name, mixers)]
         found = first_alike(
             self.context,
             self.call,
-            whole_blocks(layer, forms[0], feeds, list(self._norms(calls).items())),
+            whole_blocks(layer, forms[0], feeds, list(norms.items()), third),
             lambda whole, x: whole.run(layer, x, self.call.arguments, self.context),
         )
-        if found is not None:
-            feed = found.patterns[1]
-            with suppress(Declined):
-                stand_in.require_only(layer, children_of(layer).keys() - found.idle)
-                stand_in.require_only(children_of(layer)[feed.child], (*feed.form.inputs, feed.form.output))
-                return found
+        if found is None or (found.has_sides and not self._has_the_same_sides(found)):
+            return None
+        feed, explained = found.patterns[1], children_of(layer).keys() - found.idle
+        with suppress(Declined):
+            stand_in.require_only(layer, explained | {found.factor} if found.factor else explained)
+            stand_in.require_only(children_of(layer)[feed.child], (*feed.form.inputs, feed.form.output))
+            return found
         return None
+
+    def _third(
+        self, calls: dict[str, TracedCall], plan: LayerPlan, norms: dict[str, FusedNorm]
+    ) -> ThirdBranch | None:
+        """Proposes a third branch, from a linear layer whose output has the shape of an argument."""
+
+        def after(name: str) -> str | None:
+            return next((x for x, call in calls.items() if call.arguments.x is calls[name].result), None)
+
+        linears = [name for name in calls if stand_in.widths(calls[name].module)]
+        if len(linears) != 2 or (activation := after(linears[0])) is None:
+            return None
+        shape, post = calls[linears[0]].y.shape, after(linears[1])
+        for name, _ in plan.reads:
+            if getattr(self.call.arguments[name], "shape", None) == shape:
+                with suppress(Declined):
+                    kind = verdict(mlp.recognise_activation, unwrapped(self.real.get_submodule(activation)))
+                    named = (post, norms[post]) if post is not None and post in norms else None
+                    return ThirdBranch(name, shape[2], linears[0], activation, kind.kind, linears[1], named)
+        return None
+
+    def _has_the_same_sides(self, whole: BlockPattern) -> bool:
+        def run(arguments: Arguments) -> Tensor | None:
+            return whole.run(self.call.module, arguments.x, arguments, self.context)
+
+        names = () if whole.third is None else (whole.third.argument,)
+        return exchanges_alike(self.context, self.call, run, names)

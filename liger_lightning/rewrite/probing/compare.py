@@ -1,6 +1,7 @@
 """This module tests whether a traced call's result comes out the same from real tokens alone."""
 
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..core.calls import Arguments, first_of, map_tensors, tensors_in
 from ..core.declined import Declined
 from ..core.layer_context import LayerContext
 from . import limits
@@ -46,3 +48,33 @@ def first_alike(
             ):
                 return None if limits.unshown(call.module, lambda: [call.again(x)]) else candidate
     return None
+
+
+def exchanges_alike(
+    context: LayerContext, call: TracedCall, run: Callable[[Arguments], Any], names: Sequence[str] = ()
+) -> bool:
+    """Returns whether `run` takes and gives the same tensors beside the hidden states, with their gradients.
+
+    Those are the keys and values in the call's mapping, and the arguments in `names`.
+    """
+    compact = context.layout.compact
+    x, given = sample(*call.x.shape), {name: sample(*call.arguments[name].shape) for name in names}
+    found = {
+        key: map_tensors(lambda t: t.detach().clone().requires_grad_(), pair)
+        for key, pair in call.found.items()
+    }
+    leaves = [x, *given.values(), *tensors_in(list(found.values()))]
+
+    def outputs(function: Callable[[Arguments], Any], x: Tensor) -> list[Tensor]:
+        arguments, held = call.arguments.changed(given).with_x(x.clone()), dict(found)
+        if call.mapping is not None:
+            held = arguments[call.mapping] = copy.copy(arguments[call.mapping])
+            held.clear()
+            held.update(found)
+        y = first_of(function(arguments))
+        return [compact(y), *(compact(t.transpose(1, 2)) for key in call.left for t in tensors_in(held[key]))]
+
+    with suppress(Declined):
+        seen = observe(lambda: outputs(lambda arguments: arguments.pass_to(call.module), x), leaves)
+        return agrees(seen, lambda: outputs(run, compact(x)), leaves, TOLERANCE)
+    return False

@@ -1,6 +1,8 @@
 """This module runs a stand-in on a small padded batch, and records its layers' and their children's calls."""
 
-from collections.abc import Callable, Container, Iterator
+import copy
+from collections import UserDict
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +18,7 @@ from .stand_in import LowRankLinear
 
 # The length is a prime, so that no other axis of a tensor is likely to have that size.
 SHAPE = (2, 13)
+_SIMPLE = (Tensor, tuple, bool, int, float, str, type(None))
 
 
 def probe_mask(right_only: bool) -> Tensor:
@@ -45,7 +48,11 @@ class DeterministicDropout(TorchFunctionMode):
 
 @dataclass
 class TracedCall:
-    """It records one call of a module, and the calls of its children."""
+    """It records one call of a module, and the calls of its children.
+
+    Layers may share tensors through a mapping. `arguments` then has a copy of it, so that a probe's own calls
+    disturb no other. `found` is what it held before the call, and `left` is what the call put there.
+    """
 
     module: nn.Module
     arguments: Arguments
@@ -54,6 +61,8 @@ class TracedCall:
     result: Any = None
     counts_positions: bool = False  # It counts them from its input's length, which is wrong on one row.
     children: dict[str, list["TracedCall"]] = field(default_factory=dict)
+    found: dict[Hashable, object] = field(default_factory=dict)
+    left: dict[Hashable, object] = field(default_factory=dict)
 
     @property
     def results(self) -> int | None:
@@ -71,8 +80,14 @@ class TracedCall:
 
     @property
     def shares_state(self) -> bool:
-        simple = (Tensor, tuple, bool, int, float, str, type(None))
-        return not all(isinstance(value, simple) for value in self.arguments.values())
+        return not all(isinstance(value, _SIMPLE) for value in self.arguments.values())
+
+    @property
+    def mapping(self) -> str | None:
+        """Returns the name of the mapping through which it may share tensors, if it has no other way to."""
+        names = [name for name, value in self.arguments.items() if not isinstance(value, _SIMPLE)]
+        is_one = len(names) == 1 and isinstance(self.arguments[names[0]], dict | UserDict)
+        return names[0] if is_one else None
 
     def again(self, x: Tensor) -> Tensor:
         # The copy is for a module that changes its input in place.
@@ -84,6 +99,7 @@ def tracing(layers: nn.ModuleList, deep: Container[nn.Module]) -> Iterator[list[
     """Yields the layers' calls, in order. Below those of the `deep` ones lie their children's."""
     calls: list[TracedCall] = []
     running: list[TracedCall] = []
+    mappings: list[dict[Hashable, object]] = []
 
     def watch(module: nn.Module, name: str | None) -> list[RemovableHandle]:
         def before(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
@@ -93,9 +109,13 @@ def tracing(layers: nn.ModuleList, deep: Container[nn.Module]) -> Iterator[list[
             )
             (calls if name is None or not running else running[-1].children.setdefault(name, [])).append(call)
             running.append(call)
+            mappings.append({} if call.mapping is None else arguments[call.mapping])
+            if call.mapping is not None:
+                call.found, arguments[call.mapping] = dict(mappings[-1]), copy.copy(mappings[-1])
 
         def after(_: nn.Module, args: object, result: Result) -> None:
             call = running.pop()
+            call.left = {key: x for key, x in mappings.pop().items() if call.found.get(key) is not x}
             call.result, tensors = result, tensors_in(result)
             call.y = tensors[0].clone() if tensors and tensors[0] is first_of(result) else None
 

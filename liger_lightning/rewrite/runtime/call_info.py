@@ -79,6 +79,9 @@ def _obstacle(backbone: nn.Module, arguments: Arguments, extras: list[str]) -> F
     for name in extras:
         if name in _NEVER or name not in parameter_names(backbone):
             return Fallback(Reason.ARGUMENT, name)
+    kept = arguments.get("logits_to_keep")
+    if type(kept) is int and kept and "logits_to_keep" in parameter_names(backbone):
+        return Fallback(Reason.ARGUMENT, "logits_to_keep")  # It may cut the rows short between two layers.
     if F.scaled_dot_product_attention is not BUILT_IN_SDPA:
         return Fallback(Reason.ATTENTION_REPLACED)
     return None

@@ -43,27 +43,29 @@ def run_layer(
 def _as_block(
     whole: BlockPattern, context: LayerContext, layer: nn.Module, arguments: Arguments
 ) -> Tensor | None:
-    layout = context.layout
-
-    def run(x: Tensor) -> Tensor | None:
-        return whole.run(layer, x, arguments, context)
-
-    def as_original(x: Tensor) -> Tensor:
-        return layout.compact(first_of(arguments.with_x(layout.restore(x)).pass_to(original, layer)))
-
+    layout, checkpoints = context.layout, None
     # Some versions of transformers checkpoint in `__call__`, and some in the forward that the block replaces.
     if user_checkpoints(layer) and type(layer).__call__ is nn.Module.__call__ and not context.is_captured:
-        is_usable = whole.branches(layer, arguments.x, arguments) is not None
-        y = checkpoint_function(layer)(run, arguments.x) if is_usable else None
-    else:
-        y = run(arguments.x)
+        checkpoints = checkpoint_function(layer)
+    y = whole.run(layer, arguments.x, arguments, context, checkpoints)
     if y is None:
         _note_leaving(context, layer)
         return None
     context.stats.note("block", layer)
     if audit := current_audit.get():
-        audit([layer], run, as_original, arguments.x)
+        apart = _for_an_audit(whole, context, arguments)
+        audit(
+            [layer],
+            lambda x: whole.run(layer, x, apart, context),
+            lambda x: layout.compact(first_of(apart.with_x(layout.restore(x)).pass_to(original, layer))),
+            arguments.x,
+        )
     return y
+
+
+def _for_an_audit(block: BlockPattern, context: LayerContext, arguments: Arguments) -> Arguments:
+    """Returns arguments on which the block and the original can both run, unseen by later layers."""
+    return arguments if block.sharing is None else block.sharing.apart(arguments, context.layout)
 
 
 def _note_leaving(context: LayerContext, layer: nn.Module) -> None:
@@ -119,24 +121,25 @@ class _HalfBlock:
         mixer, context = self.mixer, self.context
         arguments = Arguments.of(unwrapped(child), args, kwargs)
 
-        def run(x: Tensor) -> Tensor | None:
+        def run(arguments: Arguments, x: Tensor) -> Tensor | None:
             return self.half.run(self.layer, x, arguments, context)
 
-        def as_original(x: Tensor) -> Tensor:
+        def as_original(arguments: Arguments, x: Tensor) -> Tensor:
             given = arguments.with_x(norm(x))
             if mixer is None:
                 return given.pass_to(original, child)
             return run_as_original(mixer, context, child, given)
 
         is_usual = mixer is None or context.has_usual_masks(arguments, self.half.window)
-        y = run(arguments.x) if is_usual else None
+        y = run(arguments, arguments.x) if is_usual else None
         if y is None:
             if is_usual:
                 _note_leaving(context, self.layer)
             return arguments.with_x(norm(arguments.x)).pass_to(self.otherwise)
         self.ran.add(branch.child)
         if audit := current_audit.get():
-            audit([norm, child], run, as_original, arguments.x)
+            apart = _for_an_audit(self.half, context, arguments)
+            audit([norm, child], partial(run, apart), partial(as_original, apart), arguments.x)
         return as_result(y, None if mixer is None else mixer.signature.results)
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
+from functools import partial
+from itertools import product, takewhile
 from typing import Any
 
 from torch import Tensor, nn
 
 from ...._compat.modules import children_of
-from ....block.attention import GATE, Attention
+from ....block.attention import GATE, Attention, BorrowingAttention
 from ....ops._gated_norm import gated_norm
 from ....ops._rope import PAIRINGS, RopeTables, in_halves, is_interleaved, rotate
 from ....ops._self_attention import Heads, attend
@@ -18,11 +19,13 @@ from ...core.declined import Declined
 from ...core.layer_context import LayerContext
 from ...core.patch import is_plain, parameter
 from ...probing import stand_in
+from ...probing.compare import exchanges_alike
 from ...probing.fingerprint import verdict
 from .. import norm
 from ..block import BranchForm
 from ..mixer import MixerProbe, MixerSignature, MixerStrategy
 from ..norm import FusedNorm
+from ..shared_keys import SharedKeys, ways_of_sharing
 
 # Names only propose a reading of the module. Its behaviour decides.
 _PROJECTIONS = (
@@ -33,8 +36,10 @@ _PROJECTIONS = (
     (("query_key_value",), "dense"),
     (("Wqkv",), "out_proj"),
     (("c_attn",), "c_proj"),
+    (("q_proj", "k_proj"), "o_proj"),
 )
-_HEAD_NORMS = ("q_norm", "k_norm")
+_BORROWING = ((("q_proj",), "o_proj"),)
+_HEAD_NORMS = ("q_norm", "k_norm", "v_norm")
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,16 @@ class AttentionForm(BranchForm):
     norm_forms: tuple[FusedNorm, ...] | None  # It is None where the block cannot run them.
     pairing: str | None  # It is RoPE's pairing, or None without RoPE.
     sinks: str | None
+    norms: int = 0  # So many of q, k and v have a norm.
+    sharing: SharedKeys | None = None
+
+    @property
+    def borrows(self) -> bool:
+        return self.sharing is not None and self.sharing.reads is not None
+
+    @property
+    def is_ordinary(self) -> bool:
+        return self.sharing is None and self.norms < 3 and len(self.inputs) != 2
 
     @property
     def window(self) -> int | None:
@@ -73,39 +88,49 @@ class AttentionForm(BranchForm):
             form.in_block(children[name]) for name, form in zip(_HEAD_NORMS, self.norm_forms, strict=False)
         ]
         heads = self.heads if context is None else context.heads(self.heads)
-        return None if None in norms else Attention(heads, norms, self.qk_norms == "wide", sinks)
+        kind = BorrowingAttention if self.borrows else Attention
+        return None if None in norms else kind(heads, norms, self.qk_norms == "wide", sinks)
 
     def run(self, module: Any, arguments: Arguments, context: LayerContext) -> Tensor:
         x, options = arguments.x, context.options
-        q, k, v, *gates = self.heads.split([getattr(module, name)(x) for name in self.inputs])
-        if self.qk_norms == "head":
-            q, k = module.q_norm(q), module.k_norm(k)
-        elif self.qk_norms:
-            q, k = module.q_norm(q.flatten(2)).view(q.shape), module.k_norm(k.flatten(2)).view(k.shape)
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        taken = [] if self.sharing is None else self.sharing.taken(arguments, context.layout)
+        parts = self.heads.split([*(getattr(module, name)(x) for name in self.inputs), *taken])
+        for number, name in enumerate(_HEAD_NORMS[: self.norms]):
+            part = parts[number]
+            rows = part if self.qk_norms == "head" else part.flatten(2)
+            parts[number] = getattr(module, name)(rows).view(part.shape)
+        q, k, v, *gates = (part.flatten(0, 1) for part in parts)
         if tables := self.rope_tables(context, arguments):
             cos, sin = tables.per_token(len(q))
-            q, k = q[None].transpose(1, 2), k[None].transpose(1, 2)
-            turned = rotate(
-                q, k, cos[None], sin[None], tables.interleaved, options.backend if options.rope else "torch"
-            )
-            q, k = (t.transpose(1, 2).squeeze(0) for t in turned)
+            pair = (t[None].transpose(1, 2) for t in (q, k[:, :1].detach() if self.borrows else k))
+            backend = options.backend if options.rope else "torch"
+            turned = rotate(next(pair), next(pair), cos[None], sin[None], tables.interleaved, backend)
+            q, own = (t.transpose(1, 2).squeeze(0) for t in turned)
+            k = k if self.borrows else own
+        if self.sharing is not None:
+            self.sharing.leave(arguments, x, (k, v))
         sinks = None if self.sinks is None else getattr(module, self.sinks)
         mixed = attend(q, k, v, context.heads(self.heads), context.layout.segments, options.backend, sinks)
         for gate in gates:
-            mixed = gated_norm(mixed, gate.flatten(0, 1), None, GATE.eps, GATE.kind, options.backend)
+            mixed = gated_norm(mixed, gate, None, GATE.eps, GATE.kind, options.backend)
         return getattr(module, self.output)(mixed.view(*x.shape[:2], -1))
 
 
-def _forms(module: Any, real: nn.Module, arguments: Arguments, windows: list[int]) -> Iterator[AttentionForm]:
+def _forms(
+    module: Any, real: nn.Module, arguments: Arguments, windows: list[int], sharing: SharedKeys | None
+) -> Iterator[AttentionForm]:
     """Yields what a stand-in might be, given the arguments that its layer passes."""
     linears, weights = stand_in.linear_children(module), stand_in.own_weights(module)
-    found = next(((x, y) for x, y in _PROJECTIONS if {*x, y} == linears.keys()), None)
+    borrows = sharing is not None and sharing.reads is not None
+    known = _BORROWING if borrows else _PROJECTIONS
+    found = next(((x, y) for x, y in known if {*x, y} == linears.keys()), None)
     size = getattr(module, "head_dim", None) or getattr(module, "head_size", None)
     if found is None or type(size) is not int or len(weights) > 1:
         return
-    has_norms = all(children_of(module).get(name) is not None for name in _HEAD_NORMS)
-    norm_names = _HEAD_NORMS if has_norms else ()
+    norm_names = tuple(takewhile(lambda name: children_of(module).get(name) is not None, _HEAD_NORMS))
+    norm_names = norm_names[:1] if borrows else norm_names if len(norm_names) > 1 else ()
+    if len(found[0]) == 2 and not norm_names:  # The block might stack the two, and take them for all three.
+        return
     forms = None
     try:
         stand_in.require_only(module, {*linears, *weights, *norm_names})
@@ -118,20 +143,23 @@ def _forms(module: Any, real: nn.Module, arguments: Arguments, windows: list[int
         getattr(module, name, None) or getattr(getattr(module, "config", None), name, None) or None
         for name in ("clip_qkv", "attn_logit_softcapping")
     )
+    if clip and borrows:
+        return
     bias, slopes = arguments.get("position_bias"), None
     if isinstance(bias, Tensor) and bias.ndim == 3 and bias.shape[2] > 1:
         slopes = tuple((bias[:, 0, -1] - bias[:, 0, -2]).tolist())
     q_width = linears[found[1]][0]
     gated = len(found[0]) == 3 and linears[found[0][0]][1] == 2 * q_width
     for norms, pairing, by_head, cap, window in product(
-        ("head", "wide") if has_norms else (None,),
+        ("head", "wide") if norm_names else (None,),
         (*PAIRINGS, None) if type(arguments.get("position_embeddings")) is tuple else (None,),
-        (False, True) if len(found[0]) == 1 else (False,),
+        (False, True) if len(found[0]) == 1 and not borrows else (False,),
         dict.fromkeys((softcap, None)),  # Some of transformers' attention functions leave the cap out.
         (None, *windows),
     ):
         heads = Heads(size, q_width, float(scale), clip, window, slopes, cap and float(cap), by_head, gated)
-        yield AttentionForm(*found, heads, norms, forms, pairing, weights[0] if weights else None)
+        sinks = weights[0] if weights else None
+        yield AttentionForm(*found, heads, norms, forms, pairing, sinks, len(norm_names), sharing)
 
 
 @dataclass(frozen=True)
@@ -144,9 +172,15 @@ class FusedAttention(MixerStrategy):
     @classmethod
     def recognise(cls, probe: MixerProbe) -> MixerStrategy | None:
         call, windows = probe.call, list(probe.context.windows or ())
-        if call.counts_positions or call.shares_state:
+        if call.counts_positions:
             return None
-        return probe.first(map(cls, _forms(call.module, probe.real, call.arguments, windows)))
+        ways = ways_of_sharing(call) if call.shares_state else [None]
+        forms = (x for way in ways for x in _forms(call.module, probe.real, call.arguments, windows, way))
+        found = probe.first(map(cls, forms))
+        if found is None or not call.shares_state:
+            return found
+        run = partial(found.run, probe.signature, probe.context, call.module)
+        return found if exchanges_alike(probe.context, call, run) else None
 
     @property
     def window(self) -> int | None:
