@@ -30,5 +30,9 @@ class Readout:
             self._arrived.synchronize()
         return self._host
 
+    def arrived(self) -> Tensor:
+        """Returns the tensor with no wait. The caller must have read one that was queued later."""
+        return self._host
+
     def read(self) -> Any:
         return self.tensor().tolist()

@@ -63,3 +63,9 @@ def uses_hub_kernels(module: object) -> bool:
 def builds_square_masks(config: object) -> bool:
     """Returns whether the layers get masks with a row for each query, as eager attention and SDPA do."""
     return vars(config).get(_ATTENTION) in ("eager", "sdpa", None)
+
+
+def only_requires_grad(hook: object) -> bool:
+    """Returns whether it is the hook by which transformers and peft give frozen embeddings a gradient."""
+    is_theirs = (getattr(hook, "__module__", None) or "").startswith(("transformers.", "peft."))
+    return is_theirs and getattr(hook, "__name__", "").startswith("make_inputs_require_grad")

@@ -91,7 +91,7 @@ class DeltaRule(Core[DeltaRuleSaved]):
         mixer, rows, (weight, bias, *decays) = self.mixer, self.rows, self.weights
         assert rows is not None
         dmixed, dgate, y, gate_grads = self.gate.backward(context, dy, saved.mixed, saved.gate, wants_output)
-        (qkv, a, b), dmixed = map(rows.spread, saved.inputs), rows.spread(dmixed)
+        (qkv, a, b), dmixed = map(rows.spread, saved.inputs), rows.gathered_grad(dmixed)
         convolved, saved.convolved = saved.convolved, None
         convolved = self._convolve(context, rows, qkv) if convolved is None else convolved
         rule = _delta_rule.backend_for(mixer.heads, dy, context.backend)
@@ -102,5 +102,5 @@ class DeltaRule(Core[DeltaRuleSaved]):
         dqkv, dweight, dbias = context.ops.convolution.backward(
             dconvolved, qkv, weight, bias, rows.cu_seqlens, mixer.activation, any(self.wants[:2])
         )
-        dparts = mixer.join([rows.gathered(x) for x in (dqkv, da, db)], dgate)
+        dparts = mixer.join([rows.spread_grad(x) for x in (dqkv, da, db)], dgate)
         return [*dparts], y, gate_grads + self._wanted([dweight, dbias, *decay_grads])

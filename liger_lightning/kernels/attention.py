@@ -2,6 +2,7 @@
 
 A program owns OWN tokens of one head and walks the other side STEP tokens at a time. Backward has one kernel
 for queries and one for keys and values, so it needs no atomics and gives the same bits on every run.
+The segments may be the nodes of a prefix tree, whose tokens also see those of their ancestors.
 """
 
 import math
@@ -12,8 +13,27 @@ import triton.language as tl
 from torch import Tensor
 
 from .._compat.triton import Kernel
-from .attention_backward import _attention_keys_backward_kernel, _attention_queries_backward_kernel
-from .attention_tiles import VARYING, add_product, biased, capped, columns_of, find_block, pairs, tile
+from .attention_backward import (
+    _attention_keys_backward_kernel,
+    _attention_queries_backward_kernel,
+    _attention_sum_visits_kernel,
+)
+from .attention_tiles import (
+    LEVELS,
+    OFFSET,
+    PARENT,
+    VARYING,
+    add_product,
+    biased,
+    capped,
+    columns_of,
+    find_block,
+    node_field,
+    pairs,
+    span,
+    tile,
+)
+from .attention_tree import TreeTables
 from .launch import dense_like, is_hopper, launch, power_of_two, program_index
 
 # (OWN, STEP, warps, stages) for forward, the queries' backward and the keys' backward. STEP divides OWN, and
@@ -31,6 +51,7 @@ SMALL_BLOCKS = {
     512: ((32, 32, 4, 2), (32, 16, 4, 2), (32, 16, 8, 2)),
     1024: ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
 }
+_SUMMED_ROWS = 16
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -42,6 +63,7 @@ def _attention_forward_kernel(
     lse: tl.tensor,
     sinks: tl.tensor,
     cu_seqlens: tl.tensor,
+    nodes: tl.tensor,
     columns: tl.tensor,
     slopes: tl.tensor,
     segments: tl.tensor,
@@ -63,38 +85,49 @@ def _attention_forward_kernel(
     # Late queries see the most keys, so they go first and the short programs fill the tail.
     program = tl.num_programs(0) - 1 - program_index(0)
     head = program % HEADS
-    _segment, start, length, first = find_block(cu_seqlens, segments, program // HEADS, OWN)
+    segment, start, length, first = find_block(cu_seqlens, segments, program // HEADS, OWN)
     if first >= length:
         return
-    k += start * K_ROW + head // GROUP * SIZE
-    v += start * V_ROW + head // GROUP * SIZE
     at, live = tile(q + start * Q_ROW + head * SIZE, first, length, Q_ROW, OWN, SIZE, WIDTH, True)
     queries = tl.load(at, live, 0.0)
     rows, places = first + tl.arange(0, OWN), columns_of(columns, start, first, length, OWN)
     slope = 0.0 if slopes is None else tl.load(slopes + head) / scale
-    oldest = 0 if window is None else tl.maximum(first - window + 1, 0) // STEP * STEP
 
     peak = tl.full((OWN,), -1e30, tl.float32)  # Finite, because a window can hide a whole tile from a row.
     total, result = tl.zeros((OWN,), tl.float32), tl.zeros((OWN, WIDTH), tl.float32)
     if sinks is not None:
         peak = tl.maximum(peak, tl.load(sinks + head).to(tl.float32) * 1.4426950408889634)
         total += 1.0
-    for DIAGONAL in tl.static_range(2):
-        end = tl.minimum(first + OWN, length) if DIAGONAL else first
-        for key in range(first if DIAGONAL else oldest, end, STEP):
-            keys_at, keys_live = tile(k, key, length, K_ROW, STEP, SIZE, WIDTH, DIAGONAL)
-            dots = pairs(queries, tl.load(keys_at, keys_live, 0.0))
-            distance = places[:, None] - columns_of(columns, start, key, length, STEP)[None, :]
-            if cap is not None:
-                dots, _rise = capped(dots, cap)
-            dots = biased(dots, distance, slopes, slope, window)
-            if DIAGONAL:
-                dots = tl.where((rows - key)[:, None] >= tl.arange(0, STEP)[None, :], dots, -float("inf"))
-            higher = tl.maximum(peak, tl.max(dots, 1) * scale2)
-            weights, fade = tl.exp2(dots * scale2 - higher[:, None]), tl.exp2(peak - higher)
-            peak, total = higher, total * fade + tl.sum(weights, 1)
-            values_at, _ = tile(v, key, length, V_ROW, STEP, SIZE, WIDTH, DIAGONAL)
-            result = add_product(weights, tl.load(values_at, keys_live, 0.0), result * fade[:, None])
+    node = segment
+    # The queries see their own segment, and then each ancestor, which starts `ahead` tokens before it.
+    for _level in range(1 if nodes is None else node_field(nodes, segment, LEVELS)):
+        if nodes is None:
+            keys_start, keys_length, reach, edge, last, shifted = start, length, first, first, rows, places
+        else:
+            keys_start, keys_length = span(cu_seqlens, node)
+            ahead = node_field(nodes, segment, OFFSET) - node_field(nodes, node, OFFSET)
+            reach, last = first + ahead, tl.minimum(rows + ahead, keys_length - 1)
+            edge, shifted = tl.minimum(reach, keys_length) // STEP * STEP, places + ahead.to(tl.float32)
+            node = node_field(nodes, node, PARENT)
+        head_k = k + (keys_start * K_ROW + head // GROUP * SIZE)
+        head_v = v + (keys_start * V_ROW + head // GROUP * SIZE)
+        oldest = 0 if window is None else tl.maximum(reach - window + 1, 0) // STEP * STEP
+        for DIAGONAL in tl.static_range(2):
+            end = tl.minimum(reach + OWN, keys_length) if DIAGONAL else edge
+            for key in range(edge if DIAGONAL else oldest, end, STEP):
+                keys_at, keys_live = tile(head_k, key, keys_length, K_ROW, STEP, SIZE, WIDTH, DIAGONAL)
+                dots = pairs(queries, tl.load(keys_at, keys_live, 0.0))
+                distance = shifted[:, None] - columns_of(columns, start, key, length, STEP)[None, :]
+                if cap is not None:
+                    dots, _rise = capped(dots, cap)
+                dots = biased(dots, distance, slopes, slope, window)
+                if DIAGONAL:
+                    dots = tl.where((last - key)[:, None] >= tl.arange(0, STEP)[None, :], dots, -float("inf"))
+                higher = tl.maximum(peak, tl.max(dots, 1) * scale2)
+                weights, fade = tl.exp2(dots * scale2 - higher[:, None]), tl.exp2(peak - higher)
+                peak, total = higher, total * fade + tl.sum(weights, 1)
+                values_at, _ = tile(head_v, key, keys_length, V_ROW, STEP, SIZE, WIDTH, DIAGONAL)
+                result = add_product(weights, tl.load(values_at, keys_live, 0.0), result * fade[:, None])
 
     total = tl.where(rows < length, total, 1.0)
     tl.store(lse + head * tokens + start + rows, peak + tl.log2(total), rows < length)
@@ -115,12 +148,14 @@ class Attention:
         v: Tensor,
         cu_seqlens: Tensor,
         columns: Tensor | None,
+        tree: TreeTables | None,
         scale: float,
         window: int | None,
         slopes: Tensor | None,
         softcap: float | None,
         sinks: Tensor | None,
     ) -> None:
+        self.cu_seqlens, self.tree = cu_seqlens, tree
         self.sinks = None if sinks is None else sinks.contiguous()
         self.tokens, self.heads, size = q.shape
         self.inputs = [x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q, k, v)]
@@ -131,7 +166,8 @@ class Attention:
             self.blocks = SMALL_BLOCKS[max(width * q.itemsize, 128)]
         window = None if window is None else min(window, 2**30)
         self.shared: tuple[object, ...] = (
-            *(cu_seqlens, columns, None if slopes is None else slopes.contiguous()),
+            *(cu_seqlens, None if tree is None else tree.nodes, columns),
+            None if slopes is None else slopes.contiguous(),
             *(self.segments, self.tokens, window, float(scale), scale * math.log2(math.e)),
             None if softcap is None else softcap / scale,
             *[x.stride(0) for x in self.inputs],
@@ -143,7 +179,10 @@ class Attention:
     ) -> None:
         own, step, warps, stages = self.blocks[which]
         arguments = (*self.inputs, *tensors, *self.shared, own, step)
-        grid = ((self.tokens // own + self.segments) * heads,)
+        if which == 2 and self.tree is not None:
+            grid = ((self.tree.visited // own + len(self.tree.visits)) * heads,)
+        else:
+            grid = ((self.tokens // own + self.segments) * heads,)
         launch(kernel, grid, *arguments, **constants, num_warps=warps, num_stages=stages)
 
     def forward(self) -> tuple[Tensor, Tensor]:
@@ -160,11 +199,31 @@ class Attention:
         shifts = None if self.sinks is None else torch.empty_like(lse)
         tensors = (out, grad_out, grad_q, lse, statistics, shifts)
         self._launch(_attention_queries_backward_kernel, 1, self.heads, *tensors)
-        kv_heads = grad_k.shape[1]
-        self._launch(
-            _attention_keys_backward_kernel, 2, kv_heads, grad_out, grad_k, grad_v, statistics, SLOT=slot
-        )
+        self._keys_backward(grad_out, (grad_k, grad_v), statistics)
         if self.sinks is None or shifts is None:
             return [grad_q, grad_k, grad_v]
         weights = torch.exp2(self.sinks.float()[:, None] * math.log2(math.e) - lse)
         return [grad_q, grad_k, grad_v, -(weights * shifts).sum(1).to(self.sinks.dtype)]
+
+    def _keys_backward(self, grad_out: Tensor, grads: tuple[Tensor, Tensor], statistics: Tensor) -> None:
+        kernel, tree, (_, heads, size) = _attention_keys_backward_kernel, self.tree, grads[0].shape
+        slot = statistics.shape[3]
+        if tree is None:
+            self._launch(kernel, 2, heads, grad_out, *grads, statistics, None, None, SLOT=slot)
+            return
+        parts = [statistics.new_empty((tree.visited, heads, size)) for _ in grads]
+        self._launch(kernel, 2, heads, grad_out, *parts, statistics, tree.visits, tree.cu_visits, SLOT=slot)
+        grid = ((self.tokens // _SUMMED_ROWS + self.segments) * heads,)
+        tables = self.cu_seqlens, tree.nodes, tree.cu_visits, self.segments
+        for part, grad in zip(parts, grads, strict=True):
+            launch(
+                _attention_sum_visits_kernel,
+                grid,
+                part,
+                grad,
+                *tables,
+                heads,
+                size,
+                power_of_two(size),
+                _SUMMED_ROWS,
+            )

@@ -6,7 +6,23 @@ Each rebuilds the softmax weights from the log sums that forward saved.
 import triton
 import triton.language as tl
 
-from .attention_tiles import VARYING, add_product, biased, capped, columns_of, find_block, pairs, tile
+from .attention_tiles import (
+    END_VISIT,
+    FIRST_VISIT,
+    LEVELS,
+    OFFSET,
+    PARENT,
+    VARYING,
+    add_product,
+    biased,
+    capped,
+    columns_of,
+    find_block,
+    node_field,
+    pairs,
+    span,
+    tile,
+)
 from .launch import program_index
 
 
@@ -22,6 +38,7 @@ def _attention_queries_backward_kernel(
     statistics: tl.tensor,
     shifts: tl.tensor,
     cu_seqlens: tl.tensor,
+    nodes: tl.tensor,
     columns: tl.tensor,
     slopes: tl.tensor,
     segments: tl.tensor,
@@ -43,11 +60,9 @@ def _attention_queries_backward_kernel(
     """Writes q's gradient, and each row's log sum and out . grad_out in whole slots for the keys' kernel."""
     program = tl.num_programs(0) - 1 - program_index(0)
     head = program % HEADS
-    _segment, start, length, first = find_block(cu_seqlens, segments, program // HEADS, OWN)
+    segment, start, length, first = find_block(cu_seqlens, segments, program // HEADS, OWN)
     if first >= length:
         return
-    k += start * K_ROW + head // GROUP * SIZE
-    v += start * V_ROW + head // GROUP * SIZE
     at, live = tile(q + start * Q_ROW + head * SIZE, first, length, Q_ROW, OWN, SIZE, WIDTH, True)
     queries = tl.load(at, live, 0.0)
     offsets, live = tile((start * HEADS + head) * SIZE, first, length, HEADS * SIZE, OWN, SIZE, WIDTH, True)
@@ -62,27 +77,40 @@ def _attention_queries_backward_kernel(
     if shifts is not None:  # For the sinks' gradient.
         tl.store(shifts + head * tokens + start + rows, shift, rows < length)
     slope = 0.0 if slopes is None else tl.load(slopes + head) / scale
-    oldest = 0 if window is None else tl.maximum(first - window + 1, 0) // STEP * STEP
 
     result = tl.zeros((OWN, WIDTH), tl.float32)
-    for DIAGONAL in tl.static_range(2):
-        end = tl.minimum(first + OWN, length) if DIAGONAL else first
-        for key in range(first if DIAGONAL else oldest, end, STEP):
-            keys_at, keys_live = tile(k, key, length, K_ROW, STEP, SIZE, WIDTH, DIAGONAL)
-            values_at, _ = tile(v, key, length, V_ROW, STEP, SIZE, WIDTH, DIAGONAL)
-            keys = tl.load(keys_at, keys_live, 0.0)
-            dots = pairs(queries, keys)
-            grad_weights = pairs(grads, tl.load(values_at, keys_live, 0.0))
-            distance = places[:, None] - columns_of(columns, start, key, length, STEP)[None, :]
-            if cap is not None:
-                dots, rise = capped(dots, cap)
-            dots = biased(dots, distance, slopes, slope, window)
-            if DIAGONAL:
-                dots = tl.where((rows - key)[:, None] >= tl.arange(0, STEP)[None, :], dots, -float("inf"))
-            weights = tl.exp2(dots * scale2 - row_lse[:, None])
-            if cap is not None:
-                weights *= rise
-            result = add_product(weights * (grad_weights - shift[:, None]), keys, result)
+    node = segment
+    # The queries see their own segment, and then each ancestor, which starts `ahead` tokens before it.
+    for _level in range(1 if nodes is None else node_field(nodes, segment, LEVELS)):
+        if nodes is None:
+            keys_start, keys_length, reach, edge, last, shifted = start, length, first, first, rows, places
+        else:
+            keys_start, keys_length = span(cu_seqlens, node)
+            ahead = node_field(nodes, segment, OFFSET) - node_field(nodes, node, OFFSET)
+            reach, last = first + ahead, tl.minimum(rows + ahead, keys_length - 1)
+            edge, shifted = tl.minimum(reach, keys_length) // STEP * STEP, places + ahead.to(tl.float32)
+            node = node_field(nodes, node, PARENT)
+        head_k = k + (keys_start * K_ROW + head // GROUP * SIZE)
+        head_v = v + (keys_start * V_ROW + head // GROUP * SIZE)
+        oldest = 0 if window is None else tl.maximum(reach - window + 1, 0) // STEP * STEP
+        for DIAGONAL in tl.static_range(2):
+            end = tl.minimum(reach + OWN, keys_length) if DIAGONAL else edge
+            for key in range(edge if DIAGONAL else oldest, end, STEP):
+                keys_at, keys_live = tile(head_k, key, keys_length, K_ROW, STEP, SIZE, WIDTH, DIAGONAL)
+                values_at, _ = tile(head_v, key, keys_length, V_ROW, STEP, SIZE, WIDTH, DIAGONAL)
+                keys = tl.load(keys_at, keys_live, 0.0)
+                dots = pairs(queries, keys)
+                grad_weights = pairs(grads, tl.load(values_at, keys_live, 0.0))
+                distance = shifted[:, None] - columns_of(columns, start, key, length, STEP)[None, :]
+                if cap is not None:
+                    dots, rise = capped(dots, cap)
+                dots = biased(dots, distance, slopes, slope, window)
+                if DIAGONAL:
+                    dots = tl.where((last - key)[:, None] >= tl.arange(0, STEP)[None, :], dots, -float("inf"))
+                weights = tl.exp2(dots * scale2 - row_lse[:, None])
+                if cap is not None:
+                    weights *= rise
+                result = add_product(weights * (grad_weights - shift[:, None]), keys, result)
 
     at, live = tile(
         grad_q + (start * HEADS + head) * SIZE, first, length, HEADS * SIZE, OWN, SIZE, WIDTH, True
@@ -99,7 +127,10 @@ def _attention_keys_backward_kernel(
     grad_k: tl.tensor,
     grad_v: tl.tensor,
     statistics: tl.tensor,
+    visits: tl.tensor,
+    cu_visits: tl.tensor,
     cu_seqlens: tl.tensor,
+    nodes: tl.tensor,
     columns: tl.tensor,
     slopes: tl.tensor,
     segments: tl.tensor,
@@ -119,51 +150,100 @@ def _attention_keys_backward_kernel(
     STEP: tl.constexpr,
     SLOT: tl.constexpr,
 ) -> None:
-    """Scores are transposed here, keys by queries, so that no product needs a transposed left side."""
+    """Scores are transposed here, keys by queries, so that no product needs a transposed left side.
+
+    In a prefix tree, a program takes the queries of one visit, and writes a partial sum to that visit's rows.
+    """
     KV_HEADS: tl.constexpr = HEADS // GROUP
     kv_head = program_index(0) % KV_HEADS
-    segment, start, length, first = find_block(cu_seqlens, segments, program_index(0) // KV_HEADS, OWN)
+    slot = program_index(0) // KV_HEADS
+    if nodes is None:
+        visit, place, length, first = find_block(cu_seqlens, segments, slot, OWN)
+    else:
+        visit, place, length, first = find_block(cu_visits, 2 * segments, slot, OWN)
     if first >= length:
         return
+    segment = visit if nodes is None else tl.load(visits + 3 * visit)
+    start = place if nodes is None else tl.load(cu_seqlens + segment).to(tl.int64)
     at, live = tile(k + start * K_ROW + kv_head * SIZE, first, length, K_ROW, OWN, SIZE, WIDTH, True)
     keys = tl.load(at, live, 0.0)
     at, live = tile(v + start * V_ROW + kv_head * SIZE, first, length, V_ROW, OWN, SIZE, WIDTH, True)
     values = tl.load(at, live, 0.0)
     own, places = first + tl.arange(0, OWN), columns_of(columns, start, first, length, OWN)
     slots = (tokens // SLOT + segments).to(tl.int64)
-    newest = length if window is None else tl.minimum(first + OWN + window - 1, length)
 
     key_result, value_result = tl.zeros((OWN, WIDTH), tl.float32), tl.zeros((OWN, WIDTH), tl.float32)
-    for member in range(GROUP):
-        head = kv_head * GROUP + member
-        slope = 0.0 if slopes is None else tl.load(slopes + head) / scale
-        head_q, head_grads = q + start * Q_ROW + head * SIZE, grad_out + (start * HEADS + head) * SIZE
-        lse = statistics + (2 * head * slots + start // SLOT + segment) * SLOT
-        for PAST in tl.static_range(2):
-            end = newest if PAST else tl.minimum(first + OWN, length)
-            for query in range(first + OWN if PAST else first, end, STEP):
-                rows = tl.multiple_of(query, STEP) + tl.arange(0, STEP)
-                queries_at, rows_live = tile(head_q, query, length, Q_ROW, STEP, SIZE, WIDTH, True)
-                grads_at, _ = tile(head_grads, query, length, HEADS * SIZE, STEP, SIZE, WIDTH, True)
-                queries, grads = tl.load(queries_at, rows_live, 0.0), tl.load(grads_at, rows_live, 0.0)
-                row_lse, shift = tl.load(lse + rows), tl.load(lse + slots * SLOT + rows)
-                dots = pairs(keys, queries)
-                distance = columns_of(columns, start, query, length, STEP)[None, :] - places[:, None]
-                if cap is not None:
-                    dots, rise = capped(dots, cap)
-                dots = biased(dots, distance, slopes, slope, window)
-                if not PAST:
-                    dots = tl.where(
-                        (own - query)[:, None] <= tl.arange(0, STEP)[None, :], dots, -float("inf")
-                    )
-                weights = tl.exp2(dots * scale2 - row_lse[None, :])
-                value_result = add_product(weights, grads, value_result)
-                grad_weights = pairs(values, grads)
-                if cap is not None:
-                    weights *= rise
-                key_result = add_product(weights * (grad_weights - shift[None, :]), queries, key_result)
+    for number in range(1 if nodes is None else tl.load(visits + 3 * visit + 2)):
+        if nodes is None:
+            node, rows_start, rows_length, shifted = segment, start, length, places
+            diagonal, past, reach = first, first + OWN, first + OWN
+        else:
+            node = tl.load(visits + 3 * visit + 1) + number
+            rows_start, rows_length = span(cu_seqlens, node)
+            ahead = node_field(nodes, node, OFFSET) - node_field(nodes, segment, OFFSET)
+            # A descendant's queries all come after these keys, so it has no diagonal.
+            diagonal, past = tl.where(node == segment, first, 0), tl.where(node == segment, first + OWN, 0)
+            reach, shifted = first + OWN - ahead, places - ahead.to(tl.float32)
+        newest = rows_length if window is None else tl.minimum(reach + window - 1, rows_length)
+        for member in range(GROUP):
+            head = kv_head * GROUP + member
+            slope = 0.0 if slopes is None else tl.load(slopes + head) / scale
+            head_q, head_grads = (
+                q + rows_start * Q_ROW + head * SIZE,
+                grad_out + (rows_start * HEADS + head) * SIZE,
+            )
+            lse = statistics + (2 * head * slots + rows_start // SLOT + node) * SLOT
+            for PAST in tl.static_range(2):
+                end = newest if PAST else tl.minimum(past, rows_length)
+                for query in range(past if PAST else diagonal, end, STEP):
+                    rows = tl.multiple_of(query, STEP) + tl.arange(0, STEP)
+                    queries_at, rows_live = tile(head_q, query, rows_length, Q_ROW, STEP, SIZE, WIDTH, True)
+                    grads_at, _ = tile(head_grads, query, rows_length, HEADS * SIZE, STEP, SIZE, WIDTH, True)
+                    queries, grads = tl.load(queries_at, rows_live, 0.0), tl.load(grads_at, rows_live, 0.0)
+                    row_lse, shift = tl.load(lse + rows), tl.load(lse + slots * SLOT + rows)
+                    dots = pairs(keys, queries)
+                    distance = columns_of(columns, start, query, length, STEP)[None, :] - shifted[:, None]
+                    if cap is not None:
+                        dots, rise = capped(dots, cap)
+                    dots = biased(dots, distance, slopes, slope, window)
+                    if not PAST:
+                        dots = tl.where(
+                            (own - query)[:, None] <= tl.arange(0, STEP)[None, :], dots, -float("inf")
+                        )
+                    weights = tl.exp2(dots * scale2 - row_lse[None, :])
+                    value_result = add_product(weights, grads, value_result)
+                    grad_weights = pairs(values, grads)
+                    if cap is not None:
+                        weights *= rise
+                    key_result = add_product(weights * (grad_weights - shift[None, :]), queries, key_result)
 
-    base = (start * KV_HEADS + kv_head) * SIZE
+    base = (place * KV_HEADS + kv_head) * SIZE
     offsets, live = tile(base, first, length, KV_HEADS * SIZE, OWN, SIZE, WIDTH, True)
     tl.store(grad_k + offsets, (key_result * scale).to(grad_k.dtype.element_ty), live)
     tl.store(grad_v + offsets, value_result.to(grad_v.dtype.element_ty), live)
+
+
+@triton.jit(do_not_specialize=["segments"])
+def _attention_sum_visits_kernel(
+    parts: tl.tensor,
+    grad: tl.tensor,
+    cu_seqlens: tl.tensor,
+    nodes: tl.tensor,
+    cu_visits: tl.tensor,
+    segments: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Adds up the fp32 sums that the visits of a prefix tree's node have left, in their order."""
+    head = program_index(0) % HEADS
+    segment, start, length, first = find_block(cu_seqlens, segments, program_index(0) // HEADS, ROWS)
+    if first >= length:
+        return
+    offsets, live = tile(head * SIZE, first, length, HEADS * SIZE, ROWS, SIZE, WIDTH, True)
+    total = tl.zeros((ROWS, WIDTH), tl.float32)
+    for visit in range(node_field(nodes, segment, FIRST_VISIT), node_field(nodes, segment, END_VISIT)):
+        place = tl.load(cu_visits + visit).to(tl.int64)
+        total += tl.load(parts + place * HEADS * SIZE + offsets, live, 0.0)
+    tl.store(grad + start * HEADS * SIZE + offsets, total.to(grad.dtype.element_ty), live)

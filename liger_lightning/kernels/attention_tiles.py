@@ -7,6 +7,7 @@ from .cross_entropy import tanh
 
 # The arguments that change from batch to batch, or from layer to layer.
 VARYING = ["segments", "tokens", "window"]
+PARENT, LEVELS, OFFSET, FIRST_VISIT, END_VISIT = map(tl.constexpr, range(5))
 
 
 @triton.jit
@@ -23,6 +24,19 @@ def find_block(cu_seqlens: tl.tensor, segments: tl.tensor, slot: tl.tensor, OWN:
     start = tl.load(cu_seqlens + segment)
     first = (slot.to(tl.int32) - start // OWN - segment) * OWN
     return segment, start.to(tl.int64), tl.load(cu_seqlens + segment + 1) - start, first
+
+
+@triton.jit
+def node_field(nodes: tl.tensor, node: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    """Returns one of the values that `TreeTables.nodes` has for each node of a prefix tree."""
+    return tl.load(nodes + 5 * node + FIELD)
+
+
+@triton.jit
+def span(cu_seqlens: tl.tensor, segment: tl.tensor) -> tl.tuple:
+    """Returns a segment's start and length."""
+    start = tl.load(cu_seqlens + segment)
+    return start.to(tl.int64), tl.load(cu_seqlens + segment + 1) - start
 
 
 @triton.jit

@@ -3,7 +3,8 @@
 There is no autograd here: the fused block calls both directions itself, with autocast off. q is (tokens,
 heads, size), and k and v are (tokens, kv_heads, size). A query sees the keys of its segment up to itself
 whose column is less than `window` before its own, with a bias of -slope times that distance. A soft
-cap applies to the scaled scores, before the bias.
+cap applies to the scaled scores, before the bias. Segments that are the nodes of a prefix tree go on from
+their ancestors, as if those came just before them.
 """
 
 from collections.abc import Sequence
@@ -16,10 +17,12 @@ from torch import Tensor
 
 from .. import kernels
 from .._compat import attention as built_in
+from ..kernels.attention_tree import TreeTables
 from . import _backend
 from ._attention_plain import PlainAttention
 from ._backend import use_triton
 from ._cache import Cache
+from ._rows import Copies
 
 # On Hopper, our kernel beats torch's flash attention at these head sizes, and cuDNN up to this length.
 _OURS_BEATS_CUDNN_UP_TO = {64: 2048, 128: 0}
@@ -39,11 +42,29 @@ class Segments:
     replayed: bool = False
     shares: "Shares | None" = None  # These tokens are one rank's share of a longer run.
     cache: Cache | None = None  # The pass is one of decoding, and the mixers remember its tokens there.
+    tree: "PrefixTree | None" = None  # The segments are its nodes, and `longest` is its longest path.
 
     @property
     def attended(self) -> tuple[int, ...]:
         """Returns the lengths of the sequences that attention runs over."""
+        if self.tree is not None and self.tree.examples is not None:
+            return self.tree.examples.segments.lengths
         return self.lengths if self.shares is None else self.shares.whole.lengths
+
+
+class Examples(NamedTuple):
+    """These are the examples of a prefix tree, each with all its tokens."""
+
+    segments: Segments
+    copies: Copies
+
+
+class PrefixTree(NamedTuple):
+    """It says which segments go on from others. A CUDA graph has the tables alone."""
+
+    tables: TreeTables
+    parents: tuple[int, ...] = ()
+    examples: Examples | None = None
 
 
 class Shares(NamedTuple):
@@ -81,7 +102,7 @@ class Traits(NamedTuple):
     capability: tuple[int, int]
     has_kernel: bool  # Our kernel can run it.
     is_tuned: bool  # Our kernel can run it, and beats torch's flash attention on this card and head size.
-    is_unusual: bool  # Its scores are shaped in a way that none of torch's kernels offers.
+    is_unusual: bool  # None of torch's kernels offers its scores or its mask.
     suits_flash: bool
 
 
@@ -142,16 +163,45 @@ class TritonAttention(TorchAttention):
             or inputs.segments.replayed
         )
 
-    def forward(self, inputs: AttentionInputs) -> Sequence[Tensor]:
+    def _launches(self, inputs: AttentionInputs) -> "kernels.attention.Attention":
         q, k, v, segments, scoring = inputs
-        return kernels.attention.Attention(q, k, v, segments.cu_seqlens, segments.columns, *scoring).forward()
+        tables = None if segments.tree is None else segments.tree.tables
+        return kernels.attention.Attention(q, k, v, segments.cu_seqlens, segments.columns, tables, *scoring)
+
+    def forward(self, inputs: AttentionInputs) -> Sequence[Tensor]:
+        return self._launches(inputs).forward()
 
     def backward(
         self, inputs: AttentionInputs, dy: Tensor, y: Tensor, saved: Sequence[Tensor]
     ) -> list[Tensor]:
-        q, k, v, segments, scoring = inputs
-        launches = kernels.attention.Attention(q, k, v, segments.cu_seqlens, segments.columns, *scoring)
-        return launches.backward(dy, y, saved[0])
+        return self._launches(inputs).backward(dy, y, saved[0])
+
+
+class RepeatedAttention(TorchAttention):
+    """Where our kernel cannot run a prefix tree, each example gets a passing copy of its tokens."""
+
+    def supports(self, inputs: AttentionInputs, traits: Traits) -> bool:
+        return inputs.segments.tree is not None
+
+    def _examples(self, inputs: AttentionInputs) -> Examples:
+        tree = inputs.segments.tree
+        if tree is None or tree.examples is None:
+            raise RuntimeError("this attention has no kernel that reads a prefix tree on the device")
+        return tree.examples
+
+    def forward(self, inputs: AttentionInputs) -> Sequence[Tensor]:
+        segments, copies = self._examples(inputs)
+        q, k, v = (copies.repeat(x) for x in inputs[:3])
+        y, saved = attention_forward(q, k, v, segments, inputs.scoring, "torch")
+        return [copies.take(y), *saved]
+
+    def backward(
+        self, inputs: AttentionInputs, dy: Tensor, y: Tensor, saved: Sequence[Tensor]
+    ) -> list[Tensor]:
+        segments, copies = self._examples(inputs)
+        q, k, v, y = (copies.repeat(x) for x in (*inputs[:3], y))
+        dq, dk, dv, *rest = attention_backward(copies.place(dy), q, k, v, y, saved, segments, inputs.scoring)
+        return [copies.take(dq), copies.sum(dk), copies.sum(dv), *rest]
 
 
 class FlashAttention(TorchAttention):
@@ -196,7 +246,14 @@ class EfficientAttention(TorchAttention):
         return [dq, *(grad.unflatten(1, (k.shape[1], -1)).sum(2) for grad in grads)]
 
 
-BACKENDS = (CudnnAttention(), TritonAttention(), FlashAttention(), EfficientAttention(), TorchAttention())
+BACKENDS = (
+    CudnnAttention(),
+    TritonAttention(),
+    RepeatedAttention(),
+    FlashAttention(),
+    EfficientAttention(),
+    TorchAttention(),
+)
 # Backward must use forward's back end, whatever SDPA's settings are by then. Only tensors can be saved, so
 # its place in the list is the length of an empty one.
 _MARKS = {own: torch.empty(place, 0, device="cpu") for place, own in enumerate(BACKENDS)}
@@ -231,13 +288,15 @@ def attention_backward(
 def backend_for(inputs: AttentionInputs, backend: str) -> TorchAttention:
     q, k, v, segments, scoring = inputs
     has_kernel = use_triton(backend, q)
-    if not (q.numel() and scoring.scale > 0):  # No kernel takes these.
+    is_degenerate = not (q.numel() and scoring.scale > 0)  # No kernel takes these.
+    if is_degenerate and segments.tree is None:
         return BACKENDS[-1]
     size, capability = q.shape[2], _backend.capability(q.device)
-    has_kernel = has_kernel and size <= 256 and _backend.triton_multiplies(q.device)
+    has_kernel = has_kernel and not is_degenerate and size <= 256 and _backend.triton_multiplies(q.device)
     is_tuned = has_kernel and capability[0] == 9 and size in _OURS_BEATS_CUDNN_UP_TO
     shapes_scores = not (scoring.slopes is scoring.softcap is scoring.sinks is None)
-    is_unusual = shapes_scores or (scoring.window is not None and segments.columns is not None)
+    has_gaps = scoring.window is not None and segments.columns is not None
+    is_unusual = shapes_scores or has_gaps or segments.tree is not None
     suits_flash = q.itemsize == 2 and not is_unusual and _suits_flash(q, k, v, segments, capability)
     traits = Traits(backend, capability, has_kernel, is_tuned, is_unusual, suits_flash)
     for implementation in BACKENDS:

@@ -1,12 +1,15 @@
 """This module gathers rows and puts them back.
 
-No row is named twice, so neither gradient needs an atomic sum.
+No gradient needs an atomic sum, so each has the same bits on every run.
 """
 
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat.tensors import is_transformed
+from .._compat.tensors import is_transformed, reshaped_apart
 from ._autograd import Context, FusedFunction
 
 
@@ -30,6 +33,52 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
 def place_rows(x: Tensor, index: Tensor, rows: int) -> Tensor:
     """Returns a tensor of `rows` rows that holds x's at `index`, and zeros elsewhere."""
     return x.new_zeros((rows, *x.shape[1:])).index_copy_(0, index, x)
+
+
+class Copies(NamedTuple):
+    """It relates a run of tokens, some of which repeat others, to the distinct tokens alone.
+
+    Attributes:
+        sources: For each token, its distinct one.
+        firsts: For each distinct token, its first copy.
+        order, offsets: The tokens, sorted by their source, and where each source's begin.
+    """
+
+    sources: Tensor
+    firsts: Tensor
+    order: Tensor
+    offsets: Tensor
+
+    def repeat(self, x: Tensor) -> Tensor:
+        """Returns a row for each token, from the distinct tokens' rows."""
+        return x.index_select(0, self.sources) if is_transformed() else _Repeat.apply(x, self, False)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Returns the sum of each distinct token's copies, rounded once. It is `repeat`'s gradient."""
+        return _Repeat.apply(x, self, True)
+
+    def take(self, x: Tensor) -> Tensor:
+        return take_rows(x, self.firsts)
+
+    def place(self, x: Tensor) -> Tensor:
+        """Returns `x` at the first copies, and zeros at the others. It is `take`'s gradient."""
+        return place_rows(x, self.firsts, len(self.sources))
+
+
+class _Repeat(FusedFunction):
+    has_second_derivative = True
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, copies: Copies, sums: bool) -> Tensor:
+        ctx.copies, ctx.sums = copies, sums
+        if not sums:
+            return x.index_select(0, copies.sources)
+        total = F.embedding_bag(copies.order, x.detach().contiguous().flatten(1), copies.offsets, mode="sum")
+        return reshaped_apart(total, (len(total), *x.shape[1:]))
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Repeat.apply(grad, ctx.copies, not ctx.sums), None, None
 
 
 def on_the_host(counts: Tensor) -> list[int]:

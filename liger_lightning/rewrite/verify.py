@@ -13,10 +13,11 @@ from ..ops._precision import matmul_dtype
 from . import audit
 from .audit import VerificationError as VerificationError
 from .core.auditing import auditing
-from .core.batch_info import start_reading
+from .core.batch_info import BatchInfo, start_reading
 from .core.calls import Arguments, head_of
 from .core.hooks import is_bound_to_a_batch
 from .core.patch import original, suspended
+from .core.prefixes import SHORTEST
 from .core.share import least
 from .modules.registry import mixers_as_defined
 from .probing import stand_in
@@ -27,11 +28,11 @@ from .runtime.model import FusedModel
 _LONGEST, _SHORT, _LEAST = 8192, 64, 16
 
 
-def _examples(arguments: Arguments) -> tuple[list[Tensor], bool]:
-    """Returns the batch's longest example and another, and whether they were packed."""
+def _examples(arguments: Arguments) -> tuple[list[Tensor], BatchInfo]:
+    """Returns the batch's longest example and another, and what was read of the batch."""
     tokens, mask = arguments["input_ids"], arguments.get("attention_mask")
     mask = mask if getattr(mask, "shape", None) == tokens.shape else None
-    pending = start_reading(tokens.shape, mask, arguments.get("position_ids"), None)
+    pending = start_reading(tokens.shape, mask, arguments.get("position_ids"), None, tokens=tokens)
     pending = pending or start_reading(tokens.shape, mask, None, None)
     assert pending is not None
     batch = pending.result
@@ -42,7 +43,7 @@ def _examples(arguments: Arguments) -> tuple[list[Tensor], bool]:
     # Every rank must run the same forwards, even one whose batch is all padding.
     longest = examples[0] if len(examples[0]) > 2 else tokens.flatten()[:1].repeat(3).cpu()
     other = examples[1] if len(examples) > 1 and len(examples[1]) > 1 else longest.flip(0)
-    return [longest, other[: min(len(longest) - 1, _SHORT)]], batch.packed
+    return [longest, other[: min(len(longest) - 1, _SHORT)]], batch
 
 
 def _longest_that_fits(model: nn.Module, device: torch.device) -> int:
@@ -114,14 +115,18 @@ def verify(fused: FusedModel, model: nn.Module, arguments: Arguments) -> None:
     if any(map(is_bound_to_a_batch, model.modules())):
         stats.warn_once("verify was skipped, because peft has bound the adapters to the rows of this batch.")
         return
-    examples, packed = _examples(arguments)
+    (longest, other), first = _examples(arguments)
     length = _longest_that_fits(model, tokens.device)
     if fused.sequence_group is not None:
         (length,) = least([length], fused.sequence_group.group, tokens.device)
+    longest = longest[:length]
+    # Where training will share openings, so do these examples.
+    if first.tokens is not None and not first.has_holes and first.prefixes(False).are_worth_sharing:
+        other = torch.cat([longest[: max(len(longest) // 2, SHORTEST)], other])
     ours, theirs = (
         {name: value.to(tokens.device) for name, value in batch.items()}
         for batch in _batches(
-            [examples[0][:length], examples[1][: length - 1]], packed and fused.backbone_path is not None
+            [longest, other[: len(longest) - 1]], first.packed and fused.backbone_path is not None
         )
     )
     with (

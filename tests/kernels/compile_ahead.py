@@ -5,6 +5,7 @@ No GPU is needed. Prints one line a build: kernel, architecture, bytes of machin
 
 import re
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -14,12 +15,13 @@ from triton.compiler import ASTSource
 
 from liger_lightning import losses, ops
 from liger_lightning.kernels import decoding, launch
+from liger_lightning.kernels.attention_tree import TreeTables
 from liger_lightning.kernels.dropout import Masked
 from liger_lightning.kernels.experts import Routes
 from liger_lightning.kernels.four_bit import unpack
 from liger_lightning.kernels.lora_mlp import Adapters
 from liger_lightning.ops import _activation, _backend, _rope
-from liger_lightning.ops._attention import Segments
+from liger_lightning.ops._attention import PrefixTree, Segments
 from liger_lightning.ops._cache import Cache
 from liger_lightning.ops._delta_mixer import DeltaMixer, DeltaSegments
 from liger_lightning.ops._delta_rule import DeltaHeads
@@ -105,6 +107,9 @@ def exercise():
     attend(
         leaf(4, 2, 64), leaf(4, 1, 64), leaf(4, 1, 64), heads, segments, "triton", leaf(2)
     ).sum().backward()
+    tree = PrefixTree(TreeTables.of([-1], [4]))
+    qkv = leaf(4, 2, 64), leaf(4, 1, 64), leaf(4, 1, 64)
+    attend(*qkv, heads, replace(segments, tree=tree), "triton").sum().backward()
     mixer, rows = DeltaMixer(DeltaHeads(1, 32, 2, 96), "silu", False), DeltaSegments(segments.cu_seqlens)
     mixed = mixer.mix(
         rows, "triton", leaf(4, 256), leaf(4, 2), leaf(4, 2), leaf(256, 1, 2), None, leaf(2), leaf(2)

@@ -31,8 +31,13 @@ def train(settings, options=None, **kind):
     model = workload.build(DEVICE)
     liger_lightning.apply(model, backend="triton", graphs=False, **options or {})
     optimizer = AdamW([x for x in model.parameters() if x.requires_grad], max_grad_norm=1.0, backend="triton")
-    for lengths in ([65, 4, 131], [7]):
+    for lengths in ([65, 4, 131], [7], [70, 21, 93]):
         batch = on_device(workload.batch(lengths, 1001, torch.Generator().manual_seed(0)), DEVICE)
+        if lengths[0] == 70:  # These rows share their openings.
+            batch["input_ids"][1:, :21], batch["input_ids"][2, :67] = (
+                batch["input_ids"][0, :21],
+                batch["input_ids"][0, :67],
+            )
         for _ in range(2):
             with torch.autocast(DEVICE.type, torch.bfloat16, enabled=workload.autocasts):
                 loss = model(**batch).loss

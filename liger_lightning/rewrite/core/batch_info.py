@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -9,7 +10,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..._compat.host_copies import on_host
 from ..._compat.transfers import Readout
+from .prefixes import SHORTEST, Integers, Prefixes, find_prefixes
 
 Flags = NDArray[np.bool_]
 # M-RoPE gives a token its time, row and column. A fourth axis, which comes first, is its place in the text.
@@ -28,6 +31,9 @@ class BatchInfo:
     targets: int | None  # This many positions are scored. It is None without labels, or if one is no class.
     pad_predicts: bool  # A target is predicted from a pad position.
     jumps: bool  # An unmasked row's positions break off to anything but 0.
+    # These two are read only to look for common openings. The positions may have one row for all.
+    tokens: Integers | None = None
+    positions: Integers | None = None
 
     @classmethod
     def of_rows(cls, real: Flags, pad_predicts: bool = False) -> "BatchInfo":
@@ -64,6 +70,19 @@ class BatchInfo:
         """Returns whether some row has padding between real tokens."""
         return bool(np.count_nonzero(self.run_starts) > np.count_nonzero(self.real.any(1)))
 
+    def prefixes(self, by_column: bool, shortest: int = SHORTEST) -> Prefixes:
+        """Returns what the examples have in common, in tokens and positions. No row may have holes.
+
+        With `by_column`, only examples that start in the same column share anything.
+        """
+        assert self.tokens is not None
+        values = self.tokens if self.positions is None else self.tokens + (self.positions << 32)
+        starts = self.starts
+        columns = starts.nonzero()[1].tolist()
+        values, bounds = values[self.real], np.flatnonzero(starts[self.real]).tolist()
+        examples = [values[start:end] for start, end in pairwise([*bounds, len(values)])]
+        return find_prefixes(examples, columns if by_column else None, shortest)
+
 
 def _first_of_each_row(real: Flags) -> Flags:
     first = np.zeros_like(real)
@@ -85,8 +104,12 @@ class PendingBatchInfo:
         positions: Tensor | None,
         targets: Tensor | None,
         classes: int | None,
+        tokens: Tensor | None = None,
     ) -> None:
-        """`targets` are the labels, shifted to the positions that predict them."""
+        """`targets` are the labels, shifted to the positions that predict them.
+
+        `tokens` are read too if that adds no wait.
+        """
         questions = {}
         if mask is not None:
             questions["real"] = mask != 0
@@ -101,6 +124,13 @@ class PendingBatchInfo:
             questions["scored"] = targets != -100
             questions["bad"] = questions["scored"] & ((targets < 0) | (targets >= (classes or 2**62)))
         self._shape, self._names, self._answers = shape, list(questions), None
+        self._values: list[Readout] = []
+        if tokens is not None and (shape[0] > 1 or positions is not None):
+            values = on_host(*([tokens] if positions is None or positions.ndim == 3 else [tokens, positions]))
+            waits_on = {x.device for x in questions.values()}
+            # These copies are queued first, so they have arrived when the answers have.
+            if all(x.is_cpu or waits_on == {x.device} for x in values):
+                self._values = [Readout(x) for x in values]
         if questions:
             device = next(iter(questions.values())).device
             self._answers = Readout(torch.stack([x.to(device) for x in questions.values()]))
@@ -112,12 +142,15 @@ class PendingBatchInfo:
         has_mask, has_positions = "real" in answers, "zero" in answers
         nothing = np.zeros(self._shape, bool)
         real, scored = answers.get("real", ~nothing), answers.get("scored", nothing)
+        tokens, positions = [*(x.arrived().long().numpy() for x in self._values), None, None][:2]
         return BatchInfo(
             real=real,
             restarts=answers["zero"] & real & ~_first_of_each_row(real) if has_positions else nothing,
             targets=None if "bad" not in answers or answers["bad"].any() else int(np.count_nonzero(scored)),
             pad_predicts=bool((scored & ~real).any()),
             jumps="step" in answers and not has_mask and not (answers["step"] | answers["zero"]).all(),
+            tokens=tokens,
+            positions=positions,
         )
 
 
@@ -127,6 +160,7 @@ def start_reading(
     positions: object,
     targets: Tensor | None,
     classes: int | None = None,
+    tokens: object = None,
 ) -> PendingBatchInfo | None:
     """Starts to read a batch.
 
@@ -137,7 +171,8 @@ def start_reading(
     if not (positions is None or (isinstance(positions, Tensor) and _fit(positions, shape))):
         return None
     fitting = targets if targets is not None and targets.shape == shape else None
-    return PendingBatchInfo(shape, mask, positions, fitting, classes)
+    ids = tokens if isinstance(tokens, Tensor) and tokens.shape == shape else None
+    return PendingBatchInfo(shape, mask, positions, fitting, classes, ids)
 
 
 def _fit(positions: Tensor, shape: tuple[int, int]) -> bool:

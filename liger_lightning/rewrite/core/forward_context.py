@@ -21,6 +21,8 @@ class ForwardContext:
     Attributes:
         mask, positions: As the caller gave them, before a wrapper has built anything from them.
         targets: The labels, shifted to the positions that predict them.
+        tokens: The caller's `input_ids`, if examples may share their openings.
+        extra_inputs: The names of the caller's other inputs, such as pictures.
         pads_are_read: Why the values at pad positions may be read at once. None if they can wait.
         reached: A backbone has taken the call.
         skipped: The batch, if the backbone has skipped padding in it.
@@ -39,6 +41,8 @@ class ForwardContext:
     skipped: BatchInfo | None = None
     revision: int = 0
     share: Share | None = None
+    tokens: Tensor | None = None
+    extra_inputs: tuple[str, ...] = ()
 
     @property
     def batch(self) -> BatchInfo | None:

@@ -30,6 +30,7 @@ class Options:
         block: Run a recognised decoder layer as one fused block. Needs `norm`, `rope` and `mlp`.
         unpad: Do no work on padding. With "always", also in calls without labels: the caller says that
             nothing reads pad positions.
+        share_prefixes: Compute once the tokens that open several examples of a batch alike. Needs `unpad`.
         recompute: What a fused block works out again in the backward pass: "none", "cheap" (norm and
             activation outputs), "mlp", "full", "offload" (as "full", and what is kept waits in host
             memory), or "auto" (the least that fits the card).
@@ -49,6 +50,7 @@ class Options:
     loss: bool = True
     block: bool = True
     unpad: bool | Literal["always"] = True
+    share_prefixes: bool = True
     recompute: str = "cheap"
     graphs: bool | Literal["auto"] = "auto"
     keep_logits: bool = False

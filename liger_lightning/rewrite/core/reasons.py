@@ -57,3 +57,26 @@ class Reason(Enum):
 
     def words(self, detail: str = "") -> str:
         return self.value.format(detail)
+
+
+class NotShared(Enum):
+    """Each value says why no tokens were shared between examples. It completes "because ..."."""
+
+    OFF = "share_prefixes or unpad is off"
+    FEW = "too few tokens open several examples alike"
+    NO_IDS = "the call has no input_ids"
+    NO_MASK = "the ids are read only with a mask or positions. Pass an attention_mask"
+    HOLES = "a row has padding between its tokens"
+    PADDING = "the layers kept their padding"
+    UNPACKED = "this model needs a row for each packed example. Do not pack"
+    WHOLE_ROWS = "ranks share each row"
+    OTHER_INPUTS = "rows may differ in {}"
+    HIDDEN_STATES = "hidden states are asked for"
+    HOOKED = "a hook on {} may make rows differ, as noise does"
+    FOREIGN = "{} has code that is not a known library's, and may make rows differ"
+    RANDOM = "{} draws random numbers for each row. Turn dropout off, that of adapters too"
+    MODEL = "{}"
+    GRAPHS = "CUDA graphs cannot replay this model's mixers on them. Use graphs=False"
+
+    def words(self, detail: str = "") -> str:
+        return self.value.format(detail)

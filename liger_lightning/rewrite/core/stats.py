@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from .options import Options
+from .prefixes import Prefixes
 from .report import Report
 
 _BLOCKS_ARE_OFF = "blocks are off. Turn block, norm, rope and mlp on."
@@ -28,6 +29,8 @@ class Stats:
         self.report, self.strict = report, strict
         self.layers = 0  # The models' backbones have this many.
         self.tokens = 0  # The layers ran on this many.
+        self.repeats = 0  # This many more were shared with those.
+        self.not_shared = ""  # It says why none was.
         self.slots = 0  # The padded batch has room for this many.
         # Each names a slow path and its fix. It has False if the user has asked for it.
         self.causes: dict[str, bool] = {}
@@ -59,7 +62,8 @@ class Stats:
         if outer is None or not counted:
             self._training = counted and torch.is_grad_enabled()
             if self._training:
-                self.tokens = self.slots = 0
+                self.tokens = self.repeats = self.slots = 0
+                self.not_shared = ""
                 self.causes, self._counts, self.report.ran = {}, {}, {}
         try:
             yield
@@ -101,6 +105,14 @@ class Stats:
             if not ran[kind]:
                 del ran[kind]
 
+    def share(self, prefixes: Prefixes) -> None:
+        if self.counting:
+            self.repeats += prefixes.repeats
+
+    def not_sharing(self, reason: str) -> None:
+        if self.counting:
+            self.not_shared = reason
+
     def slow(self, cause: str, aloud: bool = True) -> None:
         """Records a slow path. One that is not `aloud` is told only in a trainer's first-step line."""
         if self.counting:
@@ -130,7 +142,7 @@ class Stats:
             parts.append(f"{ran.get('block', 0)} of {self.layers} layers ran as blocks{halves}")
         if options.fp8:
             parts.append(f"{ran.get('fp8', 0)} projections ran in FP8")
-        saved = 1 - self.tokens / self.slots if self.slots else 0
+        saved = 1 - (self.tokens + self.repeats) / self.slots if self.slots else 0
         parts.append(
             f"{saved:.0%} of the batch was padding that was skipped" if saved else "no padding was skipped"
         )
@@ -142,5 +154,11 @@ class Stats:
         causes = list(self.causes)
         if self.layers and not (causes or "block" in ran):
             causes.append(_NO_BLOCKS if options._fuses_blocks else _BLOCKS_ARE_OFF)
-        sentences = [f"In the first step, {', '.join(parts)}.", graphs, *(f"Slow: {x}" for x in causes)]
-        return " ".join(filter(None, sentences))
+        sentences = [f"In the first step, {', '.join(parts)}.", self._sharing(), graphs]
+        return " ".join(filter(None, [*sentences, *(f"Slow: {x}" for x in causes)]))
+
+    def _sharing(self) -> str:
+        if self.repeats:
+            share = self.repeats / (self.tokens + self.repeats)
+            return f"{share:.0%} of the tokens repeated another example's opening, and were shared."
+        return self.not_shared and f"No prefix was shared, because {self.not_shared}."

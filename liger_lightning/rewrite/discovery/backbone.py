@@ -93,7 +93,7 @@ class _Trace:
     output: Tensor
 
 
-def _run(twin: nn.Module, layers: nn.ModuleList, arguments: Arguments, training: bool) -> _Trace:
+def run_traced(twin: nn.Module, layers: nn.ModuleList, arguments: Arguments, training: bool) -> _Trace:
     set_mode(twin, training)
     torch.default_generator.manual_seed(0)
     with any_failure_declines(), torch.no_grad(), tracing(layers, ()) as calls:
@@ -125,7 +125,7 @@ def _insides(
     return calls
 
 
-def _gives_the_same(
+def gives_the_same(
     executor: Executor, twin: nn.Module, plan: BackbonePlan, context: LayerContext, trace: _Trace
 ) -> bool:
     """Returns whether the plan gives the traced results.
@@ -234,11 +234,11 @@ def _examine(
 ) -> BackbonePlan:
     layers, mask = layers_at(twin, path), probe_mask(right_only)
     # Without positions, a model may work them out from its mask.
-    evaluated = _run(twin, layers, probe_inputs(twin, mask, False), False)
+    evaluated = run_traced(twin, layers, probe_inputs(twin, mask, False), False)
     try:
-        trained = _run(twin, layers, probe_inputs(twin, mask, True), True)
+        trained = run_traced(twin, layers, probe_inputs(twin, mask, True), True)
     except Declined:  # Its positions are rows of a table.
-        trained = _run(twin, layers, evaluated.arguments, True)
+        trained = run_traced(twin, layers, evaluated.arguments, True)
     context = LayerContext(
         lay_out(BatchInfo.of_rows(mask.numpy() != 0), True),
         options,
@@ -248,7 +248,7 @@ def _examine(
         windows,
     )
     # Without padding, transformers builds no mask, and leaves it to attention to be causal.
-    dense = _run(twin, layers, probe_inputs(twin, torch.ones_like(mask), False), False)
+    dense = run_traced(twin, layers, probe_inputs(twin, torch.ones_like(mask), False), False)
     dense_context = replace(context, layout=lay_out(BatchInfo.of_rows(np.ones(SHAPE, bool)), True))
     calls = trained.calls
     for module in final_norms(twin):
@@ -266,7 +266,7 @@ def _examine(
     )
 
     def masks() -> list[Tensor]:
-        found = _run(twin, layers, evaluated.arguments, False).calls
+        found = run_traced(twin, layers, evaluated.arguments, False).calls
         return [
             x
             for call in found
@@ -289,7 +289,7 @@ def _examine(
             runs = [(plan, context, trained), (plan, context, evaluated), (plan, dense_context, dense)]
             if unfused != plan:
                 runs.append((unfused, context, trained))
-            if all(_gives_the_same(executor, twin, *run) for run in runs):
+            if all(gives_the_same(executor, twin, *run) for run in runs):
                 _require_causal(twin, layers, plan, evaluated)
                 return plan
     raise Declined("it gives other results on real tokens alone than on the padded batch")
@@ -314,6 +314,6 @@ def _require_causal(twin: nn.Module, layers: nn.ModuleList, plan: BackbonePlan, 
         return
     tokens = trace.arguments["input_ids"].clone()
     tokens[0, -1] += 1
-    other = _run(twin, layers, trace.arguments.changed({"input_ids": tokens}), False).output
+    other = run_traced(twin, layers, trace.arguments.changed({"input_ids": tokens}), False).output
     if not is_close(other[0, 2:-1], trace.output[0, 2:-1], TOLERANCE):
         raise Declined("its tokens see later ones, so it is no decoder")

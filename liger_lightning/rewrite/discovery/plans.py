@@ -91,6 +91,12 @@ class BackbonePlan:
     def has_only_attention(self) -> bool:
         return all(x.strategy.is_attention for layer in self.layers for x in layer.mixers)
 
+    @property
+    def attends_to_trees(self) -> bool:
+        """Returns whether each mixer reads a prefix tree as it is, with no copy for each row."""
+        strategies = (x.strategy for layer in self.layers for x in layer.mixers)
+        return all(x.is_attention or not x.crosses_tokens for x in strategies)
+
 
 class Executor(NamedTuple):
     """These functions run plans. Discovery is given them, so that it tests the very code that will run."""

@@ -61,14 +61,18 @@ class WatchedBackbone:
         self.revision = self._new_plans = self._changes = 0
         self._probe(backbone)
 
+    @property
+    def probe_options(self) -> Options:
+        options = self.options
+        return Options(backend="torch", block=options._fuses_blocks, delta_rule=options.delta_rule)
+
     def _probe(self, backbone: nn.Module) -> None:
         options, path = self.options, path_to_layers(backbone)
         self.plan, self.watch, self.revision = None, None, self.revision + 1
         try:
             if path is None or self._new_plans > MOST_CHANGES_IN_A_ROW:
                 raise Declined("it has no list of layers" if path is None else "it changes at every call")
-            in_a_probe = Options(backend="torch", block=options._fuses_blocks, delta_rule=options.delta_rule)
-            self.plan = verdict(examine, backbone, path, in_a_probe, self.executor)
+            self.plan = verdict(examine, backbone, path, self.probe_options, self.executor)
         except Declined as reason:
             self.declined = str(reason)
         saves_memory = Recompute(options.recompute).saves_memory

@@ -36,6 +36,9 @@ _running: ContextVar[_MixerCall] = ContextVar("convolution")
 def segments_of(layout: Layout) -> DeltaSegments:
     """Returns the examples for a convolution, which sees padding between tokens as zeros."""
     segments = layout.segments
+    if (examples := layout.examples) is not None:
+        copies = examples.copies
+        return DeltaSegments(examples.segments.cu_seqlens, copies.firsts, len(copies.sources), copies=copies)
     if segments.columns is None or layout.index is None:
         return DeltaSegments(segments.cu_seqlens, cache=segments.cache)
     return DeltaSegments.with_holes(segments.cu_seqlens, layout.index, layout.shape[0] * layout.shape[1])
@@ -67,7 +70,7 @@ class FusedConvolution(MixerStrategy):
     """
 
     function: str
-    takes_boundaries = True
+    takes_boundaries = takes_trees = True
 
     @classmethod
     def recognise(cls, probe: MixerProbe) -> MixerStrategy | None:

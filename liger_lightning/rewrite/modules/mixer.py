@@ -77,6 +77,8 @@ class MixerStrategy(ABC):
     is_attention: ClassVar[bool] = False
     # It reads the examples' boundaries from `cu_seqlens` on the device, and needs no mask.
     takes_boundaries: ClassVar[bool] = False
+    # It is right where the segments are the nodes of a prefix tree, as `attend` and `segments_of` are.
+    takes_trees: ClassVar[bool] = False
     # It has a rewrite for calls that bring no layout too.
     leaf: ClassVar[LeafKind | None] = None
 
@@ -104,6 +106,11 @@ class MixerStrategy(ABC):
     def can_be_replayed(self) -> bool:
         """Returns whether a CUDA graph of it is right for any batch of the same size."""
         return self.takes_boundaries or not self.crosses_tokens
+
+    @property
+    def can_fork(self) -> bool:
+        """Returns whether several examples can go on from one run of tokens."""
+        return self.takes_trees or self.keeps_padding or not self.crosses_tokens
 
     @property
     def reads_positions(self) -> bool:

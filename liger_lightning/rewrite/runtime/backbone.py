@@ -31,7 +31,8 @@ from ..core.layer_context import LayerContext
 from ..core.masks import GivenMasks
 from ..core.options import Options
 from ..core.patch import original
-from ..core.reasons import Reason
+from ..core.prefixes import Prefixes
+from ..core.reasons import NotShared, Reason
 from ..core.share import CannotShareRows, Share
 from ..core.stats import Stats
 from ..core.unfused import run_unfused
@@ -44,6 +45,7 @@ from .graphs.runner import GraphRunner
 from .layer import CheckpointedLayer
 from .planning import CallInfo, Fallback, ForwardPlan, Unpack, plan_forward, plan_share
 from .recompute import RecomputeLevels
+from .sharing import PrefixSharing
 from .unpacking import run_unpacked
 
 
@@ -55,7 +57,7 @@ class FusedBackbone:
         idle_layer = CheckpointedLayer(self.recompute) if self.recompute.saves_memory else original
         self.watched = WatchedBackbone(backbone, options, stats, EXECUTOR, idle_layer)
         self.steady, self.levels = layout.SteadyShapes(), RecomputeLevels(self.recompute, stats)
-        self.graphs = GraphRunner(options, stats)
+        self.graphs, self.sharing = GraphRunner(options, stats), PrefixSharing(self.watched, options)
         self.announced: ForwardContext | None = None
 
     def __call__(self, backbone: nn.Module, /, *args: object, **kwargs: object) -> Result:
@@ -85,7 +87,7 @@ class FusedBackbone:
             # Reading the batch may wait for the device, so it is not done where the outcome is known.
             if known := self._known_fallback(backbone, arguments, caller):
                 return self._fall_back(backbone, arguments, caller, known, False)
-            batch = batch_of(arguments, caller)
+            batch = batch_of(arguments, caller, self.options.share_prefixes)
             if batch is None:
                 reason = Reason.CACHE if is_cached(arguments) else Reason.NOT_FLAT
                 return self._fall_back(backbone, arguments, caller, Fallback(reason), False)
@@ -133,6 +135,7 @@ class FusedBackbone:
     ) -> Result:
         if torch.is_grad_enabled():
             self.graphs.release()  # The padded batch's activations may need its memory.
+        self.stats.not_sharing(NotShared.PADDING.words())
         if is_packed:
             self.stats.slow(f"packed examples may attend to each other, because {why.words}.")
         else:
@@ -173,6 +176,7 @@ class FusedBackbone:
             return arguments.pass_to(original, backbone)
         if batch.padded and not keeps_padding:
             caller.skipped = batch
+        self.stats.not_sharing(NotShared.UNPACKED.words())
         return output
 
     def _run_layers(
@@ -188,7 +192,10 @@ class FusedBackbone:
         of_the_model = self.watched.plan
         assert inputs is not None and of_the_model is not None
         keeps_padding, device = plan.keeps_padding is not None, inputs.device
-        on_host = layout.lay_out(batch, not keeps_padding, self.steady)
+        masks = GivenMasks(batch, device, keeps_padding) if plan.validates_mask or keeps_padding else None
+        may_replay = options.graphs and stats.counting and torch.is_grad_enabled() and not current_audit.get()
+        prefixes = self._prefixes(backbone, arguments, caller, batch, masks, bool(may_replay))
+        on_host = layout.lay_out(batch, not keeps_padding, self.steady, prefixes)
         if plan.keeps_padding is not None:
             self._note_padding(caller, plan.keeps_padding)
         elif batch.padded:
@@ -205,17 +212,40 @@ class FusedBackbone:
             options,
             stats,
             Recompute.FULL if is_rerun else self.recompute,
-            GivenMasks(batch, device, keeps_padding) if plan.validates_mask or keeps_padding else None,
+            masks,
             convert_linears=converted if options.fp8 else None,
         )
         levels = () if is_rerun else self.levels.choose(backbone, self.watched, caller.model, context.layout)
         of_the_model = replace(of_the_model, skips_mask=plan.skips_mask, restores=plan.restores)
         call = BackboneCall(backbone, of_the_model, context, arguments, levels, self._refuse_gradient)
-        if not (options.graphs and stats.counting and torch.is_grad_enabled()) or current_audit.get():
+        if not may_replay:
             return call.run()
         has_a_head = caller.model is not None and hasattr(caller.model, "get_output_embeddings")
         outermost = caller.model if caller.model is not None and has_a_head else backbone
         return self.graphs.run(call, on_host, outermost, self._why_no_replay(backbone, arguments, plan))
+
+    def _prefixes(
+        self,
+        backbone: nn.Module,
+        arguments: Arguments,
+        caller: ForwardContext,
+        batch: BatchInfo,
+        masks: GivenMasks | None,
+        may_replay: bool,
+    ) -> Prefixes | None:
+        """Returns the openings that are to be computed once, and records the outcome."""
+        found: Prefixes | str = NotShared.PADDING.words()
+        if masks is None or not masks.keeps_padding:
+            found = self.sharing.choose(backbone, arguments, caller, batch, masks)
+        # Where the host is the limit, a replay saves more than fewer tokens would.
+        must_choose = may_replay and self.watched.plan and not self.watched.plan.attends_to_trees
+        if isinstance(found, Prefixes) and must_choose and self.graphs.would_replay(sum(found.lengths)):
+            found = NotShared.GRAPHS.words()
+        if isinstance(found, str):
+            self.stats.not_sharing(found)
+            return None
+        self.stats.share(found)
+        return found
 
     def _run_share(
         self, backbone: nn.Module, arguments: Arguments, caller: ForwardContext, share: Share
@@ -230,6 +260,7 @@ class FusedBackbone:
         if stats.counting:
             stats.tokens, stats.slots = share.layout.segments.longest, share.slots
         stats.note("unpad", self)
+        stats.not_sharing(NotShared.WHOLE_ROWS.words())
         if options.graphs and stats.counting:
             self.graphs.decline("ranks share each row")
         converter = converted if options.fp8 else None

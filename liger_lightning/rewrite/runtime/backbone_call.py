@@ -62,7 +62,7 @@ class BackboneCall:
         return with_first(result, self._restore) if self.plan.restores or is_last else result
 
     def guarded(self, padded: Tensor) -> Tensor:
-        index, (rows, length) = self.layout.to(padded.device).index, self.layout.shape
+        index, (rows, length) = self.layout.to(padded.device).real_index, self.layout.shape
         if index is None or self.on_gradient is None:
             return padded
         return guard(padded, index, rows * length, self.on_gradient)

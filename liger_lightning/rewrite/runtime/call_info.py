@@ -1,5 +1,7 @@
 """This module reads a call of a backbone: its batch, and all else that planning needs to know of it."""
 
+from dataclasses import replace
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -23,7 +25,7 @@ PACKING_HINTS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k
 _NEVER = ("output_attentions", "is_causal", "use_cache", *CACHES)
 
 
-def batch_of(arguments: Arguments, caller: ForwardContext) -> BatchInfo | None:
+def batch_of(arguments: Arguments, caller: ForwardContext, reads_tokens: bool) -> BatchInfo | None:
     """Returns the call's batch, or None unless the mask and the positions have one value for each token."""
     inputs = inputs_of(arguments)
     if inputs is None:
@@ -33,9 +35,12 @@ def batch_of(arguments: Arguments, caller: ForwardContext) -> BatchInfo | None:
         mask = caller.mask
     known, shape = caller.batch, (inputs.shape[0], inputs.shape[1])
     is_the_callers = mask is caller.mask and positions is caller.positions
+    # A wrapper hands on either the caller's ids, or what it has looked up for them.
+    tokens = arguments.get("input_ids")
+    tokens = (caller.tokens if tokens is None else tokens) if reads_tokens else None
     if known is not None and known.real.shape == shape and is_the_callers:
-        return known
-    pending = start_reading(shape, mask, positions, caller.targets)
+        return known if tokens is caller.tokens else replace(known, tokens=None)
+    pending = start_reading(shape, mask, positions, caller.targets, tokens=tokens)
     return None if pending is None else pending.result
 
 
@@ -111,3 +116,9 @@ def extra_arguments(arguments: Arguments) -> list[str]:
         name for name, x in arguments.items() if x is not None and (x is not False or name == "is_causal")
     )
     return [name for name in given if name not in known]
+
+
+def other_inputs(arguments: Arguments) -> tuple[str, ...]:
+    """Returns the names of the arguments by which rows with the same ids may differ."""
+    embedded = (name for name in ("inputs_embeds", "per_layer_inputs") if arguments.get(name) is not None)
+    return *embedded, *(name for name in extra_arguments(arguments) if not isinstance(arguments[name], int))

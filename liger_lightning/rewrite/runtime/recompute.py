@@ -125,6 +125,8 @@ class RecomputeLevels:
         if not self.recompute.plans_memory:
             return ()
         segments, device = layout.segments, layout.segments.cu_seqlens.device
+        if layout.examples is not None and watched.plan is not None and not watched.plan.attends_to_trees:
+            segments = layout.examples.segments  # The other mixers work on a copy for each example.
         layers, plans = zip(*watched.layers(backbone), strict=True)
         if self._planner is None or self._revision != watched.revision:
             self._planner, self._revision = RecomputePlanner(backbone, layers), watched.revision

@@ -167,7 +167,7 @@ class FusedAttention(MixerStrategy):
     """Our RoPE and attention run between the module's own projections."""
 
     form: AttentionForm
-    is_attention = takes_boundaries = True
+    is_attention = takes_boundaries = takes_trees = True
 
     @classmethod
     def recognise(cls, probe: MixerProbe) -> MixerStrategy | None:

@@ -34,7 +34,7 @@ class AttentionInterface(MixerStrategy):
 
     limit: int | None
     caps: bool
-    is_attention = takes_boundaries = True
+    is_attention = takes_boundaries = takes_trees = True
 
     @classmethod
     def recognise(cls, probe: MixerProbe) -> MixerStrategy | None:

@@ -24,7 +24,7 @@ class FusedDeltaRule(MixerStrategy):
     """Our convolution, delta rule and gated norm run between the module's own projections."""
 
     form: DeltaRuleForm
-    takes_boundaries = True
+    takes_boundaries = takes_trees = True
     leaf = LeafKind(
         "delta_rule", recognition.is_candidate, probed_once(recognition.recognise), owns_children=True
     )

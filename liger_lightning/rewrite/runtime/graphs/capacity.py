@@ -1,11 +1,16 @@
 """This module has the fixed sizes that a graph is captured for, and a batch's place in them."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ....block.dropout import halves
+from ....kernels.attention_tree import TreeTables
+from ....ops._attention import PrefixTree
 from ...core.layout import Layout
 
 # So many int32 values fill 16 bytes. Triton builds a kernel anew for a pointer that is not aligned so.
@@ -27,10 +32,12 @@ class Capacity(NamedTuple):
 
     tokens: int
     segments: int  # The spare rows take one of them. Those that are left over are empty.
+    has_tree: bool = False  # The segments are the nodes of a prefix tree.
 
     @classmethod
     def of(cls, layout: Layout) -> "Capacity":
-        return cls(rounded_up(sum(layout.segments.lengths)), len(layout.segments.lengths) + 1)
+        lengths = layout.segments.lengths
+        return cls(rounded_up(sum(lengths)), len(lengths) + 1, layout.segments.tree is not None)
 
     def holds(self, other: "Capacity") -> bool:
         return self.tokens >= other.tokens and self.segments >= other.segments
@@ -41,7 +48,7 @@ class Capacity(NamedTuple):
         They cost little: only a few idle programs in attention.
         """
         most = max(self.segments, earlier.segments if earlier else 0, 8)
-        return Capacity(self.tokens, 1 << (most - 1).bit_length())
+        return self._replace(segments=1 << (most - 1).bit_length())
 
 
 class Table(NamedTuple):
@@ -52,13 +59,19 @@ class Table(NamedTuple):
     columns: Tensor
     keys: Tensor  # It has a row with the dropout key of each block.
     cu_seqlens: Tensor
+    tree: PrefixTree | None
 
     @classmethod
     def empty(cls, capacity: Capacity, blocks: int, device: torch.device) -> "Table":
-        sizes = [capacity.tokens, capacity.tokens, blocks * _ALIGNED, capacity.segments + 1]
+        tokens, count = capacity.tokens, capacity.segments
+        shapes = [(tokens,), (tokens,), (blocks, _ALIGNED), (count + 1,)]
+        shapes += [x.shape for x in TreeTables.of([-1] * count, [0] * count)[:3]] if capacity.has_tree else []
+        sizes = [-(-math.prod(shape) // _ALIGNED) * _ALIGNED for shape in shapes]
         whole = torch.empty(sum(sizes), dtype=torch.int32, device=device)
-        places, columns, keys, cu_seqlens = whole.split(sizes)
-        return cls(whole, places, columns, keys.view(blocks, _ALIGNED), cu_seqlens)
+        parts = zip(whole.split(sizes), shapes, strict=True)
+        places, columns, keys, cu_seqlens, *rest = (x[: math.prod(shape)].view(shape) for x, shape in parts)
+        tree = PrefixTree(TreeTables(rest[0], rest[1], rest[2], 2 * tokens)) if rest else None
+        return cls(whole, places, columns, keys, cu_seqlens, tree)
 
     def fill(self, layout: Layout, keys: list[int]) -> None:
         """Copies a batch's layout in.
@@ -67,16 +80,26 @@ class Table(NamedTuple):
         """
         tokens, rows = sum(layout.segments.lengths), len(self.places)
         host = torch.empty(len(self.whole), dtype=torch.int32, device="cpu", pin_memory=self.whole.is_cuda)
-        values, start = host.numpy(), len(host) - len(self.cu_seqlens)
+        values = host.numpy()
+
+        def part(view: Tensor) -> NDArray[np.int32]:
+            return values[view.storage_offset() :][: view.numel()].reshape(view.shape)
+
         values[:tokens] = (
             torch.arange(tokens, device="cpu") if layout.index is None else layout.index
         ).numpy()
         values[tokens:rows] = values[0]
-        values[rows : 2 * rows] = values[:rows] % layout.shape[1]
+        part(self.columns)[:] = values[:rows] % layout.shape[1]
         if keys:
-            values[2 * rows : start].reshape(-1, _ALIGNED)[: len(keys), :2] = list(map(halves, keys))
-        values[start:] = rows
-        values[start : start + len(layout.segments.cu_seqlens)] = layout.segments.cu_seqlens.numpy()
+            part(self.keys)[: len(keys), :2] = list(map(halves, keys))
+        bounds = part(self.cu_seqlens)
+        bounds[:] = rows
+        bounds[: len(layout.segments.cu_seqlens)] = layout.segments.cu_seqlens.numpy()
+        if self.tree is not None and (tree := layout.segments.tree) is not None:
+            parents = [*tree.parents, *[-1] * (len(bounds) - 1 - len(tree.parents))]
+            tables = TreeTables.of(parents, np.diff(bounds).tolist())
+            for view, table in zip(self.tree.tables[:3], tables[:3], strict=True):
+                part(view)[:] = table.numpy()
         self.whole.copy_(host, non_blocking=True)
 
     def gather(self, x: Tensor, axis: int, shape: tuple[int, int], out: Tensor) -> None:

@@ -114,7 +114,8 @@ class Capture:
         """
         device, tokens = inputs.x.device, self.capacity.tokens
         self.table = table = Table.empty(self.capacity, 2 * len(layers), device)
-        layout = Layout((1, tokens), None, Segments(table.cu_seqlens, (tokens,), tokens, None, False, True))
+        segments = Segments(table.cu_seqlens, (tokens,), tokens, None, False, True, tree=table.tree)
+        layout = Layout((1, tokens), None, segments)
         ends: list[tuple[Tensor, Tensor]] = []
         with _apart_from_training(modules), contexts[0].stats.capturing() as self.stats:
             with pool.capture() as self.forward:

@@ -60,6 +60,11 @@ class Replay:
         )
         return reshaped_apart(own, (count, length, rows.shape[-1]))
 
+    def output(self) -> Tensor:
+        """Returns the last layer's output in the batch's shape, with shared tokens in each row."""
+        y = self.capture.y
+        return self.padded(y) if self.layout.examples is None else self.layout.restore(y[:, : self.tokens])
+
     def _begin_backward(self, dy: Tensor) -> None:
         capture = self.capture
         if self.snapshot.has_moved():
@@ -70,7 +75,11 @@ class Replay:
         if self.is_spent:  # An earlier backward pass has overwritten the activations.
             capture.forward()
         self.is_spent = True
-        capture.table.gather(dy, 1, self.layout.shape, capture.dy)
+        if (examples := self.layout.examples) is None:
+            capture.table.gather(dy, 1, self.layout.shape, capture.dy)
+        else:
+            rows, real = dy.flatten(0, 1), self.layout.real_index
+            capture.dy[0, : self.tokens] = examples.copies.sum(rows if real is None else rows[real])
         capture.dy[0, self.tokens :].zero_()
 
     def backward(self, group: LayerGroup, dy: Tensor, wants_input: bool) -> Gradients:
@@ -102,7 +111,7 @@ class _Node(FusedFunction):
         ctx.replay, ctx.number = replay, next(n for n, other in enumerate(groups) if other is group)
         # This makes a change in place, and a second pass without retain_graph, the usual errors.
         ctx.save_for_backward(x.new_empty(0), *weights)
-        return replay.padded(replay.capture.y) if group is groups[-1] else x.new_empty(0)
+        return replay.output() if group is groups[-1] else x.new_empty(0)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Gradients:

@@ -30,6 +30,7 @@ from tests.models import (
     loss_and_gradients,
     tiny,
 )
+from tests.rewrite.runtime.test_sharing import forked, stats_of
 from tests.rewrite.taped import TapedPool
 
 # The interpreter is slow, so the loss is left to the model, and widths and rows are few.
@@ -460,3 +461,14 @@ def test_a_second_derivative_is_refused_with_advice():
     with pytest.raises(RuntimeError, match=r"no second derivative.*revert"):
         (grad,) = torch.autograd.grad(replayed(**batch((5, 3))).loss, weight, create_graph=True)
         grad.square().sum().backward()
+
+
+def test_shared_prefixes_are_replayed_with_any_tree():
+    model = narrow("mistral", sliding_window=11, num_hidden_layers=1)
+    replayed = twins(model)[1]
+    # The first three fit one capture: a fork, a chain, and a fork without padding. The last shares nothing.
+    for inputs in forked((6, 9, 0)), forked((0, 17), 9), forked((8, 8)), batch((12, 7, 9)):
+        assert_same(loss_and_gradients(replayed, inputs), loss_and_gradients(model, inputs))
+        assert replayed.report.ran["graphs"] == 1
+        assert bool(stats_of(replayed).repeats) == (inputs["labels"][0, 0] >= 0)
+    assert [len(x) for x in runner_of(replayed).stack.captures.values()] == [1, 1]
