@@ -106,7 +106,9 @@ def examine_sharing(
 
     def shares_rightly(arguments: Arguments) -> bool:
         tokens: Tensor = arguments["input_ids"]
-        pending = start_reading(tokens.shape, arguments["attention_mask"], None, None, tokens=tokens)
+        pending = start_reading(
+            (len(_ROWS), SHAPE[1]), arguments["attention_mask"], None, None, tokens=tokens
+        )
         assert pending is not None
         layout = lay_out(pending.result, True, prefixes=pending.result.prefixes(False, shortest=2))
         context = LayerContext(layout, options, Stats(Report()), Recompute.NONE, None, windows)

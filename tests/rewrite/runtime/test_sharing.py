@@ -297,12 +297,16 @@ def test_left_padding_without_positions_shares_only_within_a_column():
     [
         (lambda: with_lora(tiny(), lora_dropout=0.1), "Dropout"),
         (lambda: tiny(attention_dropout=0.1), "LlamaAttention"),
-        (lambda: tiny("opt", ffn_dim=48, word_embed_proj_dim=32, dropout=0.0), "OPTDecoder"),
+        (lambda: tiny("xglm", ffn_dim=48, dropout=0.1, attention_dropout=0.0), "XGLMModel"),
     ],
 )
 def test_rows_stay_apart_while_random_numbers_are_drawn(make, culprit):
     reference, fused = pair(make())
     fused(**forked())
     assert not stats_of(fused).repeats and f"{culprit} draws random numbers" in line_of(fused)
-    assert_trains_alike(reference.eval(), fused.eval(), forked())
+    for model in (reference, fused):
+        for name, weight in model.eval().named_parameters():
+            if name.endswith("k_proj.bias"):  # Its true gradient is zero.
+                weight.requires_grad_(False)
+    assert_trains_alike(reference, fused, forked())
     assert stats_of(fused).repeats == 24
