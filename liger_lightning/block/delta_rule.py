@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..ops import _delta_rule
+from ..ops._chunks import CHUNK
 from ..ops._delta_mixer import DeltaMixer, DeltaSegments
 from .branch import Core
 from .context import BlockContext
@@ -37,7 +38,7 @@ class DeltaRuleMemory:
 
     def scratch(self, mixed: int) -> int:
         # The last term is each chunk's state, and its gradient.
-        return 2 * self.convolved + 6 * mixed + 2 * mixed * self.key_size // _delta_rule.CHUNK
+        return 2 * self.convolved + 6 * mixed + 2 * mixed * self.key_size // CHUNK
 
     def backward_bytes(self, qkv: int, mixed: int, work: int) -> int:
         return (self.convolved + self.scratch(mixed)) * work

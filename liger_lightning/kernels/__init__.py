@@ -24,6 +24,7 @@ __all__ = [
     "gated_norm",
     "launch",
     "lora_mlp",
+    "mamba",
     "norm",
     "rope",
 ]
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
         gated_norm,
         launch,
         lora_mlp,
+        mamba,
         norm,
         rope,
     )

@@ -32,6 +32,16 @@ def value_and_slope(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns log(1 + exp(x)) and its derivative."""
+    small = tl.exp(-tl.abs(x))
+    # log(1 + small), corrected for what the sum rounds away: decays near 1 consist of it.
+    total = 1 + small
+    value = tl.maximum(x, 0.0) + tl.log(total) + (small - (total - 1)) / total
+    return value, tl.where(x > 0, 1.0, small) / total
+
+
+@triton.jit
 def _tile(
     rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:

@@ -1,7 +1,9 @@
-"""These kernels gate each head's output, after an RMSNorm if there is a weight.
+"""These kernels gate each head's output, with an RMSNorm if there is a weight.
 
 unit = x * rstd                         y = unit * weight * f(gate)
 g = dy * weight * f(gate)               dx = rstd * (g - unit * mean(g * unit))
+
+The kind "silu_first" gates the norm's input instead. There are WEIGHTS weights: one, or one for each head.
 """
 
 from functools import cache
@@ -31,9 +33,20 @@ def _gate(
     if KIND == "sigmoid":
         value = tl.sigmoid(z)
         slope = value * (1 - value)
+    elif KIND == "silu_first":
+        value, slope = value_and_slope(z, "silu")
     else:
         value, slope = value_and_slope(z, KIND)
     return value, slope
+
+
+@triton.jit
+def _weight(
+    weight: tl.tensor, row: tl.tensor, column: tl.tensor, WEIGHTS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    if WEIGHTS > 1:
+        weight += row % WEIGHTS * WIDTH
+    return tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -48,6 +61,7 @@ def gated_norm_forward_kernel(
     GATE_TOKEN: tl.constexpr,
     GATE_HEAD: tl.constexpr,
     HEADS: tl.constexpr,
+    WEIGHTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -56,10 +70,14 @@ def gated_norm_forward_kernel(
     inside = (row < rows) & (column < WIDTH)
     x = tl.load(x_ptr + row * WIDTH + column, inside, 0.0).to(tl.float32)
     gate, _slope = _gate(gate_ptr, row, column, inside, KIND, GATE_TOKEN, GATE_HEAD, HEADS)
+    if KIND == "silu_first":
+        x *= gate
     if weight_ptr is not None:
         x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps)
-        x *= tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32)
-    tl.store(y_ptr + row * WIDTH + column, x * gate, inside)
+        x *= _weight(weight_ptr, row, column, WEIGHTS, WIDTH)
+    if KIND != "silu_first":
+        x *= gate
+    tl.store(y_ptr + row * WIDTH + column, x, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -78,13 +96,16 @@ def gated_norm_backward_kernel(
     GATE_TOKEN: tl.constexpr,
     GATE_HEAD: tl.constexpr,
     HEADS: tl.constexpr,
+    WEIGHTS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     column, weight = tl.arange(0, BLOCK)[None, :], 1.0
+    # The number of programs is a multiple of WEIGHTS, so each row of a program keeps to one weight.
+    first_row = program_index(0) * ROWS + tl.arange(0, ROWS)[:, None]
     if weight_ptr is not None:
-        weight = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32)
+        weight = _weight(weight_ptr, first_row, column, WEIGHTS, WIDTH)
     dweight = tl.zeros((ROWS, BLOCK), tl.float32)
     # A few programs walk all the rows, so that the weight's gradient is summed in registers.
     for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
@@ -93,18 +114,32 @@ def gated_norm_backward_kernel(
         unit = tl.load(x_ptr + at, inside, 0.0).to(tl.float32)
         dy = tl.load(dy_ptr + at, inside, 0.0).to(tl.float32)
         gate, slope = _gate(gate_ptr, row, column, inside, KIND, GATE_TOKEN, GATE_HEAD, HEADS)
-        dx = dy * weight * gate
+        if KIND == "silu_first":
+            slope *= unit
+            unit *= gate
+            outer = 1.0
+        else:
+            outer = gate
+        dx = dy * weight * outer
         if weight_ptr is not None:
             rstd = tl.where(row < rows, tl.rsqrt(tl.sum(unit * unit, 1)[:, None] / WIDTH + eps), 0.0)
             unit *= rstd
             dx = rstd * (dx - unit * (tl.sum(dx * unit, 1)[:, None] / WIDTH))
-            dweight += dy * gate * unit
-        tl.store(dx_ptr + at, dx, inside)
-        tl.store(dgate_ptr + at, dy * unit * weight * slope, inside)
+            dweight += dy * outer * unit
+        if KIND == "silu_first":
+            tl.store(dx_ptr + at, dx * gate, inside)
+            tl.store(dgate_ptr + at, dx * slope, inside)
+        else:
+            tl.store(dx_ptr + at, dx, inside)
+            tl.store(dgate_ptr + at, dy * unit * weight * slope, inside)
         if y_ptr is not None:
-            tl.store(y_ptr + at, unit * weight * gate, inside)
+            tl.store(y_ptr + at, unit * weight * outer, inside)
     if partial_ptr is not None:
-        tl.store(partial_ptr + program_index(0) * WIDTH + column, tl.sum(dweight, 0)[None, :], column < WIDTH)
+        if WEIGHTS > 1:
+            tl.store(partial_ptr + first_row * WIDTH + column, dweight, column < WIDTH)
+        else:
+            sums = tl.sum(dweight, 0)[None, :]
+            tl.store(partial_ptr + program_index(0) * WIDTH + column, sums, column < WIDTH)
 
 
 @cache
@@ -113,12 +148,25 @@ def _tile(width: int) -> tuple[int, int, int]:
     return width, block, max(1, 2048 // block)
 
 
+def _weights(x: Tensor, weight: Tensor | None) -> int:
+    return 1 if weight is None else len(weight) // x.shape[2]
+
+
 def _launch(
-    kernel: Kernel, programs: int, eps: float, kind: str, x: Tensor, gate: Tensor, *others: object
+    kernel: Kernel,
+    programs: int,
+    eps: float,
+    kind: str,
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    *others: object,
 ) -> None:
     (tokens, heads, width), gate = x.shape, dense_last(gate)
-    sizes = (*gate.stride()[:2], heads, *_tile(width))
-    launch(kernel, (programs,), x.contiguous(), gate, *others, tokens * heads, eps, kind, *sizes, num_warps=4)
+    sizes = (*gate.stride()[:2], heads, _weights(x, weight), *_tile(width))
+    warps = min(max(_tile(width)[1] // 512, 4), 16)  # A thread holds 16 values of each row.
+    tensors = (x.contiguous(), gate, weight, *others)
+    launch(kernel, (programs,), *tensors, tokens * heads, eps, kind, *sizes, num_warps=warps)
 
 
 def _tiles(x: Tensor) -> int:
@@ -144,9 +192,10 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Returns the gradients of x, the gate and a `trained` weight, and the output if it is wanted."""
     dx, dgate, y = x.new_empty(x.shape), gate.new_empty(x.shape), x.new_empty(x.shape) if wants_y else None
-    programs = min(_tiles(x), 4 * multiprocessors(x.device))
-    weight = None if weight is None else weight.contiguous()
-    partial = x.new_empty((programs, x.shape[2]), dtype=torch.float32) if trained else None
+    weights, weight = _weights(x, weight), None if weight is None else weight.contiguous()
+    programs = ceil_div(min(_tiles(x), 4 * multiprocessors(x.device)), weights) * weights
+    shares = programs // weights * _tile(x.shape[2])[2] if weights > 1 else programs
+    partial = x.new_empty((shares, weights * x.shape[2]), dtype=torch.float32) if trained else None
     tensors = (weight, dy.contiguous(), dx, dgate, y, partial)
     _launch(gated_norm_backward_kernel, programs, eps, kind, x, gate, *tensors)
     return dx, dgate, None if partial is None or weight is None else partial.sum(0).to(weight.dtype), y

@@ -20,11 +20,9 @@ from ._backend import (
     is_traced,
     use_triton,
 )
-from ._convolution import segment_of_each
+from ._chunks import Chunks
 from ._precision import widened, without_autocast
-from ._rows import place_rows, take_rows
 
-CHUNK = 64
 EPS = 1e-6  # In the norms of q and k.
 # The kernels hold a head's state in registers.
 LARGEST_KEY = 128
@@ -72,28 +70,15 @@ def definition(heads: DeltaHeads, cu_seqlens: Tensor, qkv: Tensor, *gates: Tenso
 
 
 def chunked(heads: DeltaHeads, cu_seqlens: Tensor, qkv: Tensor, *gates: Tensor) -> Tensor:
-    """Runs the kernels' equations in PyTorch.
-
-    Each segment starts a chunk, and zeros fill what is left over.
-    """
-    tokens, segments, device = len(qkv), len(cu_seqlens) - 1, qkv.device
-    size = min(CHUNK, tokens + 1)  # A probe has few tokens.
-    chunks = tokens // size + segments
-    first_chunks = cu_seqlens[:-1] // size + torch.arange(segments, device=device)
-    shifts = first_chunks * size - cu_seqlens[:-1]
-    places = torch.arange(tokens, device=device) + shifts[segment_of_each(cu_seqlens, tokens)]
-    is_first = torch.zeros(chunks, dtype=torch.bool, device=device).index_fill_(0, first_chunks, True)
-    q, k, v, steps, beta = (
-        torch.unflatten(place_rows(x, places, chunks * size), 0, (chunks, size)).transpose(1, 2)
-        for x in unpacked(heads, qkv, *gates)
-    )
-    # Each gap is summed on its own. A difference of two running sums would lose small ones after a large one.
-    between = steps.expand(-1, -1, -1, size).tril(-1).cumsum(2).exp().tril()
+    """Runs the kernels' equations in PyTorch."""
+    chunks = Chunks.of(cu_seqlens, len(qkv))
+    q, k, v, steps, beta = map(chunks.cut, unpacked(heads, qkv, *gates))
+    between = chunks.decays_between(steps)
     from_start, to_end = steps.cumsum(2).exp(), between[:, :, -1, :, None]
     lower = (beta * between * (k @ k.mT)).tril(-1)
     solvers = torch.linalg.solve_triangular(lower, beta[..., 0].diag_embed(), upper=False, unitriangular=True)
     each = (
-        is_first,
+        chunks.is_first,
         q * from_start,
         k * from_start,
         k * to_end,
@@ -108,9 +93,9 @@ def chunked(heads: DeltaHeads, cu_seqlens: Tensor, qkv: Tensor, *gates: Tensor) 
     ):
         state = torch.where(starts, 0, state)
         updates = solver @ (values - reads @ state)
-        rows.append((asks @ state + scores @ updates).transpose(0, 1))
+        rows.append(asks @ state + scores @ updates)
         state = decay[:, -1:] * state + writes.mT @ updates
-    return take_rows(torch.cat(rows), places).to(qkv.dtype)
+    return chunks.joined(torch.stack(rows)).to(qkv.dtype)
 
 
 class TorchDeltaRule:

@@ -1,4 +1,7 @@
-"""This module gates each head's output, after an RMSNorm if there is a weight."""
+"""This module gates each head's output, with an RMSNorm if there is a weight.
+
+The heads share the weight, unless it is as wide as all of them together.
+"""
 
 from functools import partial
 
@@ -15,14 +18,18 @@ from ._backend import (
 )
 from ._precision import widened
 
-GATES = ("silu", "sigmoid")
+GATES = ("silu", "sigmoid")  # These act on the norm's output.
+SILU_FIRST = "silu_first"  # This acts on its input.
 
 
 def definition(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, kind: str) -> Tensor:
-    wide = widened(x)
+    wide, factor = widened(x), (torch.sigmoid if kind == "sigmoid" else F.silu)(widened(gate))
+    if kind == SILU_FIRST:
+        wide = wide * factor
     if weight is not None:
-        wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight.to(wide.dtype)
-    return (wide * (F.silu if kind == "silu" else torch.sigmoid)(widened(gate))).to(x.dtype)
+        scales = weight.to(wide.dtype).reshape(-1, x.shape[-1])
+        wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * scales
+    return (wide if kind == SILU_FIRST else wide * factor).to(x.dtype)
 
 
 class TorchGatedNorm(Implementation):

@@ -6,6 +6,7 @@ The module also says how tables are addressed.
 import triton
 import triton.language as tl
 
+from ..activation import softplus
 from ..attention_tiles import add_product, find_block, pairs, tile
 from ..launch import program_index
 
@@ -54,12 +55,8 @@ def decay_gate(
     """Returns each token's log decay, and its derivative by `a`. Both are zero past the segment's end."""
     x = tl.load(a, live, 0.0).to(tl.float32) + tl.load(dt_bias).to(tl.float32)
     rate = -tl.exp(tl.load(a_log).to(tl.float32))
-    small = tl.exp(-tl.abs(x))
-    # log(1 + small), corrected for what the sum rounds away: decays near 1 consist of it.
-    total = 1 + small
-    softplus = tl.maximum(x, 0.0) + tl.log(total) + (small - (total - 1)) / total
-    sigmoid = tl.where(x > 0, 1.0, small) / total
-    return tl.where(live, rate * softplus, 0.0), tl.where(live, rate * sigmoid, 0.0)
+    value, slope = softplus(x)
+    return tl.where(live, rate * value, 0.0), tl.where(live, rate * slope, 0.0)
 
 
 @triton.jit

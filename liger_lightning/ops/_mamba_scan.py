@@ -1,0 +1,127 @@
+"""This module holds Mamba-2's scan, whose state starts from zero in each segment.
+
+    step = clamp(softplus(dt + dt_bias))
+    S = S * exp(-exp(a_log) * step) + outer(step * x, B)        y = S @ C + skip * x
+
+A row of `xbc` has all heads of x, all groups of B, and then of C. `dt` is (tokens, heads), and `a_log`,
+`dt_bias` and `skip` have a value for each head. The result has the heads side by side.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import kernels
+from . import _backend
+from ._autograd import Context, FusedFunction, Gradients, pull_back
+from ._backend import Implementation, OnTriton, fused_backend, use_triton
+from ._chunks import Chunks
+from ._precision import widened, without_autocast
+
+
+class MambaHeads(NamedTuple):
+    """Each group of B and C serves a run of neighbouring heads."""
+
+    heads: int
+    size: int
+    groups: int
+    state_size: int
+
+    @property
+    def widths(self) -> list[int]:
+        """Returns the widths of x, B and C."""
+        return [self.heads * self.size, *[self.groups * self.state_size] * 2]
+
+
+class ScanSettings(NamedTuple):
+    heads: MambaHeads
+    limits: tuple[float, float] = (0.0, math.inf)  # Of a step.
+
+
+def definition(
+    settings: ScanSettings,
+    cu_seqlens: Tensor,
+    xbc: Tensor,
+    dt: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    skip: Tensor,
+) -> Tensor:
+    """Runs the kernels' equations in PyTorch."""
+    heads, chunks = settings.heads, Chunks.of(cu_seqlens, len(xbc))
+    x, b, c = widened(xbc).split_with_sizes(heads.widths, 1)
+    x = torch.unflatten(x, 1, (heads.heads, heads.size))
+    b, c = (chunks.cut(torch.unflatten(part, 1, (heads.groups, heads.state_size))) for part in (b, c))
+    steps = F.softplus(dt.to(x.dtype) + dt_bias.to(x.dtype)).clamp(*settings.limits)[..., None]
+    logs, values = chunks.cut(-a_log.to(x.dtype).exp()[:, None] * steps), chunks.cut(x * steps)
+    between, from_start = chunks.decays_between(logs), logs.cumsum(2).exp()
+    y = (between * (c @ b.mT).repeat_interleave(heads.heads // heads.groups, 1)) @ values
+
+    # A group's heads lie side by side, so that one product serves them all: (groups, heads * size, state).
+    written = (values * between[:, :, -1, :, None]).mT.reshape(len(b), heads.groups, -1, chunks.size)
+    fades = from_start[:, :, -1].expand(-1, -1, heads.size).reshape(len(b), heads.groups, -1, 1)
+    state, reads = x.new_zeros((*written.shape[1:3], heads.state_size)), []
+    each = (chunks.is_first, fades, written, b, c)
+    for starts, fade, writes, places, asks in zip(*map(Tensor.unbind, each), strict=True):
+        state = torch.where(starts, 0, state)
+        reads.append(state @ asks.mT)
+        state = torch.baddbmm(fade * state, writes, places)
+    y = y + from_start * torch.stack(reads).reshape(len(b), heads.heads, heads.size, chunks.size).mT
+    return (chunks.joined(y) + skip.to(x.dtype)[:, None] * x).flatten(1).to(xbc.dtype)
+
+
+class TorchScan(Implementation):
+    """`inputs` are xbc, dt, `a_log`, `dt_bias` and `skip`."""
+
+    def forward(self, settings: ScanSettings, cu_seqlens: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        return definition(settings, cu_seqlens, *inputs)
+
+    def backward(
+        self, dy: Tensor, settings: ScanSettings, cu_seqlens: Tensor, inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        return pull_back(partial(definition, settings, cu_seqlens), dy, *inputs)[1:]
+
+
+class TritonScan(OnTriton, TorchScan):
+    def supports(self, x: Tensor, backend: str) -> bool:
+        return use_triton(backend, x) and _backend.triton_multiplies(x.device)
+
+    def forward(self, settings: ScanSettings, cu_seqlens: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        return kernels.mamba.Scan(inputs, cu_seqlens, *settings).forward()
+
+    def backward(
+        self, dy: Tensor, settings: ScanSettings, cu_seqlens: Tensor, inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        return kernels.mamba.Scan(inputs, cu_seqlens, *settings).backward(dy)
+
+
+BACKENDS = (TritonScan(), TorchScan())
+
+
+class _Fused(FusedFunction):
+    @staticmethod
+    def forward(
+        ctx: Context, fused: TorchScan, settings: ScanSettings, cu_seqlens: Tensor, *inputs: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(cu_seqlens, *inputs)
+        ctx.settings, ctx.fused = settings, fused
+        return fused.forward(settings, cu_seqlens, inputs)
+
+    @staticmethod
+    def backward(ctx: Context, dy: Tensor) -> Gradients:
+        cu_seqlens, *inputs = ctx.saved_tensors
+        fused: TorchScan = ctx.fused
+        return None, None, None, *fused.backward(dy, ctx.settings, cu_seqlens, inputs)
+
+
+def scan(settings: ScanSettings, cu_seqlens: Tensor, backend: str, xbc: Tensor, *others: Tensor) -> Tensor:
+    """Returns the scan's output. `others` are dt, `a_log`, `dt_bias` and `skip`."""
+    with without_autocast(xbc):
+        if fused := fused_backend(BACKENDS, xbc, backend):
+            return _Fused.apply(fused, settings, cu_seqlens, xbc, *others)
+        return definition(settings, cu_seqlens, xbc, *others)
