@@ -15,6 +15,7 @@ from ...core.layer_context import LayerContext
 from ...probing.fingerprint import verdict
 from ..leaf import LeafKind, probed_once
 from ..mixer import MixerProbe, MixerSignature, MixerStrategy
+from ..recurrent.probes import in_plain_pytorch
 from . import recognition
 from .form import DECAY, DeltaRuleForm
 
@@ -64,7 +65,7 @@ class FusedDeltaRule(MixerStrategy):
 
     @staticmethod
     def as_defined(model: nn.Module, in_a_probe: bool) -> AbstractContextManager[object]:
-        return recognition.as_defined(model, in_a_probe)
+        return in_plain_pytorch(filter(recognition.is_candidate, model.modules()), in_a_probe)
 
     @staticmethod
     def original_rounds_away(

@@ -1,0 +1,1 @@
+"""Mixers that have a short convolution, a recurrence and a gated norm share this package."""
