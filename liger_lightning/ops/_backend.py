@@ -98,7 +98,7 @@ def triton_multiplies(device: torch.device) -> bool:
     if triton.__version__.startswith(_CANNOT_MULTIPLY.get(capability(device)[0], ())):
         warnings.warn(
             f"liger_lightning: Triton {triton.__version__} cannot compile our matrix products for this card, "
-            f"so PyTorch runs attention, experts, adapters and the delta rule. {_BLACKWELL_SETUP}",
+            f"so PyTorch runs attention, experts, adapters, the delta rule and Mamba-2. {_BLACKWELL_SETUP}",
             stacklevel=1,
         )
         return False

@@ -19,7 +19,7 @@ from .core.hooks import is_bound_to_a_batch
 from .core.patch import original, suspended
 from .core.prefixes import SHORTEST
 from .core.share import least
-from .modules.registry import mixers_as_defined
+from .modules.registry import MIXERS, mixers_as_defined
 from .probing import stand_in
 from .runtime.fp8.choice import forced
 from .runtime.model import FusedModel
@@ -49,7 +49,7 @@ def _examples(arguments: Arguments) -> tuple[list[Tensor], BatchInfo]:
 def _longest_that_fits(model: nn.Module, device: torch.device) -> int:
     """Returns the length at which two padded rows of the original fit in half the free memory.
 
-    That counts full logits and eager attention.
+    That counts full logits, eager attention and a mixer's own code.
     """
     if device.type == "cuda":
         room = (
@@ -63,7 +63,8 @@ def _longest_that_fits(model: nn.Module, device: torch.device) -> int:
     config = config.get_text_config() if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
     hidden, classes = stand_in.widths(head_of(model)) or (4096, 2**17)
     length, heads = _LONGEST, getattr(config, "num_attention_heads", 32)
-    while length > _LEAST and 2 * length * max(12 * classes, 200 * hidden + 12 * heads * length) > room:
+    layer = 200 * hidden + max(kind.reference_bytes(x) for x in model.modules() for kind in MIXERS)
+    while length > _LEAST and 2 * length * max(12 * classes, layer + 12 * heads * length) > room:
         length = length * 7 // 8
     return length
 

@@ -27,6 +27,7 @@ from liger_lightning.ops._delta_mixer import DeltaMixer, DeltaSegments
 from liger_lightning.ops._delta_rule import DeltaHeads
 from liger_lightning.ops._experts import ExpertActivation, Matrices, experts
 from liger_lightning.ops._gated_norm import gated_norm
+from liger_lightning.ops._mamba_scan import MambaHeads, ScanSettings, scan
 from liger_lightning.ops._self_attention import Heads, attend
 from liger_lightning.optim import AdamW
 
@@ -73,7 +74,7 @@ def build(kernel, grid, args, constants):
             assert compiled.metadata.num_warps * target.warp_size <= 1024, kernel
             # A product that is left running may have its tile overwritten: see kernels/delta_rule.
             is_left_running = re.search(r"pendings = [1-9]", compiled.asm["ttgir"])
-            assert not (is_left_running and kernel.fn.__name__.startswith("delta")), kernel
+            assert not (is_left_running and kernel.fn.__name__.startswith(("delta", "mamba"))), kernel
             print(kernel.fn.__name__, name, len(compiled.asm["hsaco" if on_amd else "cubin"]))
 
 
@@ -115,6 +116,9 @@ def exercise():
         rows, "triton", leaf(4, 256), leaf(4, 2), leaf(4, 2), leaf(256, 1, 2), None, leaf(2), leaf(2)
     )
     gated_norm(mixed, leaf(4, 2, 96), leaf(96), 1e-6, "silu", "triton").sum().backward()
+    inputs = leaf(4, 256), leaf(4, 2), leaf(2), leaf(2), leaf(2)
+    mixed = scan(ScanSettings(MambaHeads(2, 48, 1, 80)), segments.cu_seqlens, "triton", *inputs)
+    gated_norm(mixed.view(4, 2, 48), leaf(4, 2, 48), leaf(96), 1e-6, "silu_first", "triton").sum().backward()
     up, down = (Matrices(leaf(2, n, 96), leaf(2, n), leaf(2, 8, 96), leaf(2, n, 8)) for n in (192, 96))
     index, gate = torch.zeros(4, 1, dtype=torch.long), ExpertActivation("silu", True, True, 1.7, 7.0, 1.0)
     experts(leaf(4, 96), index, leaf(4, 1), up, Matrices(down.weight), gate, "triton").sum().backward()

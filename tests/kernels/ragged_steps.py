@@ -24,6 +24,8 @@ EXPERTS |= {"num_experts": 5, "num_experts_per_tok": 2}
 HYBRID = DENSE | {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
 HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "head_dim": 64}
 HYBRID |= {"linear_key_head_dim": 48, "linear_value_head_dim": 96}
+MAMBA = DENSE | {"model_type": "bamba", "attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_head": 104}
+MAMBA |= {"mamba_n_groups": 2, "mamba_d_state": 72}
 
 
 def train(settings, options=None, **kind):
@@ -78,6 +80,7 @@ def experts():
 
 def hybrid():
     train(HYBRID)
+    train(MAMBA)
 
 
 def fp8():

@@ -17,7 +17,7 @@ KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCE, re.MULTILINE))
 CASES = {
     "adapters": "lora_|dropout_|four_bit_",
     "experts": "experts_",
-    "hybrid": "delta_|convolution_|gated_",
+    "hybrid": "delta_|mamba_|convolution_|gated_",
     "fp8": "fp8_",
 }
 CASES["dense"] = f"(?!{'|'.join(CASES.values())})"

@@ -16,6 +16,7 @@ from liger_lightning.ops._convolution import convolve
 from liger_lightning.ops._delta_rule import DeltaHeads, delta_rule
 from liger_lightning.ops._experts import ExpertActivation, Matrices, experts
 from liger_lightning.ops._gated_norm import gated_norm
+from liger_lightning.ops._mamba_scan import MambaHeads, ScanSettings, scan
 from liger_lightning.ops._self_attention import Heads, attend
 from liger_lightning.ops._tied_embedding import embed_tied
 from tests.accuracy import DEVICE
@@ -100,6 +101,9 @@ PRIVATE = {
     "convolution": lambda x, b: convolve(x, TEACHER.T[:, None], None, BOUNDS, "silu", b),
     "delta_rule": lambda x, b: delta_rule(
         x.repeat(1, 3), x[:, :1], x[:, 1:2], V[:1], V[:1], DeltaHeads(1, 16, 1, 16), BOUNDS, b
+    ),
+    "mamba": lambda x, b: scan(
+        ScanSettings(MambaHeads(1, 16, 1, 16)), BOUNDS, b, x.repeat(1, 3), x[:, :1], V[:1], V[:1], V[:1]
     ),
     "attention": lambda x, b: attend(
         *[x[:, None]] * 3, Heads(16, 16, 0.25), Segments(BOUNDS, (3,), 3, None, False), b

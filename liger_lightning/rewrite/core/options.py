@@ -26,6 +26,7 @@ class Options:
         mlp: Fuse the MLP's activation.
         experts: Fuse a mixture's experts.
         delta_rule: Run gated delta rule mixers, as in Qwen3.5, on fused kernels.
+        mamba: Run Mamba-2 mixers, as in Granite 4 and Nemotron-H, on fused kernels.
         loss: Fuse the head with its cross-entropy when labels are given.
         block: Run a recognised decoder layer as one fused block. Needs `norm`, `rope` and `mlp`.
         unpad: Do no work on padding. With "always", also in calls without labels: the caller says that
@@ -47,6 +48,7 @@ class Options:
     mlp: bool = True
     experts: bool = True
     delta_rule: bool = True
+    mamba: bool = True
     loss: bool = True
     block: bool = True
     unpad: bool | Literal["always"] = True

@@ -64,7 +64,9 @@ class WatchedBackbone:
     @property
     def probe_options(self) -> Options:
         options = self.options
-        return Options(backend="torch", block=options._fuses_blocks, delta_rule=options.delta_rule)
+        return Options(
+            backend="torch", block=options._fuses_blocks, delta_rule=options.delta_rule, mamba=options.mamba
+        )
 
     def _probe(self, backbone: nn.Module) -> None:
         options, path = self.options, path_to_layers(backbone)

@@ -139,6 +139,11 @@ class MixerStrategy(ABC):
         return None
 
     @staticmethod
+    def reference_bytes(module: nn.Module) -> int:
+        """Returns the bytes for each token that the module's own code takes in `verify`, if they are many."""
+        return 0
+
+    @staticmethod
     def as_defined(model: nn.Module, in_a_probe: bool) -> AbstractContextManager[object]:
         """Returns a context in which the model's own mixers of this kind can serve as the reference."""
         return nullcontext()

@@ -14,6 +14,7 @@ from .attention.interface import AttentionInterface
 from .convolution import FusedConvolution
 from .delta_rule.strategy import FusedDeltaRule
 from .leaf import LeafKind
+from .mamba.strategy import FusedMamba
 from .mixer import MixerStrategy
 from .own_code import OnOneRow, PaddedView
 
@@ -21,6 +22,7 @@ from .own_code import OnOneRow, PaddedView
 MIXERS: list[type[MixerStrategy]] = [
     FusedAttention,
     FusedDeltaRule,
+    FusedMamba,
     AttentionInterface,
     FusedConvolution,
     OnOneRow,

@@ -22,6 +22,7 @@ from tests.models import (
     pair,
     tiny,
 )
+from tests.rewrite.modules.test_mamba import FAMILIES as MAMBA
 
 pytestmark = pytest.mark.filterwarnings("error:liger_lightning")
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
@@ -32,6 +33,8 @@ FAMILIES = {
     "mpt": {},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 11},
     "qwen3_5_text": HYBRID,
+    "bamba": MAMBA["bamba"],
+    "falcon_h1": MAMBA["falcon_h1"],
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "gptj": {"rotary_dim": 4},
 }
@@ -39,7 +42,7 @@ FAMILIES = {
 
 @cache
 def _made(family, **options):
-    if BEFORE_5 and family in ("qwen3_5_text", "lfm2"):
+    if BEFORE_5 and family in ("qwen3_5_text", "bamba", "falcon_h1", "lfm2"):
         pytest.skip("needs transformers 5")
     model = tiny(family, **FAMILIES[family])
     for name, weight in model.named_parameters():

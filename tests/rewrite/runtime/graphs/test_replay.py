@@ -212,6 +212,15 @@ def test_a_delta_rule():
     assert replayed.report.ran["delta_rule"] == 1
 
 
+@pytest.mark.skipif(BEFORE_5, reason="needs transformers 5")
+def test_mamba():
+    heads = {"num_heads": 1, "head_dim": 32, "n_groups": 1, "state_size": 8}
+    eager, replayed = twins(narrow("mamba2", num_hidden_layers=1, **heads))
+    assert_alike(eager, replayed, batch((5, 3)), 1)
+    assert_alike(eager, replayed, batch((2, 7)), 1)
+    assert replayed.report.ran["mamba"] == 1
+
+
 @pytest.mark.skipif(BEFORE_5, reason="the wrapper was laid out in another way")
 def test_a_vision_wrapper_with_two_kinds_of_layer():
     text = NARROW | {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "head_dim": 8, "sliding_window": 3}

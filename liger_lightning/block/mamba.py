@@ -1,0 +1,105 @@
+"""This is the core of a Mamba-2 branch: the short convolution, the scan and the gated norm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops import _mamba_scan
+from ..ops._backend import first_supported
+from ..ops._chunks import CHUNK
+from ..ops._delta_mixer import DeltaSegments
+from ..ops._mamba_mixer import MambaMixer, without_holes
+from .branch import Core
+from .context import BlockContext
+from .gate import OutputGate
+from .recompute import Recompute
+from .record import Operand, Record
+
+
+@dataclass
+class MambaSaved(Record):
+    projected: Tensor
+    convolved: Tensor | None
+    mixed: Tensor  # Before the gated norm.
+
+
+@dataclass(frozen=True)
+class MambaMemory:
+    """This is Mamba-2's `MixerMemory`, from its convolution's width and the size of its state."""
+
+    convolved: int
+    state_size: int
+
+    def saved(self, qkv: int, mixed: int, normed: int, level: Recompute, is_long: bool) -> int:
+        if level.reruns_layer:
+            return 0
+        return qkv + normed + mixed + (self.convolved if level.keeps_activations else 0)
+
+    def scratch(self, mixed: int) -> int:
+        # The last term is each chunk's state, and its gradient.
+        return self.convolved + 5 * mixed + 2 * mixed * self.state_size // CHUNK
+
+    def backward_bytes(self, qkv: int, mixed: int, work: int) -> int:
+        return (self.convolved + self.scratch(mixed)) * work
+
+
+class Mamba(Core[MambaSaved]):
+    def __init__(
+        self, mixer: MambaMixer, weights: list[Any], gate: OutputGate, rows: DeltaSegments | None
+    ) -> None:
+        """`weights` are the convolution's weight and its bias or None, `a_log`, `dt_bias` and the skip."""
+        self.mixer, self.weights, self.gate, self.rows = mixer, weights, gate, rows
+        self.wants = tuple(x is not None and x.requires_grad for x in weights)
+
+    def _wanted(self, values: Sequence[Tensor | None]) -> list[Tensor]:
+        return [x for x, wanted in zip(values, self.wants, strict=True) if wanted and x is not None]
+
+    def trained(self) -> list[Tensor]:
+        return self.gate.trained() + self._wanted(self.weights)
+
+    def _convolve(self, context: BlockContext, rows: DeltaSegments, xbc: Tensor) -> Tensor:
+        weight, bias = self.weights[:2]
+        convolved = context.ops.convolution.forward(xbc, weight, bias, rows.cu_seqlens, self.mixer.activation)
+        return without_holes(rows, convolved)
+
+    def forward(
+        self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: list[Tensor] | None
+    ) -> tuple[Tensor | None, MambaSaved]:
+        mixer, rows, (projected,) = self.mixer, self.rows, parts
+        assert rows is not None
+        gate, xbc, dt = mixer.split(projected)
+        convolved = self._convolve(context, rows, rows.spread(xbc))
+        scan = first_supported(_mamba_scan.BACKENDS, convolved, context.backend)
+        inputs = (convolved, rows.spread(dt), *self.weights[2:])
+        mixed = mixer.in_groups(rows.gathered(scan.forward(mixer.settings, rows.cu_seqlens, inputs)))
+        y = self.gate.forward(context, mixed, mixer.in_groups(gate)) if wants_output else None
+        # Where the whole layer runs again, only the backward pass's own run keeps this record.
+        keeps = context.recompute.keeps_activations or context.recompute.reruns_layer
+        return y, MambaSaved(projected, convolved if keeps else None, mixed)
+
+    def backward(
+        self, context: BlockContext, dy: Tensor, saved: MambaSaved, wants_output: bool
+    ) -> tuple[list[Operand], Tensor | None, list[Tensor]]:
+        mixer, rows, (weight, bias, *vectors) = self.mixer, self.rows, self.weights
+        assert rows is not None
+        gate, xbc, dt = mixer.split(saved.projected)
+        dmixed, dgate, y, gate_grads = self.gate.backward(
+            context, dy, saved.mixed, mixer.in_groups(gate), wants_output
+        )
+        xbc, dt, dmixed = rows.spread(xbc), rows.spread(dt), rows.gathered_grad(dmixed.flatten(1))
+        convolved, saved.convolved = saved.convolved, None
+        convolved = self._convolve(context, rows, xbc) if convolved is None else convolved
+        scan = first_supported(_mamba_scan.BACKENDS, convolved, context.backend)
+        dconvolved, ddt, *vector_grads = scan.backward(
+            dmixed, mixer.settings, rows.cu_seqlens, (convolved, dt, *vectors)
+        )
+        del convolved, dmixed
+        dconvolved = without_holes(rows, dconvolved)
+        dxbc, dweight, dbias = context.ops.convolution.backward(
+            dconvolved, xbc, weight, bias, rows.cu_seqlens, mixer.activation, any(self.wants[:2])
+        )
+        dprojected = torch.cat([dgate.flatten(1), rows.spread_grad(dxbc), rows.spread_grad(ddt)], 1)
+        return [dprojected], y, gate_grads + self._wanted([dweight, dbias, *vector_grads])

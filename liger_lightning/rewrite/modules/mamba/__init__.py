@@ -1,0 +1,1 @@
+"""This package runs Mamba-2 on our kernels."""
