@@ -74,6 +74,8 @@ class Contender:
             return workload.name in ("8b", "dense", "sft", "lora")
         if not workload.has_peers:
             return self.name == "ours"
+        if workload.pairs and self.family == "liger":  # Its patch has no loss for pairs.
+            return False
         if self.family == "unsloth":
             return workload.name in ("lora", "dropout", "chat", "qlora", "long", "hybrid", "hybrid-dense")
         if self.mode:
@@ -123,7 +125,8 @@ class Contender:
             import liger_lightning
 
             recompute = self.recompute or workload.recompute or ("auto" if workload.tight else None)
-            options = {"fp8": self.fp8} | ({"recompute": recompute} if recompute else {})
+            options: dict[str, Any] = {"fp8": self.fp8} | ({"recompute": recompute} if recompute else {})
+            options |= {"unpad": "always"} if workload.pairs else {}
             return liger_lightning.apply(model, **options | dict(self.options))
         _tune_by_best_lap()
         if self.family in ("compile", "unsloth"):

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from . import checkouts, machine, ranks, unsloth_peer
+from . import checkouts, machine, preference, ranks, unsloth_peer
 from .contenders import Contender
 from .processes import Result
 from .workloads import Batch, Workload, on_device
@@ -45,6 +45,7 @@ class Loop:
         if self.ranks:
             self.model = contender.shard(self.model, workload)
             machine.empty_cache()
+        self.loss = preference.dpo_loss(contender.family) if workload.pairs else _own_loss
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.update = contender.optimizer(self.weights)
 
@@ -55,7 +56,7 @@ class Loop:
         if self.mode:
             torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocasts):
-            loss = self.model(**batch).loss
+            loss = self.loss(self.model, batch)
         loss.backward()
         if self.ranks:
             self.ranks.after_backward(self.weights)
@@ -68,6 +69,10 @@ class Loop:
         """Since the contender began to change the model."""
         machine.synchronize()
         return time.perf_counter() - self.began
+
+
+def _own_loss(model: nn.Module, batch: Batch) -> Tensor:
+    return model(**batch).loss
 
 
 def use_cache(folder: Path) -> None:
@@ -246,4 +251,5 @@ def _flops(model: nn.Module, workload: Workload) -> float | None:
         return sum(min(n, window) * (2 * n - min(n, window) + 1) / 2 for n in lengths)
 
     total = costs.total(sum(lengths), pairs(workload.length), pairs(costs.window or workload.length))
-    return total / workload.steps
+    # A contender that shares the openings needs less, so no one figure would be true of all.
+    return None if workload.opening else total / workload.steps

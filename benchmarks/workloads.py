@@ -49,6 +49,9 @@ LITTLE = {"135m": _SMOL | {"tie_word_embeddings": True}, "0.5b": _QWEN_HALF | {"
 QWEN_HYBRID = {"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 2048, "head_dim": 256}
 QWEN_HYBRID |= {"intermediate_size": 6144, "num_hidden_layers": 24, "tie_word_embeddings": True}
 QWEN_HYBRID |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+QWEN_1_7B = {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144}
+QWEN_1_7B |= {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+QWEN_1_7B |= {"tie_word_embeddings": True, "max_position_embeddings": 40960}
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _TINY = {
     "vocab_size": 256,
@@ -85,6 +88,8 @@ class Workload:
     has_peers: bool = True
     ranks: int = 1  # They are simulated, unless torchrun has started the command.
     shares_rows: bool = False  # All ranks work on the same rows, by sequence parallelism.
+    opening: int = 0  # Padded rows start with so many of the same tokens, which count towards `length`.
+    pairs: bool = False  # Every two rows have an opening of their own, and the loss is DPO's.
 
     @property
     def autocasts(self) -> bool:
@@ -97,6 +102,7 @@ class Workload:
         """The same kind of work at a size for a CPU."""
         model = _tiny(self.model) if isinstance(self.model, dict) else self.model
         sizes = {"rows": min(self.rows, 3), "length": 48, "pad_to": min(self.pad_to, 8), "steps": 2}
+        sizes |= {"opening": min(self.opening, 16), **({"rows": 4} if self.pairs else {})}
         return dataclasses.replace(self, model=model, ranks=min(self.ranks, 2), **sizes)
 
     def config(self, layers: int | None = None) -> Any:
@@ -145,10 +151,10 @@ class Workload:
         """The rows of each timed step."""
         if not self.padded:
             return [[self.length] * self.rows] * self.steps
-        draw, median = random.Random(rank), 0.35 * self.length
+        draw, own = random.Random(rank), self.length - self.opening
 
         def length() -> int:
-            return min(max(round(draw.lognormvariate(math.log(median), 0.6)), 4), self.length)
+            return self.opening + min(max(round(draw.lognormvariate(math.log(0.35 * own), 0.6)), 4), own)
 
         return [[length() for _ in range(self.rows)] for _ in range(self.steps)]
 
@@ -168,7 +174,10 @@ class Workload:
             return {"input_ids": tokens, "labels": tokens}
         columns, ends = torch.arange(width), torch.tensor(lengths)[:, None]
         real = columns < ends
-        labels = tokens.masked_fill(~real | (columns < 0.4 * ends), IGNORED)
+        for rows in tokens[:, : self.opening].split(2 if self.pairs else len(tokens)):
+            rows[1:] = rows[0]
+        prompts = self.opening + (0 if self.pairs else 0.4 * (ends - self.opening))
+        labels = tokens.masked_fill(~real | (columns < prompts), IGNORED)
         return {"input_ids": tokens * real, "attention_mask": real.long(), "labels": labels}
 
 
@@ -218,6 +227,9 @@ STANDARD = [
     Workload("hybrid-dense", QWEN_HYBRID, 4, 2048),
     Workload("dropout", LLAMA_8B, 4, 1024, padded=True, lora_rank=16, lora_dropout=0.05),
     Workload("chat", LLAMA_8B, 2, 1024, padded=True, lora_rank=16),
+    Workload("agent", LLAMA_8B, 4, 2048, padded=True, lora_rank=16, opening=1024),
+    Workload("dpo", LLAMA_8B, 6, 1424, padded=True, lora_rank=16, opening=400, pairs=True),
+    Workload("traces", QWEN_1_7B, 3, 16384, padded=True, steps=4),
     Workload("qlora", LLAMA_8B, 2, 2048, lora_rank=16, four_bit=True, steps=3),
     Workload("long", LLAMA_8B, 1, 32768, lora_rank=16, tight=True, recompute="offload", warm_up=1, steps=1),
 ]

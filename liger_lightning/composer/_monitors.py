@@ -13,6 +13,7 @@ from .._compat.composer import device_of, syncs_every_step
 from ..monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
 from ..monitor.instrument import FitInfo
 from ..monitor.observer import Observer
+from ..rewrite.trainers import spared_work
 
 
 class _Hooks(Monitor, Callback):
@@ -28,6 +29,7 @@ class _Hooks(Monitor, Callback):
             device=device_of(state),
             optimizers=lambda: state.optimizers,
             steps_done=int(state.timestamp.batch),
+            spared_work=spared_work(state.model),
             scaler=state.scaler if state.precision.value == "amp_fp16" else None,
             ranks_per_batch=state.tp_config.tensor_parallel_degree
             if state.tp_config

@@ -28,7 +28,7 @@ def deal(
     would then. `padded` says that a microbatch computes every row at the length of its longest.
     """
     in_turn = [np.arange(rank, len(work), ranks) for rank in range(ranks)]
-    shares = _even_groups(work, [len(rows) for rows in in_turn])
+    shares = even_groups(work, [len(rows) for rows in in_turn])
     dealt = [rows[_microbatch_order(work[rows], microbatch, padded)] for rows in shares]
     peak, allowed = (_most_tokens(tokens, each, microbatch, padded) for each in (dealt, in_turn))
     return dealt if peak <= allowed else in_turn
@@ -50,11 +50,11 @@ def _microbatch_order(work: np.ndarray, size: int, padded: bool) -> np.ndarray:
     if padded or size == 1:
         return np.argsort(work, kind="stable")
     sizes = [min(size, len(work) - start) for start in range(0, len(work), size)]
-    groups = _even_groups(work, sizes)
+    groups = even_groups(work, sizes)
     return np.concatenate(sorted(groups, key=lambda rows: (-len(rows), work[rows].sum())))
 
 
-def _even_groups(work: np.ndarray, sizes: list[int]) -> list[np.ndarray]:
+def even_groups(work: np.ndarray, sizes: list[int]) -> list[np.ndarray]:
     """Returns groups of these sizes, of which the heaviest has little more work than it must."""
     group_of = np.empty(len(work), dtype=np.int64)
     # Each row, heaviest first, joins the lightest group that has room. Among equals, that is the smallest.

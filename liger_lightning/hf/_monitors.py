@@ -11,6 +11,7 @@ from .._compat.hf_trainer import calling_trainer
 from ..monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
 from ..monitor.instrument import FitInfo
 from ..monitor.observer import Observer
+from ..rewrite.trainers import spared_work
 
 _T = TypeVar("_T")
 
@@ -44,6 +45,7 @@ class _Hooks(Monitor, TrainerCallback):
             device=args.device,
             optimizers=lambda: [self._optimizer],
             steps_done=state.global_step,
+            spared_work=spared_work(trainer.model),
             scaler=self._scaler,
             ranks_per_batch=1,
             syncs_every_step=args.logging_nan_inf_filter,

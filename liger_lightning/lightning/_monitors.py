@@ -13,6 +13,7 @@ from .._compat.lightning import loggers_step, plain_optimizer, publish_metrics
 from ..monitor.callbacks import GuardBase, MemoryBase, Monitor, ThroughputBase
 from ..monitor.instrument import FitInfo
 from ..monitor.observer import Observer
+from ..rewrite.trainers import spared_work
 from ._namespace import Callback
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class _Hooks(Monitor, Callback):
             device=trainer.strategy.root_device,
             optimizers=lambda: trainer.optimizers,
             steps_done=trainer.global_step,
+            spared_work=spared_work(pl_module),
             scaler=self._scaler,
             ranks_per_batch=self._ranks_per_batch * (trainer.world_size // replicas if replicas else 1),
             syncs_every_step=False,

@@ -34,6 +34,8 @@ class FitInfo:
     """It tells this trainer's user how to turn FSDP on."""
     logged: Callable[[], Mapping[str, torch.Tensor]] = dict
     """It returns what the model last logged, where that is how its loss terms get their names."""
+    spared_work: Callable[[], Sequence[int]] = lambda: (0, 0, 0)
+    """It returns the tokens, pairs and pairs in a window that shared prefixes have spared so far."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from .memory import Memory
 from .models import is_causal, put_back_shards, trained_model
 from .patches import Patches
 from .stopwatch import Stopwatch
-from .throughput import Throughput
+from .throughput import SPARED, Throughput
 from .tokens import TokenCounter, named_tensors
 
 _Kind = TypeVar("_Kind", bound=Instrument)
@@ -63,6 +63,7 @@ class Observer:
             self._guard.allow_for_saves(lambda: self.stopwatch.saving)
         self.patches = Patches()
         self._in_step = False
+        self._spared_before: Sequence[int] = (0, 0, 0)
         self._uncounted: list[dict[str, Tensor]] = []
         self._values: StepValues | None = None
         self._sent: GatheredValues | None = None
@@ -71,6 +72,7 @@ class Observer:
         """Starts the step afresh, which forgets an attempt that ran out of memory."""
         self._in_step = True
         self._counter.reset()
+        self._spared_before = self._fit.spared_work()
         self._uncounted, self._values, self._sent = [], None, None
         for optimizer in self._fit.optimizers() if self._wraps_step else ():
             self.patches.wrap(optimizer, "step", functools.partial(self._step_optimizer, optimizer))
@@ -110,6 +112,8 @@ class Observer:
         if self._values is None:
             self._count_batches()
             values = self._counter.totals(self._fit.device) | {"waited": self.stopwatch.waited}
+            spared = zip(SPARED, self._fit.spared_work(), self._spared_before, strict=True)
+            values |= {name: now - before for name, now, before in spared}
             if self._memory:
                 self._memory.gradients_ready()
                 if exchange.world_size() > 1:

@@ -12,6 +12,8 @@ from .instrument import FitInfo, Instrument, StepRecord
 from .models import trained_model
 
 _SECONDS_IN = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
+# A step's table has these counts of all its rows, and of the part of them that shared prefixes spared.
+_COUNTED, SPARED = ("real", "pairs", "window_pairs"), ("spared", "spared_pairs", "spared_window_pairs")
 
 
 class _Work(NamedTuple):
@@ -21,8 +23,9 @@ class _Work(NamedTuple):
     real: float
     padding: float
     supervised: float
+    computed: float
     flops: float
-    heaviest_rank: float  # In FLOPs, or else in real tokens.
+    heaviest_rank: float  # In FLOPs, or else in computed tokens.
     mean_rank: float
 
 
@@ -94,11 +97,16 @@ class Throughput(Instrument):
             return sum(step.table[name]) / self.fit.ranks_per_batch
 
         real = total("real")
-        flops = self.costs.total(real, total("pairs"), total("window_pairs")) if self.costs else 0
-        by_rank = step.table["real"]
-        if self.costs:
-            by_rank = list(map(self.costs.total, by_rank, step.table["pairs"], step.table["window_pairs"]))
-        counts = total("samples"), real, total("slots") - real, total("supervised")
+        # A model may be run on more than its batch holds, so no count may fall below zero.
+        done = [
+            [max(whole - part, 0) for whole, part in zip(step.table[name], step.table[spared], strict=True)]
+            for name, spared in zip(_COUNTED, SPARED, strict=True)
+        ]
+        by_rank = list(map(self.costs.total, *done)) if self.costs else done[0]
+        flops, computed = (
+            sum(x) / self.fit.ranks_per_batch for x in (by_rank if self.costs else [], done[0])
+        )
+        counts = total("samples"), real, total("slots") - real, total("supervised"), computed
         return _Work(step.seconds, 1, *counts, flops, max(by_rank), sum(by_rank) / len(by_rank))
 
     def _rates(self, work: _Work, step: StepRecord) -> dict[str, float]:
@@ -110,6 +118,7 @@ class Throughput(Instrument):
         if work.real + work.padding:
             amounts["tokens"] = work.real
             rates["throughput/padding_tokens_per_sec"] = work.padding / work.seconds
+            rates["throughput/computed_tokens_per_sec"] = work.computed / work.seconds
         if any(step.table["labelled_batches"]):
             rates["throughput/supervised_tokens_per_sec"] = work.supervised / work.seconds
         if work.flops:

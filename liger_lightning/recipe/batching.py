@@ -8,12 +8,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..distributed import dealing
+from ..distributed.grouping import group_alike
 from ..monitor.flops import FlopCosts
+from ..rewrite.core.prefixes import Prefixes, find_prefixes
 from .data.feed import Feed
 from .ranks import Ranks
 
 # Dealing takes time, so estimates of memory and padding deal only this many steps.
 _STEPS_DEALT = 64
+# Rows are grouped by their openings only if that helps in one of the first so many steps.
+_STEPS_TRIED = 8
 
 
 @dataclass
@@ -28,8 +32,10 @@ class Batching:
     eval_limit: int  # Batches in an evaluation; -1 for all.
     costs: FlopCosts | None  # The model's, where they are known.
     skips_padding: bool
+    kept_apart_by: str | None = None  # What may keep the model from sharing prefixes in training.
     microbatch: int = 1
     _row_work: dict[Feed, np.ndarray] = field(default_factory=dict, init=False)
+    _groups: dict[int, bool] = field(default_factory=dict, init=False)  # By the microbatch's size.
 
     @property
     def data_parallel(self) -> tuple[int, int]:
@@ -84,6 +90,10 @@ class Batching:
     def microbatch_lengths(self, steps: Sequence[int], size: int) -> Iterator[np.ndarray]:
         return (self.train.row_lengths[rows] for rows in self.microbatch_rows(steps, size))
 
+    def microbatch_prefixes(self, steps: Sequence[int]) -> Iterator[Prefixes]:
+        for rows in self.microbatch_rows(steps[:_STEPS_TRIED], self.microbatch):
+            yield find_prefixes([ids for row in rows for ids in self.train.token_ids(row)])
+
     def largest_first(self, steps: Sequence[int], size: int) -> list[int]:
         """Returns the steps, sorted by the tokens that their largest microbatch has at the least."""
         count = self.data_parallel[1] * math.ceil(self.rows_per_rank / size)
@@ -100,11 +110,32 @@ class Batching:
         return not (self.skips_padding or feed.packed)
 
     def _shares(self, feed: Feed, rows: np.ndarray, microbatch: int) -> list[np.ndarray]:
+        dealt = self._deal(feed, rows, microbatch)
+        if feed is self.train and self._gains_by_grouping(microbatch):
+            dealt = self._grouped(rows, dealt, microbatch) or dealt
+        return [rows[own] for own in dealt]
+
+    def _gains_by_grouping(self, microbatch: int) -> bool:
+        if microbatch not in self._groups:
+            has_a_choice = 1 < microbatch < self.step_size and not (self.kept_apart_by or self.train.packed)
+            steps = range(1, min(_STEPS_TRIED, self.train.steps_per_epoch(self.step_size)) + 1)
+            self._groups[microbatch] = has_a_choice and any(
+                self._grouped(rows, self._deal(self.train, rows, microbatch), microbatch)
+                for rows in map(self.step_rows, steps)
+            )
+        return self._groups[microbatch]
+
+    def _grouped(self, rows: np.ndarray, dealt: list[np.ndarray], size: int) -> list[np.ndarray] | None:
+        nodes = find_prefixes([self.train.token_ids(row)[0] for row in rows]).nodes
+        openings = [(node.end - node.start, node.members) for node in nodes if len(node.members) > 1]
+        work, tokens = self._row_work[self.train][rows], self.train.row_lengths[rows]
+        return group_alike(dealt, work, tokens, size, openings)
+
+    def _deal(self, feed: Feed, rows: np.ndarray, microbatch: int) -> list[np.ndarray]:
         if feed not in self._row_work:
             self._row_work[feed] = feed.row_sums(self._sequence_work)
         work, tokens = self._row_work[feed][rows], feed.row_lengths[rows]
-        dealt = dealing.deal(work, tokens, self.data_parallel[1], microbatch, self._pads(feed))
-        return [rows[own] for own in dealt]
+        return dealing.deal(work, tokens, self.data_parallel[1], microbatch, self._pads(feed))
 
     def _sequence_work(self, lengths: np.ndarray) -> np.ndarray:
         return self.costs.in_tokens(lengths) if self.costs else dealing.sequence_work(lengths)

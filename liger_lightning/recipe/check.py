@@ -11,6 +11,7 @@ from .config.schema import Recipe
 from .data import describe
 from .memory.advice import advise
 from .plan import Plan, check_setting, make_plan
+from .prefixes import describe_prefixes
 from .ranks import Ranks
 
 
@@ -20,7 +21,13 @@ def check(recipe: Recipe, path: Path, notices: Notices, show: int = 0) -> str:
     check_setting(recipe, ranks, notices)
     plan = memory.fitted(make_plan(recipe, path.resolve().parent, ranks, notices))
     report = memory.rewrite_report(plan)
-    lines = [*summary(plan, notices), _padding(plan), memory.describe(plan, report), *advise(plan, report)]
+    lines = [
+        *summary(plan, notices),
+        _padding(plan),
+        describe_prefixes(plan.batching, plan.schedule.steps),
+        memory.describe(plan, report),
+        *advise(plan, report),
+    ]
     lines.append(f"Rewrites:\n{for_recipe(str(report))}" if report else "Rewrites: none")
     feed, tokenizer = plan.train, plan.tokenizer
     lines.append(

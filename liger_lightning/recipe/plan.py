@@ -45,6 +45,7 @@ from .model.vocabulary import plan_new_tokens
 from .model.weight_groups import check_patterns, freeze
 from .objectives.base import Objective, RunContext
 from .objectives.registry import read_objective
+from .prefixes import what_keeps_rows_apart
 from .prompts import encode_prompts
 from .ranks import Ranks
 from .storage.run_folder import RunFolder
@@ -217,6 +218,7 @@ def make_plan(
         recipe.eval_subset_num_batches,
         flop_costs(skeleton),
         ranks.per_row > 1 or _skips_padding(liger),
+        what_keeps_rows_apart(recipe, liger, skeleton, objective, train),
     )
     export, stopper = recipe.callbacks.hf_checkpointer, recipe.callbacks.early_stopper
     if stopper and stopper.term not in ("loss", *objective.terms):

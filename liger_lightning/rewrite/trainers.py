@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -24,6 +25,16 @@ def _rewritten(model: nn.Module) -> list[tuple[nn.Module, Stats | None]]:
     # Wrappers are left out: a trainer may add them after the rewrite.
     modules = (module for module in model.modules() if unwrapped(module) is module)
     return [(module, getattr(rewrite_of(module), "stats", None)) for module in modules]
+
+
+def spared_work(model: nn.Module) -> Callable[[], list[int]]:
+    """Returns a function that gives the sum of `Stats.spared` for the model, as it is at the first call."""
+
+    @cache
+    def every() -> set[Stats]:
+        return {stats for _, stats in _rewritten(model) if stats is not None}
+
+    return lambda: [sum(counts) for counts in zip([0, 0, 0], *(x.spared for x in every()), strict=True)]
 
 
 class TrainerRewrite:

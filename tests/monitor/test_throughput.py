@@ -5,7 +5,9 @@ import pytest
 import torch
 from pytest import approx
 
+import liger_lightning
 from liger_lightning.monitor import stopwatch
+from liger_lightning.monitor.flops import flop_costs
 from tests.monitor.harness import (
     Bigram,
     Fit,
@@ -205,3 +207,15 @@ def test_monitors_change_no_weight_and_leave_no_patch(trainer):
 def test_a_bad_argument_is_named(trainer, name, argument, value):
     with pytest.raises(ValueError, match=argument):
         getattr(monitors(trainer), name)(**{argument: value})
+
+
+def test_a_shared_prefix_is_trained_in_each_row_and_worked_on_once(trainer, clock):
+    model = tiny_llama()
+    costs, ids = flop_costs(model), torch.tensor([[3] * 10 + [4] * 2, [3] * 10 + [5] * 2])
+    liger_lightning.apply(model)
+    rows = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+    last = clock.fit([rows] * 2, [monitors(trainer).ThroughputMonitor()], model).run(trainer).logged[2]
+
+    assert (last["tokens/real"], last["throughput/computed_tokens_per_sec"]) == (48, approx(14 / 2.5))
+    # One row has 1 + ... + 12 pairs, and the other adds 11 + 12.
+    assert last["throughput/flops_per_sec"] == approx(costs.total(14, 78 + 23, 0) / 2.5)

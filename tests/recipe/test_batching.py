@@ -8,8 +8,9 @@ import torch
 
 from liger_lightning.monitor.flops import FlopCosts
 from liger_lightning.recipe.ranks import Ranks
+from liger_lightning.rewrite.core.stats import Stats
 from tests.recipe.objectives import plain_loop
-from tests.recipe.support import data
+from tests.recipe.support import SHORT, SMOKE, column, data
 
 STEPS = 200
 
@@ -21,8 +22,9 @@ def on_ranks(batching, count):
 
 @pytest.fixture
 def ragged(work):
-    lengths = np.random.RandomState(0).lognormal(np.log(40), 0.6, 650).clip(4, 128).astype(int)
-    path = work.write("rows.jsonl", [{"input_ids": [5] * length} for length in lengths.tolist()])
+    draw = np.random.RandomState(0)
+    lengths = draw.lognormal(np.log(40), 0.6, 650).clip(4, 128).astype(int)
+    path = work.write("rows.jsonl", [{"input_ids": draw.randint(3, 99, n).tolist()} for n in lengths])
     held_out = f"eval_loader.dataset.hf_name={path}"
     return [data(path), held_out, "max_seq_len=128", "global_train_batch_size=32", "seed=3"]
 
@@ -81,3 +83,53 @@ def test_work_counts_the_pairs_within_a_window():
     """Of 6 tokens, 21 pairs attend, and 1 + 2 + 3 + 4 + 4 + 4 within a window of 4. Of 2 tokens, 3 do."""
     costs = FlopCosts(per_token=10, per_pair=20, per_window_pair=30, window=4)
     assert costs.in_tokens(np.array([6, 2])).tolist() == [6 + 2 * 21 + 3 * 18, 2 + 2 * 3 + 3 * 3]
+
+
+@pytest.fixture
+def alike(work):
+    """Each step has the same 16 rows: four openings of 40 tokens, each before four endings of 10."""
+    rows = [[3 + n % 4] * 40 + [10 + n] * 10 for n in range(16)]
+    path = work.write("alike.jsonl", [{"input_ids": row} for row in rows])
+    return [data(path), "max_seq_len=64", "global_train_batch_size=16", "device_train_microbatch_size=4"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_rows_that_open_alike_meet_in_a_microbatch(work, alike, count):
+    ranks = on_ranks(work.plan(*alike).batching, count)
+    for step in (1, 2):
+        parts = np.concatenate([rank.own_step_rows(step) for rank in ranks]).reshape(4, 4)
+        assert sorted(map(sorted, parts.tolist())) == [[n, n + 4, n + 8, n + 12] for n in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "ending"),
+    [
+        (
+            [],
+            "60.0% of the tokens repeat another sequence's opening in their microbatch, and are",
+        ),
+        (["device_train_microbatch_size=1"], "Prefixes: 0.0%"),
+        (["model.peft_config={r: 2, lora_dropout: 0.1}"], "but dropout may keep them from being shared"),
+    ],
+)
+def test_check_says_how_much_repeats(work, alike, settings, ending):
+    assert work.command("check", SMOKE, *SHORT, *alike, *settings) == 0, work.err
+    assert ending in work.out
+
+
+def test_sharing_changes_no_step(work, trainer, alike):
+    runs = [work.train(*alike, f"trainer={trainer}", f"algorithms.liger={x}") for x in ("false", "{}")]
+    assert "60% of the tokens repeated" in work.out
+    for name in ("loss", "grad_norm"):
+        assert column(runs[1], name) == pytest.approx(column(runs[0], name), rel=1e-4)
+
+
+def test_both_answers_and_the_reference_share_the_prompt(work, monkeypatch):
+    found, share = [], Stats.share
+    monkeypatch.setattr(Stats, "share", lambda *x: found.append((x[1].repeats, x[0].counting)) or share(*x))
+    pairs = [{"prompt": f"{n} and then " * 8, "chosen": " yes", "rejected": " never"} for n in range(2)]
+    settings = ["objective.name=dpo", "algorithms.liger.verify=false", "max_duration=1ba", "max_seq_len=128"]
+    settings += ["global_train_batch_size=2", "device_train_microbatch_size=2"]
+    run = work.train(data(work.write("pairs.jsonl", pairs)), *settings)
+    assert column(run, "loss") == pytest.approx([np.log(2)])
+    assert found[0][0] >= 2 * 24 and found[:2] == [(found[0][0], False), (found[0][0], True)]

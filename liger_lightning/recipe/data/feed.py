@@ -97,6 +97,10 @@ class Feed:
     def examples(self, row: int) -> list[StoredSequence]:
         return [tokenised.sequence(index) for tokenised, index in self.places(row)]
 
+    def token_ids(self, row: int) -> list[np.ndarray]:
+        """Returns the ids of each sequence that the model is trained on for this row."""
+        return [ids for ids, _ in self.examples(row)]
+
     def row_sums(self, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Returns each row's sum of `measure` over the lengths of its sequences, which attend apart."""
         chosen = zip(self.sets, self.picks, strict=True)

@@ -33,6 +33,9 @@ class PairFeed(AnswerFeed):
     def chosen_targets(self, rows: RowNumbers) -> int:
         return sum(tokenised.first_supervised[index] for tokenised, index in map(self.place, rows))
 
+    def token_ids(self, row: int) -> list[np.ndarray]:
+        return [self.sequence(row, second)[0] for second in (False, True)]
+
     def scored_together(self, rows: RowNumbers) -> Numbers:
         return self.image_numbers(rows) + self.image_numbers(rows, True)
 

@@ -40,6 +40,15 @@ class Prefixes:
     def are_worth_sharing(self) -> bool:
         return self.repeats > 0 and self.repeats >= LEAST_SHARE * sum(self.lengths)
 
+    def repeated_pairs(self, window: int | None) -> int:
+        """Returns how many pairs of a query and a key the repeats would have, in a window or without one."""
+
+        def up_to(length: int) -> int:
+            seen = min(length, window or length)
+            return seen * (2 * length - seen + 1) // 2
+
+        return sum((len(node.members) - 1) * (up_to(node.end) - up_to(node.start)) for node in self.nodes)
+
     def sources(self) -> tuple[Integers, Integers]:
         """Returns, for the examples' tokens in a row, the places in the nodes' tokens, and the reverse.
 

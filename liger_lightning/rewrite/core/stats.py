@@ -30,6 +30,8 @@ class Stats:
         self.layers = 0  # The models' backbones have this many.
         self.tokens = 0  # The layers ran on this many.
         self.repeats = 0  # This many more were shared with those.
+        # In all forwards so far, sharing has spared so many tokens, pairs of them, and pairs in a window.
+        self.spared = [0, 0, 0]
         self.not_shared = ""  # It says why none was.
         self.slots = 0  # The padded batch has room for this many.
         # Each names a slow path and its fix. It has False if the user has asked for it.
@@ -105,9 +107,11 @@ class Stats:
             if not ran[kind]:
                 del ran[kind]
 
-    def share(self, prefixes: Prefixes) -> None:
+    def share(self, prefixes: Prefixes, window: int | None) -> None:
         if self.counting:
-            self.repeats += prefixes.repeats
+            work = prefixes.repeats, prefixes.repeated_pairs(None), prefixes.repeated_pairs(window)
+            self.repeats += work[0]
+            self.spared = [before + more for before, more in zip(self.spared, work, strict=True)]
 
     def not_sharing(self, reason: str) -> None:
         if self.counting:

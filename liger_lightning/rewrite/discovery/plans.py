@@ -92,6 +92,10 @@ class BackbonePlan:
         return all(x.strategy.is_attention for layer in self.layers for x in layer.mixers)
 
     @property
+    def windows(self) -> set[int | None]:
+        return {x.strategy.window for layer in self.layers for x in layer.mixers}
+
+    @property
     def attends_to_trees(self) -> bool:
         """Returns whether each mixer reads a prefix tree as it is, with no copy for each row."""
         strategies = (x.strategy for layer in self.layers for x in layer.mixers)

@@ -234,17 +234,19 @@ class FusedBackbone:
         may_replay: bool,
     ) -> Prefixes | None:
         """Returns the openings that are to be computed once, and records the outcome."""
+        plan = self.watched.plan
+        assert plan is not None
         found: Prefixes | str = NotShared.PADDING.words()
         if masks is None or not masks.keeps_padding:
             found = self.sharing.choose(backbone, arguments, caller, batch, masks)
         # Where the host is the limit, a replay saves more than fewer tokens would.
-        must_choose = may_replay and self.watched.plan and not self.watched.plan.attends_to_trees
+        must_choose = may_replay and not plan.attends_to_trees
         if isinstance(found, Prefixes) and must_choose and self.graphs.would_replay(sum(found.lengths)):
             found = NotShared.GRAPHS.words()
         if isinstance(found, str):
             self.stats.not_sharing(found)
             return None
-        self.stats.share(found)
+        self.stats.share(found, max(filter(None, plan.windows), default=None))
         return found
 
     def _run_share(

@@ -120,7 +120,7 @@ class PrefixSharing:
         """Declines a mask that a wrapper has built, unless it is the causal one for some layer."""
         if masks is None or self.watched.plan is None:
             return
-        windows = {mixer.strategy.window for layer in self.watched.plan.layers for mixer in layer.mixers}
+        windows = self.watched.plan.windows
         for name, mask in given.items() if isinstance(given, Mapping) else [("", given)]:
             # Each window that is tried waits for the device, so the likely one comes first.
             in_order = sorted(windows, key=lambda window: (window is None) == ("sliding" in name))
