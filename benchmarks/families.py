@@ -2,8 +2,9 @@
 
     python -m benchmarks.families [NAME ...]
 
-Each is built twice. With short windows and no dropout, it trains on padded and on packed rows. With its
-config's own windows and dropout, it is compared in eval mode, and then trains under `verify`.
+Each is built twice. With short windows and no dropout, it trains on padded rows, on rows that open
+alike and on packed rows. With its config's own windows and dropout, it is compared in eval mode, and then
+trains under `verify`.
 
 Exits with 1 if any family comes out wrong or crashes. One that cannot be built small, or whose own results
 fail or are mostly rounding, is listed as not built.
@@ -23,6 +24,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import liger_lightning
+from liger_lightning.rewrite.apply import rewrite
 from liger_lightning.rewrite.trainers import TrainerRewrite
 
 from .processes import Result, Workers
@@ -58,11 +60,13 @@ KNOWN = [
 _MOST_BYTES = 16 * 2**30
 
 
-def _inputs(model: Any, left: bool = True) -> dict[str, Any]:
-    """A batch that is padded on both sides, or on the right."""
+def _inputs(model: Any, left: bool = True, alike: bool = False) -> dict[str, Any]:
+    """A batch that is padded on both sides, or on the right. Its rows may open `alike`."""
     torch.manual_seed(1)
     tokens, mask = torch.randint(3, TOKENS, (3, 12)), torch.ones(3, 12, dtype=torch.long)
     mask[1, 8:] = mask[2, : 3 * left] = 0
+    if alike:
+        tokens[1:, :9] = tokens[0, :9]
     labels = tokens.masked_fill((mask * mask.roll(1, 1)) == 0, -100)
     # A shrunk hybrid may have no attention layer left, which its cache refuses.
     hybrid = any("mamba" in name or "linear_attn" in name for name, _ in model.named_modules())
@@ -70,9 +74,9 @@ def _inputs(model: Any, left: bool = True) -> dict[str, Any]:
     return inputs | {"use_cache": False} if hybrid else inputs
 
 
-def _results(model: Any, left: bool) -> torch.Tensor:
+def _results(model: Any, left: bool, alike: bool = False) -> torch.Tensor:
     """The loss and all gradients."""
-    loss = model(**_inputs(model, left)).loss
+    loss = model(**_inputs(model, left, alike)).loss
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     grads = torch.autograd.grad(loss, trained, materialize_grads=True)
     return torch.cat([loss.detach().view(1), *(grad.flatten() for grad in grads)])
@@ -110,12 +114,19 @@ def compare(family: str) -> Result:
     try:
         reference, shipped = build(family, False), build(family, True).eval()
         fused = copy.deepcopy(reference)
-        expected = [_results(reference, True), _results(reference, False), _results(shipped, False)]
+        expected = [
+            _results(reference, True),
+            _results(reference, False, True),
+            _results(reference, False),
+            _results(shipped, False),
+        ]
         assert all(x.isfinite().all() for x in expected), "not finite"
     except Exception as error:
         return {"unbuilt": f"{type(error).__name__}: {error!s:.80}"}
-    report = liger_lightning.apply(fused)
-    results = [_results(fused, True), _results(fused, False)]
+    stats = rewrite(fused, liger_lightning.Options())
+    results = [_results(fused, True), _results(fused, False, True)]
+    report, not_shared = stats.report, None if stats.repeats else stats.not_shared
+    results.append(_results(fused, False))
     rewritten = TrainerRewrite(shipped, liger_lightning.Options(), torch.device("cpu"))
     results.append(_results(shipped, False))
     packing = _packing_distance(fused.eval(), reference.eval())
@@ -132,6 +143,7 @@ def compare(family: str) -> Result:
         "ran_as_shipped": rewritten.report.ran,
         "layers": rewritten.stats.layers,
         "slow": list(rewritten.stats.causes),
+        "not_shared": not_shared,
         "packs": packing is not None,
         "decoder_only": is_decoder_only(family),
         "has_experts": any("expert" in name for name, _ in fused.named_parameters()),
@@ -201,6 +213,9 @@ def _exceptions(results: list[Result], right: list[Result]) -> str:
             x for x in right if x["decoder_only"] and x["has_experts"] and "experts" not in x["parts"]
         ],
         "Packed examples may see each other": [x for x in right if not x["packs"]],
+        "Skip their padding, but share no prefixes": [
+            x for x in right if "unpad" in x["parts"] and x.get("not_shared") is not None
+        ],
         "Not built": [x for x in results if "unbuilt" in x],
     }
     return "\n".join(

@@ -8,7 +8,7 @@ import torch
 
 from liger_lightning.monitor.instrument import StepRecord
 from liger_lightning.monitor.report import write_report
-from liger_lightning.monitor.throughput import Throughput
+from liger_lightning.monitor.throughput import SPARED, Throughput
 from tests.monitor.harness import Bigram, tiny_llama
 from tests.monitor.report.test_report import cells, make_run
 
@@ -21,6 +21,7 @@ def logged(model, steps):
     for number, ranks in enumerate(steps, 1):
         real, pairs = map(list, zip(*ranks, strict=True))
         table = dict.fromkeys(["real", "slots", "samples", "supervised", "labelled_batches", "waited"], real)
+        table |= dict.fromkeys(SPARED, [0] * len(real))
         record = StepRecord(number, None, 1.0, 0.0, table | {"pairs": pairs, "window_pairs": pairs})
         found.append(monitor.read(record).get("throughput/imbalance"))
     return found, monitor.costs
