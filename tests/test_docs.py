@@ -49,6 +49,8 @@ def surroundings(code, folder):
     """What a snippet takes for granted: a model, data and a trainer's names."""
     model, inputs = tiny().cpu(), {name: x.cpu() for name, x in batch().items()}
     names = {"model": model, "batch": inputs, "loss": model(**inputs).loss, "ops": ops, **inputs}
+    if "argparse" in code:
+        pytest.skip("tests/test_trainer_pages.py runs it as a script")
     if "BitsAndBytesConfig" in code:
         pytest.importorskip("bitsandbytes")
         return names | {"model_name": save_tiny_model(folder / "model", "llama")}
