@@ -1,4 +1,8 @@
-"""These linear layers have explicit forward and backward steps. A new kind is a subclass of `Linear`."""
+"""These linear layers have explicit forward and backward steps. A new kind is a subclass of `Linear`.
+
+The products are cuBLAS's. On an H100, a Triton product with the activation inside is slower than cuBLAS and
+our activation kernel, and side streams, cuBLASLt and stacking bf16 weights into wider products gain nothing.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -3,6 +3,9 @@
 A row is `values * scale`. A tight scale takes the row's greatest magnitude to e4m3's, 448, so that an
 outlier, which counts most in a product, is not rounded at all. Any other scale is the next power of two, so
 that the values can change scale with no second rounding. Where a value is not finite, the scale is NaN.
+
+Scales go by row because one for a whole tensor needs a pass to measure it first, so that no kernel could
+write FP8 as it goes. With fast sums the products are as fast. torch 2.7 has no scales by block for the H100.
 """
 
 import torch
