@@ -37,10 +37,15 @@ def test_the_table_of_training_steps():
     assert compared <= {workload for workload, *_ in ROWS}
 
 
-def test_the_readme_repeats_rows_of_it():
+def test_the_readme_repeats_rows_of_it_and_a_simulated_one():
     repeated = re.findall(rf"\| (\S+) {RATIOS}$", (ROOT / "README.md").read_text(), re.MULTILINE)
-    assert repeated
-    assert set(repeated) <= set(ROWS)
+    *on_one_card, (workload, label, speed, memory) = repeated
+    assert on_one_card and set(on_one_card) <= set(ROWS)
+    simulated = load_results(FILE.with_name("h200-simulated.json"))
+    (ours,) = (row for row in simulated if (row["workload"], row["contender"]) == (workload, "ours"))
+    (peer,) = peers(simulated, workload, by_hand=False)
+    expected = f"{peer['ms'] / ours['ms']:.2f}", f"{ours['peak_gib'] / peer['peak_gib']:.2f}"
+    assert (label, speed, memory) == (CONTENDERS[peer["contender"]].label, *expected)
 
 
 def test_the_contenders_agree_on_loss_and_gradient_norm(tmp_path):
