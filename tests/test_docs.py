@@ -112,7 +112,8 @@ def test_commands_have_real_arguments_and_files(code):
         for program in {"liger-lightning", "liger_lightning"}.intersection(words):
             command = build_parser().parse_args(words[words.index(program) + 1 :])
             if "recipe" in command and (path := SHIPPED / Path(command.recipe).name).exists():
-                load(path, command.overrides)
+                # An earlier command would have written that checkpoint.
+                load(path, [x for x in command.overrides if not x.startswith("load_path=")])
         for word in words:
             if re.match(r"(yamls|recipes|benchmarks|tests)/", word):
                 assert (ROOT / word).exists(), word
