@@ -12,6 +12,7 @@ from ..core.calls import Arguments, Result
 from ..core.layer_context import LayerContext
 from ..modules.block import BlockPattern
 from ..modules.mixer import MixerSignature, MixerStrategy, TokenAxes
+from ..modules.shared_keys import SharedKeys
 
 # Layers hand these arguments on without reading them.
 IDLE = {"position_ids", "cache_position", "labels", "shift_labels", "logits_to_keep", "num_items_in_batch"}
@@ -29,6 +30,12 @@ class MixerPlan:
     def needs_masks(self) -> bool:
         strategy = self.strategy
         return not strategy.takes_boundaries and (strategy.crosses_tokens or bool(self.signature.masks))
+
+    @property
+    def sharing(self) -> SharedKeys | None:
+        """Returns how it shares keys and values with other layers, where all that it shares is known."""
+        form = self.strategy.branch_form
+        return None if form is None else form.sharing
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from ...core.layer_context import LayerContext, blank_mask
 from ...core.layout import Layout
 from ..layer import run_layer, user_checkpoints
 from .capacity import Capacity, Table
-from .inputs import MASK, Inputs, Layer, Slots
+from .inputs import MASK, SHARED_KEYS, Inputs, Layer, Slots
+from .lent_keys import LentKeys
 from .pool import Pool
 
 # A group's gradients are copied out of the pool before the next group runs, so the pool holds few of them,
@@ -31,12 +32,17 @@ GROUP_BYTES = 2**28
 
 @dataclass
 class LayerGroup:
-    """These layers in a row share one backward graph. `slots` say where their trained weights are."""
+    """These layers in a row share one backward graph. `slots` say where their trained weights are.
+
+    `sources` are the places of their per-layer inputs that need a gradient, and `source_grads` those.
+    """
 
     layers: range
     slots: list[tuple[dict[str, Tensor], str]]
     backward: Callable[[], None] | None = None
     grads: tuple[Tensor | None, ...] = ()
+    sources: tuple[int, ...] = ()
+    source_grads: tuple[Tensor | None, ...] = ()
 
     @property
     def weights(self) -> list[Tensor]:
@@ -117,6 +123,7 @@ class Capture:
         segments = Segments(table.cu_seqlens, (tokens,), tokens, None, False, True, tree=table.tree)
         layout = Layout((1, tokens), None, segments)
         ends: list[tuple[Tensor, Tensor]] = []
+        lent = LentKeys()
         with _apart_from_training(modules), contexts[0].stats.capturing() as self.stats:
             with pool.capture() as self.forward:
                 pool.grow_to(size)
@@ -126,14 +133,18 @@ class Capture:
                     for (x, _), shape in zip(inputs.sources, inputs.shapes(tokens), strict=True)
                 ]
                 y = sources[0].requires_grad_(inputs.x.requires_grad)
+                for place in inputs.trained:
+                    sources[place].requires_grad_()
                 for group in self.groups:
+                    group.sources = tuple(inputs.trained_by(group.layers))
                     y = x = y.detach().requires_grad_(y.requires_grad)
                     if not layers[group.layers.start].is_block:  # Its code may work in place.
                         y = x.clone()
                     for number in group.layers:
                         context = replace(contexts[number], layout=layout, masks=None, key_of=self._key_of)
-                        y = _run(layers[number], context, inputs, number, [y, *sources[1:]])
+                        y = _run(layers[number], context, inputs, number, [y, *sources[1:]], lent)
                     ends.append((x, y))
+                    lent.end_group()
                 dy: Tensor | None
                 dy = top = torch.empty_like(y)
             self.sources, self.y = [pool.lent(x.detach()) for x in sources], pool.lent(y.detach())
@@ -141,7 +152,7 @@ class Capture:
             del x, y
             with torch.autocast(device.type, enabled=False):
                 for group in reversed(self.groups):
-                    dy = self._record_backward(pool, group, *ends.pop(), dy)
+                    dy = self._record_backward(pool, group, *ends.pop(), dy, sources, lent)
             self.dx = None if dy is None else pool.lent(dy)
 
     def _record_backward(
@@ -151,24 +162,35 @@ class Capture:
         x: Tensor,
         y: Tensor,
         dy: Tensor | None,
+        sources: list[Tensor],
+        lent: LentKeys,
     ) -> Tensor | None:
+        keys, dkeys = lent.take_last_group()
         if not y.requires_grad:
             return None
-        leaves = [*group.weights, x] if x.requires_grad else group.weights
+        assert dy is not None
+        own, borrowed = [*group.weights, *(sources[place] for place in group.sources)], lent.leaves()
+        leaves = [*own, *borrowed, x] if x.requires_grad else [*own, *borrowed]
         with pool.capture() as group.backward:
-            grads = torch.autograd.grad(y, leaves, dy, allow_unused=True)
-        group.grads = tuple(None if x is None else pool.lent(x) for x in grads[: len(group.slots)])
+            grads = torch.autograd.grad([y, *keys], leaves, [dy, *dkeys], allow_unused=True)
+            lent.add_gradients(grads[len(own) : len(own) + len(borrowed)])
+        held = tuple(None if x is None else pool.lent(x) for x in grads[: len(own)])
+        group.grads, group.source_grads = held[: len(group.slots)], held[len(group.slots) :]
         return grads[-1] if x.requires_grad else None
 
     def _key_of(self, owner: nn.Module) -> Tensor:
         return self.table.keys[self.drawers.setdefault(id(owner), len(self.drawers))]
 
 
-def _run(layer: Layer, context: LayerContext, inputs: Inputs, number: int, sources: list[Tensor]) -> Tensor:
-    given = {
-        name: x.of(sources) if type(x) is Slots else blank_mask(sources[0]) if x is MASK else x
-        for name, x in inputs.arguments[number].items()
-    }
+def _run(
+    layer: Layer, context: LayerContext, inputs: Inputs, number: int, sources: list[Tensor], lent: LentKeys
+) -> Tensor:
+    def value_of(x: object) -> object:
+        if type(x) is Slots:
+            return x.of(sources)
+        return blank_mask(sources[0]) if x is MASK else lent.mapping if x is SHARED_KEYS else x
+
+    given = {name: value_of(x) for name, x in inputs.arguments[number].items()}
     arguments, plan = inputs.calls[number].changed(given).with_x(sources[0]), layer.plan
     if user_checkpoints(layer.module):
         context = replace(context, recompute=Recompute.FULL)

@@ -14,7 +14,7 @@ from ...core.layer_context import LayerContext
 from ...discovery.plans import IDLE, LayerPlan
 
 _CONSTANTS = (type(None), bool, int, float, str)
-MASK = object()
+MASK, SHARED_KEYS = object(), object()
 
 
 class Slots(NamedTuple):
@@ -37,22 +37,38 @@ class Layer:
     is_block: bool
     axes: dict[str, int]  # It reads these arguments for each token.
     windows: frozenset[int | None]
+    mappings: frozenset[str]  # Its attention shares keys and values through these arguments.
 
     @classmethod
     def of(cls, module: nn.Module, plan: LayerPlan) -> "Layer":
         is_block = plan.whole is not None and plan.whole.can_run(module)
         axes = dict(plan.reads + tuple(axis for mixer in plan.mixers for axis in mixer.signature.passed))
         if is_block:
-            axes = {name: axis for name, axis in axes.items() if name == "position_embeddings"}
-        return cls(module, plan, is_block, axes, frozenset(mixer.strategy.window for mixer in plan.mixers))
+            third = plan.whole.third if plan.whole else None
+            read = "position_embeddings", third and third.argument
+            axes = {name: axis for name, axis in axes.items() if name in read}
+        windows = frozenset(mixer.strategy.window for mixer in plan.mixers)
+        mappings = frozenset(mixer.sharing.argument for mixer in plan.mixers if mixer.sharing)
+        return cls(module, plan, is_block, axes, windows, mappings)
 
 
 class DeferredLayers:
-    """It stands for the hidden states between layers, so that code which uses them fails."""
+    """It stands for the hidden states between layers, so that code which uses their values fails."""
 
     def __init__(self, layers: list[Layer], run: Callable[[list[Arguments]], Tensor]) -> None:
         self.layers, self.run, self.calls = layers, run, list[Arguments]()
         self.has_run = False
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.calls[0].x.shape
+
+    def __getitem__(self, index: object) -> "DeferredLayers":
+        """A slice that leaves nothing out changes nothing."""
+        parts = index if type(index) is tuple else (index,)
+        if not all(type(x) is slice and x.start in (None, 0) and x.stop is x.step is None for x in parts):
+            raise Declined("it works on the hidden states between layers")
+        return self
 
     def call(self, number: int, /, *args: object, **kwargs: object) -> Result:
         layer = self.layers[number]
@@ -69,7 +85,10 @@ class DeferredLayers:
 
 
 class Inputs:
-    """It holds the tensors to copy into a graph, with their tokens' axes, and the layers' other arguments."""
+    """It holds the tensors to copy into a graph, with their tokens' axes, and the layers' other arguments.
+
+    `trained` has the places of the sources, other than the first, that need a gradient.
+    """
 
     def __init__(self, layers: list[Layer], calls: list[Arguments], context: LayerContext) -> None:
         self.calls, self.x, self.shape = calls, calls[0].x, context.layout.shape
@@ -77,6 +96,7 @@ class Inputs:
             raise Declined("the layers' input is not a plain (batch, length, width) tensor")
         self.sources, self._places = [(self.x, 1)], dict[int, Slots]()
         self.arguments = [self._read(layer, call, context) for layer, call in zip(layers, calls, strict=True)]
+        self.trained = [place for place, (x, _) in enumerate(self.sources) if place and x.requires_grad]
 
     def _read(self, layer: Layer, call: Arguments, context: LayerContext) -> dict[str, object]:
         if context.masks is not None and (
@@ -89,7 +109,9 @@ class Inputs:
             if name == call.first:
                 continue
             if name in layer.axes and value is not None:
-                found[name] = self._places.get(id(value)) or self._slots(name, value, layer.axes[name])
+                found[name] = self._places.get(id(value)) or self._slots(name, value, layer)
+            elif name in layer.mappings:
+                found[name] = SHARED_KEYS
             elif layer.is_block or name in IDLE:
                 found[name] = None
             elif isinstance(value, _CONSTANTS):
@@ -100,15 +122,23 @@ class Inputs:
                 raise Declined(f"the layers are given {name}")
         return found
 
-    def _slots(self, name: str, value: object, axis: int) -> Slots:
-        tensors, first = tensors_in(value), len(self.sources)
+    def _slots(self, name: str, value: object, layer: Layer) -> Slots:
+        tensors, first, axis = tensors_in(value), len(self.sources), layer.axes[name]
         for x in tensors:
-            if x.requires_grad or x.device != self.x.device or x.shape[axis:][:1] != self.shape[1:]:
+            # A per-layer input has the hidden states' form, so its gradient can leave as theirs does.
+            may_train = (name, -2) in layer.plan.reads and x.shape[:-1] == self.shape
+            is_on_tokens = x.device == self.x.device and x.shape[axis:][:1] == self.shape[1:]
+            if not is_on_tokens or (x.requires_grad and not may_train):
                 raise Declined(f"the layers are given {name}")
             self.sources.append((x, axis + x.ndim))
         kind = None if isinstance(value, Tensor) else type(value)
         self._places[id(value)] = slots = Slots(tuple(range(first, len(self.sources))), kind)
         return slots
+
+    def trained_by(self, layers: range) -> list[int]:
+        """Returns those of `trained` that these layers read."""
+        slots = (x for number in layers for x in self.arguments[number].values() if type(x) is Slots)
+        return sorted({place for x in slots for place in x.places}.intersection(self.trained))
 
     def shapes(self, tokens: int) -> list[tuple[int, ...]]:
         """Returns the shapes of the sources, as one row of so many tokens."""
@@ -125,8 +155,7 @@ class Inputs:
         device = self.x.device.type
         return (
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-            self.x.requires_grad,
-            *(x.dtype for x, _ in self.sources),
+            *((x.dtype, x.requires_grad) for x, _ in self.sources),
             *self.shapes(0),
             *(tuple(arguments.items()) for arguments in self.arguments),
         )

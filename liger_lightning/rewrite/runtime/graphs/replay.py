@@ -50,7 +50,7 @@ class Replay:
             generator.set_state(random_state)
             raise Declined("the layers have changed")
         for group in capture.groups:
-            x = _Node.apply(self, group, x, *group.weights)
+            x = _Node.apply(self, group, x, *group.weights, *(inputs.sources[n][0] for n in group.sources))
         return x
 
     def padded(self, rows: Tensor) -> Tensor:
@@ -94,9 +94,10 @@ class Replay:
         if wants_input and is_first:
             assert capture.dx is not None
             dx = self.padded(capture.dx)
+        of_sources = [None if x is None else self.padded(x) for x in group.source_grads]
         if (is_first or not wants_input) and not backward_keeps_its_graph():
             self._held = None
-        return dx, *(None if x is None else next(copies) for x in group.grads)
+        return dx, *(None if x is None else next(copies) for x in group.grads), *of_sources
 
 
 class _Node(FusedFunction):
@@ -106,11 +107,12 @@ class _Node(FusedFunction):
     """
 
     @staticmethod
-    def forward(ctx: Context, replay: Replay, group: LayerGroup, x: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Context, replay: Replay, group: LayerGroup, x: Tensor, *trained: Tensor) -> Tensor:
+        """`trained` are the group's weights, and then its per-layer inputs that need a gradient."""
         groups = replay.capture.groups
         ctx.replay, ctx.number = replay, next(n for n, other in enumerate(groups) if other is group)
         # This makes a change in place, and a second pass without retain_graph, the usual errors.
-        ctx.save_for_backward(x.new_empty(0), *weights)
+        ctx.save_for_backward(x.new_empty(0), *trained[: len(group.slots)])
         return replay.output() if group is groups[-1] else x.new_empty(0)
 
     @staticmethod

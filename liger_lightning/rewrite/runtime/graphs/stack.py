@@ -70,6 +70,6 @@ def _in_own_code(layer: Layer) -> str | None:
     if (module := first_foreign(layer.module.modules())) is not None:
         return f"a replay would skip the code of {class_of(module).__name__}, which is not a known library's"
     for mixer in layer.plan.mixers:
-        if mixer.signature.shares_state or not mixer.strategy.can_be_replayed:
+        if (mixer.signature.shares_state and mixer.sharing is None) or not mixer.strategy.can_be_replayed:
             return f"{type(layer.module.get_submodule(mixer.name)).__name__} runs its own code"
     return None
