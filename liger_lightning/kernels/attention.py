@@ -51,6 +51,8 @@ SMALL_BLOCKS = {
     512: ((32, 32, 4, 2), (32, 16, 4, 2), (32, 16, 8, 2)),
     1024: ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
 }
+# On any card, for heads wider than 256 in half precision. With fewer warps, registers would spill.
+WIDEST_BLOCKS = ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1))
 _SUMMED_ROWS = 16
 
 
@@ -160,7 +162,9 @@ class Attention:
         self.tokens, self.heads, size = q.shape
         self.inputs = [x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q, k, v)]
         self.segments, width = cu_seqlens.shape[0] - 1, max(power_of_two(size), 16)
-        if is_hopper(q.device) and q.itemsize == 2:
+        if width > 256:
+            self.blocks = WIDEST_BLOCKS
+        elif is_hopper(q.device) and q.itemsize == 2:
             self.blocks = HOPPER_BLOCKS[max(width, 64)]
         else:
             self.blocks = SMALL_BLOCKS[max(width * q.itemsize, 128)]

@@ -292,7 +292,9 @@ def backend_for(inputs: AttentionInputs, backend: str) -> TorchAttention:
     if is_degenerate and segments.tree is None:
         return BACKENDS[-1]
     size, capability = q.shape[2], _backend.capability(q.device)
-    has_kernel = has_kernel and not is_degenerate and size <= 256 and _backend.triton_multiplies(q.device)
+    # The memory-efficient kernel serves wider heads, but a replay needs ours.
+    widest = 512 if segments.replayed and q.itemsize == 2 else 256
+    has_kernel = has_kernel and not is_degenerate and size <= widest and _backend.triton_multiplies(q.device)
     is_tuned = has_kernel and capability[0] == 9 and size in _OURS_BEATS_CUDNN_UP_TO
     shapes_scores = not (scoring.slopes is scoring.softcap is scoring.sinks is None)
     has_gaps = scoring.window is not None and segments.columns is not None

@@ -6,14 +6,15 @@ import weakref
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
-from liger_lightning import Options
+from liger_lightning import Options, generate
 from liger_lightning.block import tiles
 from liger_lightning.rewrite.trainers import TrainerRewrite
 from tests.accuracy import DEVICE, assert_accurate
 from tests.block.test_block import LEVELS, blocks_run, saved_bytes, with_lora
 from tests.models import VOCABULARY, assert_same, assert_trains_alike, batch, loss_and_gradients, pair, tiny
+from tests.rewrite.runtime.test_sharing import forked, stats_of
 
 pytestmark = pytest.mark.skipif("gemma4_text" not in CONFIG_MAPPING, reason="this transformers lacks Gemma 4")
 
@@ -66,6 +67,28 @@ def test_packed_examples_give_what_they_do_alone():
     packed["position_ids"] = torch.arange(7, device=DEVICE).repeat(2)[None]
     assert_same(loss_and_gradients(fused, packed), loss_and_gradients(reference, rows))
     assert fused.report.ran["block"] == 5
+
+
+@pytest.mark.parametrize("wrapped", [False, True], ids=["alone", "in its wrapper"])
+def test_shared_prefixes(wrapped):
+    model = gemma()
+    if wrapped:
+        config = AutoConfig.for_model("gemma4", text_config=model.config.to_dict())
+        text, model = model.model, AutoModelForCausalLM.from_config(config).to(DEVICE).train()
+        model.model.language_model.load_state_dict(text.state_dict())
+    reference, fused = pair(model, strict=True)
+    assert_trains_alike(reference, fused, forked((6, 9, 0)))
+    assert fused.report.ran["block"] == 5 and stats_of(fused).repeats
+
+
+@pytest.mark.filterwarnings("error:liger_lightning")
+def test_generate_gives_the_originals_log_probabilities():
+    reference, fused = pair(gemma().eval())
+    prompt = batch((6,))["input_ids"]
+    found = generate(fused, prompt, max_new_tokens=5, temperature=1.0, eos_token_id=[])
+    logits = reference(torch.cat([prompt, found.tokens], 1)).logits[:, 5:-1]
+    expected = logits.log_softmax(-1).gather(2, found.tokens[..., None])[..., 0]
+    torch.testing.assert_close(found.logprobs, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("level", ["cheap", "full"])

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import math
 import random
@@ -160,6 +161,13 @@ def test_our_kernel_on_random_packings(seed, monkeypatch, launches):
     lengths = [pick.choice([0, 1, 63, 64, 65, 128, 129, pick.randrange(260)]) for _ in range(3)]
     options = {"window": pick.choice([None, 2, 64, 65]), "slopes": alibi(2) if seed % 2 else None}
     check(segments_of([*lengths, 5], seed % 3 == 0), 2, 1, 64, HALF_DTYPES[-1], "triton", **options)
+    assert launches == KERNELS
+
+
+@pytest.mark.parametrize(("size", "window"), [(512, None), (320, 20)])
+def test_a_replay_takes_the_widest_heads_to_our_kernel(size, window, launches):
+    segments = dataclasses.replace(segments_of((37, 0, 9)), replayed=True)
+    check(segments, 2, 1, size, HALF_DTYPES[-1], "triton", window=window)
     assert launches == KERNELS
 
 

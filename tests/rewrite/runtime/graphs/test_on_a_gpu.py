@@ -20,6 +20,8 @@ pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
 SMALL = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+SHARED_KEYS = {"layer_types": ["full_attention"] * 3, "num_kv_shared_layers": 2}
+SHARED_KEYS |= {"model_type": "gemma4_text", "global_head_dim": 512, "vocab_size_per_layer_input": 512}
 LLAMA = Workload("ragged", LLAMA_1B | SMALL, 3, 300, "mixed", padded=True, pad_to=1, steps=5)
 
 
@@ -61,6 +63,7 @@ WORKLOADS = {
     "dense": variant({"head_dim": 128}, padded=False, length=100),
     "dropout": variant(precision="bf16", lora_rank=8, lora_dropout=0.1),
     "hybrid": dataclasses.replace(LLAMA, model=QWEN_HYBRID | SMALL | {"full_attention_interval": 3}),
+    "shared keys, heads of 512": dataclasses.replace(LLAMA, model=SMALL | SHARED_KEYS),
     "4 bits": variant(precision="bf16", lora_rank=8, four_bit=True),
     "experts": dataclasses.replace(
         LLAMA, model=QWEN_MOE | SMALL | {"num_experts": 8, "moe_intermediate_size": 64}

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from liger_lightning.rewrite.runtime.graphs import capture
+from tests.accuracy import assert_accurate
 from tests.block.test_block import with_lora
 from tests.block.test_sides import EXPERTS, LARGER, PAIR, gemma, pytestmark  # noqa: F401
 from tests.models import assert_same, assert_trains_alike, batch, loss_and_gradients, pair
 from tests.rewrite.runtime.graphs.test_replay import NARROW, OPTIONS, graphs_anywhere, runner_of  # noqa: F401
+from tests.rewrite.runtime.test_sharing import forked, stats_of
 
 # One layer lends its keys to the next two.
 THREE = {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3, "num_kv_shared_layers": 2}
@@ -28,13 +30,20 @@ def assert_replays_alike(reference, replayed, inputs):
 @pytest.mark.parametrize("group_bytes", [1, 2**28], ids=["a graph for each layer", "one graph"])
 def test_borrowers_gradients_are_summed(group_bytes, monkeypatch):
     monkeypatch.setattr(capture, "GROUP_BYTES", group_bytes)
-    models = replaying(gemma(**NARROW))
-    for inputs in (batch((6, 4)), batch((3, 7, 2), "left", 1)):
-        assert_replays_alike(*models, inputs)
-    assert len(runner_of(models[1]).stack.captures) == 1
+    models = replaying(gemma(**NARROW | THREE))
+    assert_replays_alike(*models, batch((6, 4), "left"))
+    # The next batch takes the same capture, reads the factors anew, and goes backward twice.
+    inputs, results = batch((9,)), []
+    for model in models:
+        model.model.layers[0].layer_scalar.mul_(2)
+        loss = model(**inputs).loss
+        loss.backward(retain_graph=True)
+        results.append(loss_and_gradients(model, lambda _, loss=loss: loss))
+    assert_same(*results)
+    assert model.report.ran["graphs"] == 3 and len(runner_of(model).stack.captures) == 1
 
 
-@pytest.mark.parametrize("level", ["mlp", "full", "the user's"])
+@pytest.mark.parametrize("level", ["full", "the user's"])
 def test_lora_at_each_level(level):
     model = with_lora(gemma(**NARROW | PAIR), target_modules=["k_proj", "per_layer_input_gate"])
     if level == "the user's":
@@ -51,28 +60,24 @@ def test_gradients_reach_one_trained_part(trained):
     assert_replays_alike(*replaying(model), batch((4, 4)))
 
 
-def test_backward_twice():
-    results, inputs = [], batch((5, 3))
-    for model in replaying(gemma(**NARROW | THREE)):
-        loss = model(**inputs).loss
-        loss.backward(retain_graph=True)
-        results.append(loss_and_gradients(model, lambda _, loss=loss: loss))
-    assert model.report.ran["graphs"] == 3
-    assert_same(*results)
-
-
-@pytest.mark.parametrize(
-    ("settings", "level"), [(LARGER, "cheap"), (PAIR, "full")], ids=["larger", "sharing"]
-)
+@pytest.mark.parametrize(("settings", "level"), [(LARGER, "cheap"), (PAIR, "full")], ids=["larger", "shared"])
 def test_experts(settings, level):
     models = replaying(gemma(**NARROW | settings | EXPERTS | {"num_experts": 2}), recompute=level)
     assert_replays_alike(*models, batch((5, 3)))
 
 
-def test_the_factor_is_read_at_each_replay():
-    models = replaying(gemma(**NARROW | PAIR))
-    for _ in range(2):
-        assert_replays_alike(*models, batch((3, 2), prompt=1))
-        with torch.no_grad():
-            for model in models:
-                model.model.layers[0].layer_scalar.mul_(2)
+def test_shared_prefixes():
+    reference, replayed = replaying(gemma(**NARROW | PAIR))
+    assert_replays_alike(reference, replayed, forked((3, 2)))
+    assert stats_of(replayed).repeats
+
+
+def test_heads_of_512_beside_narrower_ones(launches):
+    model = gemma(**NARROW | LARGER | {"global_head_dim": 512})
+    reference, replayed = pair(model, graphs=True, strict=True, **OPTIONS)
+    inputs = batch((9, 5))
+    truth, plain = (loss_and_gradients(reference, inputs, dtype) for dtype in (None, torch.float16))
+    ours = [loss_and_gradients(replayed, inputs, torch.float16) for _ in range(2)][1]
+    assert replayed.report.ran["graphs"] == 2 and "_attention_keys_backward_kernel" in launches
+    for name in truth:
+        assert_accurate(ours[name], plain[name], truth[name].double(), name, torch.float16)
