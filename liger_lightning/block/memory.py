@@ -35,6 +35,7 @@ class LayerWidths(NamedTuple):
         normed: The inputs of clipping, and of norms other than the branches' first ones.
         inner: The width of the MLP, plus those of all the experts that a token passes.
         choices: The experts that a token passes. Such a layer's halves run apart, under its own code.
+        third: The width of a third branch, and of the per-layer input that it takes.
     """
 
     hidden: int
@@ -45,6 +46,13 @@ class LayerWidths(NamedTuple):
     gated: bool
     choices: int = 0
     mixer: MixerMemory = AttentionMemory()
+    third: int = 0
+
+    def third_bytes(self, stream: int, work: int, level: Recompute) -> int:
+        """Returns what the third branch saves: the per-layer input, and then its own input and its gate."""
+        if not self.third or level.reruns_layer:
+            return self.third * work
+        return self.hidden * stream + self.third * work * (3 if level.keeps_activations else 2)
 
     def mixer_values(self, level: Recompute, is_long: bool) -> int:
         return self.mixer.saved(self.qkv, self.mixed, self.normed, level, is_long)
@@ -62,6 +70,7 @@ def bytes_per_token(
         level: hidden * stream * (1 if level.reruns_layer else 2)
         + work * (widths.mixer_values(level, is_long) + MlpSaved.values(inner, gated, level))
         + (work * 2 * hidden if level.keeps_activations else 0)
+        + widths.third_bytes(stream, work, level)
         for level in LEVELS
     } | {Recompute.OFFLOAD: 0}
     if fused and not choices:
@@ -72,7 +81,7 @@ def bytes_per_token(
     else:  # Autograd also keeps each norm's fp32 rows, a cast for each projection, and the gate's activation.
         most = cheap = kept[Recompute.NONE] + 2 * 4 * hidden + (3 * hidden + (inner if gated else 0)) * work
     # Such a layer runs by its own code, so only a checkpoint of all of it saves more.
-    checkpointed = dict.fromkeys((Recompute.MLP, Recompute.FULL), hidden * stream)
+    checkpointed = dict.fromkeys((Recompute.MLP, Recompute.FULL), hidden * stream + widths.third * work)
     return kept | {Recompute.NONE: most, Recompute.CHEAP: cheap} | checkpointed
 
 

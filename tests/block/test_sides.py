@@ -9,7 +9,8 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from liger_lightning import Options, generate
-from liger_lightning.block import tiles
+from liger_lightning.block import memory, tiles
+from liger_lightning.rewrite.discovery.widths import layer_widths
 from liger_lightning.rewrite.trainers import TrainerRewrite
 from tests.accuracy import DEVICE, assert_accurate
 from tests.block.test_block import LEVELS, blocks_run, saved_bytes, with_lora
@@ -60,6 +61,27 @@ def test_every_level_trains_alike_and_keeps_less(settings):
         assert_trains_alike(reference, fused, other)
 
 
+@pytest.mark.parametrize("level", LEVELS)
+def test_the_memory_model_counts_what_the_layers_save(level):
+    model = pair(gemma(hidden_size_per_layer_input=16), recompute=level)[1]
+
+    def saved(length):
+        storages, pending, seen = {}, [(loss := model(**batch((length, 3))).loss).grad_fn], set()
+        while pending:
+            if (node := pending.pop()) is not None and node not in seen:
+                seen.add(node)
+                pending += [parent for parent, _ in node.next_functions]
+                for x in node.saved_tensors if node.name() == "_BlockBackward" else ():
+                    storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        assert loss.requires_grad
+        return sum(storages.values())
+
+    counted = sum(memory.bytes_per_token(widths, 4, 4, True)[level] for widths in layer_widths(model))
+    # The model leaves out what two layers lend, which shows only where they keep nothing else.
+    counted += 2 * 2 * (8 + 16) * 4 if level == "full" else 0
+    assert counted == pytest.approx((saved(20) - saved(10)) / 10, rel=0.1)
+
+
 def test_packed_examples_give_what_they_do_alone():
     reference, fused = pair(gemma(), strict=True)
     rows = batch((7, 7))
@@ -71,7 +93,7 @@ def test_packed_examples_give_what_they_do_alone():
 
 @pytest.mark.parametrize("wrapped", [False, True], ids=["alone", "in its wrapper"])
 def test_shared_prefixes(wrapped):
-    model = gemma()
+    model = gemma(pad_token_id=0)
     if wrapped:
         config = AutoConfig.for_model("gemma4", text_config=model.config.to_dict())
         text, model = model.model, AutoModelForCausalLM.from_config(config).to(DEVICE).train()

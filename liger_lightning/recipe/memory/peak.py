@@ -262,7 +262,8 @@ def _layers(step: StepShape, widths: Sequence[block.LayerWidths]) -> list[block.
 def _host_bytes(step: StepShape, widths: block.LayerWidths) -> int:
     """Returns the pinned bytes of an offloaded layer's input, and on long rows of its attention's output."""
     mixed = widths.mixed * step.work if keeps_attention(step.lengths) and not widths.choices else 0
-    return sum(pinned_bytes(step.tokens * size) for size in (widths.hidden * step.stream, mixed) if size)
+    sizes = widths.hidden * step.stream, mixed, widths.third * step.work
+    return sum(pinned_bytes(step.tokens * size) for size in sizes if size)
 
 
 def _loss(step: StepShape) -> tuple[int, int]:

@@ -18,7 +18,8 @@ def widths_of(layer: nn.Module, hidden: int, config: object) -> memory.LayerWidt
     of_the_mixer, gate = memory.LayerWidths(0, 0, 0, 0, 0, False), 0
     gated, renormed, shapes = False, False, flattened_shapes(layer)
     choices = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
-    pending = [(child, 1) for child in unwrapped(layer).children()]
+    third = _third_branch(unwrapped(layer), hidden)
+    pending = [(child, 1) for name, child in unwrapped(layer).named_children() if name not in third]
     while pending:
         module, depth = pending.pop()
         module = unwrapped(module)
@@ -61,9 +62,25 @@ def widths_of(layer: nn.Module, hidden: int, config: object) -> memory.LayerWidt
             pending += [(child, -1 if name in outputs else 2) for name, child in module.named_children()]
     q_and_k = (qkv - gate + mixed) // 2
     normed = (q_and_k if renormed else 0) + max(norms - 2, 0) * hidden
+    narrow = min(map(min, third.values()), default=0)
     return of_the_mixer._replace(
-        hidden=hidden, qkv=qkv, mixed=mixed, normed=normed, inner=inner, gated=gated, choices=routed
+        hidden=hidden,
+        qkv=qkv,
+        mixed=mixed,
+        normed=normed,
+        inner=inner,
+        gated=gated,
+        choices=routed,
+        third=narrow,
     )
+
+
+def _third_branch(layer: nn.Module, hidden: int) -> dict[str, tuple[int, int]]:
+    """Returns the layer's own two linear layers, if they narrow and widen again, beside an MLP."""
+    linears = stand_in.linear_children(layer)
+    width = min(map(min, linears.values()), default=hidden)
+    is_one = list(linears.values()) == [(hidden, width), (width, hidden)]
+    return linears if is_one and any(map(mlp.is_candidate, map(unwrapped, layer.children()))) else {}
 
 
 def main_layers(model: nn.Module) -> list[nn.Module]:

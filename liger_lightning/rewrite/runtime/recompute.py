@@ -89,6 +89,7 @@ class RecomputePlanner:
         return sum(
             offload.pinned_bytes(tokens * x.hidden * stream.itemsize)
             + offload.pinned_bytes(attention * x.mixed)
+            + (offload.pinned_bytes(tokens * x.third * stream.itemsize) if x.third else 0)
             for x, level in zip(self.widths, levels, strict=True)
             if level.offloads
         )
