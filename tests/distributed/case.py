@@ -40,6 +40,8 @@ _SIZES = {
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 8,
     },
+    "gemma4_text": {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1, "global_head_dim": 8}
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": SIZES["vocab_size"]},
     "gemma3": {
         "text_config": SIZES,
         "vision_config": _TOWER | {"image_size": 28, "patch_size": 14, "vision_use_head": False},
@@ -93,7 +95,7 @@ class Case:
     def optimizer(self, parameters):
         trained = [p for p in parameters if p.requires_grad]
         # The hybrid's gradients are large. At 0.1 it diverges, and its weights' last bits decide the updates.
-        rate = 0.01 if self.family == "qwen3_5_text" else 0.1
+        rate = 0.01 if self.family in ("qwen3_5_text", "gemma4_text") else 0.1
         return AdamW(trained, max_grad_norm=CLIP, **ADAMW) if self.adamw else torch.optim.SGD(trained, rate)
 
     def loss(self, output, inputs):
@@ -193,6 +195,8 @@ def counted_calls():
         stack.enter_context(
             mock.patch.object(head_call, "linear", partial(count, "logits", head_call.linear))
         )
+        sided = partial(count, "block", blocks.block_with_sides)
+        stack.enter_context(mock.patch.object(blocks, "block_with_sides", sided))
         stack.enter_context(mock.patch.object(director, "Replay", partial(count, "replay", director.Replay)))
         yield calls
 
@@ -281,6 +285,7 @@ def common_cases():
         ]
     if not BEFORE_5:  # In each step, most experts get no token from some rank, and some from none.
         pairs = [("ddp", "gemma3"), ("fsdp2", "gemma3"), ("ddp", "qwen3_moe"), ("fsdp2", "qwen3_5_text")]
+        pairs += [("fsdp2", "gemma4_text")]
         every = product(("ddp", "fsdp1", "fsdp2"), _SIZES)
         cases += [Case(engine, family) for engine, family in (every if ALL_FAMILIES else pairs)]
     # FSDP1 broadcasts weights on a GPU only.

@@ -196,6 +196,9 @@ CASES |= {
 if not BEFORE_5:
     _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5}
     CASES["no switch for the cache"] = partial(compare, "granitemoe", _EXPERTS)
+    _LENDS = {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1, "global_head_dim": 8}
+    _LENDS |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 97}
+    CASES["shared keys"] = partial(compare, "gemma4_text", _LENDS, recompute="full")
     CASES["sinks"] = partial(compare, "gpt_oss", _EXPERTS, recompute="full")
 for _case in (
     *(keeping_attention, ranks_choose_other_levels, padding_anywhere, nothing_to_learn),
