@@ -79,7 +79,9 @@ class Contender:
         if self.family == "unsloth":
             return workload.name in ("lora", "dropout", "chat", "qlora", "long", "hybrid", "hybrid-dense")
         if self.mode:
-            return workload.name in ("small", "chat", "vlm")
+            return workload.name in ("small", "chat", "vlm", "gemma4")
+        if self.by_hand and workload.name == "gemma4":  # torch's kernel takes no heads of 512.
+            return False
         if self.by_hand and workload.name in ("oss", "vlm"):  # torch's kernel takes no sinks and no wrapper.
             return False
         if self.by_hand and workload.name == "hybrid":  # Its convolution would mix the rows.

@@ -39,7 +39,7 @@ def _rehearsal_gib(workload: Workload, contender: Contender) -> float:
     logits = tokens * vocabulary * (4 if contender.family == "compile" else 0.5)
     weights = 8 * vocabulary * width + 200 * width**2
     experts = getattr(config, "num_local_experts", 0) or getattr(config, "num_experts", 0)
-    weights += 30 * experts * width * getattr(config, "moe_intermediate_size", width)
+    weights += 30 * experts * width * getattr(config, "moe_intermediate_size", width) if experts else 0
     return 1 + (weights + logits + 100 * tokens * width) / GIB
 
 

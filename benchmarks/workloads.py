@@ -41,6 +41,15 @@ _GEMMA_4B |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 25
 _SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
 _SIGLIP |= {"image_size": 896, "patch_size": 14, "vision_use_head": False}
 GEMMA_VISION = {"model_type": "gemma3", "text_config": _GEMMA_4B, "vision_config": _SIGLIP}
+GEMMA_E2B = {
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+}
+GEMMA_E2B |= {"num_hidden_layers": 30, "num_kv_shared_layers": 18, "use_double_wide_mlp": True}
+GEMMA_E2B |= {"num_attention_heads": 8, "num_key_value_heads": 1, "vocab_size_per_layer_input": 262144}
+GEMMA_E2B |= {"final_logit_softcapping": 30.0}
 _SMOL = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 _SMOL |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
 _QWEN_HALF = {"model_type": "qwen2", "vocab_size": 151936, "hidden_size": 896, "intermediate_size": 4864}
@@ -64,8 +73,18 @@ _TINY |= {"n_layers": 2, "num_attention_heads": 4, "n_heads": 4, "num_key_value_
 _TINY |= {"num_experts": 8, "num_local_experts": 4, "moe_intermediate_size": 32}
 
 
+_TINY |= {"vocab_size_per_layer_input": 256}
+
+
 def _tiny(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: _tiny(x) if isinstance(x, dict) else _TINY.get(key, x) for key, x in settings.items()}
+    small = {key: _tiny(x) if isinstance(x, dict) else _TINY.get(key, x) for key, x in settings.items()}
+    return _with_few_layers(small) if "num_kv_shared_layers" in small else small
+
+
+def _with_few_layers(settings: dict[str, Any]) -> dict[str, Any]:
+    """Keeps one layer of each type that lends its keys, and one that borrows them."""
+    kinds = ["sliding_attention", "full_attention"] * 2
+    return settings | {"num_hidden_layers": 4, "layer_types": kinds, "num_kv_shared_layers": 2}
 
 
 @dataclass(frozen=True)
@@ -108,6 +127,8 @@ class Workload:
     def config(self, layers: int | None = None) -> Any:
         if isinstance(self.model, str):
             config = transformers.AutoConfig.from_pretrained(self.model)
+        elif layers and "num_kv_shared_layers" in self.model:
+            return transformers.AutoConfig.for_model(**_with_few_layers(self.model))
         else:
             config = transformers.AutoConfig.for_model(**copy.deepcopy(self.model))
         if layers:
@@ -124,7 +145,12 @@ class Workload:
         config = self.config(layers)
         key = "dtype" if hasattr(config, "dtype") else "torch_dtype"  # transformers 4.56 renamed it.
         with device:
-            return transformers.AutoModelForCausalLM.from_config(config, **{key: dtype})
+            model = transformers.AutoModelForCausalLM.from_config(config, **{key: dtype})
+        # Where scores have no scale, q's norm must supply it. Otherwise bf16 gradients are all rounding.
+        for module in model.modules():
+            if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+                nn.init.constant_(module.q_norm.weight, module.head_dim**-0.5)
+        return model
 
     def build(self, device: torch.device, layers: int | None = None) -> nn.Module:
         model = self.base(device, layers)
@@ -223,6 +249,7 @@ STANDARD = [
     Workload("moe-sft", QWEN_MOE, 12, 1024, padded=True),
     Workload("oss", GPT_OSS, 8, 1024, padded=True),
     Workload("vlm", GEMMA_VISION, 6, 1024, padded=True, lora_rank=16),
+    Workload("gemma4", GEMMA_E2B, 6, 1024, padded=True, lora_rank=16),
     Workload("hybrid", QWEN_HYBRID, 8, 1024, padded=True),
     Workload("hybrid-dense", QWEN_HYBRID, 4, 2048),
     Workload("dropout", LLAMA_8B, 4, 1024, padded=True, lora_rank=16, lora_dropout=0.05),
