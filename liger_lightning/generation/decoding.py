@@ -5,7 +5,7 @@ the same function runs on a CPU, and is captured as a CUDA graph on a GPU.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -13,9 +13,7 @@ from torch import Tensor
 from .._compat.transfers import send
 from ..ops._attention import Segments
 from ..ops._cache import Cache
-from ..rewrite.core.batch_info import BatchInfo
 from ..rewrite.core.declined import Declined
-from ..rewrite.core.layout import Layout, lay_out
 from ..rewrite.runtime.graphs.capture import OnlyReplayable
 from ..rewrite.runtime.graphs.pool import Pool
 from .passes import Passes
@@ -40,11 +38,13 @@ class _Replies:
 
     def start(self) -> None:
         """Runs each prompt once, and draws the first token of all its replies."""
-        ids, mask = self.request.padded("left")
-        device, positions = self.request.device, (mask.cumsum(1) - 1).clamp_min(0)
-        layout = lay_out(BatchInfo.of_rows(mask.numpy() != 0), True).to(device)
-        layout = replace(layout, segments=replace(layout.segments, cache=self.cache))
-        logits = self.passes.last_logits(send(ids, device), send(positions, device), layout)
+        prompts, device = self.request.prompts, self.request.device
+        lengths = tuple(map(len, prompts))
+        bounds = send(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu"), device)
+        ids = send(torch.cat(prompts), device)
+        positions = send(torch.cat([torch.arange(length, device="cpu") for length in lengths]), device)
+        segments = Segments(bounds, lengths, max(lengths), None, False, cache=self.cache)
+        logits = self.passes.logits(ids, positions, segments, bounds[1:] - 1)
         self._choose(logits.repeat_interleave(self.request.group, 0))
 
     def step(self) -> None:
@@ -54,7 +54,7 @@ class _Replies:
         segments = Segments(cu_seqlens, (1,) * rows, 1, None, False, replayed=True, cache=cache)
         ids, positions = self.tokens[cache.rows, cache.step], cache.lengths + cache.step
         cache.start_step()
-        logits = self.passes.last_logits(ids[:, None], positions[:, None], Layout((rows, 1), None, segments))
+        logits = self.passes.logits(ids, positions, segments)
         cache.end_step()
         self._choose(logits)
 

@@ -2,34 +2,33 @@
 
 import weakref
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._compat.modules import children_of
+from ..ops._attention import Segments
 from ..ops._precision import matmul_dtype
-from ..rewrite.core.batch_info import BatchInfo
 from ..rewrite.core.calls import embedding_of
 from ..rewrite.core.declined import Declined
 from ..rewrite.core.hooks import any_watches, block_device, can_bypass
-from ..rewrite.core.layout import lay_out
-from ..rewrite.core.masks import GivenMasks
+from ..rewrite.core.patch import rewrite_of
 from ..rewrite.probing.code import class_of, first_foreign
 from ..rewrite.runtime.backbone import FusedBackbone
 from .passes import HOOKED, Passes
 from .request import Request
+from .wrapped import weights_of
 
 _PROBED_TOKENS = 8
+_TF32_EPS = 2**-10  # A GPU may multiply fp32 in this precision.
 # For each backbone that has passed the probe, this says how its model was then.
 _passed: "weakref.WeakKeyDictionary[FusedBackbone, Hashable]" = weakref.WeakKeyDictionary()
 
 
 def require_decodable(passes: Passes, request: Request, is_all_known: bool) -> None:
     """Raises `Declined` with the reason. With `is_all_known`, no hook or foreign code can have changed."""
-    model, plan, watched = passes.model, passes.plan, passes.fused.watched
-    if any(weight.device != request.device for weight in model.parameters()):
+    modules, plan, watched = passes.modules, passes.plan, passes.fused.watched
+    if any(weight.device != request.device for weight in weights_of(modules)):
         raise Declined("its weights are not all on one device")
     for layer, own in watched.layers(passes.backbone):
         for mixer in own.mixers:
@@ -41,9 +40,9 @@ def require_decodable(passes: Passes, request: Request, is_all_known: bool) -> N
         raise Declined(watched.linear_needs_padding)
     if plan.validates_masks or not plan.skips_mask:
         raise Declined("its own code needs its attention masks")
-    if max(map(len, request.prompts)) + request.steps > (limit := _steady_positions(model)):
+    if max(map(len, request.prompts)) + request.steps > (limit := _steady_positions(modules)):
         raise Declined(f"its RoPE changes once a sequence has {limit:,} tokens, and these may have more")
-    state = watched.revision, tuple(map(id, model.modules()))
+    state = watched.revision, tuple(map(id, modules))
     if not is_all_known or _passed.get(passes.fused) != state:
         _require_tokenwise(passes, request.device)
         _passed[passes.fused] = state
@@ -53,21 +52,21 @@ def _require_tokenwise(passes: Passes, device: torch.device) -> None:
     """Shows that only our ops look across tokens, and that positions come from `position_ids`.
 
     Our ops get the same sequence twice. The model's own code gets it first as it would in training, and then
-    as a decoding step gives it tokens: each in a row of its own. Products have the same shapes both times.
+    as a decoding step gives it tokens: each in a row of its own. So both round alike.
     """
-    batch = BatchInfo.of_rows(np.ones((1, _PROBED_TOKENS), bool))
-    layout, words = lay_out(batch, True).to(device), getattr(embedding_of(passes.model), "num_embeddings", 64)
-    positions = torch.arange(_PROBED_TOKENS, device=device)[:, None]
-    ids = (7 * positions + 11) % words
+    positions = torch.arange(_PROBED_TOKENS, device=device)
+    ids = (7 * positions + 11) % getattr(embedding_of(passes.model), "num_embeddings", 64)
+    bounds = torch.arange(2, dtype=torch.int32, device=device) * _PROBED_TOKENS
+    segments = Segments(bounds, (_PROBED_TOKENS,), _PROBED_TOKENS, None, False)
     try:
-        usual = passes.usual_logits(ids.view(1, -1), layout, GivenMasks(batch, device))[0]
-        apart = passes.logits(ids, positions, replace(layout, shape=(_PROBED_TOKENS, 1)))[:, 0]
+        usual = passes.usual_logits(ids, segments)[1:]
+        apart = passes.logits(ids, positions, segments, positions[1:])
     except (Declined, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise Declined(f"its forward fails on one token without a mask ({error!r:.200})") from error
-    dtype = matmul_dtype(next(passes.backbone.parameters()))
-    if not _agree(usual, apart, max(1e-4, 4 * torch.finfo(dtype).eps)):
+    rounding = max(torch.finfo(matmul_dtype(next(passes.backbone.parameters()))).eps, _TF32_EPS)
+    if not _agree(usual, apart, 4 * rounding):
         raise Declined("its own code gives other logits for a token alone than for that token in its row")
 
 
@@ -75,12 +74,12 @@ def _agree(usual: Tensor, apart: Tensor, tolerance: float) -> bool:
     # Some models switch tokens off with a huge logit, which would drown the others.
     usual, apart = (x.float().log_softmax(1).clamp_min(-100) for x in (usual, apart))
     spread = usual - usual.mean(1, keepdim=True)
-    return bool((usual - apart).norm() <= tolerance * spread.norm())
+    return usual.shape == apart.shape and bool((usual - apart).norm() <= tolerance * spread.norm())
 
 
-def _steady_positions(model: nn.Module) -> float:
+def _steady_positions(modules: list[nn.Module]) -> float:
     """Returns up to what length the angles of a position do not depend on the length of its sequence."""
-    kinds = {module: str(vars(module).get("rope_type")) for module in model.modules()}
+    kinds = {module: str(vars(module).get("rope_type")) for module in modules}
     configs = [x.config for x, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
     return min((limit for config in configs for limit in _limits(vars(config))), default=float("inf"))
 
@@ -93,12 +92,18 @@ def _limits(settings: Mapping[str, object]) -> Iterator[int]:
             yield value
 
 
-def unknown_code(model: nn.Module, device: torch.device) -> str | None:
+def unknown_code(modules: list[nn.Module], device: torch.device) -> str | None:
     """Returns why a replay, which runs no Python, might leave something out."""
-    if (module := first_foreign(model.modules())) is not None:
+    if (module := first_foreign(modules)) is not None:
         return f"a replay would skip the code of {class_of(module).__name__}, which is not a known library's"
     token = block_device.set(device)
     try:
-        return None if all(map(can_bypass, model.modules())) else "a replay would skip a hook. Remove it"
+        return None if all(map(can_bypass, modules)) else "a replay would skip a hook. Remove it"
     finally:
         block_device.reset(token)
+
+
+def sees_left_padding(modules: list[nn.Module]) -> bool:
+    """Returns whether the rewrite has found that padding before a prompt would change its logits."""
+    plans = [x.watched.plan for x in map(rewrite_of, modules) if isinstance(x, FusedBackbone)]
+    return any(plan is not None and (plan.right_only or plan.counts_columns) for plan in plans)

@@ -40,7 +40,11 @@ def _without_defaults(model: nn.Module) -> Iterator[None]:
 
 def through_transformers(model: nn.Module, request: Request, in_step: bool) -> Generated:
     """With `in_step`, this rank goes on calling the model until every rank has finished."""
-    ids, mask = (x.to(request.device).repeat_interleave(request.group, 0) for x in request.padded("left"))
+    if not hasattr(model, "generate"):
+        raise TypeError(
+            f"{type(model).__name__} has no `generate`. Add transformers' GenerationMixin to its class."
+        )
+    ids, mask = (x.to(request.device).repeat_interleave(request.group, 0) for x in request.left_padded())
     chooser = _Chooser(request)
     with _without_defaults(model):
         model.generate(  # type: ignore[operator]

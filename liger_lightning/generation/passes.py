@@ -8,11 +8,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..block.recompute import Recompute
-from ..rewrite.core.calls import Arguments, Result, parameter_names
+from ..ops._attention import Segments
+from ..rewrite.core.batch_info import BatchInfo
+from ..rewrite.core.calls import Arguments, Result, map_output, parameter_names
 from ..rewrite.core.declined import Declined
 from ..rewrite.core.forward_context import inputs_of
 from ..rewrite.core.hooks import any_watches
@@ -35,8 +38,9 @@ _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 class Passes:
     """It serves one call of `generate`. It raises `Declined` for a model whose layers we do not run."""
 
-    def __init__(self, model: nn.Module) -> None:
-        rewrites = {module: rewrite_of(module) for module in model.modules()}
+    def __init__(self, modules: list[nn.Module]) -> None:
+        """`modules` are all those of the model, which is the first."""
+        model, rewrites = modules[0], {module: rewrite_of(module) for module in modules}
         backbones = {module: x for module, x in rewrites.items() if isinstance(x, FusedBackbone)}
         if not any(rewrites.values()):
             raise Declined("the model is not rewritten. Call liger_lightning.apply(model) first")
@@ -46,40 +50,55 @@ class Passes:
         self.fused.watched.refresh(self.backbone)
         if (plan := self.fused.watched.plan) is None:
             raise Declined(f"we do not run the model's layers: {self.fused.watched.declined}")
-        self.model, self.plan, self._weights = model, plan, HeldWeights()
+        self.model, self.modules, self.plan, self._weights = model, modules, plan, HeldWeights()
         self._outer = [module for module, x in rewrites.items() if isinstance(x, FusedModel | FusedWrapper)]
-        self._takes = parameter_names(next(filter(is_language_model, rewrites), model))
+        self._takes_positions = "position_ids" in parameter_names(
+            next(filter(is_language_model, rewrites), model)
+        )
         self._switches = {name: False for name in _OUTPUTS if getattr(self.backbone.config, name, False)}
 
-    def last_logits(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        """Returns the logits of each row's last column."""
-        more = {"logits_to_keep": 1} if "logits_to_keep" in self._takes and ids.shape[1] > 1 else {}
-        return self.logits(ids, positions, layout, **more)[:, -1]
+    def logits(
+        self, ids: Tensor, positions: Tensor, segments: Segments, wanted: Tensor | None = None
+    ) -> Tensor:
+        """Returns the logits of a flat run of tokens, or of the `wanted` places in it.
 
-    def logits(self, ids: Tensor, positions: Tensor, layout: Layout, **more: int) -> Tensor:
-        """The model builds no mask. Only `layout` says which tokens see each other."""
-        placed = {"position_ids": positions} if "position_ids" in self._takes else {}
-        return self._run(layout, None, input_ids=ids, attention_mask=blank_mask(ids), **placed, **more)
+        The model's own code gets each token as a row, and builds no mask. Only our ops know the `segments`.
+        """
+        context = self._context(Layout((len(ids), 1), None, segments), None)
+        inputs = {"input_ids": ids[:, None], "attention_mask": blank_mask(ids)}
+        inputs |= {"position_ids": positions[:, None]} if self._takes_positions else {}
+        return self._run(context, inputs, wanted)[:, 0]
 
-    def usual_logits(self, ids: Tensor, layout: Layout, masks: GivenMasks) -> Tensor:
-        """The model makes its own positions and masks, as it does in training, and the masks are obeyed."""
-        return self._run(layout, masks, input_ids=ids, attention_mask=torch.ones_like(ids))
+    def usual_logits(self, ids: Tensor, segments: Segments) -> Tensor:
+        """Returns the logits of one sequence, for which the model makes its own positions and masks."""
+        masks = GivenMasks(BatchInfo.of_rows(np.ones((1, len(ids)), bool)), ids.device)
+        context = self._context(Layout((1, len(ids)), None, segments), masks)
+        return self._run(
+            context, {"input_ids": ids[None], "attention_mask": torch.ones_like(ids)[None]}, None
+        )[0]
 
-    def _run(self, layout: Layout, masks: GivenMasks | None, **inputs: object) -> Tensor:
-        # Nothing is kept for a backward pass. At this level, a long prompt's MLP also runs in tiles.
-        context = LayerContext(
-            layout, self.fused.options, Stats(Report()), Recompute.FULL, masks, convert_linears=self._weights
-        )
+    def _context(self, layout: Layout, masks: GivenMasks | None) -> LayerContext:
+        # Nothing is kept for a backward pass. At this level, the MLP of many tokens also runs in tiles.
+        options, stats = self.fused.options, Stats(Report())
+        return LayerContext(layout, options, stats, Recompute.FULL, masks, convert_linears=self._weights)
+
+    def _run(self, context: LayerContext, inputs: dict[str, Tensor], wanted: Tensor | None) -> Tensor:
         rewrites: dict[nn.Module, Rewrite] = dict.fromkeys(self._outer, original)
-        with _rewritten_as(rewrites | {self.backbone: partial(self._run_backbone, context)}):
+        with _rewritten_as(rewrites | {self.backbone: partial(self._run_backbone, context, wanted)}):
             return self.model(**inputs, **self._switches, use_cache=False, return_dict=True).logits
 
     def _run_backbone(
-        self, context: LayerContext, backbone: nn.Module, /, *args: object, **kwargs: object
+        self,
+        context: LayerContext,
+        wanted: Tensor | None,
+        backbone: nn.Module,
+        /,
+        *args: object,
+        **kwargs: object,
     ) -> Result:
-        arguments = Arguments.of(backbone, args, kwargs)
+        arguments, shape = Arguments.of(backbone, args, kwargs), context.layout.shape
         inputs = inputs_of(arguments)
-        if inputs is None or inputs.shape[:2] != context.layout.shape:
+        if inputs is None or inputs.shape[:2] != shape:
             raise Declined("the model adds tokens of its own to a prompt")
         if extras := extra_arguments(arguments):
             raise Declined(f"its layers are given {extras[0]}")
@@ -87,10 +106,13 @@ class Passes:
             self.fused.watched.refresh(backbone)
             if any_watches(self.fused.watched.hooks_in_use):
                 raise Declined(HOOKED)
-        if "logits_to_keep" in arguments:  # Some backbones would cut the rows short between two layers.
-            arguments = arguments.changed({"logits_to_keep": 0})
         plan = self.plan if context.masks is None else replace(self.plan, skips_mask=False)
-        return BackboneCall(backbone, plan, context, arguments).run()
+        output = BackboneCall(backbone, plan, context, arguments).run()
+        return (
+            output
+            if wanted is None
+            else map_output(lambda x: x[wanted] if x.shape[:2] == shape else x, output)
+        )
 
 
 @contextmanager

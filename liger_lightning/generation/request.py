@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from ..rewrite.core.calls import embedding_of
 from .sampling import Sampling, require_count
 
+_IDS = (torch.int32, torch.int64)
+
 
 class Generated(NamedTuple):
     """Each has a row for each reply, padded on the right to the longest.
@@ -55,22 +57,24 @@ class Request:
     def device(self) -> torch.device:
         return self.draws.device
 
-    def halves(self) -> tuple["Request", "Request"]:
-        """Returns two requests with this one's rows. Only a lone prompt's group is split."""
-        if (half := len(self.prompts) // 2) == 0:
-            first, second = self.draws.tensor_split(2)
-            return replace(self, group=len(first), draws=first), replace(
-                self, group=len(second), draws=second
-            )
-        return (
-            replace(self, prompts=self.prompts[:half], draws=self.draws[: half * self.group]),
-            replace(self, prompts=self.prompts[half:], draws=self.draws[half * self.group :]),
-        )
+    def rows_of(self, prompts: Tensor) -> Tensor:
+        """Returns the rows of the replies to the prompts with these numbers."""
+        return (prompts[:, None] * self.group + torch.arange(self.group, device="cpu")).flatten()
 
-    def padded(self, side: str) -> tuple[Tensor, Tensor]:
+    def only(self, prompts: Tensor) -> "Request":
+        chosen = [self.prompts[number] for number in prompts.tolist()]
+        return replace(self, prompts=chosen, draws=self.draws[self.rows_of(prompts)])
+
+    def halves(self) -> list["Request"]:
+        """Returns two requests with this one's rows. Only a lone prompt's group is split."""
+        if len(self.prompts) == 1:
+            return [replace(self, group=len(draws), draws=draws) for draws in self.draws.tensor_split(2)]
+        return [self.only(half) for half in torch.arange(len(self.prompts), device="cpu").tensor_split(2)]
+
+    def left_padded(self) -> tuple[Tensor, Tensor]:
         """Returns the prompts and their mask, on the host."""
         masks = [torch.ones_like(prompt) for prompt in self.prompts]
-        return pad_sequence(self.prompts, True, 0, side), pad_sequence(masks, True, 0, side)
+        return pad_sequence(self.prompts, True, 0, "left"), pad_sequence(masks, True, 0, "left")
 
     def is_end(self, tokens: Tensor) -> Tensor:
         return (tokens[..., None] == self.ends).any(-1)
@@ -91,7 +95,9 @@ def joined(parts: list[Generated]) -> Generated:
     )
 
 
-def read_prompts(model: nn.Module, input_ids: Tensor, mask: Tensor | None, steps: int) -> list[Tensor]:
+def read_prompts(
+    modules: list[nn.Module], input_ids: Tensor, mask: Tensor | None, steps: int
+) -> list[Tensor]:
     """Returns each row's real tokens. It refuses those that would make the model read outside a table."""
     if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or input_ids.dtype not in _IDS:
         raise ValueError("input_ids must be a tensor of token ids, with one row for each prompt.")
@@ -102,7 +108,7 @@ def read_prompts(model: nn.Module, input_ids: Tensor, mask: Tensor | None, steps
     if ((mask != 0) & (mask != 1)).any():
         raise ValueError("attention_mask must be 1 for a prompt's tokens and 0 for padding.")
     prompts = [row[real] for row, real in zip(input_ids, mask != 0, strict=True)]
-    words, positions = getattr(embedding_of(model), "num_embeddings", 2**62), _learned_positions(model)
+    words, positions = getattr(embedding_of(modules[0]), "num_embeddings", 2**62), _learned_positions(modules)
     for row, prompt in enumerate(prompts):
         if not len(prompt):
             raise ValueError(f"Prompt {row} is empty. Give it a token, such as the one that starts a text.")
@@ -119,20 +125,17 @@ def read_prompts(model: nn.Module, input_ids: Tensor, mask: Tensor | None, steps
     return prompts
 
 
-_IDS = (torch.int32, torch.int64)
-
-
-def _learned_positions(model: nn.Module) -> int | None:
+def _learned_positions(modules: list[nn.Module]) -> int | None:
     """Returns how many positions the model has, if it looks them up in a table."""
-    limit, words = getattr(model.config, "max_position_embeddings", None), embedding_of(model)
-    tables = {x for x in model.modules() if isinstance(x, nn.Embedding)} - set(words.modules())
+    limit, words = getattr(modules[0].config, "max_position_embeddings", None), embedding_of(modules[0])
+    tables = {x for x in modules if isinstance(x, nn.Embedding)} - set(words.modules())
     # Some tables start with two spare rows.
     return limit if limit and any(0 <= table.num_embeddings - limit <= 2 for table in tables) else None
 
 
 def read_ends(model: nn.Module, given: int | Iterable[int] | Tensor | None) -> list[int]:
     if given is None:
-        given = getattr(model.generation_config, "eos_token_id", None)
+        given = getattr(getattr(model, "generation_config", None) or model.config, "eos_token_id", None)
     found = given.tolist() if isinstance(given, Tensor) else given
     ends = [] if found is None else list(found) if isinstance(found, Iterable) else [found]
     for end in ends:

@@ -17,7 +17,7 @@ from ..rewrite.runtime.graphs.pool import Pool
 from ..rewrite.runtime.graphs.runner import release_pools
 from . import wrapped
 from .decoding import decode
-from .evidence import require_decodable, unknown_code
+from .evidence import require_decodable, sees_left_padding, unknown_code
 from .general import through_transformers
 from .passes import Passes
 from .request import Generated, Request, joined, read_ends, read_prompts
@@ -53,15 +53,19 @@ def generate(
     require_count("num_return_sequences", num_return_sequences, 1)
     root = wrapped.without_wrappers(model)
     model = wrapped.generating_module(root)
-    prompts = read_prompts(model, input_ids, attention_mask, max_new_tokens)
+    # A walk through a model with adapters takes as long as a token, so its list is handed on.
+    modules = list(model.modules())
+    everything = modules if root is model else list(root.modules())
+    prompts = read_prompts(modules, input_ids, attention_mask, max_new_tokens)
     device = _device_of(model, input_ids)
     ends = torch.tensor(read_ends(model, eos_token_id), dtype=torch.long, device=device)
     draws = _draws(sampling, len(prompts), num_return_sequences, max_new_tokens, generator).to(device)
     request = Request(prompts, num_return_sequences, sampling, draws, ends)
     if not prompts:  # Other ranks may need this one to run the model.
         request = Request([input_ids.new_zeros(1).long().cpu()], 1, sampling, draws.new_zeros(1, 1, 2), ends)
-    with wrapped.at_rest(root):
-        result = _sample(root, model, request)
+    with wrapped.at_rest(everything):
+        is_sharded = wrapped.needs_other_ranks(everything)
+        result = _with_other_ranks(root, model, request) if is_sharded else _alone(modules, request)
     if not prompts:
         return Generated(*(x[:0, :0] for x in result))
     if not result.logprobs.isfinite().all():
@@ -92,22 +96,25 @@ def _device_of(model: nn.Module, input_ids: Tensor) -> torch.device:
     return input_ids.device if device.type in ("cpu", "meta") else device
 
 
-def _sample(root: nn.Module, model: nn.Module, request: Request) -> Generated:
-    if wrapped.needs_other_ranks(root):
-        _warn("goes through transformers", "the model is sharded")
-        run = partial(through_transformers, model, request, in_step=True)
-        result = wrapped.inside_a_call(root, run) if is_fsdp_unit(unwrapped(root)) else run()
-        reshard(root)
-        return result
+def _with_other_ranks(root: nn.Module, model: nn.Module, request: Request) -> Generated:
+    _warn("goes through transformers", "the model is sharded")
+    run = partial(through_transformers, model, request, in_step=True)
+    result = wrapped.inside_a_call(root, run) if is_fsdp_unit(unwrapped(root)) else run()
+    reshard(root)
+    return result
+
+
+def _alone(modules: list[nn.Module], request: Request) -> Generated:
     try:
-        return _on_our_ops(model, request)
+        return _on_our_ops(modules, request)
     except Declined as reason:
         _warn("goes through transformers", str(reason))
-    return _in_parts(partial(through_transformers, model, in_step=False), request)
+    run = partial(_in_parts, partial(through_transformers, modules[0], in_step=False))
+    return _by_length(run, request) if sees_left_padding(modules) else run(request)
 
 
-def _on_our_ops(model: nn.Module, request: Request) -> Generated:
-    passes, unknown = Passes(model), unknown_code(model, request.device)
+def _on_our_ops(modules: list[nn.Module], request: Request) -> Generated:
+    passes, unknown = Passes(modules), unknown_code(modules, request.device)
     say_eager = partial(_warn, "decodes without a CUDA graph")
     wants_graphs = bool(passes.fused.options.graphs) and Pool.serves(request.device)
 
@@ -126,6 +133,15 @@ def _on_our_ops(model: nn.Module, request: Request) -> Generated:
 
 def _warn(what: str, reason: str) -> None:
     warnings.warn(f"liger_lightning: generate {what}, because {reason}.", stacklevel=1)
+
+
+def _by_length(run: Callable[[Request], Generated], request: Request) -> Generated:
+    """Runs the prompts of each length together, so that none is padded."""
+    lengths = torch.tensor(list(map(len, request.prompts)), device="cpu")
+    alike = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]
+    result = joined([run(request.only(prompts)) for prompts in alike])
+    order = request.rows_of(torch.cat(alike)).argsort()
+    return Generated(*(x[order] for x in result))
 
 
 def _in_parts(run: Callable[[Request], Generated], request: Request) -> Generated:

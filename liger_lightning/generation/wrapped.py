@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._compat.modules import is_sharded
+from .._compat.modules import is_sharded, parameters_of
 from .._compat.wrappers import local_part, uncompiled, unwrapped
+from ..rewrite.runtime.model import is_language_model
 
 _T = TypeVar("_T")
 
@@ -20,9 +21,9 @@ def without_wrappers(model: nn.Module) -> nn.Module:
 
 
 def generating_module(model: nn.Module) -> nn.Module:
-    """Returns the outermost module with a `generate` of its own: transformers' model, or peft's round it."""
+    """Returns the outermost module that is a language model: transformers' own, or peft's round it."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
-        if hasattr(type(module), "generate"):
+        if hasattr(type(module), "generate") or is_language_model(module):
             if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
                 break
             return module
@@ -32,26 +33,30 @@ def generating_module(model: nn.Module) -> nn.Module:
     )
 
 
-def needs_other_ranks(model: nn.Module) -> bool:
+def weights_of(modules: list[nn.Module]) -> Iterator[Tensor]:
+    return (x for module in modules for x in parameters_of(module).values() if x is not None)
+
+
+def needs_other_ranks(modules: list[nn.Module]) -> bool:
     """Returns whether a forward makes collectives, as under FSDP, ZeRO-3 or tensor parallelism."""
-    return any(map(is_sharded, model.modules())) or any(local_part(x) is not x for x in model.parameters())
+    return any(map(is_sharded, modules)) or any(local_part(x) is not x for x in weights_of(modules))
 
 
 @contextmanager
-def at_rest(model: nn.Module) -> Iterator[None]:
+def at_rest(modules: list[nn.Module]) -> Iterator[None]:
     """Turns gradients and dropout off, and afterwards gives each module its own mode back."""
-    modes = {module: module.training for module in model.modules()}
+    modes = {module: module.training for module in modules}
     # Autocast's copies of the weights may be from before an update, and those made here take no gradient.
     torch.clear_autocast_cache()
     try:
-        for module in modes:
-            module.training = False
+        for module in modes:  # `nn.Module.__setattr__` would take milliseconds over a model with adapters.
+            vars(module)["training"] = False
         with torch.no_grad():
             yield
     finally:
         torch.clear_autocast_cache()
         for module, mode in modes.items():
-            module.training = mode
+            vars(module)["training"] = mode
 
 
 def inside_a_call(root: nn.Module, action: Callable[[], _T]) -> _T:

@@ -101,7 +101,7 @@ def test_a_prompt_runs_once_and_ended_replies_stop_running(llama):
     with llama[1].model.embed_tokens.register_forward_hook(lambda _, __, y: rows.append(y.shape[:2])):
         result = sample(llama[1], num_return_sequences=4)
     running = result.mask.sum(0).tolist()
-    assert rows[-len(running) :] == [(3, 9), *((count, 1) for count in running[1:])]
+    assert rows[-len(running) :] == [(14, 1), *((count, 1) for count in running[1:])]
     assert running[-1] < 8
 
 

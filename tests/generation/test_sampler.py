@@ -8,13 +8,14 @@ import torch
 
 import liger_lightning
 from liger_lightning import generate
+from liger_lightning.generation.sampling import Sampling
 from tests.accuracy import DEVICE
 from tests.generation.support import assert_from, padded, prompts_of, seeded
 from tests.models import VOCABULARY, batch, tiny
 
 pytestmark = pytest.mark.filterwarnings(
     "error:liger_lightning. generate goes",
-    "ignore:.*because (the model is not rewritten|one reply|.*other logits)",
+    "ignore:.*because (the model is not rewritten|.*other logits)",
 )
 PROMPTS = prompts_of(7, 2, 5)
 ENDS = list(range(0, VOCABULARY, 6))
@@ -115,18 +116,21 @@ def test_training_is_left_as_it_was_and_its_updates_are_seen(models):
 
 
 @pytest.mark.parametrize("room", [6, 2])
-def test_a_batch_that_does_not_fit_runs_in_parts(models, room):
+def test_a_batch_that_does_not_fit_runs_in_parts(models, room, monkeypatch):
     model, expected = models[1], sample(models[1])
 
-    def limit(module, args):
-        if len(args[0]) > room:
-            raise torch.OutOfMemoryError
+    choose = Sampling.choose
 
-    with model.get_input_embeddings().register_forward_pre_hook(limit):
-        assert_equal(sample(model), expected)
-        room = 0
-        with pytest.raises(torch.OutOfMemoryError):
-            sample(model)
+    def within_room(self, logits, draws):
+        if len(logits) > room:
+            raise torch.OutOfMemoryError
+        return choose(self, logits, draws)
+
+    monkeypatch.setattr(Sampling, "choose", within_room)
+    assert_equal(sample(model), expected)
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError), pytest.warns(UserWarning, match="goes through"):
+        sample(model)
     assert model.training
 
 

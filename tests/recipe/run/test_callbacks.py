@@ -2,11 +2,14 @@
 
 import html
 import os
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
+from liger_lightning.generation import sampler
+from liger_lightning.recipe.run.samples import _for_our_sampler
 from tests.recipe.support import IN_ORDER, column, data, pretrained, read_jsonl, tokenizer, weights
 
 
@@ -70,3 +73,36 @@ def test_samples_and_exports_along_the_way_are_the_models_and_leave_the_run_alon
 )
 def test_mistakes_are_refused_before_the_first_step(work, override, named):
     assert named in work.refusal(override, command="check")
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "expected"),
+    [
+        ({"repetition_penalty": 1.0, "use_cache": False}, {"num_beams": 1}, {"temperature": 0}),
+        (
+            {"do_sample": True, "top_p": 0.9},
+            {"temperature": 0.5},
+            {"temperature": 0.5, "top_p": 0.9, "top_k": 50},
+        ),
+        ({"repetition_penalty": 1.1}, {}, None),
+        ({}, {"min_new_tokens": 3}, None),
+        ({}, {"use_cache": False}, None),
+    ],
+)
+def test_settings_that_only_transformers_has_are_left_to_it(own, given, expected):
+    assert _for_our_sampler(transformers.GenerationConfig(**own), given) == expected
+
+
+def test_our_sampler_gives_the_greedy_samples_of_transformers(work, monkeypatch):
+    decoded = mock.Mock(wraps=sampler.decode)
+    monkeypatch.setattr(sampler, "decode", decoded)
+    run = work.train(
+        "callbacks.generate_callback={prompts: [Hi, 'One two three'], interval: 3ba, max_length: 20}"
+    )
+    model, words = transformers.AutoModelForCausalLM.from_pretrained(run / "hf"), tokenizer()
+    prompts = [words.encode(text) for text in ("Hi", "One two three")]
+    count = 20 - max(map(len, prompts))
+    replies = [model.generate(torch.tensor([ids]), max_new_tokens=count)[0, len(ids) :] for ids in prompts]
+    (record,) = read_jsonl(run / "samples.jsonl")
+    assert [x["reply"] for x in record["samples"]] == list(map(words.decode, replies))
+    assert decoded.call_count == 1
