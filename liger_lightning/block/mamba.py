@@ -71,6 +71,11 @@ class Mamba(Core[MambaSaved]):
         mixer, rows, (projected,) = self.mixer, self.rows, parts
         assert rows is not None
         gate, xbc, dt = mixer.split(projected)
+        if rows.cache is not None:
+            mixed = mixer.in_groups(mixer.mix(rows, context.backend, None, xbc, dt, *self.weights))
+            return self.gate.forward(context, mixed, mixer.in_groups(gate)), MambaSaved(
+                projected, None, mixed
+            )
         convolved = self._convolve(context, rows, rows.spread(xbc))
         scan = first_supported(_mamba_scan.BACKENDS, convolved, context.backend)
         inputs = (convolved, rows.spread(dt), *self.weights[2:])

@@ -1,7 +1,8 @@
-"""This module decides whether a model can be decoded a token at a time on our ops, and as a CUDA graph."""
+"""This module finds out whether a model can be decoded on our ops, as a CUDA graph, or with left padding."""
 
 import weakref
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,12 @@ from ..ops._precision import matmul_dtype
 from ..rewrite.core.calls import embedding_of
 from ..rewrite.core.declined import Declined
 from ..rewrite.core.hooks import any_watches, block_device, can_bypass
-from ..rewrite.core.patch import rewrite_of
 from ..rewrite.probing.code import class_of, first_foreign
 from ..rewrite.runtime.backbone import FusedBackbone
+from .general import through_transformers
 from .passes import HOOKED, Passes
 from .request import Request
+from .sampling import Sampling
 from .wrapped import weights_of
 
 _PROBED_TOKENS = 8
@@ -65,16 +67,18 @@ def _require_tokenwise(passes: Passes, device: torch.device) -> None:
         raise
     except Exception as error:
         raise Declined(f"its forward fails on one token without a mask ({error!r:.200})") from error
-    rounding = max(torch.finfo(matmul_dtype(next(passes.backbone.parameters()))).eps, _TF32_EPS)
-    if not _agree(usual, apart, 4 * rounding):
+    if not _agree(passes.model, usual, apart):
         raise Declined("its own code gives other logits for a token alone than for that token in its row")
 
 
-def _agree(usual: Tensor, apart: Tensor, tolerance: float) -> bool:
+def _agree(model: nn.Module, usual: Tensor, other: Tensor) -> bool:
+    """Returns whether two sets of logits differ by no more than a few of the model's roundings."""
+    weight = next(x for x in embedding_of(model).parameters() if x.is_floating_point())
+    tolerance = 4 * max(torch.finfo(matmul_dtype(weight)).eps, _TF32_EPS)
     # Some models switch tokens off with a huge logit, which would drown the others.
-    usual, apart = (x.float().log_softmax(1).clamp_min(-100) for x in (usual, apart))
+    usual, other = (x.float().log_softmax(1).clamp_min(-100) for x in (usual, other))
     spread = usual - usual.mean(1, keepdim=True)
-    return usual.shape == apart.shape and bool((usual - apart).norm() <= tolerance * spread.norm())
+    return usual.shape == other.shape and bool((usual - other).norm() <= tolerance * spread.norm())
 
 
 def _steady_positions(modules: list[nn.Module]) -> float:
@@ -103,7 +107,22 @@ def unknown_code(modules: list[nn.Module], device: torch.device) -> str | None:
         block_device.reset(token)
 
 
-def sees_left_padding(modules: list[nn.Module]) -> bool:
-    """Returns whether the rewrite has found that padding before a prompt would change its logits."""
-    plans = [x.watched.plan for x in map(rewrite_of, modules) if isinstance(x, FusedBackbone)]
-    return any(plan is not None and (plan.right_only or plan.counts_columns) for plan in plans)
+@dataclass(frozen=True)
+class _Recording(Sampling):
+    """It notes the first row's logits, and always chooses the same token."""
+
+    seen: list[Tensor] = field(default_factory=list)
+
+    def choose(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        self.seen.append(logits[0].clone())
+        return torch.full_like(draws[:, 0], 11 % logits.shape[1], dtype=torch.long), draws[:, 0]
+
+
+def sees_left_padding(model: nn.Module, request: Request) -> bool:
+    """Returns whether padding before a prompt changes its logits in transformers, as some recurrences do."""
+    short, found = request.prompts[0][: _PROBED_TOKENS // 2], []
+    for prompts in ([short], [short, short.repeat(_PROBED_TOKENS)[:_PROBED_TOKENS]]):
+        recording, draws = _Recording(0, 1, 0), request.draws.new_zeros((len(prompts), 2, 2))
+        through_transformers(model, Request(prompts, 1, recording, draws, request.ends[:0]), in_step=False)
+        found.append(torch.stack(recording.seen[:2]))
+    return not _agree(model, *found)

@@ -110,7 +110,8 @@ def _alone(modules: list[nn.Module], request: Request) -> Generated:
     except Declined as reason:
         _warn("goes through transformers", str(reason))
     run = partial(_in_parts, partial(through_transformers, modules[0], in_step=False))
-    return _by_length(run, request) if sees_left_padding(modules) else run(request)
+    is_ragged = len(set(map(len, request.prompts))) > 1
+    return _by_length(run, request) if is_ragged and sees_left_padding(modules[0], request) else run(request)
 
 
 def _on_our_ops(modules: list[nn.Module], request: Request) -> Generated:

@@ -1,14 +1,17 @@
-"""This module runs the short convolution and the gated delta rule for decoding. Neither has a gradient.
+"""This module runs the short convolution, the gated delta rule and Mamba-2's scan for decoding.
 
-Each gets the prompts first, and stores a state for each reply. Then it gets one token of each reply.
+Each gets the prompts first, and stores a state for each reply. Then it gets one token of each reply. None has
+a gradient.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ._cache import Cache
 from ._convolution import convolve, segment_of_each
 from ._delta_rule import EPS, DeltaHeads, delta_rule, unpacked
+from ._mamba_scan import ScanSettings, scan
 from ._precision import widened, without_autocast
 from ._rows import place_rows
 
@@ -75,3 +78,32 @@ def _with_final_states(
     a, b = (x.index_fill_(0, readers.flatten(), _SHUT) for x in (a, b))
     y = delta_rule(qkv, a, b, a_log, dt_bias, heads, bounds, backend)
     return y[places], widened(y[readers]).transpose(1, 2).contiguous() * (size * (1 + EPS)) ** 0.5
+
+
+def cached_scan(
+    cache: Cache, inputs: tuple[Tensor, ...], settings: ScanSettings, cu_seqlens: Tensor, backend: str
+) -> Tensor:
+    """Returns what `scan` would. `inputs` are xbc, dt, `a_log`, `dt_bias` and `skip`.
+
+    A state is (groups, the channels of a group's heads, state size).
+    """
+    (xbc, dt, a_log, dt_bias, skip), heads = inputs, settings.heads
+    x, b, c = widened(xbc).split_with_sizes(heads.widths, 1)
+    x = x.unflatten(1, (heads.heads, heads.size))
+    b, c = (part.unflatten(1, (heads.groups, -1)) for part in (b, c))
+    steps = F.softplus(dt.to(x.dtype) + dt_bias.to(x.dtype)).clamp(*settings.limits)[..., None]
+    logs, values = -a_log.to(x.dtype).exp()[:, None] * steps, x * steps
+    with without_autocast(x):
+        if not cache.has_prompts:
+            # Each prompt's tokens are taken last first, so a running sum gives the decay since each one.
+            lengths, back = cache.lengths[:: cache.group, None], torch.arange(cache.longest, device=x.device)
+            places = (cu_seqlens[1:, None] - 1 - back).clamp_min(0)
+            fades = F.pad(logs[places[:, :-1]].cumsum(1), (0, 0, 0, 0, 1, 0)).exp()
+            written = values[places].mul_(fades).masked_fill_((back >= lengths)[..., None, None], 0)
+            states = torch.einsum("ptgc,ptgs->pgcs", written.view(*places.shape, heads.groups, -1), b[places])
+            cache.add([states.repeat_interleave(cache.group, 0).contiguous()], by_row=True)
+            return scan(settings, cu_seqlens, backend, *inputs)
+        (state,), shape = cache.take(), (len(x), heads.groups, -1, 1)
+        state.mul_(logs.exp().expand_as(x).reshape(shape)).addcmul_(values.reshape(shape), b[:, :, None])
+        y = (state @ c[..., None]).reshape(x.shape) + skip.to(x.dtype)[:, None] * x
+        return y.flatten(1).to(xbc.dtype)

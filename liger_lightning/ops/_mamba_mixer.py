@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ._cached_recurrences import cached_convolution, cached_scan
 from ._convolution import convolve
 from ._delta_mixer import DeltaSegments
 from ._mamba_scan import ScanSettings, scan
@@ -40,6 +41,9 @@ class MambaMixer(NamedTuple):
         *vectors: Tensor,
     ) -> Tensor:
         """Returns the scan's output. `mask` is zero for padding, and `vectors` are the scan's weights."""
+        if rows.cache is not None:
+            xbc = cached_convolution(rows.cache, xbc, weight, bias, rows.cu_seqlens, self.activation, backend)
+            return cached_scan(rows.cache, (xbc, dt, *vectors), self.settings, rows.cu_seqlens, backend)
         xbc = convolve(rows.spread(xbc), weight, bias, rows.cu_seqlens, self.activation, backend)
         xbc = without_holes(rows, xbc) if mask is None else (xbc * mask.reshape(-1, 1)).to(xbc.dtype)
         return rows.gathered(scan(self.settings, rows.cu_seqlens, backend, xbc, rows.spread(dt), *vectors))

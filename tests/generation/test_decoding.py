@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import peft
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import liger_lightning
@@ -25,12 +26,15 @@ PROMPTS = prompts_of(9, 1, 4)
 ENDS = list(range(0, VOCABULARY, 8))
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
 HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+MAMBA = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4}
+MAMBA |= {"mamba_chunk_size": 8, "num_local_experts": 0, "shared_intermediate_size": 16}
 FAMILIES = {
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
     "mpt": {"use_cache": True},
     "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0},
     "qwen3_5_text": HYBRID,
+    "granitemoehybrid": MAMBA,
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 
@@ -90,7 +94,7 @@ def graphs(monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(family):
-    if BEFORE_5 and family in ("gpt_oss", "qwen3_5_text", "lfm2"):
+    if BEFORE_5 and family in ("gpt_oss", "qwen3_5_text", "granitemoehybrid", "lfm2"):
         pytest.skip("needs transformers 5")
     reference, model = pair(tiny(family, **FAMILIES[family]))
     assert_from(reference, PROMPTS, sample(model, temperature=0.8), 0.8)
@@ -232,6 +236,20 @@ def test_hooks_that_need_transformers(llama, path, hook, reason):
 def test_a_mixer_that_cannot_decode():
     reference, model = pair(tiny("mamba", state_size=4))
     assert_from(reference, PROMPTS, sample_through_transformers(model, "no decoding step for MambaMixer"))
+
+
+def test_a_model_that_counts_columns_gets_no_padding():
+    sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
+    config = transformers.BartConfig(vocab_size=VOCABULARY, encoder_layers=1, dropout=0.0, **sizes)
+    model, prompts = transformers.BartForCausalLM(config).to(DEVICE), [*PROMPTS, PROMPTS[0].flip(0)]
+    assert_from(model, prompts, sample_through_transformers(model, prompts=prompts))
+
+
+def test_other_models_get_one_padded_batch(llama):
+    shapes = []
+    with llama[0].model.embed_tokens.register_forward_hook(lambda _, __, y: shapes.append(y.shape[:2])):
+        sample_through_transformers(llama[0], "not rewritten")
+    assert (6, 9) in shapes
 
 
 def test_prompt_tuning(llama):

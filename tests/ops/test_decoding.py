@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from liger_lightning.ops import _convolution, _delta_rule
+from liger_lightning.ops import _convolution, _delta_rule, _mamba_scan
 from liger_lightning.ops._attention import Scoring, Segments
 from liger_lightning.ops._attention_plain import PlainAttention
 from liger_lightning.ops._cache import Cache
 from liger_lightning.ops._cached_attention import cached_attention
-from liger_lightning.ops._cached_recurrences import cached_convolution, cached_delta_rule
+from liger_lightning.ops._cached_recurrences import cached_convolution, cached_delta_rule, cached_scan
 from tests.accuracy import BACKENDS, DEVICE, DTYPES, assert_accurate
 from tests.ops.compare import randn
 
@@ -98,5 +98,17 @@ def test_delta_rule(backend, dtype):
         lambda x, rows: cached_delta_rule(rows.cache, (*x, *decays), heads, rows.cu_seqlens, backend),
         lambda x: _delta_rule.chunked(heads, segments_of([len(x[0])]).cu_seqlens, *x, *decays),
         [(sum(heads.widths),), (2,), (2,)],
+        dtype,
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_scan(dtype):
+    settings = _mamba_scan.ScanSettings(_mamba_scan.MambaHeads(4, 3, 2, 5), (0.1, 1.5))
+    vectors = randn(4) - 2, randn(4), randn(4)
+    compare(
+        lambda x, rows: cached_scan(rows.cache, (*x, *vectors), settings, rows.cu_seqlens, "torch"),
+        lambda x: _mamba_scan.definition(settings, segments_of([len(x[0])]).cu_seqlens, *x, *vectors),
+        [(sum(settings.heads.widths),), (4,)],
         dtype,
     )

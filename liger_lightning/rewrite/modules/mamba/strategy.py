@@ -44,6 +44,9 @@ class FusedMamba(MixerStrategy):
     ) -> Tensor:
         return self.form.run(module, arguments.x, context)
 
+    def can_decode(self, module: nn.Module, signature: MixerSignature) -> bool:
+        return self.form.can_run(module)
+
     @property
     def branch_form(self) -> MambaForm | None:
         return self.form if self.form.fits_a_block else None
