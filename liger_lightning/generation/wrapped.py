@@ -23,7 +23,9 @@ def without_wrappers(model: nn.Module) -> nn.Module:
 def generating_module(model: nn.Module) -> nn.Module:
     """Returns the outermost module that is a language model: transformers' own, or peft's round it."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
-        if hasattr(type(module), "generate") or is_language_model(module):
+        # A trainer's module may have a `generate` too, but no embeddings.
+        generates = hasattr(type(module), "generate") and hasattr(module, "get_input_embeddings")
+        if generates or is_language_model(module):
             if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
                 break
             return module
@@ -44,14 +46,14 @@ def needs_other_ranks(modules: list[nn.Module]) -> bool:
 
 @contextmanager
 def at_rest(modules: list[nn.Module]) -> Iterator[None]:
-    """Turns gradients and dropout off, and afterwards gives each module its own mode back."""
+    """Turns gradients, dropout and torch.compile off, and afterwards gives each module its own mode back."""
     modes = {module: module.training for module in modules}
     # Autocast's copies of the weights may be from before an update, and those made here take no gradient.
     torch.clear_autocast_cache()
     try:
         for module in modes:  # `nn.Module.__setattr__` would take milliseconds over a model with adapters.
             vars(module)["training"] = False
-        with torch.no_grad():
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         torch.clear_autocast_cache()

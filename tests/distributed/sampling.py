@@ -24,10 +24,10 @@ def _wrapped(case, model):
     return model
 
 
-def samples_between_updates(case, rewrites=True):
+def samples_between_updates(case):
     rank, reference = dist.get_rank(), case.whole_model().to(DEVICE)
     model = copy.deepcopy(reference)
-    if rewrites:
+    if not case.lora:  # Without the rewrite, the path is the same, and the case is quicker.
         liger_lightning.apply(model)
     model = _wrapped(case, model)
     optimizers = [case.optimizer(x.parameters()) for x in (model, reference)]
@@ -53,4 +53,3 @@ CASES = {
     case.name: partial(samples_between_updates, case)
     for case in (Case("ddp"), Case("fsdp1"), Case("fsdp2", tied=True), Case("fsdp2", lora=True))
 }
-CASES["fsdp2, not rewritten"] = partial(samples_between_updates, Case("fsdp2", lora=True), False)

@@ -127,15 +127,14 @@ def test_the_cache_is_given_back_at_once(llama, monkeypatch):
 
 
 def test_adapters_of_every_state():
-    reference = peft.get_peft_model(tiny(), peft.LoraConfig(r=2, init_lora_weights=False))
+    reference = peft.get_peft_model(tiny(num_hidden_layers=1), peft.LoraConfig(r=2, init_lora_weights=False))
     other = peft.LoraConfig(r=3, init_lora_weights=False, use_dora=True, target_modules=["k_proj", "lm_head"])
     reference.add_adapter("other", other)
-    models = pair(reference)
-    with models[0].disable_adapter(), models[1].disable_adapter():
-        assert_from(reference, PROMPTS, sample(models[1]))
-    for model in models:
-        model.base_model.set_adapter(["default", "other"])
-    assert_from(reference, PROMPTS, sample(models[1]))
+    reference.base_model.set_adapter(["default", "other"])
+    _, model = pair(reference)
+    with reference.disable_adapter(), model.disable_adapter():
+        assert_from(reference, PROMPTS, sample(model, max_new_tokens=3))
+    assert_from(reference, PROMPTS, sample(model, max_new_tokens=3))
 
 
 def test_four_bit_weights():

@@ -134,6 +134,19 @@ def test_a_batch_that_does_not_fit_runs_in_parts(models, room, monkeypatch):
     assert model.training
 
 
+def test_a_model_that_is_compiled_and_inside_a_trainers_module(models):
+    class Trained(torch.nn.Sequential):
+        def generate(self):
+            raise AssertionError
+
+    def refuse(graph, inputs):
+        raise AssertionError("a step was compiled")
+
+    model = copy.deepcopy(models[1])
+    model.compile(backend=refuse)
+    assert_equal(sample(torch.compile(Trained(model), backend=refuse)), sample(models[1]))
+
+
 def test_no_prompts(models):
     result = generate(models[1], torch.zeros(0, 4, dtype=torch.long, device=DEVICE), max_new_tokens=3)
     assert [x.shape for x in result] == [(0, 0)] * 3

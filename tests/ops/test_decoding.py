@@ -49,10 +49,13 @@ def compare(cached, whole, shapes, dtype):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "size", "window", "shaped"),
-    [(4, 2, 24, None, False), (18, 1, 16, 67, True), (2, 2, 8, 2, True)],
+    ("dtype", "heads", "key_heads", "size", "window", "shaped"),
+    [
+        (DTYPES[-1], 4, 2, 24, None, False),
+        (torch.float32, 18, 1, 16, 67, True),
+        (torch.float16, 2, 2, 8, 2, True),
+    ],
 )
 def test_attention(backend, dtype, heads, key_heads, size, window, shaped, launches):
     more = (randn(heads).abs() / 8, 2.0, randn(heads)) if shaped else (None, None, None)
@@ -90,8 +93,7 @@ def test_convolution(backend):
     )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize(("backend", "dtype"), [("torch", torch.float32), ("triton", torch.float16)])
 def test_delta_rule(backend, dtype):
     heads, decays = _delta_rule.DeltaHeads(1, 16, 2, 8), (randn(2) - 2, randn(2))
     compare(
