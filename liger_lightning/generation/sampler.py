@@ -13,6 +13,7 @@ from .._compat.tensors import not_compiled
 from .._compat.wrappers import unwrapped
 from ..rewrite.core.calls import embedding_of
 from ..rewrite.core.declined import Declined
+from ..rewrite.pickles import rewrite_if_copied
 from ..rewrite.runtime.graphs.pool import Pool
 from ..rewrite.runtime.graphs.runner import release_pools
 from . import wrapped
@@ -115,6 +116,8 @@ def _alone(modules: list[nn.Module], request: Request) -> Generated:
 
 
 def _on_our_ops(modules: list[nn.Module], request: Request) -> Generated:
+    for module in modules:
+        rewrite_if_copied(module)
     passes, unknown = Passes(modules), unknown_code(modules, request.device)
     say_eager = partial(_warn, "decodes without a CUDA graph")
     wants_graphs = bool(passes.fused.options.graphs) and Pool.serves(request.device)

@@ -41,10 +41,15 @@ def _reduce(patch: Patch) -> tuple[Callable[..., Patch], tuple[object, ...]]:
 
 @not_compiled
 def _first_run(module: nn.Module, /, *args: object, **kwargs: object) -> object:
-    patch = patch_of(module)
-    assert patch is not None and patch.options is not None
-    Rewriter(module, patch.options).run()
+    rewrite_if_copied(module)
     return (rewrite_of(module) or original)(module, *args, **kwargs)
+
+
+def rewrite_if_copied(module: nn.Module) -> None:
+    """Rewrites a module that was copied or unpickled, and has not run since."""
+    if (patch := patch_of(module)) is not None and patch.rewrite is _first_run:
+        assert patch.options is not None
+        Rewriter(module, patch.options).run()
 
 
 class _Inert:
