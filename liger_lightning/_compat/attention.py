@@ -69,6 +69,12 @@ def flash_backward(
     return aten._flash_attention_backward.default(*arguments, scale=scale, **_flash_window(window))
 
 
+def two_way_flash(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, scale: float) -> Tensor:
+    """Returns the output alone, with no causal mask. Autograd has this operator's derivative."""
+    arguments = (q, k, v, cu_seqlens, cu_seqlens, longest, longest, 0.0, False, False)
+    return aten._flash_attention_forward.default(*arguments, scale=scale)[0]
+
+
 def efficient_forward(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, scale: float, window: int | None
 ) -> list[Tensor]:

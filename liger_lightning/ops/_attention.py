@@ -299,7 +299,7 @@ def backend_for(inputs: AttentionInputs, backend: str) -> TorchAttention:
     shapes_scores = not (scoring.slopes is scoring.softcap is scoring.sinks is None)
     has_gaps = scoring.window is not None and segments.columns is not None
     is_unusual = shapes_scores or has_gaps or segments.tree is not None
-    suits_flash = q.itemsize == 2 and not is_unusual and _suits_flash(q, k, v, segments, capability)
+    suits_flash = q.itemsize == 2 and not is_unusual and fits_flash(q, k, v, segments, capability)
     traits = Traits(backend, capability, has_kernel, is_tuned, is_unusual, suits_flash)
     for implementation in BACKENDS:
         if implementation.supports(inputs, traits):
@@ -343,7 +343,7 @@ def _is_aligned(x: Tensor, segments: Segments) -> bool:
     )
 
 
-def _suits_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, capability: tuple[int, int]) -> bool:
+def fits_flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, capability: tuple[int, int]) -> bool:
     return (
         capability >= (8, 0)
         and torch.backends.cuda.is_flash_attention_available()

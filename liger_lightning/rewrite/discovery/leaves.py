@@ -30,6 +30,7 @@ def rewrite_leaves(model: nn.Module, options: Options, stats: Stats) -> Iterator
                 require_unpatched(part)
                 leaf = kind.rewrite(kind.name, recognise, recognise(part, shapes), options, stats)
                 install(part, leaf, options)
+                owned.add(part)
                 owned.update(map(unwrapped, module.children()) if kind.owns_children else ())
                 yield kind.name, path, None
             except Declined as reason:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from . import experts, mlp, norm, rope
+from .attention import tower
 from .attention.fused import FusedAttention
 from .attention.interface import AttentionInterface
 from .convolution import FusedConvolution
@@ -32,7 +33,7 @@ MIXERS: list[type[MixerStrategy]] = [
 
 def leaf_kinds() -> list[LeafKind]:
     """Returns the kinds in the order in which they are tried. A mixer may own a norm, so it comes first."""
-    return [*(x.leaf for x in MIXERS if x.leaf), norm.KIND, rope.KIND, mlp.KIND, experts.KIND]
+    return [*(x.leaf for x in MIXERS if x.leaf), norm.KIND, tower.KIND, rope.KIND, mlp.KIND, experts.KIND]
 
 
 @contextmanager
