@@ -82,7 +82,8 @@ class Contender:
             return workload.name in ("small", "chat", "vlm", "gemma4")
         if self.by_hand and workload.name == "gemma4":  # torch's kernel takes no heads of 512.
             return False
-        if self.by_hand and workload.name in ("oss", "vlm"):  # torch's kernel takes no sinks and no wrapper.
+        # torch's kernel takes no sinks and no wrapper.
+        if self.by_hand and workload.name in ("oss", "vlm", "images"):
             return False
         if self.by_hand and workload.name == "hybrid":  # Its convolution would mix the rows.
             return False

@@ -29,9 +29,8 @@ class Loop:
         self.model = build(workload, self.device, layers)
         # Counting them takes private names, which another checkout may lack.
         self.flops = None if contender.checkout else _flops(self.model, workload)
-        # Gemma 3's last 64 tokens stand for images.
         vocabulary = self.model.config.get_text_config().vocab_size
-        if workload.name == "vlm":
+        if workload.name in ("vlm", "images"):
             vocabulary -= 64  # Its last ids stand for images.
         rank = self.ranks.rank if self.ranks and not workload.shares_rows else 0
         self.warm_up, self.timed = (

@@ -61,6 +61,14 @@ QWEN_HYBRID |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_
 QWEN_1_7B = {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144}
 QWEN_1_7B |= {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 QWEN_1_7B |= {"tie_word_embeddings": True, "max_position_embeddings": 40960}
+_MROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+_VIT = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "out_hidden_size": 2048}
+QWEN_VISION: dict[str, Any] = {"model_type": "qwen3_vl", "image_token_id": 151935, "video_token_id": 151934}
+QWEN_VISION["text_config"] = QWEN_1_7B | {"model_type": "qwen3_vl_text", "rope_parameters": _MROPE}
+QWEN_VISION |= {
+    "vision_config": _VIT | {"deepstack_visual_indexes": [5, 11, 17]},
+    "tie_word_embeddings": True,
+}
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _TINY = {
     "vocab_size": 256,
@@ -73,7 +81,8 @@ _TINY |= {"n_layers": 2, "num_attention_heads": 4, "n_heads": 4, "num_key_value_
 _TINY |= {"num_experts": 8, "num_local_experts": 4, "moe_intermediate_size": 32}
 
 
-_TINY |= {"vocab_size_per_layer_input": 256}
+_TINY |= {"vocab_size_per_layer_input": 256, "image_token_id": 255, "video_token_id": 254}
+_TINY |= {"depth": 2, "num_heads": 4, "out_hidden_size": 64, "deepstack_visual_indexes": [0]}
 
 
 def _tiny(settings: dict[str, Any]) -> dict[str, Any]:
@@ -108,6 +117,7 @@ class Workload:
     ranks: int = 1  # They are simulated, unless torchrun has started the command.
     shares_rows: bool = False  # All ranks work on the same rows, by sequence parallelism.
     opening: int = 0  # Padded rows start with so many of the same tokens, which count towards `length`.
+    image: tuple[int, int] | None = None  # Each row's opening is an image of so many tokens, down and across.
     pairs: bool = False  # Every two rows have an opening of their own, and the loss is DPO's.
 
     @property
@@ -122,6 +132,7 @@ class Workload:
         model = _tiny(self.model) if isinstance(self.model, dict) else self.model
         sizes = {"rows": min(self.rows, 3), "length": 48, "pad_to": min(self.pad_to, 8), "steps": 2}
         sizes |= {"opening": min(self.opening, 16), **({"rows": 4} if self.pairs else {})}
+        sizes |= {"image": self.image and (4, 4)}
         return dataclasses.replace(self, model=model, ranks=min(self.ranks, 2), **sizes)
 
     def config(self, layers: int | None = None) -> Any:
@@ -144,8 +155,9 @@ class Workload:
         dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
         config = self.config(layers)
         key = "dtype" if hasattr(config, "dtype") else "torch_dtype"  # transformers 4.56 renamed it.
+        kind = transformers.AutoModelForImageTextToText if self.image else transformers.AutoModelForCausalLM
         with device:
-            model = transformers.AutoModelForCausalLM.from_config(config, **{key: dtype})
+            model = kind.from_config(config, **{key: dtype})
         # Where scores have no scale, q's norm must supply it. Otherwise bf16 gradients are all rounding.
         for module in model.modules():
             if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
@@ -204,7 +216,20 @@ class Workload:
             rows[1:] = rows[0]
         prompts = self.opening + (0 if self.pairs else 0.4 * (ends - self.opening))
         labels = tokens.masked_fill(~real | (columns < prompts), IGNORED)
-        return {"input_ids": tokens * real, "attention_mask": real.long(), "labels": labels}
+        batch = {"input_ids": tokens * real, "attention_mask": real.long(), "labels": labels}
+        return batch if self.image is None else self._with_images(batch, self.image, generator)
+
+    def _with_images(self, batch: Batch, size: tuple[int, int], generator: torch.Generator) -> Batch:
+        """Adds what Qwen's processor would. A token stands for two by two patches."""
+        config, tokens = self.config(), batch["input_ids"]
+        tower, grids = config.vision_config, torch.tensor([[1, 2 * size[0], 2 * size[1]]] * len(tokens))
+        tokens[:, : self.opening] = config.image_token_id
+        values = tower.in_channels * tower.temporal_patch_size * tower.patch_size**2
+        return batch | {
+            "pixel_values": torch.randn(int(grids.prod(1).sum()), values, generator=generator),
+            "image_grid_thw": grids,
+            "mm_token_type_ids": (tokens == config.image_token_id).long(),
+        }
 
 
 def draw_adapters(model: nn.Module) -> None:
@@ -250,6 +275,7 @@ STANDARD = [
     Workload("oss", GPT_OSS, 8, 1024, padded=True),
     Workload("vlm", GEMMA_VISION, 6, 1024, padded=True, lora_rank=16),
     Workload("gemma4", GEMMA_E2B, 6, 1024, padded=True, lora_rank=16),
+    Workload("images", QWEN_VISION, 8, 1324, padded=True, lora_rank=16, opening=300, image=(15, 20)),
     Workload("hybrid", QWEN_HYBRID, 8, 1024, padded=True),
     Workload("hybrid-dense", QWEN_HYBRID, 4, 2048),
     Workload("dropout", LLAMA_8B, 4, 1024, padded=True, lora_rank=16, lora_dropout=0.05),
