@@ -10,6 +10,7 @@ from .config.redaction import scrub
 from .config.schema import Recipe
 from .data import describe
 from .memory.advice import advise
+from .objectives.grpo.batching import GroupBatching
 from .plan import Plan, check_setting, make_plan
 from .prefixes import describe_prefixes
 from .ranks import Ranks
@@ -20,14 +21,11 @@ def check(recipe: Recipe, path: Path, notices: Notices, show: int = 0) -> str:
     ranks = replace(Ranks.from_environment(), per_row=recipe.seq_parallel_world_size)
     check_setting(recipe, ranks, notices)
     plan = memory.fitted(make_plan(recipe, path.resolve().parent, ranks, notices))
-    report = memory.rewrite_report(plan)
-    lines = [
-        *summary(plan, notices),
-        _padding(plan),
-        describe_prefixes(plan.batching, plan.schedule.steps),
-        memory.describe(plan, report),
-        *advise(plan, report),
-    ]
+    plan.objective.import_code(plan.batching)
+    report, lines = memory.rewrite_report(plan), summary(plan, notices)
+    if not plan.samples_replies:  # Otherwise the batches are not known ahead.
+        lines += [_padding(plan), describe_prefixes(plan.batching, plan.schedule.steps)]
+    lines += [memory.describe(plan, report), *advise(plan, report)]
     lines.append(f"Rewrites:\n{for_recipe(str(report))}" if report else "Rewrites: none")
     feed, tokenizer = plan.train, plan.tokenizer
     lines.append(
@@ -49,9 +47,12 @@ def summary(plan: Plan, notices: Notices) -> list[str]:
         given = [f"{key} {value}" for key, value in recipe.objective.items()]
         lines.append(f"Objective: {', '.join(given).removeprefix('name ')}")
     lines += describe.data_lines(plan.train, plan.eval)
+    rows, unit = "rows", ""
+    if isinstance(plan.batching, GroupBatching):
+        rows, unit = f"prompts with {plan.batching.generations} replies each", " replies"
     lines.append(
         f"Steps: {plan.schedule.steps:,} ({plan.schedule.steps_per_epoch:,} an epoch) of "
-        f"{recipe.global_train_batch_size} rows, in microbatches of {plan.batching.microbatch}, "
+        f"{recipe.global_train_batch_size} {rows}, in microbatches of {plan.batching.microbatch}{unit}, "
         f"on {plan.ranks.count} {'ranks' if plan.ranks.count > 1 else 'rank'} under {recipe.trainer}"
     )
     if plan.ranks.per_row > 1:

@@ -27,9 +27,10 @@ from .data.feed import Feed
 from .data.images.processor import RowProcessor
 from .data.prepare import FeedBuilder
 from .data.resuming import READING_VERSION
-from .data.token_clock import TokenClock
+from .data.token_clock import NoTokenClock, TokenClock
 from .errors import RecipeError, require, unknown_key
 from .export.card import shown_name
+from .export.companions import generation_config
 from .export.export_format import ExportFormat, choose_format
 from .model import models
 from .model.adapter_rules import check_adapters, check_four_bit
@@ -44,6 +45,7 @@ from .model.spec import ModelSpec
 from .model.vocabulary import plan_new_tokens
 from .model.weight_groups import check_patterns, freeze
 from .objectives.base import Objective, RunContext
+from .objectives.grpo.objective import Grpo
 from .objectives.registry import read_objective
 from .prefixes import what_keeps_rows_apart
 from .prompts import encode_prompts
@@ -85,6 +87,10 @@ class Plan:
     def eval(self) -> Feed | None:
         return self.batching.eval
 
+    @property
+    def samples_replies(self) -> bool:
+        return isinstance(self.objective, Grpo)
+
     @cached_property
     def meta_trainee(self) -> torch.nn.Module:
         freeze(held := self.objective.hold(self.model.on_meta()), self.model.disable_grad)
@@ -94,6 +100,7 @@ class Plan:
         """Returns what a model card says of the run."""
         recipe, adapters = self.recipe, self.recipe.model.peft_config
         continued = recipe.model.pretrained_lora_id_or_path
+        held_out, sign = ("held-out reward", -1) if self.samples_replies else ("held-out loss", 1)
         facts = {
             "with the adapters of": continued and shown_name(continued),
             "then the weights of": recipe.load_path and shown_name(recipe.load_path),
@@ -104,14 +111,19 @@ class Plan:
             "except those that match": list(self.model.disable_grad) or None,
             "steps": f"{step} of {self.schedule.steps}, with {recipe.global_train_batch_size} rows each",
             "optimizer": f"{recipe.optimizer.name}, at a rate of up to {recipe.optimizer.lr:g}",
-            "held-out loss": evaluation_loss and round(evaluation_loss, 4),
+            held_out: evaluation_loss and round(sign * evaluation_loss, 4),
         }
         return {name: value for name, value in facts.items() if value is not None}
 
     def context(self, steps_done: int = 0) -> RunContext:
+        shows_progress = self.recipe.progress_bar
         return RunContext(
-            self.placement, self.batching, self.schedule, self.liger, self.recipe.progress_bar, steps_done
+            self.placement, self.batching, self.schedule, self.liger, shows_progress, self._ends, steps_done
         )
+
+    def _ends(self) -> list[int]:
+        ends = generation_config(self.model, self.tokenizer, self.train).eos_token_id
+        return ends if isinstance(ends, list) else [ends]
 
 
 def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
@@ -184,8 +196,14 @@ def make_plan(
     recipe.objective = recipe.objective and objective.given()  # With its defaults, as it is stored.
     train, evaluation = feeds()
     _check_images(recipe, skeleton, train, placement, notices)
+    sampling = objective.keys if isinstance(objective, Grpo) else None
     for feed in filter(None, (train, evaluation)):
         _check_fit(feed, config, embeddings)
+        if sampling and 0 < (limit := position_limit(config)[1]) < feed.longest - 1 + sampling.max_new_tokens:
+            raise RecipeError(
+                f"a prompt has {feed.longest - 1:,} tokens and a reply up to {sampling.max_new_tokens:,}, "
+                f"but the model has {limit:,} positions. Lower `objective.max_new_tokens` or `max_seq_len`."
+            )
         objective.check_tokens(feed)
         if (other := objective.frozen_model) and 0 < (
             limit := position_limit(other.config)[1]
@@ -196,8 +214,8 @@ def make_plan(
         recipe.max_duration,
         recipe.scheduler,
         recipe.optimizer.lr,
-        train.steps_per_epoch(size),
-        TokenClock(train, size),
+        train.steps_per_epoch(size) * (sampling.iterations if sampling else 1),
+        NoTokenClock() if sampling else TokenClock(train, size),
     )
     if not schedule.steps_per_epoch:
         raise RecipeError(
@@ -209,7 +227,7 @@ def make_plan(
         notices.add("scheduler.t_warmup", f"the run's {schedule.steps} steps end before the rate peaks")
     if placement.checkpoints_activations and not base.supports_gradient_checkpointing:
         raise RecipeError("this model cannot honour `fsdp_config.activation_checkpointing`. Set it to false.")
-    batching = Batching(
+    batching = objective.batching_class(
         ranks,
         train,
         evaluation,
@@ -284,6 +302,7 @@ def _starting_checkpoint(recipe: Recipe) -> Path | str | None:
 def _settled_objective(recipe: Recipe, folder: Path, notices: Notices) -> Objective:
     objective = read_objective(recipe.objective, notices)
     objective.settle(recipe.model, partial(locate, folder=folder))
+    objective.check_recipe(recipe, folder, notices)
     for key in ("train_loader", "eval_loader"):
         if loader := getattr(recipe, key):
             objective.check_dataset(loader.dataset, f"{key}.dataset")

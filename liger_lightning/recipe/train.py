@@ -55,6 +55,7 @@ def train(recipe: Recipe, path: Path, notices: Notices) -> Path:
             resumed = resumed_checkpoint(recipe, start)
             reading = reading_version(resumed, recipe.load_trusted and start is None)
             plan = make_plan(recipe, path.resolve().parent, ranks, notices, reading)
+            ranks.on_all(partial(plan.objective.import_code, plan.batching), interruptible=True)
             train_end_tokens(plan.model, plan.train.reply_ends, resumed, plan.tokenizer, ranks, notices)
             plan = fitted(plan)
             if ranks.is_main:

@@ -31,7 +31,7 @@ from tests.accuracy import DEVICE, distance
 from tests.distributed.case import ALL_FAMILIES, counted_calls
 from tests.models import BEFORE_5
 from tests.recipe import support
-from tests.recipe.objectives import plain_loop
+from tests.recipe.objectives import plain_grpo, plain_loop
 from tests.recipe.support import IN_ORDER, SHORT, SMOKE, UNEVEN, column
 
 TRAINERS = [name for name in ("lightning", "composer") if importlib.util.find_spec(name)]
@@ -134,6 +134,30 @@ def with_objective(name, trainer, version, objective, *extra, **settings):
     extra = [f"objective.name={objective}", support.data(folder / "rows.jsonl"), *extra]
     extra += [f"objective.teacher={folder}/teacher"] * (objective == "distill")
     straight(name, trainer, version, *extra, eval_rows=folder / "rows.jsonl", **settings)
+
+
+def with_sampled_replies(name, trainer, version, *extra, sharded=(), **keys):
+    """Rank 1 has fewer prompts in the first step, and none in the last. Evaluations' batches differ too."""
+    folder = Path(name.replace(" ", "-")).absolute()
+    if dist.get_rank() == 0:
+        plain_grpo.save_model(folder / "model")
+        support.Workspace(folder, None).write("rows.jsonl", plain_grpo.ROWS[:4])
+    dist.barrier()
+    settings = [*SETTINGS, *plain_grpo.settings(folder / "model", folder / "rows.jsonl", **keys), *extra]
+    settings += [f"eval_loader.dataset.hf_name={folder}/rows.jsonl", "device_eval_batch_size=3"]
+    several = [*settings, f"trainer={trainer}", f"fsdp_config.version={version}", *sharded]
+    interval = "2ba" if "iterations" in keys else "3ba"
+    with (  # A function fails on one rank alone, in step 3 or in an evaluation before it.
+        mock.patch.object(plain_grpo, "FAILS_AFTER", 2 if dist.get_rank() == 0 else None),
+        pytest.raises(RecipeError, match=r"raised ZeroDivisionError.* saved in \S+ba2\."),
+    ):
+        run(folder / "two", *several, "save_interval=10ba", f"eval_interval={interval}")
+    ours = run(folder / "two", *several, "eval_interval=3ba")
+    alone = run_alone(folder / "one", *settings, "algorithms.liger=false", "eval_interval=3ba")
+    for metric in ("reward", "length", "entropy", "kl", "clip_ratio", "grad_norm", "loss", "eval_reward"):
+        assert column(ours, metric) == pytest.approx(column(alone, metric), rel=1e-4, abs=1e-6), metric
+    assert len(column(ours, "reward")) == 3 and column(ours, "eval_reward")
+    torch.testing.assert_close(support.weights(ours), support.weights(alone), rtol=0, atol=2e-5)
 
 
 def watched_init(version):
@@ -289,6 +313,9 @@ _DDP = ["fsdp_config.sharding_strategy=NO_SHARD"]
 case("objective fsdp2 precomputed", with_objective, "lightning", 2, "dpo", "objective.reference=precomputed")
 case("objective ddp kto", with_objective, TRAINERS[-1], 2, "kto", "optimizer.lr=1e-2", sharded=_DDP)
 case("objective ddp orpo", with_objective, "lightning", 2, "orpo", sharded=_DDP)
+case("grpo fsdp2", with_sampled_replies, "lightning", 2, beta=0.1, scale_rewards="batch")
+case("grpo fsdp1 lora", with_sampled_replies, TRAINERS[-1], 1, LORA, beta=0.1, iterations=3, loss_type="grpo")
+case("grpo ddp", with_sampled_replies, TRAINERS[-1], 2, sharded=_DDP, loss_type="dr_grpo")
 # Some experts get no token in a step, and no tower ever gets an image.
 _KINDS = {
     "qwen3_moe": [],

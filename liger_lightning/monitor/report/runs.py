@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .settings import read_settings
 
@@ -16,8 +16,16 @@ _NOT_A_TERM = re.compile(
     r"|(throughput|tokens|time|memory|guard)/"
 )
 _MOST_TERMS = 48  # Each gets a chart.
+_GROUPS_SHOWN = 6
 Series = dict[int, float]
 """It holds values by step, in order. NaN stands for any value that was not finite."""
+
+
+class SampledGroup(NamedTuple):
+    """It holds a prompt, and each of its replies with the reward and whether it was cut off."""
+
+    prompt: str
+    replies: list[tuple[str, float, bool]]
 
 
 @dataclass
@@ -29,6 +37,7 @@ class RunRecord:
     findings: list[dict[str, object]] = field(default_factory=list)
     rewrite: dict[str, Any] | None = None
     replies: dict[str, dict[int, str]] = field(default_factory=dict)  # To each prompt, by step.
+    groups: dict[int, SampledGroup] = field(default_factory=dict)  # By the step that trained on it.
     settings: dict[str, str] | None = None
     damage: list[str] = field(default_factory=list)
 
@@ -44,6 +53,12 @@ class RunRecord:
         logged = dict.fromkeys(name for row in self.rows.values() for name in row)
         names = dict.fromkeys(re.sub("^(initial_)?eval_", "", name) for name in logged)
         return [name for name in names if not _NOT_A_TERM.match(name)][:_MOST_TERMS]
+
+    def some_groups(self) -> list[tuple[int, SampledGroup]]:
+        """Returns the first and the last group with their steps, and a few from between them."""
+        groups, gaps = sorted(self.groups.items()), _GROUPS_SHOWN - 1
+        places = {n * (len(groups) - 1) // gaps for n in range(_GROUPS_SHOWN)}
+        return [group for place, group in enumerate(groups) if place in places]
 
     def tokens_per_second(self) -> Series:
         return self.series("throughput/tokens_per_sec") or self.series("step_tokens_per_second")
@@ -95,6 +110,12 @@ def _read_run(folder: Path, name: str) -> RunRecord:
                 run.replies.setdefault(str(sample["prompt"]), {})[record["step"]] = str(sample["reply"])
         except (KeyError, TypeError):
             run.damage.append(f"the samples of step {record['step']} could not be read")
+    for record in _records(folder / "replies.jsonl", run, needs_step=True):
+        try:
+            replies = [(str(x["reply"]), _number(x["reward"]), bool(x["cut_off"])) for x in record["replies"]]
+            run.groups[record["step"]] = SampledGroup(str(record["prompt"]), replies)
+        except (KeyError, TypeError):
+            run.damage.append(f"the replies of step {record['step']} could not be read")
     if (recipe := folder / "recipe.yaml").is_file():
         run.settings = read_settings(recipe)
         if run.settings is None:

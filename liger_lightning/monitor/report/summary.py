@@ -25,7 +25,7 @@ def terms(runs: list[RunRecord]) -> list[str]:
 
 
 def label(term: str) -> str:
-    return term.replace("_", " ").capitalize()
+    return term.replace("_", " ").replace("/", ": ").capitalize()
 
 
 def differences(runs: list[RunRecord]) -> FigureTable:

@@ -29,6 +29,7 @@ _MAPPINGS = (
     "prompt chosen rejected",
     "chosen rejected",
     "prompt response label",
+    "prompt",
 )
 # Columns that only an objective reads, and which.
 FOR_OBJECTIVES = {

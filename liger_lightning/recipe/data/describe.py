@@ -30,6 +30,8 @@ def _feed_lines(title: str, feed: Feed, with_sets: bool) -> Iterator[str]:
         f"{title}: {len(feed.lengths):,} examples, {tokens:,} tokens, "
         f"{feed.row_supervised.sum():,} supervised, longest {feed.longest:,}"
     )
+    if are_prompts := feed.sets[0].holds_prompts:  # Each is stored with one token after it.
+        line = f"{title}: {len(feed):,} prompts, {tokens - len(feed):,} tokens, longest {feed.longest - 1:,}"
     if feed.images:
         chosen = list(zip(feed.sets, feed.picks, strict=True))
         images = sum(int(tokenised.images[picks].sum()) for tokenised, picks in chosen)
@@ -49,11 +51,12 @@ def _feed_lines(title: str, feed: Feed, with_sets: bool) -> Iterator[str]:
         if counts.split:
             cut = f"{counts.split:,} split" + (f", {cut}" if counts.truncated else "")
         overlong = "longer than" if feed.dataset.overflow == "drop" else "with no target within"
+        overlong, lacking = ("that fill", "prompt") if are_prompts else (overlong, "response")
         dropped = f"{counts.dropped:,} dropped"
         if counts.dropped:
             equal = f", {counts.equal:,} with equal answers" if counts.equal else ""
             dropped += (
-                f" ({counts.empty:,} with no response, {counts.overlong:,} {overlong} max_seq_len{equal})"
+                f" ({counts.empty:,} with no {lacking}, {counts.overlong:,} {overlong} max_seq_len{equal})"
             )
         yield f"  {tokenised.name}: {counts.rows:,} rows, {cut}, {dropped}{repeats}"
         if len(tokenised.read) > 1:
@@ -109,18 +112,28 @@ def _losses(purpose: str, feed: Feed) -> Iterator[str]:
 
 
 def first_example(feed: Feed, tokenizer: PreTrainedTokenizerBase) -> str:
-    text = _marked(feed.sets[0].sequence(0), tokenizer, bool(feed.images), _SHORTENED_TO)
-    return f"First example, with the supervised span in [[ ]]:\n  {text}"
+    text = _marked(_shown(feed.sets[0], 0), tokenizer, bool(feed.images), _SHORTENED_TO)
+    title = (
+        "First prompt" if feed.sets[0].holds_prompts else "First example, with the supervised span in [[ ]]"
+    )
+    return f"{title}:\n  {text}"
+
+
+def _shown(tokenised: TokenisedSet, index: int, second: bool = False) -> StoredSequence:
+    ids, targets = tokenised.sequence(index, second)
+    return (ids[:-1], targets[:-1]) if tokenised.holds_prompts else (ids, targets)
 
 
 def shown_rows(feed: Feed, tokenizer: PreTrainedTokenizerBase, count: int) -> str:
     """Returns the rows that training starts with, whole."""
     lines = ["The first rows of training, with targets in [[ ]]:"]
     for number, row in enumerate(feed.rows(1, len(feed))[:count], 1):
-        lines.append(f"Row {number}: {feed.row_lengths[row]:,} tokens, {feed.row_supervised[row]:,} targets")
+        spare = int(feed.sets[0].holds_prompts)
+        tokens, targets = feed.row_lengths[row] - spare, feed.row_supervised[row] - spare
+        lines.append(f"Row {number}: {tokens:,} tokens, {targets:,} targets")
         for tokenised, index in feed.places(row):
             for second, title in enumerate(_titles(tokenised, index)):
-                sequence = tokenised.sequence(index, bool(second))
+                sequence = _shown(tokenised, index, bool(second))
                 lines.append(f"  {title}{_marked(sequence, tokenizer, bool(feed.images))}")
                 if feed.images and tokenised.images[index, second]:
                     files = tokenised.image_prompt(index, bool(second)).files

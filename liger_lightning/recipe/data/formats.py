@@ -37,7 +37,14 @@ class PromptResponse(NamedTuple):
     question: str  # The prompt without the sections that the Alpaca layout adds.
 
 
-Example = PromptResponse | Conversation | Segments | TokenRow | str
+class Prompt(NamedTuple):
+    """This is a row whose replies are sampled. The reply in `example` only stands in for them."""
+
+    example: PromptResponse | Conversation
+    given: str | list[object]  # As the row has it.
+
+
+Example = PromptResponse | Conversation | Segments | TokenRow | Prompt | str
 
 
 class Record(NamedTuple):
@@ -46,6 +53,11 @@ class Record(NamedTuple):
     sequences: tuple[Example, ...]
     desirable: bool | None = None
     teacher: np.ndarray | None = None  # For each token: k logits, then their k ids.
+    columns: dict[str, object] | None = None  # Beside a `Prompt`: the row's other cells, by their own names.
+
+    @property
+    def is_prompt(self) -> bool:
+        return isinstance(self.sequences[0], Prompt)
 
     @property
     def is_packed(self) -> bool:

@@ -30,23 +30,24 @@ class Preprocessor:
             raise RecipeError(f"`preprocessing_fn` raised {problem}. Mend the row or the function.") from None
         return {} if result is None else result
 
-    @contextlib.contextmanager
-    def seeded(self) -> Iterator[None]:
-        """Makes the function draw the same numbers on every rank, and again when a run resumes."""
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        try:
-            with torch.random.fork_rng(devices=[]):
-                random.seed(self.seed)
-                np.random.seed(self.seed)
-                torch.default_generator.manual_seed(self.seed)
-                yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Makes a user's function draw the same numbers on every rank, and again when a run resumes."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
-def import_function(name: str, key: str, recipe_folder: Path) -> Callable[[object], object]:
-    """Returns the function that `module:function` names."""
+def import_function(name: str, key: str, recipe_folder: Path) -> Callable[..., object]:
+    """Returns the function that `module:function` names, which is the value of the recipe's `key`."""
     module_name, _, function_name = name.partition(":")
     # Left in place: the function may import its neighbours when it runs.
     sys.path += [folder for folder in (os.getcwd(), str(recipe_folder)) if folder not in sys.path]
@@ -54,6 +55,6 @@ def import_function(name: str, key: str, recipe_folder: Path) -> Callable[[objec
         return getattr(importlib.import_module(module_name), function_name)
     except Exception as error:  # Importing runs the user's code.
         raise RecipeError(
-            f"`{key}.preprocessing_fn: {name}` cannot be imported ({first_line(error)}). Write it as "
+            f"`{key}: {name}` cannot be imported ({first_line(error)}). Write it as "
             "package.module:function, installed, in the working folder or beside the recipe."
         ) from None

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from ..config.data import Source
 from ..config.load import FILE_BUILDERS
 from ..config.parse import Notices
 from ..errors import RecipeError, first_line, require, unknown_key
-from .cells import is_blank
+from .cells import column_name, is_blank
 from .columns import IMAGE_COLUMNS, check_columns, named_row
 from .files.arrow import BATCH_ROWS, arrow_digest, arrow_rows
 from .files.finding import WILDCARD, FileFinder
@@ -60,12 +60,17 @@ class OpenSource:
             raise RecipeError(printable(str(error))) from None
 
     def _record(self, raw: object, read: Reader, notes: RowNotes) -> Record | None:
-        if (named := named_row(self.preprocess(raw) if self.preprocess else raw, self.source)) is None:
+        raw = self.preprocess(raw) if self.preprocess else raw
+        if (named := named_row(raw, self.source)) is None:
             return None
         row, passed_over = named
         if not notes.is_legacy and is_switched_off(row, notes):
             return None
-        if (record := read(row, self.source, notes)) and (row or passed_over):
+        if (record := read(row, self.source, notes)) and record.is_prompt:
+            assert isinstance(raw, Mapping)
+            columns = {str(name).strip(): x for name, x in raw.items() if column_name(name) != "prompt"}
+            return record._replace(columns=columns)
+        if record and (row or passed_over):
             for name, value in (row | passed_over).items():
                 if not is_blank(value) and not (isinstance(value, str) and value in ("[]", "{}", "null")):
                     wants_template = name in _FOR_CONVERSATIONS and isinstance(
@@ -94,7 +99,8 @@ def open_source(
     else:
         opened = _open_with_datasets(source, key, is_saved, fetches)
     if source.preprocessing_fn:
-        opened.preprocess = Preprocessor(import_function(source.preprocessing_fn, key, recipe_folder), seed)
+        function = import_function(source.preprocessing_fn, f"{key}.preprocessing_fn", recipe_folder)
+        opened.preprocess = Preprocessor(function, seed)
     return opened
 
 

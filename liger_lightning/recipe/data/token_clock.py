@@ -57,3 +57,16 @@ class TokenClock:
         order = self._feed.rows(epoch + 1, len(self._feed))  # At this size, a step is an epoch.
         sums = np.concatenate([[0], self._feed.row_lengths[order].cumsum()])
         return sums[np.minimum(np.arange(self._steps + 1) * self._size, len(order))]
+
+
+class NoTokenClock:
+    """Stands for the clock of a run that samples its replies."""
+
+    def after(self, step: int) -> int:
+        raise RecipeError(
+            "the tokens of sampled replies are not known ahead. "
+            "Give durations in steps (100ba) or epochs (2ep)."
+        )
+
+    def step_reaching(self, reading: int) -> int:
+        return self.after(reading)

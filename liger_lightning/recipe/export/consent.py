@@ -18,6 +18,7 @@ from ..config.schema import Model, Recipe
 from ..errors import RecipeError
 from ..model.models import find_file
 from ..model.pretrained import PretrainedFiles
+from ..objectives.grpo.reward_functions import SHIPPED_REWARDS
 from . import snapshot
 
 _FORMAT_VERSION = 1
@@ -27,7 +28,7 @@ _HINT = "If you trust whoever wrote the run folder, add --trust."
 
 @dataclass(frozen=True)
 class Consent:
-    code_folder: Path  # This is where a `preprocessing_fn` is looked for, as if the recipe lay there.
+    code_folder: Path  # This is where its functions are looked for, as if the recipe lay there.
     is_given: bool = True  # The run is the user's own, or is trusted.
     withheld: tuple[str, ...] = ()  # These keys of the recipe were switched off.
 
@@ -72,12 +73,21 @@ def refuse_code_in(model: Model) -> None:
         raise RecipeError(f"{problem}. {_HINT}")
 
 
+def refuse_rewards(recipe: Recipe) -> None:
+    """Refuses the reward functions that are not this package's. Of these commands, only `eval` runs any."""
+    for function in _rewards(recipe):
+        raise RecipeError(
+            f"`objective.rewards: {function}` runs Python code, and this run was not trained here as it now "
+            f"stands. {_HINT}"
+        )
+
+
 def settle(
     recipe: Recipe, run_dir: Path, typed: Collection[str], trusts: bool, loads_base: bool = True
 ) -> Consent:
     """Switches off or refuses all code that the user has not agreed to. `typed` are the overridden keys."""
     if folders := _own_folders(recipe, run_dir):
-        if any(_functions(recipe)):
+        if any(_functions(recipe)) or _rewards(recipe):
             sys.path += [folder for folder in folders if folder not in sys.path]
         return Consent(run_dir if trusts else Path(folders[-1]))
     if trusts:
@@ -165,6 +175,12 @@ def _functions(recipe: Recipe) -> Iterator[tuple[str, str]]:
             yield f"{key}.preprocessing_fn", source.preprocessing_fn
 
 
+def _rewards(recipe: Recipe) -> list[str]:
+    named = (recipe.objective or {}).get("rewards") or []
+    names = map(str, named if isinstance(named, list) else [named])
+    return [name for name in names if name not in SHIPPED_REWARDS]
+
+
 def _own_folders(recipe: Recipe, run_dir: Path) -> list[str]:
     """Returns the folders that the run took code from, or none if this user did not train it as it is."""
     try:
@@ -182,7 +198,7 @@ def _code_inside(recipe: Recipe, run_dir: Path, folders: list[str]) -> dict[str,
         names.append(recipe.load_path)
     if recipe.model.trust_remote_code or recipe.tokenizer.kwargs.get("trust_remote_code"):
         names.append(str(run_dir / snapshot.FOLDER))
-    for _, function in _functions(recipe):
+    for function in (*dict(_functions(recipe)).values(), *_rewards(recipe)):
         package = function.partition(":")[0].partition(".")[0]
         names += [*folders, *(os.path.join(folder, package) for folder in folders)]
     root, paths = run_dir.resolve(), [Path(name).absolute() for name in names if name]

@@ -14,8 +14,10 @@ from ...block.recompute import Recompute
 from ...ops._backend import resolve
 from ...rewrite.sequence_parallel import CannotShareRows, require_shareable
 from ..errors import RecipeError
+from ..objectives.grpo.batching import GroupBatching
 from ..plan import Plan
 from . import peak
+from .sampling import sampling_bytes
 from .sharding import choose_sharding
 
 GIB = 1 << 30
@@ -55,9 +57,9 @@ def rewrite_report(plan: Plan) -> Report | None:
 
 
 def largest_microbatch(plan: Plan) -> int:
-    """Halves the rank's batch until it should fit, as `auto` asks. A CPU gains little from more than 1."""
+    """Halves the rank's batch until it should fit, as `auto` asks. A CPU gains little from a second row."""
     if not (card := card_size(plan)):
-        return 1
+        return plan.batching.generations if isinstance(plan.batching, GroupBatching) else 1
     room = USABLE_SHARE * card
     size, report = plan.batching.rows_per_rank, rewrite_report(plan)
     while size > 1 and estimate(plan, size, report).peak > room:
@@ -86,7 +88,18 @@ def describe(plan: Plan, report: Report | None) -> str:
     sizes = {name: size / GIB for name, size in vars(found).items()}
     most, host = sizes.pop("peak"), sizes.pop("host")
     parts = ", ".join(f"{name} {size:.1f}" for name, size in sizes.items())
-    lines = [f"Memory for each GPU: about {most:.1f} GiB at the peak ({parts}; not all at once)"]
+    lines = []
+    if isinstance(plan.batching, GroupBatching):
+        cache = sampling_bytes(step_shape(plan, microbatch, report, None), plan.batching) / GIB
+        buckets = sizes["gradients"] if plan.ranks.count > 1 and not plan.placement.is_sharded else 0
+        in_sampling = sizes["weights"] + sizes["optimizer"] + buckets + cache
+        in_parts = "" if plan.placement.is_sharded else ", or less in parts where that does not fit"
+        lines.append(
+            f"  Sampling {plan.batching.rows_per_rank} replies takes {in_sampling:.1f} GiB{in_parts}. "
+            f"Training on them takes {most:.1f} GiB if none ends early"
+        )
+        most, parts = max(most, in_sampling), f"{parts}, sampling {cache:.1f}"
+    lines.insert(0, f"Memory for each GPU: about {most:.1f} GiB at the peak ({parts}; not all at once)")
     if plan.train.images:
         kept, working = (x / GIB for x in step_shape(plan, microbatch, report, None).images)
         lines.append(
@@ -113,7 +126,7 @@ def _computes_padding(plan: Plan, microbatch: int) -> bool:
     """Returns whether there are pad positions that can be read, on which the layers' own code then runs."""
     if plan.train.packed or plan.batching.skips_padding:
         return False
-    return microbatch > 1 and bool(np.ptp(plan.train.row_lengths))
+    return microbatch > 1 and (plan.samples_replies or bool(np.ptp(plan.train.row_lengths)))
 
 
 def step_shape(plan: Plan, microbatch: int, report: Report | None, room: float | None) -> peak.StepShape:

@@ -95,7 +95,10 @@ class _Search:
                 if size != sizes[0] or (is_one_pass and size != recipe.device_train_microbatch_size):
                     more["device_train_microbatch_size"] = size
                 shape = replace(self._shape(size), recompute=level, room=room, **changes)  # type: ignore[arg-type]
-                if is_one_pass and size != recipe.global_train_batch_size:
+                if is_one_pass and self._plan.samples_replies:
+                    if size != sizes[0]:  # A step's replies are then one microbatch.
+                        continue
+                elif is_one_pass and size != recipe.global_train_batch_size:
                     more["global_train_batch_size"], shape = size, replace(shape, accumulates=False)
                 yield more, shape
 
@@ -115,7 +118,7 @@ class _Search:
             is_adamw
             and plan.ranks.count == 1
             and recipe.precision != "amp_fp16"
-            and not optimizer.in_backward
+            and not (optimizer.in_backward or plan.samples_replies)
         ):
             early: Overrides = {"optimizer.in_backward": "true"}
             if recipe.algorithms.gradient_clipping:

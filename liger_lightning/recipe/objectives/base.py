@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..batching import Batching
 from ..config.data import Dataset
 from ..config.parse import Notices, Section
 from ..config.schedule import Schedule
-from ..config.schema import Model
+from ..config.schema import Model, Recipe
 from ..data.feed import Batch, Feed
 from ..data.formats import Reader, TextReader
 from ..errors import RecipeError
@@ -47,6 +48,7 @@ class RunContext:
     schedule: Schedule
     liger: dict[str, Any] | None
     progress_bar: bool
+    reply_ends: Callable[[], list[int]]  # Gives the tokens on which the export will stop a reply.
     steps_done: int = 0
     # Whether the trained model keeps packed examples apart by itself, once the trainer has rewritten it.
     isolates: Callable[[], bool] = bool
@@ -80,7 +82,7 @@ class RunContext:
 class Objective:
     """This is the base of all objectives. A run first calls the methods from `settle` to `check_tokens`.
 
-    It then calls `prepare` and `hold`, and `loss` for each microbatch.
+    It then calls `import_code`, `prepare` and `hold`, and `loss` for each microbatch.
     """
 
     @dataclass(kw_only=True)
@@ -110,6 +112,9 @@ class Objective:
     def settle(self, model: Model, locate: Callable[[str | None], str | None]) -> None:
         """Fills in defaults, finds files, and refuses keys that would be ignored or wrong."""
 
+    def check_recipe(self, recipe: Recipe, folder: Path, notices: Notices) -> None:
+        """Refuses what does not go with it in the other sections of the recipe, which lies in `folder`."""
+
     def check_dataset(self, dataset: Dataset, key: str) -> None:
         refuse(
             dataset.packing_ratio not in (None, 1),
@@ -126,8 +131,15 @@ class Objective:
         """Returns the reader of its rows, and the class that batches them."""
         return TextReader(), Feed
 
+    @property
+    def batching_class(self) -> Callable[..., Batching]:
+        return Batching
+
     def check_tokens(self, feed: Feed) -> None:
         """Refuses rows whose tokens its other models would read as other tokens."""
+
+    def import_code(self, batching: Batching) -> None:
+        """Imports the user's code that it will run. An export needs none, so planning leaves this out."""
 
     def prepare(self, context: RunContext) -> None:
         """Builds its other models.
@@ -151,6 +163,10 @@ class Objective:
 
         # FSDP hangs its backward hooks on the tensors that the holder's call returns.
         return Outcome(trainee(compute), outcomes[0].terms, outcomes[0].counts)
+
+    def held_out_loss(self, trainee: nn.Module, batch: Batch, global_batch: GlobalBatch) -> Outcome:
+        """Returns what an evaluation takes the mean of."""
+        return self.loss(trainee, batch, global_batch)
 
     def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> Outcome:
         """Returns the loss. It runs inside the call of `holder`."""

@@ -6,6 +6,7 @@ from ..config.parse import Notices, parse
 from ..errors import RecipeError, unknown_key
 from .base import Objective
 from .distillation import Distillation
+from .grpo.objective import Grpo
 from .medusa import Medusa
 from .next_token import NextToken
 from .preference import Cpo, Dpo, Kto, Orpo, Simpo
@@ -16,6 +17,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "simpo": Simpo,
     "cpo": Cpo,
     "kto": Kto,
+    "grpo": Grpo,
     "distill": Distillation,
     "medusa": Medusa,
 }

@@ -93,6 +93,8 @@ class _Driver(Callback):
 
     def batch_start(self, state: State, logger: Logger) -> None:
         self._run.begin_step()
+        if self._run.sampled:  # The loader gave prompts.
+            state.batch = self._run.sampled.batch()
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self._run.seed_step()
@@ -160,7 +162,7 @@ def fit(run: TrainingRun) -> None:
         """Returns the microbatches. Under sharding, a rank whose rows have run out gets some of weight 0."""
         parts = split_batch(batch, size)
         parts += [
-            training_batch(plan.train, [])
+            run.sampled.batch(size=0) if run.sampled else training_batch(plan.train, [])
             for _ in range(len(parts), plan.batching.microbatches)
             if plan.placement.is_sharded
         ]

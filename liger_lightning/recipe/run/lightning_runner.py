@@ -97,6 +97,10 @@ class _Driver(Callback):
                 self._finish_step(trainer)
             run.begin_step()
             trainer.limit_val_batches = 1.0 if run.evaluation.is_due(run.step) else 0
+        if run.sampled:  # The loader gave prompts. Lightning passes this same mapping on.
+            part, size = index % run.plan.batching.microbatches, run.plan.batching.microbatch
+            batch.clear()
+            batch.update(send_batch(run.sampled.batch(part * size, size), run.plan.ranks.device))
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: object, batch: Batch, index: int

@@ -61,14 +61,15 @@ class StepLog:
         self._write_findings()
         self.send_to_loggers(step)
         assert self._bar is not None
-        shown = [f"loss={record['loss']:.4f}"]
+        term = "reward" if "reward" in record else "loss"
+        shown = [f"{term}={record[term]:.4f}"]
         if rate := record.get("throughput/tokens_per_sec"):
             shown.append(f"{rate:,.0f} tokens/s")
         self._bar.set_postfix_str(", ".join(shown), refresh=False)
         self._bar.update()
         if self._console.is_due(step):
             self.say(
-                f"step {step}/{self._console.last}: loss {record['loss']:.4f}, "
+                f"step {step}/{self._console.last}: {term} {record[term]:.4f}, "
                 f"grad norm {record['grad_norm']:.3g}, rate {record['learning_rate']:.3g}"
             )
 

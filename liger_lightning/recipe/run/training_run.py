@@ -12,7 +12,7 @@ import torch
 from torch.amp import GradScaler
 
 from ..._compat.transfers import Readout
-from ...monitor.callbacks import Monitor
+from ...monitor.callbacks import GuardBase, Monitor
 from ...rewrite.core.report import Report
 from ..config.advice import for_recipe
 from ..data.feed import Batch
@@ -24,8 +24,9 @@ from ..model.fingerprint import fingerprint
 from ..model.forward import activations_on_host
 from ..model.placed import PlacedModel
 from ..objectives.base import GlobalBatch
+from ..objectives.grpo.reward_functions import RewardError
 from ..plan import Plan
-from ..storage.run_folder import SAMPLES, RunFolder, evaluation_losses
+from ..storage.run_folder import REPLIES, SAMPLES, RunFolder, evaluation_losses
 from .evaluation import Evaluation
 from .exporting import ExportScheduler
 from .loggers import LOSS
@@ -33,6 +34,7 @@ from .means import MeanTracker, PendingMeans
 from .monitors import build_monitors
 from .optimizers import build_optimizer, set_rate
 from .resume import refuse_other_frozen_weights, signature
+from .sampled_batches import SampledBatches
 from .samples import ReplySampler
 from .saving import CheckpointSaver, SavePolicy
 from .shared_rows import RowSharing
@@ -79,6 +81,7 @@ class TrainingRun:
                 exporter, exports, folder, self._saving, self.signals, plan.ranks, self._facts
             )
 
+        self.sampled = SampledBatches(plan, self.model) if plan.samples_replies else None
         self.liger: Any = None
         self._sharing = RowSharing(self.model, plan.ranks) if plan.ranks.per_row > 1 else None
         self._has_replayed = False
@@ -100,6 +103,8 @@ class TrainingRun:
         self.first_step = self.step = progress["step"]
         self._monitor_states, self._scaler_state = progress["monitors"], progress["scaler"]
         self._saving.restore(progress)
+        if self.sampled:
+            self.sampled.load_state_dict(progress["sampled"])
         if progress["is_own"]:
             rows = self.plan.ranks.on_main(lambda: self.folder.records("metrics.jsonl", self.step))
             self._saving.losses = evaluation_losses(rows)
@@ -157,7 +162,15 @@ class TrainingRun:
             else (self.evaluation.means, self.evaluation.global_batch)
         )
         with activations_on_host(placement.ranks.device) if placement.offloads_activations else nullcontext():
-            outcome = self.plan.objective.loss(self.model, batch, global_batch)
+            objective = self.plan.objective
+            try:
+                outcome = (objective.loss if training else objective.held_out_loss)(
+                    self.model, batch, global_batch
+                )
+            except RewardError as error:
+                if self.step:
+                    self._record_step()
+                raise self._saved_after(error) from None
         for name, mean in outcome.terms.items():
             means.add(name, mean, outcome.counts[name] * (weight > 0))
         means.add("loss", outcome.loss, weight)
@@ -169,7 +182,18 @@ class TrainingRun:
     @property
     def step_weight(self) -> int:
         """Returns how many items the step's loss is a mean over."""
-        return int(self.plan.train.row_weights(self._global_batch.rows).sum())
+        replies = self.plan.objective.keys.generations if self.sampled else 1
+        return replies * int(self.plan.train.row_weights(self._global_batch.rows).sum())
+
+    def _saved_after(self, error: RewardError) -> RecipeError:
+        return RecipeError(
+            f"{error} The run is saved in {self._saving.save(self.step)}. "
+            f"Mend the function, and add to the command: {self._to_continue}"
+        )
+
+    @property
+    def _to_continue(self) -> str:
+        return f"{shlex.quote(f'run_name={self.plan.recipe.run_name}')} autoresume=true"
 
     def start(self, scaler: GradScaler | None) -> None:
         """Starts the run. Call it once the trainer has set its own signal handlers."""
@@ -180,6 +204,11 @@ class TrainingRun:
         self.step_log.start(self.step)
 
     def begin_step(self) -> None:
+        """Starts the next step. If its replies are sampled, `sampled` then has its batch."""
+        try:
+            totals = self.sampled and self.sampled.begin(self.step + 1)
+        except RewardError as error:
+            raise self._saved_after(error) from None
         self.step += 1
         rate = self.plan.schedule.learning_rate(self.step)
         self.step_log.note({"learning_rate": rate})
@@ -187,7 +216,10 @@ class TrainingRun:
         if self.plan.recipe.callbacks.lr_monitor:
             name, groups = type(self.optimizer).__name__, self.optimizer.param_groups
             self.step_log.note({f"lr-{name}/group{n}": group["lr"] for n, group in enumerate(groups)})
-        self._global_batch = GlobalBatch(self.plan.train, self.plan.batching.step_rows(self.step))
+        self._global_batch = GlobalBatch(self.plan.train, self.plan.batching.step_rows(self.step), totals)
+        for monitor in self._monitors:
+            if self.sampled and isinstance(monitor, GuardBase):
+                monitor._instrument.check_rewards(self.sampled.equal_steps)
 
     def seed_step(self) -> None:
         """Seeds dropout and noise by the step alone, so a checkpoint needs no random state."""
@@ -204,7 +236,8 @@ class TrainingRun:
         self.step_log.note(recorded, self.evaluation.for_loggers(means))
         if not self.step:
             self.step_log.send_to_loggers(0)
-        self.step_log.say(f"step {self.step}: held-out loss {means['loss']:.4f}")
+        shown = "reward" if "reward" in means else "loss"
+        self.step_log.say(f"step {self.step}: held-out {shown} {means[shown]:.4f}")
         self._observe(self.step, {f"eval_{name}": mean for name, mean in means.items()})
         if self.step and math.isfinite(means["loss"]):
             self._saving.losses[self.step] = means["loss"]
@@ -221,7 +254,9 @@ class TrainingRun:
         assert self._sent is not None
         (totals, sent_norm), self._sent = self._sent, None
         (means, self._must_stop), norm = totals.read(), sent_norm.read()
-        loss = means.pop("loss")
+        loss, self.plan.objective.context.steps_done = means.pop("loss"), self.step
+        if self.sampled:
+            means = self.sampled.end(self.step) | means
         self.step_log.note({"loss": loss}, {LOSS: loss})
         self.step_log.note({"grad_norm": norm})
         self.step_log.note(means, {f"metrics/train/{name}": mean for name, mean in means.items()})
@@ -229,16 +264,20 @@ class TrainingRun:
 
     def finish_step(self) -> None:
         """Records the step and then saves, so that no saved step lacks its row. Call it after evaluation."""
-        self.step_log.write_step(self.step)
-        self._record_rewrite(self.liger and self.liger.report)
+        self._record_step()
         self._saving.after_step(self.step, self.ends_early)
         if self._must_stop:
-            path, name = self._saving.save(self.step), shlex.quote(f"run_name={self.plan.recipe.run_name}")
             raise self.signals.ending(
-                f"after step {self.step}, and saved to {path}. "
-                f"To continue, add to the command: {name} autoresume=true"
+                f"after step {self.step}, and saved to {self._saving.save(self.step)}. "
+                f"To continue, add to the command: {self._to_continue}"
             )
         self.show_step()
+
+    def _record_step(self) -> None:
+        self.step_log.write_step(self.step)
+        self._record_rewrite(self.liger and self.liger.report)
+        if self.sampled and self.plan.ranks.is_main and (record := self.sampled.shown(self.step)):
+            self.folder.append(REPLIES, record)
 
     def _record_rewrite(self, report: Report | None) -> None:
         """Writes rewrite.json after the first step, and again after the first that CUDA graphs replay."""
@@ -299,9 +338,8 @@ class TrainingRun:
         best = self.plan.ranks.on_main(lambda: self.folder.checkpoints.best(self._saving.losses))
         if best not in (None, self.step):
             command = f"liger-lightning export {shlex.quote(str(self.folder.path))} --step best"
-            self.step_log.say(
-                f"The checkpoint of step {best} has the lowest held-out loss. To export it: {command}"
-            )
+            merit = "highest held-out reward" if self.sampled else "lowest held-out loss"
+            self.step_log.say(f"The checkpoint of step {best} has the {merit}. To export it: {command}")
 
     def _facts(self, step: int) -> dict[str, object]:
         return self.plan.facts(step, self._saving.losses.get(step))
@@ -315,7 +353,7 @@ class TrainingRun:
             **describe_start(self.plan.model),
             "monitors": self._monitor_states | monitors,
             "scaler": self._scaler.state_dict() if self._scaler is not None else self._scaler_state,
-        }
+        } | ({"sampled": self.sampled.state_dict(self.step)} if self.sampled else {})
 
     def close(self) -> None:
         self.signals.close()

@@ -23,7 +23,7 @@ from .ownership import remove_own, writer_of
 
 FORMAT_VERSION = 1
 _LOGS = ("metrics.jsonl", "findings.jsonl")
-SAMPLES = "samples.jsonl"
+SAMPLES, REPLIES = "samples.jsonl", "replies.jsonl"
 _REWRITE = "rewrite.json"
 _IDENTITY = ".run.json"
 _RECORD_START = b'{"format_version": '
@@ -50,7 +50,9 @@ class RunFolder:
         saves = expand(recipe.save_folder) if recipe.save_folder else self.path / "checkpoints"
         self.checkpoints, self.final_export = Checkpoints(saves), self.path / "hf"
         self.exports: Path | None = None  # Holds an export for each of several steps, as llm-foundry's does.
-        self._logs = (*_LOGS, SAMPLES) if recipe.callbacks.generate_callback else _LOGS
+        self._logs = [*_LOGS, SAMPLES] if recipe.callbacks.generate_callback else [*_LOGS]
+        if "rewards" in (recipe.objective or {}):
+            self._logs.append(REPLIES)
         self._lock_files = {self.path / ".lock": "run_dir", saves.resolve() / ".saving.lock": "save_folder"}
         if (export := recipe.callbacks.hf_checkpointer) and (export.save_folder or export.save_interval):
             self.exports = (expand(export.save_folder) if export.save_folder else self.path) / "huggingface"
@@ -216,7 +218,7 @@ class RunFolder:
             delete_checkpoint(path)
         for path in self._earlier_exports():
             _remove_export(path)
-        for name in (*_LOGS, SAMPLES, _REWRITE):
+        for name in (*_LOGS, SAMPLES, REPLIES, _REWRITE):
             if _is_record_file(self.path / name):
                 (self.path / name).unlink()
 

@@ -48,16 +48,17 @@ class Comparison:
     def lines(self) -> list[str]:
         step = "" if self.saved.step is None else f", after step {self.saved.step}"
         examples = "1 example" if self.examples == 1 else f"{self.examples:,} examples"
+        width = max(18, *(len(name) + 1 for name in self.trained.figures))
         lines = [
             f"Model: {self.saved.path}{step}",
             f"Data: {examples} of {', '.join(self.data)}; {len(self.questions):,} answered",
             "",
-            " " * 18 + "".join(f"{name:>10}" for name in self._sides),
+            " " * width + "".join(f"{name:>10}" for name in self._sides),
         ]
         for name in self.trained.figures:
             form = "10.1%" if name == "exact_match" else "10.4f"
             cells = (f"{side.figures.get(name, math.nan):{form}}" for side in self._sides.values())
-            lines.append(f"{name:18}{''.join(cells)}")
+            lines.append(f"{name:{width}}{''.join(cells)}")
         if self.questions:
             lines += ["", "exact_match counts an answer only if the whole of it equals the expected one."]
         for name, side in self._sides.items():

@@ -48,10 +48,16 @@ def evaluate(
         check_output(output)
     run = StoredRun(request, compares=True)
     with run.explaining():
+        if max_new_tokens and "rewards" in (objective := run.recipe.objective or {}):
+            objective["max_new_tokens"] = max_new_tokens
         plan = _plan(run, data)
         assert plan.eval
         rows, ends = np.concatenate(plan.batching.eval_rows()), run.end_tokens(plan.tokenizer, plan)
-        questions = choose_questions(plan.eval, rows, ends, answers, max_new_tokens)
+        # Rows that are prompts have no answer to match, and their rewards say more.
+        questions = (
+            [] if plan.samples_replies else choose_questions(plan.eval, rows, ends, answers, max_new_tokens)
+        )
+        plan.objective.import_code(plan.batching)
         plan.objective.prepare(plan.context(plan.schedule.steps))
         # The trained model comes first, since it is the one that may be refused.
         load = run.load_export(plan.objective.hold) if run.saved.is_export else run.load_checkpoint(plan)
@@ -161,7 +167,7 @@ def _score(plan: Plan, placed: PlacedModel, questions: list[Question], ends: set
     for rows in tqdm.tqdm(batches, "Loss", disable=not shows_progress, delay=1, leave=False):
         batch = {name: values.to(plan.ranks.device) for name, values in feed.collate(rows).items()}
         with plan.placement.autocast():
-            outcome = objective.loss(module, batch, global_batch)
+            outcome = objective.held_out_loss(module, batch, global_batch)
         means.add("loss", outcome.loss, batch["supervised"].sum())
         for name, mean in outcome.terms.items():
             means.add(name, mean, outcome.counts[name])
@@ -189,8 +195,11 @@ def _remarks(run: StoredRun, plan: Plan, trained: Scores, data: str | None) -> l
     if not run.has_base:
         lines.append("Notice: to compare it with its base, add model.pretrained_model_name_or_path=BASE")
     logged = logged_losses(run.folder).get(run.saved.step or 0) if run.folder and not data else None
-    if logged is not None and not math.isclose(
-        logged, trained.means["loss"], rel_tol=_LOGGED_WITHIN, abs_tol=_LOGGED_WITHIN
+    # Rounding may change a sampled token, and with it a whole reply.
+    if (
+        logged is not None
+        and not plan.samples_replies
+        and not math.isclose(logged, trained.means["loss"], rel_tol=_LOGGED_WITHIN, abs_tol=_LOGGED_WITHIN)
     ):
         lines.append(
             f"WARNING: the run logged a held-out loss of {logged:.4f} at this step. Either the rows or the "

@@ -112,6 +112,8 @@ class StoredRun:
         if self._weights and not trusts:
             is_refused = as_stored.trust_remote_code and not self._runs_own_code
             consent.refuse_code_in(_of(as_stored, str(self._weights), is_refused))
+        if compares and not (self.consent.is_given or "objective.rewards" in typed):
+            consent.refuse_rewards(recipe)
         teacher = (recipe.objective or {}).get("teacher")
         if compares and teacher and not (self.consent.is_given or "objective.teacher" in typed):
             consent.refuse_code_in(
@@ -265,5 +267,7 @@ def _fit_for_inference(recipe: Recipe, ranks: Ranks) -> None:
         recipe.algorithms.liger = {key: value for key, value in options.items() if key == "fp8"}
     if ranks.device.type != "cuda":
         recipe.precision = "fp32"
+    if recipe.objective and "rewards" in recipe.objective:
+        recipe.objective |= {"beta": 0, "reference": None}  # A held-out reward needs no reference.
     if recipe.objective and recipe.objective.get("reference"):
         recipe.objective["reference"] = "precomputed"  # A merged export has no adapters to turn off.

@@ -68,6 +68,15 @@ class ConversationEncoder:
     def encode(self, conversation: Conversation) -> list[TokenSequence]:
         return [example.sequence for example in self.examples(conversation)]
 
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """Returns the tokens that ask for the conversation's last reply."""
+        locator = self._locator(conversation)
+        text = locator.template.render(conversation.messages[:-1], locator.tools, prompting=True)
+        if not self.reply_ends:
+            passage = locator.last_reply(conversation.messages)
+            self.reply_ends.add(self._words.ids([passage.text[: passage.replies[-1].end]])[0][-1])
+        return self._words.ids([as_text(text, "the conversation")])[0]
+
     def examples(self, conversation: Conversation) -> list[ChatExample]:
         dataset, notes = self._dataset, self._notes
         locator = self._locator(conversation)

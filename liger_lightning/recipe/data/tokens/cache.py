@@ -66,9 +66,19 @@ class TokenisedSet:
         self._prompt_ends = self._prompt_sizes.cumsum().reshape(self._prompt_sizes.shape)
         if self.images.any():
             self._prompts = np.memmap(folder / "image_prompts", dtype=np.uint8, mode="r")
+        # For rows that are prompts: the names of their other columns, and the bytes of each row's cells.
+        self.columns: list[str] = stored["columns"]
+        self._cell_sizes = np.fromfile(folder / "cell_sizes", dtype=np.int64)
+        self._cell_ends = self._cell_sizes.cumsum()
+        if self.holds_prompts:
+            self._cells = np.memmap(folder / "cells", dtype=np.uint8, mode="r")
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def holds_prompts(self) -> bool:
+        return bool(len(self._cell_sizes))
 
     @property
     def longest(self) -> int:
@@ -85,7 +95,7 @@ class TokenisedSet:
             if (
                 isinstance(values, np.ndarray)
                 and len(values)
-                and name not in ("_ids", "_targets", "_teacher", "_prompts")
+                and name not in ("_ids", "_targets", "_teacher", "_prompts", "_cells")
             ):
                 setattr(part, name, values[kept])
         part.digest = hashlib.sha256(self.digest.encode() + kept.tobytes()).hexdigest()
@@ -104,6 +114,11 @@ class TokenisedSet:
     def image_prompt(self, index: int, second: bool) -> ImagePrompt:
         end, size = self._prompt_ends[index, int(second)], self._prompt_sizes[index, int(second)]
         return ImagePrompt.from_bytes(self._prompts[end - size : end].tobytes())
+
+    def cells(self, index: int) -> bytes:
+        """Returns the JSON of a prompt's row: its place, its prompt, and its other columns."""
+        end = self._cell_ends[index]
+        return self._cells[end - self._cell_sizes[index] : end].tobytes()
 
     def teacher(self, index: int) -> np.ndarray:
         """Returns k stored logits and then their k ids, for each target."""

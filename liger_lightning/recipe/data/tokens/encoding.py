@@ -17,7 +17,7 @@ from ..chat.conversation import Conversation
 from ..chat.encoder import ChatExample, ConversationEncoder
 from ..chat.image_parts import refuse_spare_marks
 from ..chat.template import end_tokens, without_end
-from ..formats import Example, PromptResponse
+from ..formats import Example, Prompt, PromptResponse
 from ..images.expansion import ImageExpander
 from ..images.files import ImageFile
 from ..images.processor import RowProcessor
@@ -26,12 +26,16 @@ from ..segments import Segments
 from ..text_tokenizer import TextTokenizer, TokenSequence
 from ..token_rows import TokenRow
 
+_NO_TEMPLATE = "the chat template is not used; for a chat model, set `chat_template: true`"
+
 
 class ImagesFound(RecipeError):
     """A row has images, and there is no processor. The message is the row's place."""
 
 
 def _size(example: Example) -> int:
+    if isinstance(example, Prompt):
+        return _size(example.example)
     if isinstance(example, Conversation):
         return sum(len(message["content"]) for message in example.messages)
     if isinstance(example, PromptResponse):
@@ -145,10 +149,14 @@ class ExampleEncoder:
             if isinstance(example, Conversation):
                 yield [found.sequence for found in self._conversation(example)]
                 continue
+            if isinstance(example, Prompt):
+                ids = [*self._prompt(example.example), self.words.end]
+                yield [(ids, np.arange(len(ids)) == len(ids) - 1)]
+                continue
             if self._source.chat_template or self._source.chat_template_kwargs:
                 self._notes.add("a row that is no conversation does not go through the chat template")
             elif isinstance(example, PromptResponse) and self.words.tokenizer.chat_template:
-                self._notes.add("the chat template is not used; for a chat model, set `chat_template: true`")
+                self._notes.add(_NO_TEMPLATE)
             if isinstance(example, TokenRow):
                 yield self._tokens(example)
             elif isinstance(example, Segments):
@@ -163,6 +171,15 @@ class ExampleEncoder:
                     response = self.words.continued(example.prompt, prompt, self._trimmed(example.response))
                     self._notes.corrected |= alone != response
                 yield [] if self._is_empty(example.response) else [self._join(prompt, response)]
+
+    def _prompt(self, example: PromptResponse | Conversation) -> list[int]:
+        """Returns the tokens that the model is given before it writes the example's reply."""
+        if isinstance(example, Conversation):
+            with self._at_the_row():
+                return self._chat_encoder().prompt(example)
+        if self.words.tokenizer.chat_template:
+            self._notes.add(_NO_TEMPLATE)
+        return self._join(self.words.ids([example.prompt])[0], [])[0][:-1]
 
     def _tokens(self, tokens: TokenRow) -> list[TokenSequence]:
         if self._dataset.target_prompts == "all":
@@ -215,11 +232,14 @@ class ExampleEncoder:
 
     def _conversation(self, conversation: Conversation) -> list[ChatExample]:
         with self._at_the_row():
-            options, takes_images = self._source.chat_template_kwargs or {}, self.processor is not None
-            self._chat = self._chat or ConversationEncoder(
-                self.words, self._dataset, options, self._notes, takes_images
-            )
-            return self._chat.examples(conversation)
+            return self._chat_encoder().examples(conversation)
+
+    def _chat_encoder(self) -> ConversationEncoder:
+        options, takes_images = self._source.chat_template_kwargs or {}, self.processor is not None
+        self._chat = self._chat or ConversationEncoder(
+            self.words, self._dataset, options, self._notes, takes_images
+        )
+        return self._chat
 
     @contextlib.contextmanager
     def _at_the_row(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from ...errors import RecipeError, first_line
 from ..formats import Reader
 from ..notes import RowNotes, printable
+from ..preprocessing import seeded
 from ..sources import OpenSource, Records
 
 
@@ -49,7 +50,7 @@ def hashed_records(
     notes = RowNotes(is_legacy)
     digest, title = hashlib.sha256(), printable(f"Preprocessing {Path(opened.name).name}")
     with tempfile.TemporaryFile(dir=scratch) as spool:
-        with opened.preprocess.seeded():
+        with seeded(opened.preprocess.seed):
             records = opened.records(read, notes)
             for where, record in tqdm.tqdm(records, title, unit=" rows", delay=1, mininterval=1):
                 try:

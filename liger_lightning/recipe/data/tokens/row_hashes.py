@@ -3,13 +3,15 @@
 import hashlib
 
 from ..chat.conversation import Conversation, Message
-from ..formats import Example, PromptResponse
+from ..formats import Example, Prompt, PromptResponse
 from ..segments import Segments
 from ..token_rows import TokenRow
 
 
 def spelled(example: Example, is_legacy: bool) -> str:
     """Returns what an example says. A prompt and its response read as the same two turns would."""
+    if isinstance(example, Prompt):
+        return spelled(example.example, is_legacy)
     if isinstance(example, TokenRow):
         return " ".join(map(str, example.ids))
     if isinstance(example, Segments):

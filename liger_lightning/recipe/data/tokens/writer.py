@@ -13,7 +13,7 @@ import tqdm
 
 from ...config.data import Dataset
 from ...errors import RecipeError
-from ..formats import Record
+from ..formats import Prompt, Record
 from ..images.expansion import ImageSequence, image_digests, truncated
 from ..notes import RowNotes, printable
 from ..sources import OpenSource, Records
@@ -22,10 +22,10 @@ from .encoding import ExampleEncoder
 from .row_hashes import fingerprint, spelled
 
 # Raise it whenever the same rows would be stored or tokenised differently.
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 FILES = (
     *("sizes", "ids", "targets", "desirable", "teacher", "teacher_sizes", "fingerprints", "joined"),
-    *("image_sizes", "image_prompts", "image_files"),
+    *("image_sizes", "image_prompts", "image_files", "cells", "cell_sizes"),
 )
 _BATCH_ROWS, _BATCH_CHARACTERS = 1000, 1 << 20
 _BATCH_ROWS_WITH_IMAGES = 64  # A row may hold its images' bytes.
@@ -61,7 +61,7 @@ def write_tokens(
 ) -> None:
     """Writes `FILES`, and counts.json with what there is to know about them."""
     counts, digest, sequences = RowCounts(), hashlib.sha256(), 0
-    tokenizer, processor = encoder.words.tokenizer, encoder.processor
+    tokenizer, processor, columns = encoder.words.tokenizer, encoder.processor, dict[str, object]()
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
         for batch in _batches(opened.name, records, counts, notes.is_legacy):
@@ -90,6 +90,12 @@ def write_tokens(
                         digest.update(content)
                     for name, content in _image_contents(example).items() if processor else ():
                         files[name].write(content)
+                    if isinstance(prompt := record.sequences[0], Prompt):
+                        cells = _cells(prompt, record, where, notes)
+                        digest.update(cells.encode())  # Without the row's place, since a file may move.
+                        size = files["cells"].write(f"[{json.dumps(where)}, {cells}]".encode())
+                        files["cell_sizes"].write(np.int64(size).tobytes())
+                        columns |= record.columns or {}
                     files["fingerprints"].write(row_print)
                     sequences = len(example)
     counts.lost_targets += encoder.unreached
@@ -114,6 +120,7 @@ def write_tokens(
         "sequences": sequences,
         "counts": vars(counts),
         "reply_ends": sorted(encoder.reply_ends),
+        "columns": list(columns),
         "notes": notes.seen,
         "corrected": notes.corrected,
         "is_legacy": notes.is_legacy,
@@ -244,6 +251,24 @@ def _contents(
         table = record.teacher[np.flatnonzero(example[0][1]) - 1]
         contents |= {"teacher": table.tobytes(), "teacher_sizes": np.int64(table.size).tobytes()}
     return contents
+
+
+def _cells(prompt: Prompt, record: Record, where: str, notes: RowNotes) -> str:
+    """Returns the prompt and the other columns as JSON, with a comma between them."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, np.generic | np.ndarray):
+            return value.tolist()
+        notes.where = where
+        notes.add(f"reward functions get each {type(value).__name__} as text")
+        return str(value)
+
+    try:
+        return json.dumps([prompt.given, record.columns], default=plain)[1:-1]
+    except (TypeError, ValueError) as error:
+        raise RecipeError(
+            printable(f"{where}: the row is more than plain data ({error}). Keep to text, numbers and lists.")
+        ) from None
 
 
 def _image_contents(example: tuple[TokenSequence, ...]) -> dict[str, bytes]:
