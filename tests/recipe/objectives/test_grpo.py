@@ -2,13 +2,13 @@
 
 import json
 import re
-import shlex
 import shutil
 import sys
 
 import pytest
 import torch
 import transformers
+from omegaconf import OmegaConf
 
 from liger_lightning.recipe.objectives.grpo.groups import Group, advantages
 from tests.recipe.objectives import plain_grpo, plain_loop
@@ -256,16 +256,14 @@ def test_check_counts_replies_and_their_memory(work, model, settings):
 
 def test_the_tutorials_own_reward_trains_beside_the_shipped_one(work, model):
     page = (ROOT / "docs/grpo-tutorial.md").read_text()
-    code, command = re.search(r"```python\n(.*?)```\n\n```bash\n(.*?)```", page, re.DOTALL).groups()
+    code, keys, command = re.findall(r"```\w+\n(.*?)```", page[page.index("```python") :], re.DOTALL)
     work.write("my_rewards.py", code)
-    small = [
-        f"model.pretrained_model_name_or_path={model}",
-        "max_duration=1ba",
-        "eval_loader=null",
-        NO_EXPORT,
-    ]
-    arguments = shlex.split(command.replace("\\\n", ""))[1:]
-    assert work.command(*arguments, *small, "trainer=lightning") == 0, work.err
+    assert work.command("recipes", "--copy", "mine") == 0
+    OmegaConf.save(
+        OmegaConf.merge(OmegaConf.load("mine/grpo.yaml"), OmegaConf.create(keys)), "mine/grpo.yaml"
+    )
+    small = [f"model.pretrained_model_name_or_path={model}", "max_duration=1ba", "eval_loader=null"]
+    assert work.command(*command.split()[1:], *small, NO_EXPORT, "trainer=lightning") == 0, work.err
     (row,) = read_jsonl(work.path / "runs/short/metrics.jsonl")
     assert 0 < row["reward"] == pytest.approx(row["reward/final_answer"] + 0.5 * row["reward/brevity"])
 
