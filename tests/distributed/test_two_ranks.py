@@ -12,7 +12,7 @@ LAUNCHES = [
     (f"under_{trainer}", part) for trainer in ("lightning", "composer") for part in ("fsdp1", "fsdp2")
 ]
 LAUNCHES += [(f"under_{trainer}", part) for trainer in ("lightning", "composer") for part in ("ddp", "bf16")]
-LAUNCHES += [("recipes", part) for part in ("fsdp1", "fsdp2", "ddp", "resumed", "bf16")]
+LAUNCHES += [("recipes", part) for part in ("fsdp1", "fsdp2", "ddp", "resumed", "bf16", "grpo")]
 LAUNCHES += [("recipes", f"objective {part}") for part in ("fsdp1", "fsdp2", "ddp")]
 LAUNCHES += [("shared_rows", "(in bf16|sinks|alibi|recompute offload)")]
 LAUNCHES += [("plans", ".*over 2"), ("qlora", "(lean|beside)"), ("some_images", "(all, lean|lora, late)")]
