@@ -12,6 +12,8 @@ from .._compat.wrappers import local_part, uncompiled, unwrapped
 from ..rewrite.runtime.model import is_language_model
 
 _T = TypeVar("_T")
+# With the second, bitsandbytes would repack a 4-bit weight for good, in a form that cannot be trained.
+_MODES = ("training", "support_avx512bf16_for_cpu")
 
 
 def without_wrappers(model: nn.Module) -> nn.Module:
@@ -47,18 +49,18 @@ def needs_other_ranks(modules: list[nn.Module]) -> bool:
 @contextmanager
 def at_rest(modules: list[nn.Module]) -> Iterator[None]:
     """Turns gradients, dropout and torch.compile off, and afterwards gives each module its own mode back."""
-    modes = {module: module.training for module in modules}
+    modes = [(state, name, state[name]) for state in map(vars, modules) for name in _MODES if name in state]
     # Autocast's copies of the weights may be from before an update, and those made here take no gradient.
     torch.clear_autocast_cache()
     try:
-        for module in modes:  # `nn.Module.__setattr__` would take milliseconds over a model with adapters.
-            vars(module)["training"] = False
+        for state, name, _ in modes:
+            state[name] = False
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         torch.clear_autocast_cache()
-        for module, mode in modes.items():
-            vars(module)["training"] = mode
+        for state, name, mode in modes:
+            state[name] = mode
 
 
 def inside_a_call(root: nn.Module, action: Callable[[], _T]) -> _T:

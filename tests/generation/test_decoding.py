@@ -141,9 +141,15 @@ def test_four_bit_weights():
     pytest.importorskip("bitsandbytes")
     settings = SIZES | {"model_type": "llama", "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
     model = Workload("", settings, 1, 8, "fp32", lora_rank=4, four_bit=True).build(torch.device(DEVICE))
-    plain = sample_through_transformers(model)
+    layers = [module for module in model.modules() if hasattr(module, "compute_dtype")]
+    for layer in layers:  # As on a CPU on which an evaluation repacks the weights.
+        layer.compute_dtype, layer.support_avx512bf16_for_cpu = torch.float32, True
+    packed, expected = layers[0].weight.data.clone(), sample_through_transformers(model)
+    assert torch.equal(layers[0].weight.data, packed)
     liger_lightning.apply(model)
-    torch.testing.assert_close(sample(model).logprobs[:, 0], plain.logprobs[:, 0], atol=1e-2, rtol=0)
+    result = sample(model)
+    assert torch.equal(result.tokens, expected.tokens)
+    torch.testing.assert_close(result.logprobs, expected.logprobs, atol=1e-4, rtol=0)
 
 
 def sample_through_transformers(model, reason="", **options):
