@@ -13,11 +13,16 @@ _WORTH_IT = 0.98
 
 
 def group_alike(
-    dealt: list[np.ndarray], work: np.ndarray, tokens: np.ndarray, size: int, openings: Sequence[Opening]
+    dealt: list[np.ndarray],
+    work: np.ndarray,
+    tokens: np.ndarray,
+    size: int,
+    openings: Sequence[Opening],
+    room: int = 0,
 ) -> list[np.ndarray] | None:
     """Returns a deal with as many rows for each rank, or None unless it is faster and needs no more memory.
 
-    `openings` are the forks of a prefix tree, depth first.
+    `openings` are the forks of a prefix tree, depth first. A microbatch of `room` tokens is known to fit.
     """
     if not openings:
         return None
@@ -38,7 +43,7 @@ def group_alike(
         _costs(before, work, tokens, openings)[0],
         _costs(after, work, tokens, openings),
     )
-    if new_work > _WORTH_IT * old_work or new_peak > _costs(before, work, tokens, ())[1]:
+    if new_work > _WORTH_IT * old_work or new_peak > max(room, _costs(before, work, tokens, ())[1]):
         return None
     return [np.concatenate([rows[:0], *own]) for own, rows in zip(after, dealt, strict=True)]
 

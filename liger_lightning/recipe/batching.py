@@ -35,7 +35,7 @@ class Batching:
     kept_apart_by: str | None = None  # What may keep the model from sharing prefixes in training.
     microbatch: int = 1
     _row_work: dict[Feed, np.ndarray] = field(default_factory=dict, init=False)
-    _groups: dict[int, bool] = field(default_factory=dict, init=False)  # By the microbatch's size.
+    _rooms: dict[int, int] = field(default_factory=dict, init=False)  # By the microbatch's size.
 
     @property
     def data_parallel(self) -> tuple[int, int]:
@@ -111,25 +111,31 @@ class Batching:
 
     def _shares(self, feed: Feed, rows: np.ndarray, microbatch: int) -> list[np.ndarray]:
         dealt = self._deal(feed, rows, microbatch)
-        if feed is self.train and self._gains_by_grouping(microbatch):
-            dealt = self._grouped(rows, dealt, microbatch) or dealt
+        if feed is self.train and (room := self._room_for_groups(microbatch)):
+            dealt = self._grouped(rows, dealt, microbatch, room) or dealt
         return [rows[own] for own in dealt]
 
-    def _gains_by_grouping(self, microbatch: int) -> bool:
-        if microbatch not in self._groups:
-            has_a_choice = 1 < microbatch < self.step_size and not (self.kept_apart_by or self.train.packed)
-            steps = range(1, min(_STEPS_TRIED, self.train.steps_per_epoch(self.step_size)) + 1)
-            self._groups[microbatch] = has_a_choice and any(
-                self._grouped(rows, self._deal(self.train, rows, microbatch), microbatch)
-                for rows in map(self.step_rows, steps)
-            )
-        return self._groups[microbatch]
+    def _room_for_groups(self, size: int) -> int:
+        """Returns the tokens of the first steps' largest microbatch, or 0 if grouping helps in none."""
+        if size not in self._rooms:
+            feed, self._rooms[size] = self.train, 0
+            if 1 < size < self.step_size and not (self.kept_apart_by or feed.packed):
+                steps = map(
+                    self.step_rows, range(1, min(_STEPS_TRIED, feed.steps_per_epoch(self.step_size)) + 1)
+                )
+                deals = [(rows, self._deal(feed, rows, size)) for rows in steps]
+                parts = (part for rows, dealt in deals for own in dealt for part in _cut(rows[own], size))
+                room = max(int(feed.row_lengths[part].sum()) for part in parts)
+                self._rooms[size] = room if any(self._grouped(*deal, size, room) for deal in deals) else 0
+        return self._rooms[size]
 
-    def _grouped(self, rows: np.ndarray, dealt: list[np.ndarray], size: int) -> list[np.ndarray] | None:
+    def _grouped(
+        self, rows: np.ndarray, dealt: list[np.ndarray], size: int, room: int
+    ) -> list[np.ndarray] | None:
         nodes = find_prefixes([self.train.token_ids(row)[0] for row in rows]).nodes
         openings = [(node.end - node.start, node.members) for node in nodes if len(node.members) > 1]
         work, tokens = self._row_work[self.train][rows], self.train.row_lengths[rows]
-        return group_alike(dealt, work, tokens, size, openings)
+        return group_alike(dealt, work, tokens, size, openings, room)
 
     def _deal(self, feed: Feed, rows: np.ndarray, microbatch: int) -> list[np.ndarray]:
         if feed not in self._row_work:

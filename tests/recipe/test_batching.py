@@ -119,7 +119,7 @@ def test_check_says_how_much_repeats(work, alike, settings, ending):
 
 def test_sharing_changes_no_step(work, trainer, alike):
     runs = [work.train(*alike, f"trainer={trainer}", f"algorithms.liger={x}") for x in ("false", "{}")]
-    assert "60% of the tokens repeated" in work.out
+    assert "60% of the batch's tokens repeated" in work.out
     for name in ("loss", "grad_norm"):
         assert column(runs[1], name) == pytest.approx(column(runs[0], name), rel=1e-4)
 

@@ -126,10 +126,11 @@ class PendingBatchInfo:
         self._shape, self._names, self._answers = shape, list(questions), None
         self._values: list[Readout] = []
         if tokens is not None and (shape[0] > 1 or positions is not None):
-            values = on_host(*([tokens] if positions is None or positions.ndim == 3 else [tokens, positions]))
+            wanted = [tokens] if positions is None or positions.ndim == 3 else [tokens, positions]
+            values = [on_host(x)[0] for x in wanted]
             waits_on = {x.device for x in questions.values()}
             # These copies are queued first, so they have arrived when the answers have.
-            if all(x.is_cpu or waits_on == {x.device} for x in values):
+            if all((x.is_cpu or waits_on == {x.device}) and not x.is_floating_point() for x in values):
                 self._values = [Readout(x) for x in values]
         if questions:
             device = next(iter(questions.values())).device

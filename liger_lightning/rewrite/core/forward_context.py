@@ -22,6 +22,7 @@ class ForwardContext:
         mask, positions: As the caller gave them, before a wrapper has built anything from them.
         targets: The labels, shifted to the positions that predict them.
         tokens: The caller's `input_ids`, if examples may share their openings.
+        token_keys: Those, with any types of the tokens in their higher bits.
         extra_inputs: The names of the caller's other inputs, such as pictures.
         pads_are_read: Why the values at pad positions may be read at once. None if they can wait.
         reached: A backbone has taken the call.
@@ -42,6 +43,7 @@ class ForwardContext:
     revision: int = 0
     share: Share | None = None
     tokens: Tensor | None = None
+    token_keys: Tensor | None = None
     extra_inputs: tuple[str, ...] = ()
 
     @property

@@ -13,6 +13,8 @@ Integers = NDArray[np.int64]
 SHORTEST = 8
 # A batch in which less than this share of the tokens repeats runs as it is, on the attention that suits it.
 LEAST_SHARE = 1 / 16
+# Other kernels may run long rows faster than ours does. So that share grows with the length, up to this.
+_LONG, _LEAST_SHARE_OF_LONG = 32768, 1 / 3
 
 
 class Node(NamedTuple):
@@ -38,7 +40,8 @@ class Prefixes:
 
     @property
     def are_worth_sharing(self) -> bool:
-        return self.repeats > 0 and self.repeats >= LEAST_SHARE * sum(self.lengths)
+        shares = (max(LEAST_SHARE, _LEAST_SHARE_OF_LONG * min(n / _LONG, 1)) * n for n in self.lengths)
+        return self.repeats > 0 and self.repeats >= sum(shares)
 
     def repeated_pairs(self, window: int | None) -> int:
         """Returns how many pairs of a query and a key the repeats would have, in a window or without one."""

@@ -18,7 +18,7 @@ class Reason(Enum):
     ATTENTION_REPLACED = "something has replaced PyTorch's attention function. Undo that patch"
     NOT_RECOGNISED = "they were not recognised: {}"
     # With these, values at pad positions matter inside the model.
-    LAYERS_HOOKED = "a hook watches them. Remove it"
+    LAYERS_HOOKED = "a hook watches them, or a function wraps a forward in them. Remove it"
     PAD_PREDICTS = (
         "a target is predicted from a pad position. Set to -100 the labels of the padding, and that of a "
         "left-padded row's first token"
@@ -64,7 +64,8 @@ class NotShared(Enum):
 
     OFF = "share_prefixes or unpad is off"
     FEW = "too few tokens open several examples alike"
-    NO_IDS = "the call has no input_ids"
+    NO_IDS = "the language model is given embeddings, and no input_ids"
+    FRACTIONS = "position_ids are not whole numbers"
     NO_MASK = "the ids are read only with a mask or positions. Pass an attention_mask"
     HOLES = "a row has padding between its tokens"
     PADDING = "the layers kept their padding"
@@ -74,7 +75,7 @@ class NotShared(Enum):
     HIDDEN_STATES = "hidden states are asked for"
     HOOKED = "a hook on {} may make rows differ, as noise does"
     FOREIGN = "{} has code that is not a known library's, and may make rows differ"
-    RANDOM = "{} draws random numbers for each row. Turn dropout off, that of adapters too"
+    RANDOM = "{} draws random numbers for each row. Turn its dropout or its noise off"
     MODEL = "{}"
     GRAPHS = "CUDA graphs cannot replay this model's mixers on them. Use graphs=False"
 

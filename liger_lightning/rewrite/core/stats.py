@@ -164,5 +164,5 @@ class Stats:
     def _sharing(self) -> str:
         if self.repeats:
             share = self.repeats / (self.tokens + self.repeats)
-            return f"{share:.0%} of the tokens repeated another example's opening, and were shared."
+            return f"{share:.0%} of the batch's tokens repeated another example's opening, and were shared."
         return self.not_shared and f"No prefix was shared, because {self.not_shared}."

@@ -17,6 +17,7 @@ from ..modules.linear.padding import require_tokenwise
 from ..probing import stand_in
 from ..probing.code import codes_of
 from ..probing.fingerprint import down_to_linears, verdict
+from ..probing.origin import has_foreign_wrapper
 from ..probing.watch import MOST_CHANGES_IN_A_ROW, Watch
 from .backbone import examine, final_norms, path_to_layers
 from .leaves import rewrite_leaves
@@ -112,6 +113,8 @@ class WatchedBackbone:
         embedding = embedding_of(backbone)
         inside = [x for child in backbone.children() if child is not embedding for x in child.modules()]
         self._hooks = [table for module in inside for table in hooks_of(module)]
+        if any(map(has_foreign_wrapper, inside)):  # It sees what a hook would, so it counts as one.
+            self._hooks.append({0: object})
         # The last norm is given zeros at pad positions. Embeddings and RoPE's tables get the batch itself.
         probed = [module for part in (*final_norms(backbone), layers) for module in down_to_linears(part)]
         foreign = {module for module, code in codes_of(inside) if code.is_foreign or foreign_patch(module)}

@@ -11,6 +11,10 @@ from enum import Enum
 from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType
 
 import torch
+from torch import nn
+
+from ..._compat.modules import forward_slot
+from ..core.patch import Patch, patch_of
 
 # These are the libraries that the sweep covers, and the packages that those call. Their code is followed, so
 # that a patch inside it is found.
@@ -38,6 +42,17 @@ def is_followed(module_name: object) -> bool:
 
 def is_foreign_name(module_name: object) -> bool:
     return is_followed(module_name) and _package(module_name) not in _LIBRARIES
+
+
+def has_foreign_wrapper(module: nn.Module) -> bool:
+    """Returns whether foreign code has been put round our patch of this module."""
+    forward = vars(module).get(forward_slot(module)) if patch_of(module) else None
+    while forward is not None and not isinstance(forward, Patch):
+        # `functools.wraps` copies a function's `__module__`, but not its globals.
+        if is_foreign_name(getattr(forward, "__globals__", {}).get("__name__", type(forward).__module__)):
+            return True
+        forward = getattr(forward, "__wrapped__", None)
+    return False
 
 
 def is_stateful_name(module_name: object) -> bool:

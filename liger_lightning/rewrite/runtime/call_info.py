@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -22,6 +23,7 @@ _UNDERSTOOD |= {"labels", "shift_labels", "logits_to_keep", "num_items_in_batch"
 _UNDERSTOOD |= {"return_dict", "output_hidden_states", "output_router_logits"}
 # Collators that pack rows send these beside `position_ids`, with the same meaning.
 PACKING_HINTS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+_TYPE_SHIFT = 24  # No vocabulary has more bits.
 _NEVER = ("output_attentions", "is_causal", "use_cache", *CACHES)
 
 
@@ -40,7 +42,8 @@ def batch_of(arguments: Arguments, caller: ForwardContext, reads_tokens: bool) -
     tokens = (caller.tokens if tokens is None else tokens) if reads_tokens else None
     if known is not None and known.real.shape == shape and is_the_callers:
         return known if tokens is caller.tokens else replace(known, tokens=None)
-    pending = start_reading(shape, mask, positions, caller.targets, tokens=tokens)
+    keys = caller.token_keys if tokens is caller.tokens else tokens
+    pending = start_reading(shape, mask, positions, caller.targets, tokens=keys)
     return None if pending is None else pending.result
 
 
@@ -122,3 +125,16 @@ def other_inputs(arguments: Arguments) -> tuple[str, ...]:
     """Returns the names of the arguments by which rows with the same ids may differ."""
     embedded = (name for name in ("inputs_embeds", "per_layer_inputs") if arguments.get(name) is not None)
     return *embedded, *(name for name in extra_arguments(arguments) if not isinstance(arguments[name], int))
+
+
+def token_keys(arguments: Arguments) -> tuple[Tensor | None, tuple[str, ...]]:
+    """Returns the values that shared tokens must agree in, and the other inputs by which rows may differ.
+
+    A processor marks each token as text or as part of a picture, even in a batch that has no picture.
+    """
+    ids, others = arguments.get("input_ids"), other_inputs(arguments)
+    if isinstance(ids, Tensor) and len(others) == 1 and others[0].endswith("token_type_ids"):
+        types = arguments[others[0]]
+        if isinstance(types, Tensor) and (types.shape, types.device) == (ids.shape, ids.device):
+            return torch.add(ids, types, alpha=1 << _TYPE_SHIFT), ()
+    return ids, others

@@ -40,7 +40,7 @@ from ..probing.code import first_foreign, stateless_code
 from ..probing.fingerprint import forget_changed_classes, verdict
 from ..probing.probe import sandbox
 from ..probing.watch import MOST_CHANGES_IN_A_ROW, Watch
-from .call_info import extra_arguments, other_inputs
+from .call_info import extra_arguments, token_keys
 from .graphs.runner import release_pools
 from .rerun import ModelState, RandomState, Rerun
 from .skipped_padding import SkippedPadding
@@ -299,9 +299,10 @@ class FusedModel:
             widths = stand_in.widths(head_of(model))
             shape = inputs.shape[0], inputs.shape[1]
             if self.options.share_prefixes and self.backbone_path is not None:
-                caller.tokens, caller.extra_inputs = arguments.get("input_ids"), other_inputs(arguments)
+                caller.tokens = arguments.get("input_ids")
+                caller.token_keys, caller.extra_inputs = token_keys(arguments)
             classes = widths[1] if widths else None
-            caller.pending = start_reading(shape, mask, positions, targets, classes, caller.tokens)
+            caller.pending = start_reading(shape, mask, positions, targets, classes, caller.token_keys)
         return caller
 
     def _deferring(

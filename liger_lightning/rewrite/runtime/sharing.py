@@ -27,6 +27,7 @@ from ..discovery.sharing import SharingPlan, examine_sharing
 from ..discovery.watched import WatchedBackbone
 from ..probing.code import class_of, first_foreign
 from ..probing.fingerprint import verdict
+from ..probing.origin import has_foreign_wrapper
 from .call_info import extra_arguments, other_inputs
 
 
@@ -84,7 +85,7 @@ class PrefixSharing:
         _require_own_code(found)
         for module in found:
             tables = [{n: x for n, x in own.items() if not only_requires_grad(x)} for own in hooks_of(module)]
-            if any_watches(tables):
+            if any_watches(tables) or has_foreign_wrapper(module):
                 raise Declined(NotShared.HOOKED.words(class_of(module).__name__))
         if any_watches(self.watched.hooks_in_use):
             raise Declined(NotShared.HOOKED.words("a layer"))
@@ -117,10 +118,10 @@ class PrefixSharing:
         return found
 
     def _require_causal(self, given: object, masks: GivenMasks | None) -> None:
-        """Declines a mask that a wrapper has built, unless it is the causal one for some layer."""
+        """Declines a mask that a wrapper has built, unless it is causal, in some layer's window or none."""
         if masks is None or self.watched.plan is None:
             return
-        windows = self.watched.plan.windows
+        windows = self.watched.plan.windows | {None}
         for name, mask in given.items() if isinstance(given, Mapping) else [("", given)]:
             # Each window that is tried waits for the device, so the likely one comes first.
             in_order = sorted(windows, key=lambda window: (window is None) == ("sliding" in name))
@@ -152,7 +153,9 @@ def _vary(positions: Tensor) -> bool:
 def _why_unread(arguments: Arguments, batch: BatchInfo) -> NotShared:
     if len(batch.real) == 1 and not batch.packed:
         return NotShared.FEW
-    is_bare = arguments.get("attention_mask") is None and arguments.get("position_ids") is None
+    if (positions := arguments.get("position_ids")) is not None and positions.is_floating_point():
+        return NotShared.FRACTIONS
+    is_bare = arguments.get("attention_mask") is None and positions is None
     return (
         NotShared.NO_MASK if is_bare and isinstance(arguments.get("input_ids"), Tensor) else NotShared.NO_IDS
     )

@@ -2,7 +2,8 @@
 
 import copy
 import random
-from functools import cache
+from contextlib import nullcontext
+from functools import cache, wraps
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.flop_counter import FlopCounterMode
 
 import liger_lightning
+from benchmarks.small_families import TOKENS, build
+from liger_lightning._compat.host_copies import on_host, send_batch
+from liger_lightning.rewrite.core.batch_info import start_reading
 from liger_lightning.rewrite.core.patch import rewrite_of
 from tests.accuracy import DEVICE, distance
 from tests.models import (
@@ -190,7 +194,7 @@ def test_the_line_says_how_much_was_shared(readouts):
     fused(**forked((6, 9, 0), 12))
     assert len(readouts) == 1
     # 51 real tokens in 63 slots, of which 24 repeat.
-    assert "19% of the batch was padding" in line_of(fused) and "47% of the tokens repeated" in line_of(fused)
+    assert "19% of the batch was padding" in line_of(fused) and "47% of the batch's" in line_of(fused)
     for inputs in forked((6, 9, 1), 7), forked((90, 80), 8):
         fused(**inputs)
         assert "No prefix was shared, because too few tokens" in line_of(fused)
@@ -264,7 +268,7 @@ def test_embeddings_that_are_given_get_a_gradient_in_each_row():
     for model in (fused, reference):
         embedded = model.get_input_embeddings()(ids).detach().requires_grad_()
         grads += torch.autograd.grad(model(inputs_embeds=embedded, **inputs).loss, embedded)
-    assert distance(*grads) < 2e-5 and "the call has no input_ids" in line_of(fused)
+    assert distance(*grads) < 2e-5 and "given embeddings" in line_of(fused)
 
 
 def test_hidden_states_get_a_gradient_in_each_row():
@@ -294,7 +298,6 @@ def test_left_padding_without_positions_shares_only_within_a_column():
     assert stats_of(fused).repeats == 12
 
 
-@pytest.mark.filterwarnings("ignore:liger_lightning")
 @pytest.mark.parametrize(
     ("make", "culprit"),
     [
@@ -313,3 +316,54 @@ def test_rows_stay_apart_while_random_numbers_are_drawn(make, culprit):
                 weight.requires_grad_(False)
     assert_trains_alike(reference, fused, forked())
     assert stats_of(fused).repeats == 24
+
+
+@pytest.mark.parametrize("path", ["layers.0", "layers.0.mlp", "layers.0.self_attn", "norm", "embed_tokens"])
+def test_a_function_round_a_forward_sees_the_whole_batch(path):
+    reference, fused = pair(tiny(tie_word_embeddings=True))
+    fused(**forked())
+
+    def wrap(module):
+        inner = module.forward
+
+        @wraps(inner)
+        def by_row(*args, **kwargs):
+            y = inner(*args, **kwargs)
+            first = y[0] if isinstance(y, tuple) else y
+            first = first * (1 + torch.arange(len(first), device=DEVICE))[:, None, None]
+            return (first, *y[1:]) if isinstance(y, tuple) else first
+
+        module.forward = by_row
+
+    for model in (reference, fused):
+        wrap(model.model.get_submodule(path))
+    with nullcontext() if path == "embed_tokens" else pytest.warns(match="a function wraps a forward"):
+        for inputs in forked((4, 4, 4)), forked(), forked((5, 9, 2), 0):
+            assert_trains_alike(reference, fused, inputs)
+
+
+def test_rows_stay_apart_at_fractional_positions():
+    inputs = forked((4, 4))
+    inputs["position_ids"] = torch.arange(16, device=DEVICE) * torch.tensor([[1.0], [1.04]], device=DEVICE)
+    _assert_apart(*models(), inputs, "not whole numbers")
+
+
+def test_the_ids_of_a_recipes_packed_batch_are_read_from_their_copy_on_the_host():
+    given = {"ids": torch.arange(3, 15).repeat(2, 2), "positions": torch.arange(12).repeat(2, 2)}
+    sent = send_batch(given, torch.device("meta"))
+    batch = start_reading((2, 24), None, *on_host(sent["positions"]), None, tokens=sent["ids"]).result
+    assert batch.prefixes(False).repeats == 36
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("gemma3", "token_type_ids"), ("qwen3_vl", "mm_token_type_ids")]
+)
+def test_a_vision_wrapper_shares_text(family, name):
+    if BEFORE_5:
+        pytest.skip("needs transformers 5")
+    reference, fused = pair(build(family, False).to(DEVICE))
+    inputs = forked()
+    inputs["input_ids"] = inputs["input_ids"] % (TOKENS - 3) + 3
+    inputs |= {name: torch.zeros_like(inputs["input_ids"]), "labels": inputs["labels"].clamp_max(TOKENS - 1)}
+    assert_trains_alike(reference, fused, inputs)
+    assert stats_of(fused).repeats == 24, line_of(fused)
