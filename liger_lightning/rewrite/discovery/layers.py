@@ -75,8 +75,16 @@ class LayerProbe:
         }
         seen = frozenset(name for name, value in call.arguments.items() if value is not None)
         has_experts = any(type(module) is TokenWise for module in layer.modules())
+        has_one_branch = len(list(layer.children())) == 2
         plain = LayerPlan(
-            call.results, seen, tuple(reads.items()), tuple(mixers.values()), None, (), has_experts
+            call.results,
+            seen,
+            tuple(reads.items()),
+            tuple(mixers.values()),
+            None,
+            (),
+            has_experts,
+            has_one_branch,
         )
         for name in mixers:
             install(children_of(layer)[name], original, None)

@@ -48,6 +48,7 @@ class LayerPlan:
         reads: The arguments that its own code reads for each token.
         whole: The block that can replace all of it.
         halves: The branches that can run as half blocks, under its own code.
+        has_one_branch: It has only a norm and one other child, so a half block is all of its work.
     """
 
     results: int | None
@@ -57,14 +58,16 @@ class LayerPlan:
     whole: BlockPattern | None = None
     halves: tuple[BlockPattern, ...] = ()
     has_experts: bool = False
+    has_one_branch: bool = False
 
     def kind(self, halves: int) -> str | None:
         """Returns what the report calls this layer when so many of its halves are ours."""
-        return None if not halves else "block" if halves + self.has_experts >= 2 else "half_block"
+        is_whole = self.has_one_branch or halves + self.has_experts >= 2
+        return None if not halves else "block" if is_whole else "half_block"
 
     @property
     def is_known(self) -> bool:
-        """Returns whether both of its branches are of a form that the block can run."""
+        """Returns whether all of its branches are of a form that the block can run."""
         return self.whole is not None or self.kind(len(self.halves)) == "block"
 
     def unseen_argument(self, arguments: Arguments) -> str | None:

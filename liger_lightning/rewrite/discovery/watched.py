@@ -150,7 +150,7 @@ class WatchedBackbone:
 
 
 def _what_is_unknown(layer: nn.Module, plan: LayerPlan) -> str:
-    ours = {half.patterns[0].child for half in plan.halves}
+    ours = {half.patterns[0].child for half in plan.halves} | {x.name for x in plan.mixers if x.strategy.leaf}
     names = [type(unwrapped(children_of(layer)[x.name])).__name__ for x in plan.mixers if x.name not in ours]
     if not names:
         return "it is not a layer that we know"

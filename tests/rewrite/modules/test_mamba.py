@@ -71,8 +71,8 @@ def packed(apart):
     [
         ("granitemoehybrid", {}, {"block": 2}),
         ("bamba", {"mamba_conv_bias": False}, {"block": 2}),
-        ("nemotron_h", {}, {"half_block": 3}),
-        ("mamba2", {}, {"half_block": 1}),
+        ("nemotron_h", {}, {"block": 3}),
+        ("mamba2", {}, {"block": 1}),
         ("falcon_h1", {}, {}),
         ("falcon_h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": False}, {}),
         ("falcon_h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": True}, {}),
@@ -89,8 +89,9 @@ def test_each_family_on_any_padding_and_packed(family, settings, layers):
 
 
 @pytest.mark.parametrize("recompute", ["none", "mlp", "full", "offload"])
-def test_every_level_of_recompute(recompute):
-    reference, fused = pair(hybrid(), recompute=recompute, strict=True)
+@pytest.mark.parametrize("family", ["granitemoehybrid", "nemotron_h"])
+def test_every_level_of_recompute(family, recompute):
+    reference, fused = pair(hybrid(family), recompute=recompute, strict=True)
     assert_trains_alike(reference, fused, holed())
 
 
