@@ -90,24 +90,30 @@ def mamba_heads_backward_kernel(
     dlogs = tl.sum(tl.where(token[:, None] < token[None, :], from_there, 0.0), 0)
     weights = (scores * step[:, None]).to(x.dtype.element_ty)
 
-    # What they read from the state that enters, and write to the one that leaves.
-    reads, writes = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
-    dfade = tl.zeros((TILE,), tl.float32)
+    # What they write to the state that leaves.
+    writes = tl.zeros((TILE,), tl.float32)
     for part in range(PARTS):
-        read, dvalues = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
+        dvalues = tl.zeros((TILE, TILE), tl.float32)
         for state_part in range(STATE_PARTS):
-            state = tl.load(state_tile(states, chunk, part, state_part, SIZE, STATE, TILE))
             dstate = tl.load(state_tile(dstates, chunk, part, state_part, SIZE, STATE, TILE))
-            dfade += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
-            read += pairs(load_part(c, tokens, state_part, ROW, STATE, TILE), state)
             dvalues += pairs(load_part(b, tokens, state_part, ROW, STATE, TILE), dstate)
         dy = load_part(dout, tokens, part, HEADS * SIZE, SIZE, TILE)
-        reads += tl.sum(read * dy.to(tl.float32), 1)
         writes += tl.sum(dvalues * load_part(x, tokens, part, ROW, SIZE, TILE).to(tl.float32), 1)
         dvalues = add_product(weights, dy, dvalues * factor(factors, chunk, WRITES, TILE)[:, None])
         offsets, live = part_of(tokens, part, ROW, SIZE, TILE)
         tl.store(dx + offsets, dvalues + dy.to(tl.float32) * tl.load(skip + head).to(tl.float32), live)
     writes *= factor(factors, chunk, TO_END, TILE)
+
+    # What they read from the state that enters. One loop for both would not fit the registers.
+    reads, dfade = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+    for part in range(PARTS):
+        read = tl.zeros((TILE, TILE), tl.float32)
+        for state_part in range(STATE_PARTS):
+            state = tl.load(state_tile(states, chunk, part, state_part, SIZE, STATE, TILE))
+            dstate = tl.load(state_tile(dstates, chunk, part, state_part, SIZE, STATE, TILE))
+            dfade += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
+            read += pairs(load_part(c, tokens, state_part, ROW, STATE, TILE), state)
+        reads += tl.sum(read * load_part(dout, tokens, part, HEADS * SIZE, SIZE, TILE).to(tl.float32), 1)
     reads *= factor(factors, chunk, FROM_START, TILE)
 
     # It also weighs what that token and later ones read, what earlier ones write, and the state itself.
