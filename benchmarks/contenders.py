@@ -85,7 +85,7 @@ class Contender:
         # torch's kernel takes no sinks and no wrapper.
         if self.by_hand and workload.name in ("oss", "vlm", "images"):
             return False
-        if self.by_hand and workload.name == "hybrid":  # Its convolution would mix the rows.
+        if self.by_hand and workload.name in ("hybrid", "mamba"):  # A convolution would mix the rows.
             return False
         if self.cold:
             return workload.name in ("sft", "mpt", "moe", "moe-sft", "oss", "hybrid")

@@ -69,6 +69,12 @@ QWEN_VISION |= {
     "vision_config": _VIT | {"deepstack_visual_indexes": [5, 11, 17]},
     "tie_word_embeddings": True,
 }
+GRANITE_H = {"model_type": "granitemoehybrid", "vocab_size": 100352, "hidden_size": 2048}
+GRANITE_H |= {"num_hidden_layers": 10, "layer_types": ["mamba"] * 5 + ["attention"] + ["mamba"] * 4}
+GRANITE_H |= {"mamba_n_heads": 64, "mamba_d_state": 128, "num_attention_heads": 32, "num_key_value_heads": 8}
+GRANITE_H |= {"shared_intermediate_size": 8192, "num_local_experts": 0, "tie_word_embeddings": True}
+GRANITE_H |= {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 1 / 64}
+GRANITE_H |= {"logits_scaling": 8.0, "position_embedding_type": "nope"}
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _TINY = {
     "vocab_size": 256,
@@ -83,10 +89,13 @@ _TINY |= {"num_experts": 8, "num_local_experts": 4, "moe_intermediate_size": 32}
 
 _TINY |= {"vocab_size_per_layer_input": 256, "image_token_id": 255, "video_token_id": 254}
 _TINY |= {"depth": 2, "num_heads": 4, "out_hidden_size": 64, "deepstack_visual_indexes": [0]}
+_TINY_MAMBA = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 16}
+_TINY_MAMBA |= {"shared_intermediate_size": 128, "num_local_experts": 0}
 
 
 def _tiny(settings: dict[str, Any]) -> dict[str, Any]:
     small = {key: _tiny(x) if isinstance(x, dict) else _TINY.get(key, x) for key, x in settings.items()}
+    small |= _TINY_MAMBA if "mamba_n_heads" in small else {}
     return _with_few_layers(small) if "num_kv_shared_layers" in small else small
 
 
@@ -278,6 +287,7 @@ STANDARD = [
     Workload("images", QWEN_VISION, 8, 1324, padded=True, lora_rank=16, opening=300, image=(15, 20)),
     Workload("hybrid", QWEN_HYBRID, 8, 1024, padded=True),
     Workload("hybrid-dense", QWEN_HYBRID, 4, 2048),
+    Workload("mamba", GRANITE_H, 4, 1024, padded=True),
     Workload("dropout", LLAMA_8B, 4, 1024, padded=True, lora_rank=16, lora_dropout=0.05),
     Workload("chat", LLAMA_8B, 2, 1024, padded=True, lora_rank=16),
     Workload("agent", LLAMA_8B, 4, 2048, padded=True, lora_rank=16, opening=1024),
