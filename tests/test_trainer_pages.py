@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests.recipe.processes import finish, group
-from tests.recipe.support import ROOT, SAMPLE, cpu_environment, read_jsonl, save_tiny_model
+from tests.recipe.support import ONE_TRAINER, ROOT, SAMPLE, cpu_environment, read_jsonl, save_tiny_model
 
 SHARDED = {"lightning": ["--devices", "2", "--sharding", "FULL_SHARD"], "composer": ["--shard"]}
 
@@ -52,6 +52,8 @@ def assert_saved_what_it_learned(printed):
         assert held_out_loss(model) > reported + 0.02
 
 
+# A new interpreter's imports are slow, so each stack takes one page.
+@pytest.mark.parametrize("page", [ONE_TRAINER], indirect=True)
 def test_in_one_process(page, tmp_path):
     command = [sys.executable, "finetune.py", "model", SAMPLE.parent]
     result = subprocess.run(command, env=cpu_environment(tmp_path), capture_output=True, text=True)
