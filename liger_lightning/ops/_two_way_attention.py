@@ -18,5 +18,5 @@ def attend_both_ways(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale:
     if is_worth_it and fits_flash(q, k, v, segments, _backend.capability(q.device)):
         return two_way_flash(q, k, v, segments.cu_seqlens, segments.longest, scale)
     pieces = (x.transpose(0, 1)[None].split(list(segments.lengths), 2) for x in (q, k, v))
-    each = (F.scaled_dot_product_attention(*qkv, scale=scale) for qkv in zip(*pieces, strict=True))
+    each = (F.scaled_dot_product_attention(a, b, c, scale=scale) for a, b, c in zip(*pieces, strict=True))
     return torch.cat([y[0].transpose(0, 1) for y in each])

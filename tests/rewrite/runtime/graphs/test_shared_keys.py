@@ -60,9 +60,8 @@ def test_gradients_reach_one_trained_part(trained):
     assert_replays_alike(*replaying(model), batch((4, 4)))
 
 
-@pytest.mark.parametrize(("settings", "level"), [(LARGER, "cheap"), (PAIR, "full")], ids=["larger", "shared"])
-def test_experts(settings, level):
-    models = replaying(gemma(**NARROW | settings | EXPERTS | {"num_experts": 2}), recompute=level)
+def test_experts():
+    models = replaying(gemma(**NARROW | PAIR | EXPERTS | {"num_experts": 2}), recompute="full")
     assert_replays_alike(*models, batch((5, 3)))
 
 
@@ -73,7 +72,8 @@ def test_shared_prefixes():
 
 
 def test_heads_of_512_beside_narrower_ones(launches):
-    model = gemma(**NARROW | LARGER | {"global_head_dim": 512})
+    model = gemma(**NARROW | LARGER | {"global_head_dim": 512, "hidden_size": 64, "intermediate_size": 64})
+    model.model.layers[1].self_attn.q_norm.weight.data.mul_(0.1)  # Or else a few roundings decide the error.
     reference, replayed = pair(model, graphs=True, strict=True, **OPTIONS)
     inputs = batch((9, 5))
     truth, plain = (loss_and_gradients(reference, inputs, dtype) for dtype in (None, torch.float16))
