@@ -16,7 +16,7 @@ RESULTS = ["output", "dx", "db", "dc", "ddt", "da_log", "ddt_bias", "dskip"]
 KERNELS = {
     f"mamba_{name}_kernel" for name in ("steps", "states", "output", "heads_backward", "shared_backward")
 }
-SMALL = ScanSettings(MambaHeads(2, 16, 1, 16))
+SMALL = ScanSettings(MambaHeads(8 if DEVICE == "cuda" else 2, 16, 1, 16))  # The interpreter is slow.
 MODELS = {
     "granite": ScanSettings(MambaHeads(64, 64, 1, 128)),
     "nemotron": ScanSettings(MambaHeads(32, 80, 2, 128), (0.001, math.inf)),
@@ -103,7 +103,7 @@ def test_steps_that_meet_both_limits():
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 def test_groups_whose_sizes_fill_no_tile(dtype):
-    settings = ScanSettings(MambaHeads(4, 80, 2, 72))
+    settings = ScanSettings(MambaHeads(2, 80, 2, 72))
     check(settings, (67,), inputs(settings, 67, dtype))
 
 

@@ -1,11 +1,13 @@
 """Puts a recipe's LoRA adapters on a model, through peft."""
 
 import dataclasses
+import re
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
+from ..._compat.peft import refuses_lora
 from ..config.schema import Model
 from ..errors import RecipeError, require, unknown_key
 from .adapter_experts import spell_out
@@ -48,7 +50,7 @@ def add_adapters(base: PreTrainedModel, settings: Model) -> nn.Module:
         freeze_tower(base, settings)
         return base
     if settings.complete_peft_config:
-        peft_config = peft_config | without_tower(base, settings)
+        peft_config = _without_refused(base, peft_config | without_tower(base, settings))
     with errors_as("model.peft_config", _MEND):
         exact = spell_out(base, lora_config(peft_config)) if settings.complete_peft_config else {}
     config = lora_config(peft_config | exact)
@@ -71,6 +73,20 @@ def add_adapters(base: PreTrainedModel, settings: Model) -> nn.Module:
                 layer.lora_dropout[model.active_adapter] = nn.Dropout(dropout).train(layer.training)
     freeze_tower(base, settings)  # Adapters that are taken as they were written may lie in it.
     return model
+
+
+def _without_refused(base: PreTrainedModel, peft_config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings, in which `all-linear` leaves out the layers that peft refuses in this model."""
+    if str(lora_config(peft_config).target_modules).lower() != "all-linear":
+        return peft_config
+    names = {name.rpartition(".")[2] for name, x in base.named_modules() if isinstance(x, nn.Linear)}
+    if not (refused := sorted(name for name in names if refuses_lora(base, name))):
+        return peft_config
+    given = peft_config.get("exclude_modules") or []
+    if isinstance(given, str):
+        patterns = [f"(?:{given})", *(rf".*\.{re.escape(name)}" for name in refused)]
+        return peft_config | {"exclude_modules": "|".join(patterns)}
+    return peft_config | {"exclude_modules": [*given, *refused]}
 
 
 def _repeat_layer_settings(config: PretrainedConfig, layers: list[int]) -> None:

@@ -10,10 +10,12 @@ from safetensors.torch import load_file, save_file
 from liger_lightning.recipe.config import fsdp
 from liger_lightning.recipe.config.load import load_recipe
 from liger_lightning.recipe.config.parse import Notices
+from liger_lightning.recipe.config.schema import Model
 from liger_lightning.recipe.errors import RecipeError
+from liger_lightning.recipe.model.adapters import add_adapters
 from liger_lightning.recipe.plan import make_plan
 from liger_lightning.recipe.ranks import Ranks
-from tests.models import BEFORE_5
+from tests.models import BEFORE_5, tiny
 from tests.recipe.support import SMOKE, TINY, column, data, pretrained, save_as_bin, save_tiny_model, weights
 
 MLP = ["gate_proj", "up_proj", "down_proj"]
@@ -232,3 +234,12 @@ def test_fsdp1_gives_way_to_the_experts_unless_the_recipe_asks_for_it(work):
     assert version() == 2
     with pytest.raises(RecipeError, match="version: 2"):
         version("fsdp_config.version=1")
+
+
+@pytest.mark.parametrize("excluded", [None, ".*layers.1.*"])
+def test_all_linear_leaves_out_what_peft_refuses(excluded):
+    base = tiny("mamba2", num_heads=8, state_size=4)
+    config = {"r": 2, "target_modules": "all-linear", "exclude_modules": excluded}
+    model = add_adapters(base, Model(peft_config=config))
+    adapted = [name.split("layers.")[1] for name, x in model.named_modules() if hasattr(x, "lora_A")]
+    assert adapted == ["0.mixer.in_proj", "1.mixer.in_proj"][: 1 if excluded else 2]

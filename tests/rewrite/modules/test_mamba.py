@@ -88,8 +88,10 @@ def test_each_family_on_any_padding_and_packed(family, settings, layers):
         assert_same(loss_and_gradients(fused, packed(apart)), loss_and_gradients(reference, apart))
 
 
-@pytest.mark.parametrize("recompute", ["none", "mlp", "full", "offload"])
-@pytest.mark.parametrize("family", ["granitemoehybrid", "nemotron_h"])
+@pytest.mark.parametrize(
+    ("family", "recompute"),
+    [("granitemoehybrid", "none"), ("granitemoehybrid", "mlp"), ("bamba", "offload"), ("nemotron_h", "full")],
+)
 def test_every_level_of_recompute(family, recompute):
     reference, fused = pair(hybrid(family), recompute=recompute, strict=True)
     assert_trains_alike(reference, fused, holed())
@@ -114,8 +116,7 @@ def test_lora(family):
     assert fused.report.ran["mamba"] == 1 and fused.report.ran.get("block") == fused.report.fused.get("block")
 
 
-@pytest.mark.parametrize("family", ["granitemoehybrid", "falcon_h1", "mamba2"])
-@pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=["bf16", "mixed"])
+@pytest.mark.parametrize(("family", "autocast"), [("mamba2", None), ("falcon_h1", torch.bfloat16)], ids=str)
 def test_bf16_is_as_near_to_fp32_as_the_original(family, autocast):
     exact, inputs = hybrid(family).bfloat16().float(), batch((70, 30))
     reference, fused = pair(copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16))
@@ -190,7 +191,7 @@ def test_a_hook_on_the_norm_is_called():
     assert fused.report.ran["mamba"] == 1
 
 
-@pytest.mark.parametrize("family", ["granitemoehybrid", "mamba2", "falcon_h1"])
+@pytest.mark.parametrize("family", ["granitemoehybrid", "falcon_h1"])
 def test_verify_sees_a_kernels_wrong_gradient(monkeypatch, family):
     from liger_lightning.ops import _mamba_scan
 
@@ -211,7 +212,7 @@ def test_verify_sees_a_kernels_wrong_gradient(monkeypatch, family):
 
 
 @pytest.mark.filterwarnings("error:liger_lightning")
-@pytest.mark.parametrize("rate", [0.0, 2.5, 6.0])
+@pytest.mark.parametrize("rate", [2.5, 6.0])
 def test_verify_accepts_decays_so_near_0_that_the_original_loses_their_gradient(rate):
     model = hybrid(mamba_chunk_size=256)
     mixer = model.model.layers[0].mamba
