@@ -28,9 +28,18 @@ def is_observed() -> bool:
     """Returns whether something watches operators or saved tensors, or a backward pass runs this forward."""
     if torch._C._len_torch_dispatch_stack() or torch._C._current_graph_task_id() != -1:
         return True
+    return (
+        saved_tensors_are_hooked()
+        or torch.is_anomaly_enabled()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Returns whether a checkpoint or an offloader takes what is saved for the backward pass."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return torch.is_anomaly_enabled() or torch._C._are_functorch_transforms_active()
+            return False
     except RuntimeError:
         return True
 

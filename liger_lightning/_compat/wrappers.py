@@ -19,6 +19,12 @@ def unwrapped(module: Any) -> nn.Module:
     return module
 
 
+def is_checkpointed(module: nn.Module) -> bool:
+    """Returns whether one of those wrappers is activation checkpointing's."""
+    children, (sharded, checkpointed) = children_of(module), _WRAPPED_CHILDREN
+    return checkpointed in children or (sharded in children and is_checkpointed(children[sharded]))
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """Returns the module inside torch.compile's wrapper."""
     return getattr(module, _COMPILED_CHILD, module)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import add
 from typing import NamedTuple, Protocol
 
 from .attention import AttentionMemory
@@ -11,6 +12,10 @@ from .recompute import LEVELS, Recompute
 
 # Of a card: for fragmentation, library workspaces and all that the estimate leaves out.
 SPARE_SHARE = 0.06
+# Layers that must recompute anyway are planned as if they took this much more.
+_MARGIN = 1.05
+# A peak within this factor of the least possible one is as good as that.
+_AS_GOOD = 1.01
 
 
 class MixerMemory(Protocol):
@@ -104,6 +109,15 @@ class LayerBytes(NamedTuple):
         # What the layer before it offloaded is on its way back.
         return working + (self.kept[Recompute.FULL] if level.offloads else 0)
 
+    def beside(self, size: float) -> "LayerBytes":
+        """Returns the bytes of a layer that holds `size` more while it runs."""
+        return self._replace(working=self.working + size, tiled=self.tiled and self.tiled + size)
+
+    def halfway_to(self, fused: "LayerBytes") -> "LayerBytes":
+        """Returns the bytes of this layer if one of its two branches keeps what `fused` would."""
+        halfway = {x: (self.kept[x] + fused.kept[x]) / 2 for x in (Recompute.NONE, Recompute.CHEAP)}
+        return self._replace(kept=self.kept | halfway)
+
 
 def layer_bytes(
     widths: LayerWidths,
@@ -141,22 +155,51 @@ def layer_bytes(
     return LayerBytes(kept, working, new_grads, casts + max(in_the_mixer, in_a_tile))
 
 
+def _in_backward(
+    layers: Sequence[LayerBytes], levels: Sequence[Recompute]
+) -> tuple[list[float], list[float]]:
+    """Returns the running sum of what the layers keep, and what each one's backward pass holds beside it."""
+    kept = accumulate((layer.kept[level] for layer, level in zip(layers, levels, strict=True)), initial=0)
+    grads = list(accumulate(layer.new_grads for layer in reversed(layers)))[::-1]
+    return list(kept), list(map(add, grads, map(LayerBytes.working_at, layers, levels)))
+
+
+def peak(
+    layers: Sequence[LayerBytes], loss: float, waiting: float = 0, level: Recompute = Recompute.CHEAP
+) -> float:
+    """Returns the most that a forward and its backward pass add, with every layer at one level.
+
+    `waiting` is the size of the gradients, such as the head's, that wait through the layers' backward passes.
+    """
+    kept, working = _in_backward(layers, [level] * len(layers))
+    return max(kept[-1] + loss, waiting + max(map(add, kept, working)))
+
+
 def choose(
-    layers: Sequence[LayerBytes], room: float, head: float, may_offload: bool = False
+    layers: Sequence[LayerBytes],
+    room: float,
+    loss: float,
+    waiting: float = 0,
+    leanest: Recompute = Recompute.FULL,
 ) -> tuple[Recompute, ...]:
-    """Raises the levels a layer at a time until the peak, with `head` for the loss, fits `room`."""
+    """Returns "cheap" if its peak fits `room`. If not, it raises a layer at a time, to leave a margin."""
 
-    def peak(levels: list[Recompute]) -> float:
-        kept = list(accumulate(layer.kept[level] for layer, level in zip(layers, levels, strict=True)))
-        grads = list(accumulate(layer.new_grads for layer in reversed(layers)))[::-1]
-        working = map(LayerBytes.working_at, layers, levels)
-        return head + max(map(sum, zip(kept, grads, working, strict=True)))
+    def with_margin(levels: Sequence[Recompute]) -> float:
+        kept, working = _in_backward(layers, levels)
+        return _MARGIN * (max(loss, waiting) + max(map(add, kept[1:], working)))
 
-    levels = [Recompute.NONE] * len(layers)
-    for level in LEVELS[1:] if may_offload else LEVELS[1:-1]:
+    levels = [Recompute.CHEAP] * len(layers)
+    if peak(layers, loss, waiting) <= room:
+        return tuple(levels)
+    if leanest.offloads and peak(layers, loss, waiting, Recompute.FULL) <= room:
+        leanest = Recompute.FULL
+    cheap, *others = LEVELS[LEVELS.index(Recompute.CHEAP) : LEVELS.index(leanest) + 1]
+    # Where nothing fits, layers are raised only for as long as that helps.
+    room = max(room, _AS_GOOD * min(with_margin([level] * len(layers)) for level in (cheap, *others)))
+    for level in others:
         # First layers first: their activations are held longest, and beside the most gradients.
         for number in range(len(layers)):
-            if peak(levels) <= room:
+            if with_margin(levels) <= room:
                 return tuple(levels)
             levels[number] = level
     return tuple(levels)

@@ -12,9 +12,8 @@ class Recompute(str, Enum):
         reruns_layer: Only the layer's input is saved, and all of the layer runs again.
         offloads: What is saved waits in host memory.
         is_automatic: It stands for a level that is chosen for each layer and batch.
-        saves_memory: The user trades time for memory. So weights' casts are not kept, and a layer that
+        saves_memory: It trades time for memory. So weights' casts are not kept, and a layer that
             is not a block runs under a checkpoint.
-        plans_memory: The free memory must be measured before a batch runs.
     """
 
     NONE = "none"
@@ -30,8 +29,12 @@ class Recompute(str, Enum):
         self.reruns_mlp = self.reruns_layer or name == "mlp"
         self.offloads = name == "offload"
         self.is_automatic = name == "auto"
-        self.saves_memory = self.reruns_mlp or self.is_automatic
-        self.plans_memory = self.offloads or self.is_automatic
+        self.saves_memory = self.reruns_mlp
+
+    @property
+    def where_it_fits(self) -> "Recompute":
+        """Returns the level that layers take on a card with room to spare."""
+        return Recompute.CHEAP if self.is_automatic else self
 
     def __str__(self) -> str:
         return self.value

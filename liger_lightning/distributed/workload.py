@@ -4,11 +4,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..block import memory as block
+from ..block.loss_memory import loss_bytes
 from ..block.recompute import Recompute
-from ..ops._chunked_head import FEW_CHUNKS, KERNEL_CHUNK_BYTES, most_rows
 from ..rewrite.discovery.widths import layer_widths
 from .footprint import LayerActivations, ModelUnits, Precision, StepMemory, footprint
 from .four_bit import packed_sizes
@@ -42,7 +42,7 @@ def workload_of(
 ) -> Workload:
     """Returns the workload of a rewritten model that AdamW trains on microbatches of `tokens`."""
     units = ModelUnits(root, precision)
-    level = Recompute.CHEAP if recompute.is_automatic else recompute
+    level = recompute.where_it_fits
 
     @cache
     def step(is_sharded: bool) -> StepMemory:
@@ -90,18 +90,3 @@ def _activations(
         sizes[layer] = LayerActivations(size.kept[level], size.working_at(level) + unpacked)
     head = model.get_output_embeddings()
     return sizes, 0 if head is None else loss_bytes(head.weight, tokens, stream, work)
-
-
-def loss_bytes(head: Tensor, tokens: int, stream: int, work: int, is_fused: bool = True) -> int:
-    """Returns what the loss holds beside the layers' activations.
-
-    `stream` is the bytes of a value in the residuals and in the head's weight, and `work` in the products.
-    """
-    classes, width = head.shape
-    # The last norm's input and output, the rows that are scored and their gradient, and the head's cast.
-    held = 2 * tokens * width * (stream + work) + (head.numel() * work if work < stream else 0)
-    if not is_fused:  # Logits, then in fp32 their log-softmax and two gradients.
-        return held + tokens * classes * (work + 12)
-    rows = min(tokens, most_rows(width, not head.requires_grad), KERNEL_CHUNK_BYTES // (classes * work))
-    gradient = head.numel() * (4 if tokens > FEW_CHUNKS * rows else stream) if head.requires_grad else 0
-    return held + rows * classes * work + gradient

@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING
 
 from liger_lightning import apply
 from liger_lightning.block import memory
+from liger_lightning.block.recompute import Recompute
 from tests.accuracy import BACKENDS, DEVICE, assert_accurate
 from tests.models import BEFORE_5, assert_trains_alike, batch, loss_and_gradients, pair, tiny
 
@@ -214,22 +215,21 @@ def test_some_weights_frozen():
 
 
 def test_auto_picks_the_least_that_fits():
-    layer = memory.LayerBytes({"none": 10, "cheap": 7, "mlp": 3, "full": 1}, working=5, new_grads=0)
-    choices = {room: memory.choose([layer] * 3, room, head=2) for room in (37, 36, 28, 20, 14, 1)}
+    layer = memory.LayerBytes({"cheap": 7, "mlp": 3, "full": 1, "offload": 0}, working=9, new_grads=0)
+    # At "cheap" the peak is 7 + 7 + 9. Otherwise 1.05 * (2 + 9 + what all three keep) must fit.
+    choices = {room: memory.choose([layer] * 3, room, loss=2) for room in (23, 22, 19, 17, 1)}
     assert choices == {
-        37: ("none", "none", "none"),
-        36: ("cheap", "none", "none"),
-        28: ("cheap", "cheap", "cheap"),
-        20: ("mlp", "mlp", "cheap"),
-        14: ("full", "mlp", "mlp"),
+        23: ("cheap", "cheap", "cheap"),
+        22: ("mlp", "mlp", "mlp"),
+        19: ("full", "mlp", "mlp"),
+        17: ("full", "full", "mlp"),
         1: ("full", "full", "full"),
     }
-
-
-def test_auto_reports_its_choice():
-    reference, fused = pair(tiny(), recompute="auto")
-    assert_trains_alike(reference, fused, batch())
-    assert f"chose {'none' if DEVICE == 'cuda' else 'cheap'!r} for 2 of 2 layers" in str(fused.report)
+    # The host is used only where "full", which takes 1 + 1 + 9, does not fit.
+    lean = {room: set(memory.choose([layer] * 3, room, 2, leanest=Recompute.OFFLOAD)) for room in (11, 10)}
+    assert lean == {11: {"full"}, 10: {"full", "offload"}}
+    # Where gradients set the peak, no level would help.
+    assert set(memory.choose([layer._replace(new_grads=1000)] * 3, 100, 2)) == {"cheap"}
 
 
 @pytest.mark.gpu
@@ -237,7 +237,7 @@ def test_auto_reports_its_choice():
 def test_auto_fits_a_small_card():
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12, "head_dim": 128}
     model = tiny(**sizes)
-    report, optimizer = apply(model, recompute="auto"), torch.optim.AdamW(model.parameters(), fused=True)
+    report, optimizer = apply(model), torch.optim.AdamW(model.parameters(), fused=True)
     torch.cuda.empty_cache()
     limit = torch.cuda.memory_reserved() + 6 * 2**30
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
@@ -249,7 +249,7 @@ def test_auto_fits_a_small_card():
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            choices.append(report.notes[-1])
+            choices.append("".join(note for note in report.notes if "recompute" in note))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert "'none' for 12" in choices[0] and len(set(choices)) == 3
+    assert not choices[0] and choices[2] and choices[1] != choices[2]

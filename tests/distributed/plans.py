@@ -26,10 +26,12 @@ import liger_lightning
 from liger_lightning import distributed
 from liger_lightning.distributed import ShardingPlan
 from liger_lightning.lightning import Liger, fsdp_strategy
+from liger_lightning.rewrite.core.patch import rewrite_of
 from tests.accuracy import DEVICE
 from tests.distributed import recipes
 from tests.distributed.case import _update_error, counted_calls, targets
 from tests.models import batch, tiny
+from tests.rewrite.runtime.stand_in_card import with_room
 
 STEPS, LAYERS = 3, 3
 _LOSS_ERROR = 1e-5 if DEVICE == "cpu" else 1e-4
@@ -246,6 +248,14 @@ def plans_for_the_smallest_card():
     assert distributed.plan_of(model).shards == 2
 
 
+def short_of_room(model, plan):
+    """Only rank 1 recomputes."""
+    with with_room(1 if dist.get_rank() else 1e12):
+        losses = in_a_loop(model, plan)
+    assert ("recompute='auto' chose" in str(rewrite_of(model).stats.report)) == bool(dist.get_rank())
+    return losses
+
+
 def plans(shards):
     sharded = partial(ShardingPlan, shards, splits_head=True)
     return {
@@ -278,6 +288,7 @@ CASES = cases(2, *((name, in_a_loop) for name in _TWO), ("lora frozen kept", und
     "two calls": partial(compare, partial(under_lightning, loss=in_two_calls), "untied", _TWO["lean"], False),
     "fabric": partial(compare, under_fabric, "lora", "FULL_SHARD"),
     "not averaged": refuses_gradients_that_it_would_not_average,
+    "other levels": partial(compare, short_of_room, "untied", _TWO["lean"]),
     "one plan": plans_for_the_smallest_card,
     # The root, three layers and the head are gathered, and the layers again, for each microbatch.
     "traffic, lean": partial(traffic, "untied", _TWO["lean"], 16, 10, 0),

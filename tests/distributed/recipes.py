@@ -299,6 +299,12 @@ _FACTORS = f"short_factor: {[1.0] * 8}, long_factor: {[4.0] * 8}, original_max_p
 _LONG_ROPE = f"model.config_overrides.rope_scaling={{rope_type: longrope, factor: 4.0, {_FACTORS}}}"
 case("fsdp2 long rope", straight, "lightning", 2, _LONG_ROPE)
 case("fsdp2 lion", straight, TRAINERS[-1], 2, *_LION, sharded=_CHECKPOINTED, tolerance=1e-3)
+_AUTO_MICROBATCH = [
+    "device_train_microbatch_size=auto",
+    "fsdp_config.memory_gib=1",
+    "device_eval_batch_size=1",
+]
+case("fsdp2 auto microbatch", straight, "lightning", 2, sharded=_AUTO_MICROBATCH)
 case("fsdp2 packed", straight, TRAINERS[-1], 2, *_UNFUSED)
 case("fsdp1 packed", straight, "lightning", 1, *PACKED, sharded=_CHECKPOINTED)
 case("fsdp1 tied", straight, TRAINERS[-1], 1, family="mpt")

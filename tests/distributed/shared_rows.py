@@ -14,12 +14,13 @@ from liger_lightning.block import context
 from liger_lightning.block.recompute import Recompute
 from liger_lightning.ops import _shared_attention
 from liger_lightning.rewrite.core.options import Options
-from liger_lightning.rewrite.runtime.recompute import RecomputePlanner
+from liger_lightning.rewrite.runtime import recompute
 from liger_lightning.rewrite.sequence_parallel import share_rows
 from liger_lightning.rewrite.trainers import TrainerRewrite
 from liger_lightning.rewrite.verify import VerificationError
 from tests.accuracy import DEVICE, distance
 from tests.models import BEFORE_5, assert_same, batch, loss_and_gradients, tiny
+from tests.rewrite.runtime.stand_in_card import with_room
 
 
 def models(family="llama", settings=None, change=lambda model: model, **options):
@@ -109,9 +110,12 @@ def keeping_attention():
 
 
 def ranks_choose_other_levels():
-    level = Recompute.FULL if dist.get_rank() else Recompute.CHEAP
-    with mock.patch.object(RecomputePlanner, "levels", return_value=(level, level)):
-        assert "recompute='auto' chose 'full' for 2 of 2 layers" in compare(recompute="auto").notes
+    with with_room(1 if dist.get_rank() else 1e12):
+        report = str(compare())
+        # A layer may leave the block after its level was chosen.
+        with mock.patch.object(recompute, "_leanest", return_value=Recompute.MLP):
+            compare(block=False)
+    assert ("'mlp'" in report) == bool(dist.get_rank()) and "'full'" not in report
 
 
 def padding_anywhere():

@@ -4,7 +4,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 import transformers
 import yaml
 
@@ -94,7 +93,6 @@ def test_typed_sections_get_choices_that_suit_them(work, llama):
 def use_card(monkeypatch, gib):
     for module in (memory, advice):
         monkeypatch.setattr(module, "card_size", lambda _: int(gib * 2**30))
-    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0, raising=False)
 
 
 def test_long_rows_are_offloaded_before_they_are_cut(work, monkeypatch):

@@ -101,3 +101,31 @@ def test_without_a_gpu_it_speaks_of_the_usual_cards_that_are_too_small(work, set
     monkeypatch.setattr(advice, "_USUAL_CARDS", (80, 0.01))
     (line,) = advice.advise(work.plan(*settings), FUSED)
     assert "does not fit a card of 0.01 GB" in line and "with any settings" in line
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_by_default_it_says_where_it_will_recompute(work, settings, monkeypatch, ranks):
+    monkeypatch.setattr(Ranks, "from_environment", lambda: Ranks(0, ranks, ranks, torch.device("cpu")))
+    long = [full_rows(work, [2048] * 8), "max_seq_len=2048", f"global_train_batch_size={4 * ranks}"]
+    plan = work.plan(*settings[:-1], *long, "fsdp_config.sharding_strategy=FULL_SHARD")
+    usual = memory.estimate(plan, 4, FUSED).peak
+    monkeypatch.setattr(advice, "_rooms", lambda plan: {"an ample card": usual, "a small card": 0.9 * usual})
+    (line,) = advice.advise(plan, FUSED)
+    assert line.startswith("  To fit a small card") and "it recomputes" in line
+
+
+@pytest.mark.parametrize("strategy", [None, "FULL_SHARD", "AUTO"])
+def test_the_automatic_microbatch_goes_by_tokens(work, settings, monkeypatch, strategy):
+    """The room is that of four rows of 1,024 tokens. A step has twelve rows for each rank."""
+    ranks = 2 if strategy else 1
+    monkeypatch.setattr(Ranks, "from_environment", lambda: Ranks(0, ranks, ranks, torch.device("cpu")))
+    settings += [f"global_train_batch_size={12 * ranks}", "max_seq_len=2048"]
+    sharded = ["fsdp_config={sharding_strategy: FULL_SHARD, version: 2}"] if strategy else []
+    room = 1.01 * memory.estimate(work.plan(*settings, *sharded, full_rows(work, [1024] * 24)), 4, FUSED).peak
+    if strategy:
+        settings += [f"fsdp_config={{sharding_strategy: {strategy}, memory_gib: {room / memory.GIB}}}"]
+    else:
+        monkeypatch.setattr(memory, "card_size", lambda _: room / memory.USABLE_SHARE)
+    settings.append("device_train_microbatch_size=auto")
+    chosen = [work.plan(*settings, full_rows(work, [n] * 24)).batching.microbatch for n in (2048, 1024, 256)]
+    assert chosen == [2, 4, 12]

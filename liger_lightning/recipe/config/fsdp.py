@@ -47,11 +47,6 @@ def settle(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
     )
     for refused, message in (
         (
-            recipe.device_train_microbatch_size == "auto",
-            "`device_train_microbatch_size: auto`, the default, does not go with `fsdp_config`: one rank out "
-            "of memory would leave the others waiting. Set a number; the `check` command shows its memory.",
-        ),
-        (
             recipe.precision == "amp_fp16",
             "`precision: amp_fp16` does not go with `fsdp_config`. Use `precision: amp_bf16`.",
         ),

@@ -1,13 +1,15 @@
 """Estimates the peak of allocated memory on each GPU, from shapes alone."""
 
 import copy
+import math
+from bisect import bisect_left
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 import liger_lightning
-from liger_lightning import Report
+from liger_lightning import Options, Report
 
 from ...block.memory import SPARE_SHARE
 from ...block.recompute import Recompute
@@ -18,7 +20,7 @@ from ..objectives.grpo.batching import GroupBatching
 from ..plan import Plan
 from . import peak
 from .sampling import sampling_bytes
-from .sharding import choose_sharding
+from .sharding import allowed_memory, choose_sharding, fits_sharded
 
 GIB = 1 << 30
 USABLE_SHARE = 0.8
@@ -57,14 +59,33 @@ def rewrite_report(plan: Plan) -> Report | None:
 
 
 def largest_microbatch(plan: Plan) -> int:
-    """Halves the rank's batch until it should fit, as `auto` asks. A CPU gains little from a second row."""
-    if not (card := card_size(plan)):
+    """Returns the rows of the fewest microbatches whose tokens fit, as `auto` asks.
+
+    A CPU gains little from a second row.
+    """
+    if not (room := _room_for_a_step(plan)):
         return plan.batching.generations if isinstance(plan.batching, GroupBatching) else 1
-    room = USABLE_SHARE * card
-    size, report = plan.batching.rows_per_rank, rewrite_report(plan)
-    while size > 1 and estimate(plan, size, report).peak > room:
-        size = (size + 1) // 2
-    return size
+    rows, report = plan.batching.rows_per_rank, rewrite_report(plan)
+
+    def fits(size: int) -> bool:
+        step = step_shape(plan, size, report, None)
+        if plan.placement.is_sharded:
+            return fits_sharded(step, bool(plan.recipe.objective), room)
+        return peak.estimate(step).peak <= room
+
+    # The whole batch may fit where half of it does not, since no gradients wait beside it.
+    if fits(rows):
+        return rows
+    sizes = sorted({math.ceil(rows / count) for count in range(2, rows + 1)} | {1}, reverse=True)
+    return sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=fits)]
+
+
+def _room_for_a_step(plan: Plan) -> float | None:
+    """Returns the same on every rank, since all must cut a step alike. It is None where no size is known."""
+    card, fsdp = card_size(plan), plan.placement.fsdp
+    if fsdp and plan.placement.is_sharded:
+        return allowed_memory(plan.placement) if card or fsdp.memory_gib else None
+    return card and USABLE_SHARE * min(plan.ranks.on_all(lambda: card))
 
 
 def estimate(plan: Plan, microbatch: int, report: Report | None, room: float | None = None) -> peak.Estimate:
@@ -116,9 +137,6 @@ def describe(plan: Plan, report: Report | None) -> str:
         )
     if host:
         lines.append(f"  Offloaded activations take {host:.1f} GiB of the host's memory for each GPU")
-    is_automatic = Recompute((plan.liger or {}).get("recompute", Recompute.CHEAP)).is_automatic
-    if is_automatic and not (card and plan.placement.shards == 1):
-        lines.append("  That is at `recompute: cheap`; `auto` recomputes more where the card lacks the room")
     return "\n".join(lines)
 
 
@@ -140,7 +158,7 @@ def step_shape(plan: Plan, microbatch: int, report: Report | None, room: float |
     # Packed examples are attended to apart, so no sequence is longer than the longest of them.
     longest = int(plan.train.longest) if plan.train.packed else int(rows.max())
     lengths = [min(longest, row - start) for row in rows.tolist() for start in range(0, row, longest)]
-    level = Recompute(options.get("recompute", Recompute.CHEAP)) if "unpad" in fused else Recompute.CHEAP
+    level = Recompute(Options(**options).recompute) if "unpad" in fused else Recompute.CHEAP
     if placement.checkpoints_activations:
         level = Recompute.OFFLOAD if placement.offloads_activations else Recompute.FULL
     model, trainee = plan.model, plan.meta_trainee
@@ -167,5 +185,8 @@ def step_shape(plan: Plan, microbatch: int, report: Report | None, room: float |
 
 
 def card_size(plan: Plan) -> int | None:
-    device = plan.ranks.device
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    """Returns the bytes of the card that this process may use."""
+    if (device := plan.ranks.device).type != "cuda":
+        return None
+    total = torch.cuda.get_device_properties(device).total_memory
+    return int(total * torch.cuda.get_per_process_memory_fraction(device))

@@ -27,12 +27,17 @@ Overrides = dict[str, object]
 
 
 def advise(plan: Plan, report: Report | None) -> list[str]:
-    """Returns a line for each card that the recipe does not fit."""
+    """Returns a line for each card that the recipe does not fit, or fits only through `recompute: auto`."""
     lines, search = [], _Search(plan, report)
     for card, room in _rooms(plan).items():
-        if peak.estimate(replace(search.as_given, room=room)).peak <= room:
+        usable = f"{card} ({room / GIB:.1f} GiB usable)"
+        if (fitted := peak.estimate(replace(search.as_given, room=room)).peak) <= room:
+            if peak.estimate(search.as_given).peak > room:
+                lines.append(
+                    f"  To fit {usable}, it recomputes activations, and takes {fitted / GIB:.1f} GiB"
+                )
             continue
-        start = f"  It does not fit {card} ({room / GIB:.1f} GiB usable)"
+        start = f"  It does not fit {usable}"
         if found := search.cheapest(room):
             settings = " ".join(shlex.quote(f"{key}={value}") for key, value in found[0].items())
             lines.append(f"{start}. It would, at {found[1] / GIB:.1f} GiB, with: {settings}")
@@ -45,8 +50,7 @@ def _rooms(plan: Plan) -> dict[str, float]:
     if (fsdp := plan.recipe.fsdp_config) and fsdp.memory_gib and plan.placement.is_sharded:
         return {"`fsdp_config.memory_gib`": fsdp.memory_gib * GIB}
     if card := card_size(plan):
-        allowed = torch.cuda.get_per_process_memory_fraction(plan.ranks.device)
-        return {"this card": card * allowed * (1 - SPARE_SHARE)}
+        return {"this card": card * (1 - SPARE_SHARE)}
     sizes = _USUAL_CARDS[:1] if plan.placement.is_sharded else _USUAL_CARDS
     return {f"a card of {size} GB": size * 1e9 * (1 - SPARE_SHARE) for size in sizes}
 

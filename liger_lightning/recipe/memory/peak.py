@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from ... import distributed
 from ...block import memory as block
 from ...block.context import keeps_attention
-from ...block.recompute import Recompute
+from ...block.loss_memory import loss_bytes
+from ...block.recompute import LEVELS, Recompute
 from ...block.weight_memory import WAITING_SHARE
 from ...distributed.footprint import LayerActivations, ModelUnits, Packed, StepMemory, footprint
 from ...distributed.layers import largest_list
-from ...distributed.workload import loss_bytes
 from ...optim._eight_bit import BYTES_A_WEIGHT
 from ...rewrite.discovery.widths import layer_widths, main_layers
 from ...rewrite.runtime.offload import pinned_bytes
@@ -79,6 +79,13 @@ class StepShape:
         return self.placement.ranks.per_row
 
     @property
+    def leanest(self) -> Recompute:
+        """Returns the last level that "auto" may take."""
+        if self.ranks_per_row > 1:
+            return Recompute.MLP if self.fuses_block else Recompute.CHEAP
+        return Recompute.OFFLOAD
+
+    @property
     def shards(self) -> int:
         return self.placement.shards
 
@@ -103,11 +110,23 @@ class StepShape:
 
 def estimate(step: StepShape) -> Estimate:
     if step.shards > 1:
-        assert step.placement.sharding
-        return ShardedStep(step).estimate(step.placement.sharding)
+        return _sharded(step)
     images = step.images
     room = step.room and step.room - images.kept
     return _with_images(_without_images(replace(step, room=room)), images)
+
+
+def _sharded(step: StepShape) -> Estimate:
+    """Under "auto", it is the estimate at the first level that fits, taken by every layer."""
+    assert step.placement.sharding
+    levels: Sequence[Recompute] = [step.recompute]
+    if step.recompute.is_automatic:
+        levels = LEVELS[LEVELS.index(Recompute.CHEAP) : LEVELS.index(step.leanest) + 1]
+    for level in levels:
+        found = ShardedStep(replace(step, recompute=level)).estimate(step.placement.sharding)
+        if not step.room or found.peak <= step.room:
+            break
+    return found
 
 
 def _with_images(found: Estimate, images: ImageBytes) -> Estimate:
@@ -131,15 +150,16 @@ def _without_images(step: StepShape) -> Estimate:
 
     widths = layer_widths(step.model.skeleton)
     layers, (loss, head_gradient) = _layers(step, widths), _loss(step)
-    levels = (Recompute.CHEAP if step.recompute.is_automatic else step.recompute,) * len(layers)
-    if step.recompute.is_automatic and step.room and layers:
+    embedding, head = (x.weight for x in _ends(step.model))
+    waiting = int(WAITING_SHARE * _bytes(trained)) if in_backward else 0
+    waits = waiting + (head_gradient if embedding is head or not (step.accumulates or in_backward) else 0)
+    levels = (step.recompute.where_it_fits,) * len(layers)
+    if step.recompute.is_automatic and step.room and layers and step.keeps_activations:
         planned = [x._replace(new_grads=0) for x in layers] if step.accumulates or in_backward else layers
-        levels = block.choose(planned, step.room - steady, loss, may_offload=True)
+        levels = block.choose(planned, step.room - steady, loss, waits, step.leanest)
     kept = [x.kept[level] if step.keeps_activations else 0 for x, level in zip(layers, levels, strict=True)]
     working = [layer.working_at(level) for layer, level in zip(layers, levels, strict=True)]
     host = sum(_host_bytes(step, x) for x, level in zip(widths, levels, strict=True) if level.offloads)
-    embedding, head = (x.weight for x in _ends(step.model))
-    waiting = int(WAITING_SHARE * _bytes(trained)) if in_backward else 0
     if in_backward:  # Only the newest gradients are alive, with a few that wait to be applied together.
         newest = [_gradient_bytes(embedding), head_gradient, *(int(layer.new_grads) for layer in layers)]
         gradients = max(newest) + waiting
@@ -149,7 +169,6 @@ def _without_images(step: StepShape) -> Estimate:
     own = [layer.new_grads for layer in layers]
     grads = own if step.accumulates or in_backward else list(accumulate(reversed(own)))[::-1]
     backward = map(sum, zip(accumulate(kept, initial=0), working, grads, strict=False))
-    waits = waiting + (head_gradient if embedding is head or not (step.accumulates or in_backward) else 0)
     # A tied embedding adds its rows to the head's gradient if they are few, and else makes one of its own.
     is_added = step.fuses_loss and 3 * step.tokens <= len(head)
     extra = _gradient_bytes(embedding) if step.accumulates else 0
@@ -184,7 +203,7 @@ def replayed_peak(step: StepShape) -> int:
     The pool holds what the layers save, one layer's working memory, and the gradients of one captured piece.
     """
     eager, layers = _without_images(step), _layers(step, layer_widths(step.model.skeleton))
-    level = Recompute.CHEAP if step.recompute.is_automatic else step.recompute
+    level = step.recompute.where_it_fits
     working = max((layer.working_at(level) - layer.kept[level] for layer in layers), default=0)
     piece = max(max((layer.new_grads for layer in layers), default=0), min(_PIECE_BYTES, eager.gradients))
     buckets = eager.gradients if step.ranks > 1 else 0
@@ -246,16 +265,11 @@ def _layers(step: StepShape, widths: Sequence[block.LayerWidths]) -> list[block.
             )
             for is_fused in (step.fuses_block, True)
         )
-        if step.fuses_halves:  # One branch of two keeps what a block would.
-            halfway = {
-                level: (size.kept[level] + fused.kept[level]) / 2
-                for level in (Recompute.NONE, Recompute.CHEAP)
-            }
-            size = size._replace(kept=size.kept | halfway)
+        if step.fuses_halves:
+            size = size.halfway_to(fused)
         if not (is_reached := is_reached or grads > 0):
             size = size._replace(kept=dict.fromkeys(size.kept, 0))
-        beside = step.work * max((x.numel() for x in passing), default=0)
-        sizes.append(size._replace(working=size.working + beside, tiled=size.tiled and size.tiled + beside))
+        sizes.append(size.beside(step.work * max((x.numel() for x in passing), default=0)))
     return sizes
 
 
@@ -277,7 +291,7 @@ class ShardedStep:
 
     def __init__(self, step: StepShape) -> None:
         precision, widths = step.placement.fsdp_precision, layer_widths(step.model.skeleton)
-        level = Recompute.CHEAP if step.recompute.is_automatic else step.recompute
+        level = step.recompute.where_it_fits
         layers = {
             layer: LayerActivations(size.kept[level] if step.keeps_activations else 0, size.working_at(level))
             for layer, size in zip(largest_list(step.trainee), _layers(step, widths), strict=False)

@@ -39,6 +39,7 @@ class LayerContext:
         masks: Says whether a mask is the usual one, where code that was not probed may have built it.
         windows: In a probe, the small window that stands for each real one.
         key_of: In a capture, returns where on the device a module's block will find its dropout key.
+        lacks_room: `recompute="auto"` has found that "cheap" does not fit this batch.
     """
 
     layout: Layout
@@ -49,6 +50,7 @@ class LayerContext:
     windows: dict[int, int] | None = None
     key_of: Callable[[nn.Module], Tensor] | None = None
     convert_linears: LinearConverter | None = None
+    lacks_room: bool = False
 
     @property
     def backend(self) -> str:

@@ -34,7 +34,7 @@ class Options:
         share_prefixes: Compute once the tokens that open several examples of a batch alike. Needs `unpad`.
         recompute: What a fused block works out again in the backward pass: "none", "cheap" (norm and
             activation outputs), "mlp", "full", "offload" (as "full", and what is kept waits in host
-            memory), or "auto" (the least that fits the card).
+            memory), or "auto" ("cheap" where that fits the card, and otherwise the least that does).
         graphs: Replay the layers as CUDA graphs: True, False, or "auto" (where the host is the limit).
         keep_logits: Build full logits even when labels are given.
         fp8: Do the blocks' wide matrix products in FP8. It changes results.
@@ -53,7 +53,7 @@ class Options:
     block: bool = True
     unpad: bool | Literal["always"] = True
     share_prefixes: bool = True
-    recompute: str = "cheap"
+    recompute: str = "auto"
     graphs: bool | Literal["auto"] = "auto"
     keep_logits: bool = False
     fp8: bool = False
@@ -72,7 +72,7 @@ class Options:
             if not (choices or isinstance(value, bool) or (third and value == third)):
                 switches = f"True, False or {third!r}" if third else "True or False"
                 raise ValueError(f"{field.name}={value!r} is not a switch. Use {switches}.")
-        if self.recompute != "cheap" and not self._fuses_blocks:
+        if self.recompute not in ("cheap", "auto") and not self._fuses_blocks:
             raise ValueError(
                 f"recompute={self.recompute!r} acts on fused blocks, which need block, norm, rope and mlp. "
                 "Turn those on, or leave recompute out and call the model's gradient_checkpointing_enable()."

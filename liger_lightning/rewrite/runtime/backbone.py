@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat.tensors import is_transformed, not_compiled
+from ...block.context import keeps_attention
 from ...block.recompute import Recompute
 from ...ops._autograd import refuse_transform
 from ..core import layout
@@ -43,8 +44,9 @@ from .call_info import PACKING_HINTS, batch_of, call_info, positions_of
 from .fp8.choice import converted
 from .graphs.runner import GraphRunner
 from .layer import CheckpointedLayer
+from .model_memory import BatchShape
 from .planning import CallInfo, Fallback, ForwardPlan, Unpack, plan_forward, plan_share
-from .recompute import RecomputeLevels
+from .recompute import Choice, RecomputeLevels
 from .sharing import PrefixSharing
 from .unpacking import run_unpacked
 
@@ -53,10 +55,11 @@ class FusedBackbone:
     """It stands as a backbone's forward. A trainer that calls the backbone itself sets `announced` first."""
 
     def __init__(self, backbone: nn.Module, options: Options, stats: Stats) -> None:
-        self.options, self.stats, self.recompute = options, stats, Recompute(options.recompute)
+        recompute = Recompute(options.recompute)
+        self.options, self.stats, self.recompute = options, stats, recompute.where_it_fits
         idle_layer = CheckpointedLayer(self.recompute) if self.recompute.saves_memory else original
         self.watched = WatchedBackbone(backbone, options, stats, EXECUTOR, idle_layer)
-        self.steady, self.levels = layout.SteadyShapes(), RecomputeLevels(self.recompute, stats)
+        self.steady, self.levels = layout.SteadyShapes(), RecomputeLevels(recompute, self.watched, stats)
         self.graphs, self.sharing = GraphRunner(options, stats), PrefixSharing(self.watched, options)
         self.announced: ForwardContext | None = None
 
@@ -140,9 +143,35 @@ class FusedBackbone:
             self.stats.slow(f"packed examples may attend to each other, because {why.words}.")
         else:
             self._note_padding(caller, why)
-        if why.reason is Reason.RERUN and self.watched.plan is not None:
-            return run_checkpointed(backbone, self.watched.plan.path, arguments)
-        return arguments.pass_to(original, backbone)
+        plan, inputs = self.watched.plan, inputs_of(arguments)
+        if why.reason is Reason.RERUN and plan is not None:
+            return run_checkpointed(backbone, plan.path, arguments)
+        # A layer that fills a cache cannot run twice.
+        fills_cache = is_cached(arguments) or asks_for(backbone, arguments, "use_cache")
+        if plan is None or inputs is None or fills_cache or not self.levels.recompute.is_automatic:
+            return arguments.pass_to(original, backbone)
+        padded = BatchShape(inputs.shape[:2].numel(), uses_blocks=False)
+        choice = self._choose(backbone, inputs, caller, padded)
+        if choice.levels:
+            output = run_checkpointed(backbone, plan.path, arguments)
+        else:
+            output = arguments.pass_to(original, backbone)
+        self.levels.follow(choice, output, inputs.device)
+        return output
+
+    def _choose(
+        self, backbone: nn.Module, inputs: Tensor, caller: ForwardContext, batch: BatchShape
+    ) -> Choice:
+        fuses_loss = self.options.loss and not self.options.keep_logits if caller.labelled else None
+        batch = batch._replace(fuses_loss=fuses_loss, input_trains=inputs.requires_grad)
+        return self.levels.choose(backbone, caller.model, batch, inputs.device)
+
+    def _shape_of(self, context: LayerContext) -> BatchShape:
+        segments, examples, plan = context.layout.segments, context.layout.examples, self.watched.plan
+        if examples is not None and plan is not None and not plan.attends_to_trees:
+            segments = examples.segments  # The other mixers work on a copy for each example.
+        is_long, is_share = keeps_attention(segments.attended), segments.shares is not None
+        return BatchShape(sum(segments.lengths), is_long, is_share, not context.keeps_padding)
 
     def _note_padding(self, caller: ForwardContext, why: Fallback) -> None:
         cause = f"layers run unfused and on their padding, because {why.words}."
@@ -215,14 +244,18 @@ class FusedBackbone:
             masks,
             convert_linears=converted if options.fp8 else None,
         )
-        levels = () if is_rerun else self.levels.choose(backbone, self.watched, caller.model, context.layout)
+        choice = Choice() if is_rerun else self._choose(backbone, inputs, caller, self._shape_of(context))
+        context = replace(context, lacks_room=True) if choice.levels else context
         of_the_model = replace(of_the_model, skips_mask=plan.skips_mask, restores=plan.restores)
-        call = BackboneCall(backbone, of_the_model, context, arguments, levels, self._refuse_gradient)
-        if not may_replay:
-            return call.run()
-        has_a_head = caller.model is not None and hasattr(caller.model, "get_output_embeddings")
-        outermost = caller.model if caller.model is not None and has_a_head else backbone
-        return self.graphs.run(call, on_host, outermost, self._why_no_replay(backbone, arguments, plan))
+        call = BackboneCall(backbone, of_the_model, context, arguments, choice.levels, self._refuse_gradient)
+        if may_replay:
+            has_a_head = caller.model is not None and hasattr(caller.model, "get_output_embeddings")
+            outermost = caller.model if caller.model is not None and has_a_head else backbone
+            output = self.graphs.run(call, on_host, outermost, self._why_no_replay(backbone, arguments, plan))
+        else:
+            output = call.run()
+        self.levels.follow(choice, output, device)
+        return output
 
     def _prefixes(
         self,
@@ -267,9 +300,14 @@ class FusedBackbone:
             self.graphs.decline("ranks share each row")
         converter = converted if options.fp8 else None
         context = LayerContext(share.layout, options, stats, self.recompute, convert_linears=converter)
-        levels = self.levels.choose(backbone, watched, caller.model, share.layout)
+        inputs = inputs_of(arguments)
+        assert inputs is not None
+        choice = self._choose(backbone, inputs, caller, self._shape_of(context))
+        context = replace(context, lacks_room=True) if choice.levels else context
         arguments = _with_those_taken(backbone, arguments, share.positions)
-        return BackboneCall(backbone, watched.plan, context, arguments, levels).run()
+        output = BackboneCall(backbone, watched.plan, context, arguments, choice.levels).run()
+        self.levels.follow(choice, output, inputs.device)
+        return output
 
     def _why_no_replay(self, backbone: nn.Module, arguments: Arguments, plan: ForwardPlan) -> str | None:
         if plan.keeps_padding is not None:

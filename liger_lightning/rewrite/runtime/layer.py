@@ -37,6 +37,9 @@ def run_layer(
         y = _as_block(plan.whole, context, layer, arguments)
         if y is not None:
             return as_result(y, plan.results)
+    if context.lacks_room and context.layout.segments.shares is not None:
+        # A checkpoint would exchange tokens again, and the other ranks may have chosen none.
+        context = replace(context, recompute=Recompute.CHEAP)
     return _by_own_code(plan, context, layer, arguments)
 
 

@@ -135,7 +135,6 @@ def test_a_broken_or_huge_recipe_is_refused_quickly(work, text, expected):
 @pytest.mark.parametrize(
     "setting",
     [
-        "device_train_microbatch_size=auto",
         "precision=amp_fp16",
         "optimizer.name=adafactor",
         "fsdp_config.version=1",

@@ -75,11 +75,12 @@ _keepers: "weakref.WeakKeyDictionary[Stats, _Keeper]" = weakref.WeakKeyDictionar
 def kept_for(context: LayerContext, layer: nn.Module, owner: nn.Module, weights: list[Tensor]) -> Kept | None:
     """Returns where the weights keep their casts.
 
-    That is None wherever the user has asked to save memory, and in a graph, which casts for itself.
+    That is None wherever memory is being saved, and in a graph, which casts for itself.
     """
     stats = context.stats
     if (
         Recompute(context.options.recompute).saves_memory
+        or context.lacks_room
         or is_fsdp_unit(layer)
         or getattr(layer, "gradient_checkpointing", False)
         or context.key_of is not None

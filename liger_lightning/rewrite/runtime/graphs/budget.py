@@ -6,29 +6,55 @@ from torch import Tensor, nn
 from ....block import memory
 from ....block.recompute import Recompute
 from ....block.weight_memory import WAITING_SHARE, WeightMemory
+from ....ops._chunked_head import KERNEL_CHUNK_BYTES
 from ....ops._precision import matmul_dtype
-from .. import recompute
+from ...core.calls import embedding_of, head_of
+from ...core.optimizer_steps import optimizer_steps
 from ..backbone_call import BackboneCall
+from ..card import Card
 from ..layer import user_checkpoints
+from ..model_memory import widths_in
 from .capture import LayerGroup
 from .inputs import Layer
+
+
+def _cast_bytes(layer: nn.Module, work: int) -> int:
+    """Returns the size of its weights' copies in the products' dtype, whose values take `work` bytes."""
+    return sum(x.numel() * work for x in layer.parameters() if x.is_floating_point() and x.itemsize != work)
+
+
+def _head_bytes(model: nn.Module) -> float:
+    """Counts a chunk of logits, and the head's gradient twice: for an fp32 sum, or a tied embedding."""
+    head = head_of(model) or embedding_of(model)
+    return KERNEL_CHUNK_BYTES + 2 * sum(p.numel() * max(p.element_size(), 3) for p in head.parameters())
 
 
 class MemoryBudget:
     """It estimates what a capture or an eager pass of some layers needs."""
 
     def __init__(self, call: BackboneCall, layers: list[Layer], groups: list[LayerGroup], x: Tensor) -> None:
-        self.planner, self.device = recompute.RecomputePlanner(call.backbone, list(call.layers)), x.device
+        self.widths, self.device = widths_in(call.backbone, call.layers), x.device
+        self.weights, self.stepped = set(map(id, call.layers.parameters())), False
         self.layers, self.itemsizes = layers, (x.element_size(), matmul_dtype(x).itemsize)
-        self.casts = [recompute.cast_bytes(layer.module, self.itemsizes[1]) for layer in layers]
+        self.casts = [_cast_bytes(layer.module, self.itemsizes[1]) for layer in layers]
         self.grads = max(sum(x.nbytes for x in group.weights) for group in groups)
         self.free = float("inf")  # Activations, in the pool or not, had this much at the latest capture.
 
+    def on_step(self, updated: set[int]) -> None:
+        self.stepped = self.stepped or not self.weights.isdisjoint(updated)
+
+    def _room(self, model: nn.Module) -> float:
+        """Returns the bytes left for a step. Until an optimizer has stepped, its state counts as taken."""
+        optimizer_steps().listeners.add(self)
+        card, state = (
+            Card(self.device),
+            0 if self.stepped else WeightMemory().coming_state(model.parameters()),
+        )
+        return card.limit() * (1 - memory.SPARE_SHARE) - card.allocated() - state
+
     def _bytes(self, tokens: int, levels: tuple[Recompute, ...]) -> float:
         kept = working = 0.0
-        for layer, widths, casts, level in zip(
-            self.layers, self.planner.widths, self.casts, levels, strict=True
-        ):
+        for layer, widths, casts, level in zip(self.layers, self.widths, self.casts, levels, strict=True):
             is_fused = layer.is_block or layer.plan.kind(len(layer.plan.halves)) == "block"
             size = memory.layer_bytes(widths, tokens, *self.itemsizes, is_fused, casts)
             level = Recompute.FULL if user_checkpoints(layer.module) else level
@@ -45,7 +71,7 @@ class MemoryBudget:
         lasting, freed = WeightMemory().coming_gradients(model.parameters())
         # Under `in_backward`, only the copies of one group's gradients are alive, with a few that wait.
         grads = lasting + min(freed, self.grads + WAITING_SHARE * freed)
-        self.free = self.planner.room(model, self.device) - recompute.head_bytes(model) - grads
+        self.free = self._room(model) - _head_bytes(model) - grads
         if insists:
             return size if size <= self.free else None
         # An eager pass must still fit, and so must all else that torch has cached memory for.
