@@ -65,12 +65,11 @@ def definition(
     # A group's heads lie side by side, so that one product serves them all: (groups, heads * size, state).
     written = (values * between[:, :, -1, :, None]).mT.reshape(len(b), heads.groups, -1, chunks.size)
     fades = from_start[:, :, -1].expand(-1, -1, heads.size).reshape(len(b), heads.groups, -1, 1)
-    state, reads = x.new_zeros((*written.shape[1:3], heads.state_size)), []
-    each = (chunks.is_first, fades, written, b, c)
-    for starts, fade, writes, places, asks in zip(*map(Tensor.unbind, each), strict=True):
-        state = torch.where(starts, 0, state)
+    state, reads = x.new_zeros(()), [torch.zeros_like(written[0])]
+    each = (fades[:-1], written[:-1], b[:-1], chunks.is_first[1:], c[1:])  # Of a chunk, and of the next.
+    for fade, writes, places, starts, asks in zip(*map(Tensor.unbind, each), strict=True):
+        state = torch.where(starts, 0, torch.baddbmm(fade * state, writes, places))
         reads.append(state @ asks.mT)
-        state = torch.baddbmm(fade * state, writes, places)
     y = y + from_start * torch.stack(reads).reshape(len(b), heads.heads, heads.size, chunks.size).mT
     return (chunks.joined(y) + skip.to(x.dtype)[:, None] * x).flatten(1).to(xbc.dtype)
 
