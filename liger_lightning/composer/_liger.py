@@ -60,9 +60,17 @@ class Liger(LigerBase, Algorithm):
     def match(self, event: Event, state: State) -> bool:
         if event == Event.BATCH_END:
             return self._applied is not None and not self._applied.checked
+        if event in (Event.BEFORE_FORWARD, Event.FIT_END):
+            return bool(state.auto_microbatching)
         return event in (Event.INIT, Event.FIT_START, Event.EVAL_STANDALONE_START)
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
+        if event in (Event.BEFORE_FORWARD, Event.FIT_END):
+            assert self._applied is not None
+            # A smaller microbatch costs less time than recomputation.
+            can_split = event == Event.BEFORE_FORWARD and (state.device_train_microbatch_size or 0) > 1
+            self._applied.stats.trainer_can_split = can_split
+            return
         is_rank_zero = dist.get_global_rank() == 0
         if event == Event.BATCH_END:
             assert self._applied is not None

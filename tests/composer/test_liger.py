@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 from tests.accuracy import DEVICE
 from tests.models import VOCABULARY, assert_same, batch, tiny
 from tests.peaks import full_logits
+from tests.rewrite.runtime.stand_in_card import with_room
 
 composer = pytest.importorskip("composer")
 import torchmetrics  # noqa: E402
@@ -176,3 +177,18 @@ def test_a_wrappers_loss_that_only_looks_like_the_usual_one_at_first(loss):
     composer.Trainer(model=model, algorithms=[Liger(verify=False)], device="cpu", progress_bar=False).close()
     model.weight = model.schedule.weight = 0.5
     torch.testing.assert_close(model.loss(model(inputs), inputs), expected)
+
+
+@pytest.mark.parametrize("size", [2, 1])
+def test_an_automatic_microbatch_shrinks_before_anything_is_recomputed(size):
+    made = trainer(liger := Liger(verify=False), device_train_microbatch_size=size, max_duration="1ba")
+
+    class Automatic(composer.Callback):
+        def fit_start(self, state, logger):
+            state.auto_microbatching = True  # The Trainer's argument is refused on a CPU.
+
+    made.state.callbacks.append(Automatic())
+    with with_room(1):
+        made.fit()
+    made.close()
+    assert ("recompute='auto' chose" in str(liger.report)) == (size == 1)

@@ -37,6 +37,7 @@ class Stats:
         # Each names a slow path and its fix. It has False if the user has asked for it.
         self.causes: dict[str, bool] = {}
         self.loss_is_the_trainers = False  # TRL's loss builds no full logits either.
+        self.trainer_can_split = False  # It answers a lack of memory with a smaller microbatch.
         self.graphs = ""  # This sentence says whether the layers are replayed, and why.
         self._counts: dict[tuple[str, int], int] = {}
         self._warned: set[str] = set()

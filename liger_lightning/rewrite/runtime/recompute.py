@@ -72,7 +72,8 @@ class RecomputeLevels:
             return Choice()
         if self.recompute.offloads and device.type == "cuda":
             offload.require_room(host_bytes(self._widths_in(backbone), batch, *value_sizes(backbone)))
-        if not (self.recompute.is_automatic and batch.tokens and (own := card.card_of(device))):
+        is_wanted = self.recompute.is_automatic and not self.stats.trainer_can_split
+        if not (is_wanted and batch.tokens and (own := card.card_of(device))):
             return Choice()
         expected = _open[device].expected()
         later = [] if self._is_first else expected

@@ -8,17 +8,21 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.workloads import WORKLOADS
 from liger_lightning import Options, apply
+from liger_lightning.block import memory
 from liger_lightning.optim import AdamW
 from liger_lightning.rewrite.core.patch import rewrite_of
-from liger_lightning.rewrite.runtime import recompute
+from liger_lightning.rewrite.runtime import model_memory, recompute
 from liger_lightning.rewrite.runtime.open_forwards import OpenForwards
 from tests.accuracy import DEVICE
 from tests.block.test_block import with_lora
 from tests.models import BEFORE_5, assert_same, batch, loss_and_gradients, pair, tiny
+from tests.recipe.test_memory import MEASURED
 from tests.rewrite.runtime.stand_in_card import on_a_card, with_room
 
 counted = pytest.mark.skipif(DEVICE != "cpu", reason="the stand-in card counts the CPU's tensors")
@@ -91,6 +95,20 @@ def test_nothing_is_recomputed_where_cheap_just_fits_and_other_tensors_count():
     assert all(train(*arguments, beside=0.25 * peak)[2])
     with pytest.raises(torch.OutOfMemoryError):
         train(*arguments, beside=0.25 * peak, recompute="cheap")
+
+
+@pytest.mark.skipif(BEFORE_5, reason="needs transformers 5")
+def test_its_estimate_is_close_to_a_peak_that_a_gpu_measured(monkeypatch):
+    workload = WORKLOADS["sft"]  # It has fp32 weights, bf16 autocast and AdamW.
+    monkeypatch.setattr(model_memory, "value_sizes", lambda _: (4, 2))
+    with torch.device("meta") as device:
+        model = transformers.AutoModelForCausalLM.from_config(workload.config(), dtype=torch.float32)
+    apply(model)
+    levels, shape = rewrite_of(model.model).levels, recompute.BatchShape(max(map(sum, workload.lengths())))
+    found = levels._read(model.model, model, shape, device)
+    need = memory.peak(found.layer_bytes(shape), found.loss_bytes(shape)[0], found.waiting)
+    held = 3 * sum(x.nbytes for x in model.parameters())
+    assert (held + need) / 2**30 == pytest.approx(MEASURED["sft"], rel=0.03)
 
 
 def needs(model, inputs):
