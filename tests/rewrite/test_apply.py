@@ -274,5 +274,5 @@ def test_bad_options_are_named():
 
 
 def test_the_public_names():
-    assert liger_lightning.__all__ == ["Options", "Report", "apply", "losses", "ops", "revert"]
+    assert liger_lightning.__all__ == ["Options", "Report", "apply", "generate", "losses", "ops", "revert"]
     assert all(hasattr(liger_lightning, name) for name in liger_lightning.__all__)
