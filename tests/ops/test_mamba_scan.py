@@ -176,3 +176,16 @@ def test_a_graph_replays_other_boundaries():
     cu_seqlens.copy_(boundaries((1, 299, 0)))
     graph.replay()
     assert all(map(torch.equal, replayed, run()))
+
+
+def test_large_gradients_with_small_steps_stay_finite_in_fp16():
+    """A loss scaler makes them large."""
+    settings, half = ScanSettings(MambaHeads(1, 64, 1, 128)), torch.float16
+    xbc, dt = F.silu(randn(128, 320, scale=2)).to(half), torch.zeros(128, 1, device=DEVICE, dtype=half)
+    weights = [torch.tensor([x], device=DEVICE) for x in (0.0, -6.9, 1.0)]
+    dy, found = randn(128, 64, scale=64).to(half), []
+    for backend in ("triton", "torch"):
+        leaves = [x.clone().requires_grad_() for x in (dt, *weights)]
+        y = scan(settings, boundaries([128]), backend, xbc, *leaves)
+        found.append(torch.autograd.grad(y, leaves, dy.view_as(y)))
+    assert all(distance(ours, theirs) < 1e-2 for ours, theirs in zip(*found, strict=True))

@@ -86,7 +86,10 @@ def mamba_heads_backward_kernel(
     # A token's decay weighs each pair that starts before it and ends with or after it. These are summed
     # directly: as a difference of the rows' and the columns' sums, small ones would drown.
     is_reached = tl.where(token[:, None] >= token[None, :], 1.0, 0.0).to(x.dtype.element_ty)
-    from_there = add_product(dscores, is_reached, tl.zeros((TILE, TILE), tl.float32)) * step[:, None]
+    if x.dtype.element_ty == tl.float16:  # Under a loss scale, it has no room for them without the steps.
+        from_there = add_product(dscores * step[:, None], is_reached, tl.zeros((TILE, TILE), tl.float32))
+    else:
+        from_there = add_product(dscores, is_reached, tl.zeros((TILE, TILE), tl.float32)) * step[:, None]
     dlogs = tl.sum(tl.where(token[:, None] < token[None, :], from_there, 0.0), 0)
     weights = (scores * step[:, None]).to(x.dtype.element_ty)
 

@@ -68,7 +68,9 @@ def _is_stateless(module: nn.Module) -> bool:
 
 
 def has_bias(linear: nn.Module) -> bool:
-    return isinstance(getattr(base_of(linear), "bias", None), Tensor)
+    """Returns whether the layer or an adapter on it may turn the zeros at pad positions into values."""
+    held = (x for part in linear.modules() for x in (*parameters_of(part).items(), *vars(part).items()))
+    return any("bias" in name and isinstance(value, Tensor) for name, value in held)
 
 
 def linear_children(module: nn.Module) -> dict[str, tuple[int, int]]:

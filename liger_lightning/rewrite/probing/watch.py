@@ -7,7 +7,7 @@ from operator import contains, itemgetter
 
 from torch import Tensor, nn
 
-from ..._compat.modules import CHILDREN, HOOKS, children_of, is_bookkeeping
+from ..._compat.modules import CHILDREN, HOOKS, children_of, is_bookkeeping, parameters_of
 from .code import codes_of
 from .origin import is_config
 
@@ -49,6 +49,8 @@ class Watch:
         self.configs = list(configs.values())
         parents = [x for x in others if children_of(x) or isinstance(x, nn.ModuleDict)]
         self.other_children = [children_of(x).values() for x in parents]
+        # A linear layer that gains a bias lets padding through.
+        self.unbiased = [own for own in map(parameters_of, others) if own.get("bias", 0) is None]
         self.outline = self._outline(root)
         self.expected = [tuple(map(_copied, own)) for own in self._settings(root)], _copied(self.configs)
         codes = {id(code): code for _, code in codes_of([root, *self.modules])}.values()
@@ -62,6 +64,7 @@ class Watch:
             *map(len, self.states),
             *map(contains, self.other_states, repeat("forward")),
             *chain.from_iterable(self.other_children),
+            *[own.get("bias") is None for own in self.unbiased],
         ]
 
     def _settings(self, root: nn.Module) -> list[tuple[object, ...]]:

@@ -163,12 +163,16 @@ def _checkpointed(
 ) -> Result:
     """Runs the layer's own code, under a checkpoint if the level saves memory."""
 
+    # In a capture, our checkpoint stands for the user's, which would read the generators' state.
+    changes: Mapping[str, object] = children
+    if is_captured and user_checkpoints(layer):
+        changes = {**children, "gradient_checkpointing": False}
+
     def run(x: Tensor) -> Result:
-        with viewed(layer, children) as view:
+        with viewed(layer, changes) as view:
             return arguments.with_x(x).pass_to(original, view)
 
     fills_cache = any(hasattr(value, "get_seq_length") for value in arguments.values())
-    # A capture does not go through the layer's `__call__`, where the user's checkpoint is.
     has_one = user_checkpoints(layer) and not is_captured
     if not level.saves_memory or not torch.is_grad_enabled() or has_one or fills_cache:
         return run(arguments.x)

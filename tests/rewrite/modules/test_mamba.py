@@ -14,7 +14,7 @@ from liger_lightning.block.memory import bytes_per_token
 from liger_lightning.rewrite import verify
 from liger_lightning.rewrite.discovery.widths import layer_widths
 from tests.accuracy import DEVICE, distance
-from tests.block.test_block import saved_bytes
+from tests.block.test_block import saved_bytes, with_lora
 from tests.models import BEFORE_5, assert_same, batch, loss_and_gradients, pair, tiny
 from tests.rewrite.modules.test_delta_rule import assert_trains_alike
 from tests.rewrite.test_verify import verifying
@@ -285,3 +285,19 @@ def test_bf16_at_a_models_head_sizes(launches, autocast):
         allowed = 2 * max(distance(theirs[name], truth), torch.finfo(torch.bfloat16).eps)
         assert distance(ours[name], truth) <= allowed, name
     assert fused.report.ran["block"] == 2 and "mamba_heads_backward_kernel" in launches
+
+
+@pytest.mark.filterwarnings("ignore:liger_lightning")
+def test_an_adapters_bias_lets_left_padding_through():
+    reference, fused = pair(with_lora(hybrid("mamba2"), target_modules=["in_proj"], lora_bias=True))
+    assert_trains_alike(reference, fused, holed())
+
+
+@pytest.mark.filterwarnings("ignore:liger_lightning")
+def test_a_bias_that_is_added_later_is_noticed():
+    reference, fused = pair(hybrid("mamba2"))
+    fused(**holed())
+    for model in (reference, fused):
+        linear = model.backbone.layers[0].mixer.in_proj
+        linear.bias = torch.nn.Parameter(torch.linspace(-1, 1, linear.out_features, device=DEVICE))
+    assert_trains_alike(reference, fused, holed())

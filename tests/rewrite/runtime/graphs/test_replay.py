@@ -481,3 +481,19 @@ def test_shared_prefixes_are_replayed_with_any_tree():
         assert replayed.report.ran["graphs"] == 1
         assert bool(stats_of(replayed).repeats) == (inputs["labels"][0, 0] >= 0)
     assert [len(x) for x in runner_of(replayed).stack.captures.values()] == [1, 1]
+
+
+def test_a_capture_runs_no_checkpoint_of_the_users():
+    """It would read the generators' state, which a capture on a GPU forbids."""
+    if BEFORE_5:
+        pytest.skip("its experts wait for the device")
+    model = narrow("qwen3_moe", num_hidden_layers=1, **EXPERTS)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    eager, replayed = twins(model)
+    calls, layer = [], replayed.model.layers[0]
+    theirs = layer._gradient_checkpointing_func
+    layer._gradient_checkpointing_func = lambda *args: calls.append(1) or theirs(*args)
+    replayed(**batch((3,)))  # The change makes this step an eager one.
+    calls.clear()
+    assert_alike(eager, replayed, batch((4, 3)), 1)
+    assert not calls
