@@ -1,5 +1,6 @@
 """These are reward functions for GRPO. Each is called as TRL calls one, and gives a value for each reply."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
@@ -12,7 +13,9 @@ _Completion = str | Sequence[Mapping[str, str]]
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3}){1,20}(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 # A hyphen after a word or a number is no minus sign.
 _NUMBER = re.compile(rf"((?<![\w)])-)?\$?({_DECIMAL})(?:/(\d+))?", re.ASCII)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_LATEX_FRACTION = re.compile(r"(?<![\d.])(?:(\d{1,99}) ?)?\\[dt]?frac\{(-?\d{1,99})\}\{(\d{1,99})\}")
+_LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}")
+_DECORATION = re.compile(r"\\[,!()]|\*\*(?![\d(])|(?<![\w)])\*\*")  # The stars of `2**3` stay.
 _MOST_DIGITS = 1000
 _THOUGHT = re.compile(r"\s*<think>((?:(?!</?think>).)*)</think>((?:(?!</?think>).)*)", re.DOTALL)
 
@@ -27,9 +30,9 @@ def final_answer(
     r"""Gives 1 to a reply whose final answer is the row's, and 0 to another. A row with none gives None.
 
     The row's is in the first of `answer`, `solution` and `ground_truth` that it fills. In that and in a
-    reply, the final answer is what `\boxed{}`, `<answer></answer>` or `####` marks last, or else the whole
-    text after any `</think>`. If the row's is a number, it is compared with the last number there. Other
-    answers must be equal but for case, spaces and a closing full stop.
+    reply, the final answer is what `\boxed{}`, `<answer></answer>` or a last line's `####` marks, or else
+    the whole text after any `</think>`. Answers are compared whole: numbers by value, and others but for
+    case, spaces and a closing full stop. Only where a reply marks nothing does its last number count.
     """
     columns = [column for column in (answer, solution, ground_truth) if column is not None]
     if not columns:
@@ -65,26 +68,43 @@ def _cell_text(cell: object) -> str:
 
 
 def _agree(reply: str, expected: str) -> bool:
-    reply, expected = _final(reply), _final(expected)
+    (reply, is_marked), (expected, _) = _final(reply), _final(expected)
     if number := _NUMBER.fullmatch(expected):
-        found = list(_NUMBER.finditer(reply))
-        return bool(found) and _value(found[-1]) == _value(number)
-    return "".join(reply.casefold().split()) == "".join(expected.casefold().split())
+        found = _NUMBER.fullmatch(reply) if is_marked else [None, *_NUMBER.finditer(reply)][-1]
+        return found is not None and _value(found) == _value(number)
+    return bool(reply) and "".join(reply.casefold().split()) == "".join(expected.casefold().split())
 
 
-def _final(text: str) -> str:
+def _final(text: str) -> tuple[str, bool]:
+    """Returns the final answer, and whether it is marked. It is empty if a block or a box is left open."""
     text = text.rpartition("</think>")[2]
-    if "</answer>" in text:
+    if "<think>" in text or "<answer>" in text.rpartition("</answer>")[2]:
+        return "", True
+    if is_tagged := "</answer>" in text:
         text = text.rpartition("</answer>")[0].rpartition("<answer>")[2]
-    _, is_boxed, text = text.rpartition("\\boxed{")
-    if is_boxed:
-        depth = 1
-        for end, character in enumerate(text):
-            if not (depth := depth + (character == "{") - (character == "}")):
-                text = text[:end]
-                break
-    text = _LATEX_FRACTION.sub(r"\1/\2", text.rpartition("####")[2])
-    return text.replace("\u2212", "-").replace("{,}", ",").strip().removesuffix(".").strip("$ ")
+    _, box, text = text.rpartition("\\boxed{")
+    if box:
+        depths = itertools.accumulate((x == "{") - (x == "}") for x in text)
+        text = text[: next((end for end, depth in enumerate(depths) if depth < 0), 0)]
+    # On an earlier line, these signs start a heading.
+    if has_hashes := "####" in text.rstrip().rpartition("\n")[2]:
+        text = text.rpartition("####")[2]
+    return _without_markup(text), is_tagged or bool(box) or has_hashes
+
+
+def _without_markup(text: str) -> str:
+    text = _DECORATION.sub("", _LATEX_TEXT.sub(r"\1", text))
+    text = text.replace("\u2212", "-").replace("{,}", ",").replace("\\$", "$")
+    text = _LATEX_FRACTION.sub(_with_a_slash, text).strip().removesuffix(".").strip("$ ")
+    return re.sub(r"^- +(?=[\d.$]\S*$)", "-", text)
+
+
+def _with_a_slash(fraction: re.Match[str]) -> str:
+    """Returns a fraction or a mixed number as `a/b`."""
+    whole, above, below = fraction.groups("0")
+    if fraction[1] and above.startswith("-"):  # This is a product.
+        return fraction[0]
+    return f"{int(whole) * int(below) + int(above)}/{below}"
 
 
 def _value(number: re.Match[str]) -> Fraction | str:

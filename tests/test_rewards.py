@@ -28,6 +28,17 @@ from liger_lightning.rewards import final_answer, think_format
         ("The answer is \\boxed{x^{2} + 1}.", "$x^{2}+1$", 1),
         (" paris.", "Paris", 1),
         ("Not Paris", "Paris", 0),
+        *((f"\\boxed{{{x}}}", 3, 0) for x in ("2\\sqrt{3}", "10^{3}", "1 or 2 or 3", "3\\pi", "- 3", "1e3")),
+        *((f"\\boxed{{{x}}}", 2, 0) for x in ("x^2", "\\frac{\\pi}{2}", "(1,2)", "\\frac{-1}{2}")),
+        *((x, 5, 0) for x in ("<think>so 5", "\\boxed{5", "<answer>5", "<answer>4, 5</answer>", "#### 4, 5")),
+        *((x, 5, 1) for x in ("#### Step 1\nIt is 5", "#### **5**", "<answer>\\(5\\)</answer>")),
+        ("\\boxed{2**3}", 23, 0),
+        ("\\boxed{2\\frac{1}{2}}", "21/2", 0),
+        ("\\boxed{-2\\frac{1}{2}}", -2.5, 1),
+        ("\\boxed{\\frac{-1}{2}}", "-1/2", 1),
+        ("\\boxed{- 5}", -5, 1),
+        ("\\boxed{\\$1,\\!200}", 1200, 1),
+        ("\\boxed{\\text{B}}", "B", 1),
         ("", 0, 0),
         ("7", None, None),
         ("7", " ", None),
@@ -60,7 +71,9 @@ def test_think_format(reply, reward):
 
 
 def test_a_reply_that_repeats_itself_takes_no_long_time():
-    replies = [piece * 20_000 for piece in ("<think>", "</think>", "\\boxed{", "1,111", " ", "1", "-$")]
+    replies = [
+        piece * 20_000 for piece in ("<think>", "</think>", "\\boxed{", "1,111", " ", "1", "-$", "\\text{")
+    ]
     start = time.process_time()
     assert not any(final_answer(replies, answer=[7] * len(replies)) + think_format(replies))
     assert time.process_time() - start < 2
