@@ -57,8 +57,8 @@ def _add_eval(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--data", metavar="FILE", help="rows to score (default: those that the run held out)"
     )
-    job = "the most answers to generate; 0 for the loss alone (default: 100)"
-    command.add_argument("--answers", type=_count, default=100, metavar="N", help=job)
+    job = "the most answers to generate; 0 for the loss alone (default: 100). Not for GRPO"
+    command.add_argument("--answers", type=_count, metavar="N", help=job)
     job = "the most tokens of an answer (default: 16 more than the expected one has)"
     command.add_argument("--max-new-tokens", type=_positive, metavar="N", help=job)
     command.add_argument(

@@ -21,7 +21,7 @@ from .watchdog import Watchdog
 Exchange = Callable[[Tensor], GatheredValues]
 """It sends this rank's values with a checksum, which is finite only if its loss and gradients are."""
 _SHORT_EPOCH = 0.9
-_EQUAL_REWARD_STEPS = (10, 100, 1000, 10000)
+_IDLE_STEPS = (10, 100, 1000, 10000)
 
 
 class NonFiniteError(RuntimeError):
@@ -62,7 +62,7 @@ class Guard(Instrument):
             learning.GradientCheck(self._names, fit.device, self._warn),
             learning.MovementCheck(self._names, fit.device, self._warn),
         ]
-        self._short_epoch_seen = self._has_equal_rewards = False
+        self._short_epoch_seen = self._has_nothing_to_learn = False
         self._fault: str | None = None
         self.step_starts()
         learning.check_optimizers(self._names, fit.optimizers(), self._warn)
@@ -175,7 +175,7 @@ class Guard(Instrument):
         if self._step == 1:
             self._check_first_loss(sum(step.table["loss"]) / len(step.table["loss"]))
         for check in self._checks:
-            check.step_ends(updated and not self._has_equal_rewards)  # Those explain a gradient of zero.
+            check.step_ends(updated and not self._has_nothing_to_learn)  # That explains a zero gradient.
         self._step += 1
         self.progress_bar = {"skipped": skipped} if (skipped := self.totals["skipped_steps"]) else {}
         return {f"guard/{name}": self.totals[name] for name in ("skipped_steps", "unsupervised_batches")}
@@ -195,10 +195,16 @@ class Guard(Instrument):
                 self._step - 1,
             )
 
-    def check_rewards(self, equal_steps: int) -> None:
-        """Takes the number of steps in a row, up to this one, in which no prompt's rewards differed."""
-        self._has_equal_rewards = equal_steps > 0
-        if equal_steps in _EQUAL_REWARD_STEPS:
+    def check_rewards(self, equal_steps: int, masked_steps: int) -> None:
+        """Takes the latest steps in a row in which no prompt's rewards differed, and no reply was learned."""
+        self._has_nothing_to_learn = equal_steps > 0 or masked_steps > 0
+        if masked_steps in _IDLE_STEPS:
+            self._warn(
+                "replies_cut_off",
+                f"For {masked_steps} steps, every reply has been cut off, and mask_truncated_completions "
+                "has left it out of the loss. Raise max_new_tokens, or turn that setting off.",
+            )
+        if equal_steps in _IDLE_STEPS:
             self._warn(
                 "equal_rewards",
                 f"For {equal_steps} steps, all replies to a prompt have had equal rewards, which teach "

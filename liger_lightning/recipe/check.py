@@ -24,7 +24,8 @@ def check(recipe: Recipe, path: Path, notices: Notices, show: int = 0) -> str:
     plan.objective.import_code(plan.batching)
     report, lines = memory.rewrite_report(plan), summary(plan, notices)
     if not plan.samples_replies:  # Otherwise the batches are not known ahead.
-        lines += [_padding(plan), describe_prefixes(plan.batching, plan.schedule.steps)]
+        lines.append(_padding(plan))
+    lines.append(describe_prefixes(plan.batching, plan.schedule.steps))
     lines += [memory.describe(plan, report), *advise(plan, report)]
     lines.append(f"Rewrites:\n{for_recipe(str(report))}" if report else "Rewrites: none")
     feed, tokenizer = plan.train, plan.tokenizer

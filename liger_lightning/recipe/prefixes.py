@@ -9,6 +9,7 @@ from .batching import Batching
 from .config.schema import Recipe
 from .data.feed import Feed
 from .objectives.base import Objective
+from .objectives.grpo.batching import GroupBatching
 from .objectives.reference import WithReference
 from .objectives.regularisers import dropout_rates
 
@@ -32,7 +33,8 @@ def what_keeps_rows_apart(
 def describe_prefixes(batching: Batching, steps: int) -> str:
     found = list(batching.microbatch_prefixes(range(1, steps + 1)))
     share = sum(x.repeats for x in found) / sum(sum(x.lengths) for x in found)
-    line = f"Prefixes: {share:.1%} of the tokens repeat another sequence's opening in their microbatch"
+    case = "if no reply ends early, " if isinstance(batching, GroupBatching) else ""
+    line = f"Prefixes: {case}{share:.1%} of the tokens repeat another sequence's opening in their microbatch"
     if not any(x.are_worth_sharing for x in found):
         return f"{line}, too few to share"
     cause = batching.kept_apart_by

@@ -121,9 +121,9 @@ def _train(plan: Plan, folder: RunFolder, start: Path | None, recipe_folder: Pat
         add_neftune(run.model.model if recipe.objective else run.model, neftune.alpha, length)
     try:
         run.signals.listen()
-        if start:
+        if start and not run.owes_evaluation:
             run.show_step(catching_up=True)
-        if not run.is_finished:
+        if run.owes_evaluation or not run.is_finished:
             ranks.on_main(partial(run.step_log.open_loggers, run.step))
             runner = importlib.import_module(f"{__package__}.run.{recipe.trainer}_runner")
             run.signals.listen()  # Importing Composer sets handlers too.

@@ -102,9 +102,12 @@ def _losses(purpose: str, feed: Feed) -> Iterator[str]:
         targets = counts.lost_targets / (counts.targets + counts.lost_targets)
         if max(rows, targets) > _TOLERATED_LOSS:
             shares = [f"{x:.0%} of the {name}" for name, x in (("rows", rows), ("targets", targets)) if x]
+            lacking, also = "response to learn", ", or see `overflow`"
+            if tokenised.holds_prompts:  # Their targets only stand for replies, and none is ever cut.
+                shares, lacking, also = shares[:1], "prompt", ""
             causes = {
-                "Raise `max_seq_len`, or see `overflow`.": targets,
-                f"{counts.empty:,} of {counts.rows:,} rows have no response to learn.": counts.empty,
+                f"Raise `max_seq_len`{also}.": targets,
+                f"{counts.empty:,} of {counts.rows:,} rows have no {lacking}.": counts.empty,
                 f"{counts.equal:,} of {counts.rows:,} pairs have equal answers.": counts.equal,
             }
             mends = [cause for cause, applies in causes.items() if applies]

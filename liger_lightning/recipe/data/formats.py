@@ -41,7 +41,7 @@ class Prompt(NamedTuple):
     """This is a row whose replies are sampled. The reply in `example` only stands in for them."""
 
     example: PromptResponse | Conversation
-    given: str | list[object]  # As the row has it.
+    given: str | list[object]  # As the row has it, with any `input` or `context` that was joined to it.
 
 
 Example = PromptResponse | Conversation | Segments | TokenRow | Prompt | str

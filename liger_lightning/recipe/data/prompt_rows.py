@@ -11,7 +11,7 @@ import torch
 
 from ..config.data import Source
 from ..errors import RecipeError
-from .cells import as_text, is_blank
+from .cells import is_blank
 from .chat.conversation import Conversation, is_turns, turns_of
 from .chat.image_parts import has_images
 from .columns import COMPANIONS, Row
@@ -20,7 +20,8 @@ from .formats import Prompt, PromptResponse, Record, answered, refuse_media
 from .notes import RowNotes
 
 _PROMPTS = ("prompt", "question", "problem", "instruction", "messages", "conversations")
-_PARTS_OF_A_PROMPT = (*COMPANIONS, "input", "context")
+_ADDITIONS = ("input", "context")  # These may be joined to a prompt that is text.
+_PARTS_OF_A_PROMPT = (*COMPANIONS, *_ADDITIONS)
 _STAND_IN = "..."  # With a reply, a row goes through the rules of ordinary data.
 
 
@@ -38,6 +39,7 @@ class PromptReader:
             turns_of(row.pop(name), name) if name in _PROMPTS[-2:] or is_turns(row[name]) else row.pop(name)
         )
         beside = {column: row[column] for column in _PARTS_OF_A_PROMPT if column in row}
+        additions = {column: row[column] for column in _ADDITIONS if column in row}
         refuse_media(row)
         if (
             example := answered(asked, _STAND_IN, (name, "reply"), beside, source.chat_template, notes)
@@ -54,7 +56,14 @@ class PromptReader:
                 "Move that turn to a column of its own, such as `answer`."
             )
         assert isinstance(example, Conversation | PromptResponse)
-        return Record((Prompt(example, asked if isinstance(asked, list) else as_text(asked, name)),))
+        for column, value in ({x: row[x] for x in names if x in row} | beside).items():
+            if not is_blank(value):
+                notes.add(f"the prompt is `{name}`: only reward functions get `{column}`, and not the model")
+        if not isinstance(asked, list):
+            joined = answered(asked, _STAND_IN, (name, "reply"), additions, False, RowNotes())
+            assert isinstance(joined, PromptResponse)
+            asked = joined.question
+        return Record((Prompt(example, asked),))
 
 
 class PromptRow(NamedTuple):

@@ -34,11 +34,16 @@ def is_run(folder: Path) -> bool:
 
 def run_around(path: Path) -> Path | None:
     """Returns the run folder that `path` is or lies in, or None for an export that stands alone."""
+    is_checkpoint = path.suffix in (".pt", ".shards")
+    if is_checkpoint and not path.exists():
+        raise RecipeError(
+            "there is no such checkpoint. A run keeps those that `save_interval` and "
+            "`save_num_checkpoints_to_keep` ask for. Name one of them, or the run's folder."
+        )
     if not path.exists():
-        raise RecipeError("there is no such folder. Name a run's folder, or an export.")
+        raise RecipeError("there is no such folder. Name a run's folder, an export or a checkpoint.")
     if is_run(path):
         return path
-    is_checkpoint = path.suffix in (".pt", ".shards")
     for folder in list(path.parents)[:2]:
         has_trained = all((folder / name).is_file() for name in ("recipe.yaml", "metrics.jsonl"))
         if has_trained and (is_checkpoint or holds_a_model(path)):

@@ -168,6 +168,10 @@ class Objective:
         """Returns what an evaluation takes the mean of."""
         return self.loss(trainee, batch, global_batch)
 
+    def held_out_means(self, means: dict[str, float]) -> dict[str, float]:
+        """Returns an evaluation's figures, from the means over all its batches."""
+        return means
+
     def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> Outcome:
         """Returns the loss. It runs inside the call of `holder`."""
         raise NotImplementedError

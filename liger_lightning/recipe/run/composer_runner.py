@@ -193,9 +193,11 @@ def fit(run: TrainingRun) -> None:
     )
     try:
         trainer.state.timestamp = Timestamp(batch=done)
-        if done == 0 and run.evaluation.is_due(0):
+        if run.starts_with_evaluation:
             trainer.eval()
-        trainer.fit()
+            run.catch_up()
+        if not run.is_finished:
+            trainer.fit()
     finally:
         trainer.engine.close()  # After an error, `trainer.close` would wait for ranks that never come.
         drop_exit_hook(trainer)

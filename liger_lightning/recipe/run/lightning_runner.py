@@ -165,10 +165,9 @@ def fit(run: TrainingRun) -> None:
     module, validation = _Module(run), run.evaluation.batches()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*defined a `validation_step` but have no")
-        if done == 0 and run.evaluation.is_due(0):
+        if run.starts_with_evaluation:
             trainer.validate(module, validation, verbose=False)
-        trainer.fit(
-            module,
-            RunLoader(microbatch, (plan.schedule.steps - done) * plan.batching.microbatches),
-            validation,
-        )
+            run.catch_up()
+        if not run.is_finished:
+            batches = RunLoader(microbatch, (plan.schedule.steps - done) * plan.batching.microbatches)
+            trainer.fit(module, batches, validation)

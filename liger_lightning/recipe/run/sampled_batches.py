@@ -20,7 +20,8 @@ from .loader import training_batch
 class SampledBatches:
     """Every rank holds all of a step's groups, and trains on those that it sampled.
 
-    `equal_steps` counts the latest steps in a row in which no group had two different rewards.
+    `equal_steps` counts the latest steps in a row in which no group had two different rewards, and
+    `masked_steps` those in which every reply was cut off and left out of the loss.
     """
 
     def __init__(self, plan: Plan, model: nn.Module) -> None:
@@ -28,7 +29,7 @@ class SampledBatches:
         self._plan, self._model, self._objective, self._feed = plan, model, plan.objective, plan.train
         self._keys, self._ranks = plan.objective.keys, plan.ranks
         self._groups: list[Group] = []
-        self.equal_steps = 0
+        self.equal_steps = self.masked_steps = 0
 
     def begin(self, step: int) -> StepTotals:
         """Samples and scores the step's replies, unless it trains on the last step's again."""
@@ -44,6 +45,7 @@ class SampledBatches:
             for number, advantage in enumerate(own)
         ]
         tokens = sum(len(reply.tokens) for reply in self._replies if reply.is_learned)
+        self.masked_steps = 0 if tokens else self.masked_steps + 1
         self._totals = StepTotals(max(tokens, 1) / len(self._replies))
         own = {id(group) for group in self._own_groups}
         self._replies = [reply for reply in self._replies if id(reply.group) in own]
@@ -102,10 +104,12 @@ class SampledBatches:
     def state_dict(self, step: int) -> dict[str, object]:
         """Returns what the steps after `step` need. The weights that drew replies in use are gone by then."""
         groups = [] if self._samples(step + 1) else self._groups
-        return {"equal_steps": self.equal_steps, "groups": list(map(dataclasses.asdict, groups))}
+        counts = {"equal_steps": self.equal_steps, "masked_steps": self.masked_steps}
+        return {**counts, "groups": list(map(dataclasses.asdict, groups))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.equal_steps, self._groups = state["equal_steps"], [Group(**group) for group in state["groups"]]
+        self.equal_steps, self.masked_steps = state["equal_steps"], state["masked_steps"]
+        self._groups = [Group(**group) for group in state["groups"]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -57,13 +57,17 @@ class CheckpointSaver:
         if is_due or (is_best and policy.saves_each_best):
             self.save(step, only_as_best=not is_due)
 
-    def save(self, step: int, only_as_best: bool = False) -> Path:
+    def save(self, step: int, only_as_best: bool = False, prunes: bool = True) -> Path:
         """Saves the step, unless it is saved. One that is saved `only_as_best` gives way to a better."""
         if not (self._latest and self._latest[0] == step):
             self._write(step, only_as_best=only_as_best)
-            self._ranks.on_main(lambda: self._prune(step))
+            if prunes:
+                self.prune(step)
         assert self._latest
         return self._latest[1]
+
+    def prune(self, step: int) -> None:
+        self._ranks.on_main(lambda: self._prune(step))
 
     @contextlib.contextmanager
     def safeguard(self, step: int, is_last: bool) -> Iterator[Path]:

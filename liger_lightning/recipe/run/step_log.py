@@ -73,6 +73,13 @@ class StepLog:
                 f"grad norm {record['grad_norm']:.3g}, rate {record['learning_rate']:.3g}"
             )
 
+    def amend_step(self, step: int) -> None:
+        """Adds what has been noted to the record of a step that is written already."""
+        record, self.record = self.record, {}
+        if self._is_main:
+            self._folder.amend("metrics.jsonl", step, record)
+        self.send_to_loggers(step)
+
     def say(self, line: str) -> None:
         if self._is_main:
             tqdm.tqdm.write(line)

@@ -24,7 +24,7 @@ from ..model.fingerprint import fingerprint
 from ..model.forward import activations_on_host
 from ..model.placed import PlacedModel
 from ..objectives.base import GlobalBatch
-from ..objectives.grpo.reward_functions import RewardError
+from ..objectives.grpo.reward_functions import RewardError, SamplingError
 from ..plan import Plan
 from ..storage.run_folder import REPLIES, SAMPLES, RunFolder, evaluation_losses
 from .evaluation import Evaluation
@@ -93,6 +93,7 @@ class TrainingRun:
         self._scaler_state: dict[str, float] | None = None
         self._means = MeanTracker()
         self._sent: tuple[PendingMeans, Readout] | None = None
+        self.owes_evaluation = False  # The run stopped in the evaluation after the step that it resumes.
         self._must_stop = False  # A signal has reached some rank.
         if progress:  # This comes after the exporter has scored the model as it started.
             trainee.load(progress["weights"], progress["path"])
@@ -110,6 +111,8 @@ class TrainingRun:
             self._saving.losses = evaluation_losses(rows)
             for row in rows if self._patience else ():
                 self._observe(row["step"], row)
+            if self.sampled and self.evaluation.is_due(self.step):
+                self.owes_evaluation = any(x["step"] == self.step and "eval_loss" not in x for x in rows)
         if progress["weights_only"] and not self.is_finished:
             raise RecipeError(
                 f"{progress['path']} was kept for an export, and has no optimizer state to train on with. "
@@ -123,6 +126,18 @@ class TrainingRun:
     @property
     def is_finished(self) -> bool:
         return self.ends_early or self.step >= self.plan.schedule.steps
+
+    @property
+    def starts_with_evaluation(self) -> bool:
+        return self.owes_evaluation if self.step else self.evaluation.is_due(0)
+
+    def catch_up(self) -> None:
+        """Finishes the step whose evaluation was owed, if any. Call it after the opening evaluation."""
+        if self.owes_evaluation:
+            self.owes_evaluation = False
+            self.step_log.amend_step(self.step)
+            self._saving.prune(self.step)
+            self.show_step(catching_up=True)
 
     def _observe(self, step: int, record: Mapping[str, float | None]) -> None:
         if self._patience and step:
@@ -167,8 +182,8 @@ class TrainingRun:
                 outcome = (objective.loss if training else objective.held_out_loss)(
                     self.model, batch, global_batch
                 )
-            except RewardError as error:
-                if self.step:
+            except SamplingError as error:
+                if self.step > self.first_step:
                     self._record_step()
                 raise self._saved_after(error) from None
         for name, mean in outcome.terms.items():
@@ -185,7 +200,9 @@ class TrainingRun:
         replies = self.plan.objective.keys.generations if self.sampled else 1
         return replies * int(self.plan.train.row_weights(self._global_batch.rows).sum())
 
-    def _saved_after(self, error: RewardError) -> RecipeError:
+    def _saved_after(self, error: SamplingError) -> RecipeError:
+        if not isinstance(error, RewardError):  # The weights may have diverged, so older checkpoints stay.
+            return RecipeError(f"{error} The run is saved in {self._saving.save(self.step, prunes=False)}.")
         return RecipeError(
             f"{error} The run is saved in {self._saving.save(self.step)}. "
             f"Mend the function, and add to the command: {self._to_continue}"
@@ -207,7 +224,7 @@ class TrainingRun:
         """Starts the next step. If its replies are sampled, `sampled` then has its batch."""
         try:
             totals = self.sampled and self.sampled.begin(self.step + 1)
-        except RewardError as error:
+        except SamplingError as error:
             raise self._saved_after(error) from None
         self.step += 1
         rate = self.plan.schedule.learning_rate(self.step)
@@ -219,7 +236,7 @@ class TrainingRun:
         self._global_batch = GlobalBatch(self.plan.train, self.plan.batching.step_rows(self.step), totals)
         for monitor in self._monitors:
             if self.sampled and isinstance(monitor, GuardBase):
-                monitor._instrument.check_rewards(self.sampled.equal_steps)
+                monitor._instrument.check_rewards(self.sampled.equal_steps, self.sampled.masked_steps)
 
     def seed_step(self) -> None:
         """Seeds dropout and noise by the step alone, so a checkpoint needs no random state."""
@@ -231,7 +248,7 @@ class TrainingRun:
         ).manual_seed(seed)
 
     def end_evaluation(self) -> None:
-        means = self.evaluation.end()
+        means = self.plan.objective.held_out_means(self.evaluation.end())
         recorded = {f"{'' if self.step else 'initial_'}eval_{name}": x for name, x in means.items()}
         self.step_log.note(recorded, self.evaluation.for_loggers(means))
         if not self.step:

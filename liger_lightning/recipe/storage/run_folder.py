@@ -248,6 +248,11 @@ class RunFolder:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(_to_json(record) + "\n")
 
+    def amend(self, name: str, step: int, values: Mapping[str, object]) -> None:
+        """Adds to a step's record whichever of the values it lacks."""
+        records = ({**x, **values, **x} if x["step"] == step else x for x in self.records(name))
+        self._write(name, "".join(_to_json(record) + "\n" for record in records))
+
     def write_rewrite(self, report: Report | None) -> None:
         record: dict[str, object] = {"backend": None, "fused": {}, "skipped": [], "ran": {}}
         if report is not None:

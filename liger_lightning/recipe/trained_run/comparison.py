@@ -48,10 +48,11 @@ class Comparison:
     def lines(self) -> list[str]:
         step = "" if self.saved.step is None else f", after step {self.saved.step}"
         examples = "1 example" if self.examples == 1 else f"{self.examples:,} examples"
+        answered = f"; {len(self.questions):,} answered" if self.questions else ""
         width = max(18, *(len(name) + 1 for name in self.trained.figures))
         lines = [
             f"Model: {self.saved.path}{step}",
-            f"Data: {examples} of {', '.join(self.data)}; {len(self.questions):,} answered",
+            f"Data: {examples} of {', '.join(self.data)}{answered}",
             "",
             " " * width + "".join(f"{name:>10}" for name in self._sides),
         ]

@@ -36,13 +36,18 @@ from .stored_run import RunRequest, StoredRun
 
 _LOGGED_WITHIN = 0.02  # Rounding to 16 bits moves a loss by less than this, or than this share of it.
 _HOW_A_FILE_IS_READ = ("encoding", "delimiter", "sep", "quoting")
+_ANSWERS = 100
 _LOADERS = ("train_loader", "eval_loader")
 _KEYS_HINT = "`eval` takes recipe keys after RUN, such as train_loader.dataset.columns.prompt=NAME."
 
 
 @advising_for_recipes()
 def evaluate(
-    request: RunRequest, data: str | None, output: Path | None, answers: int, max_new_tokens: int | None
+    request: RunRequest,
+    data: str | None,
+    output: Path | None,
+    answers: int | None,
+    max_new_tokens: int | None,
 ) -> None:
     if output:
         check_output(output)
@@ -50,6 +55,12 @@ def evaluate(
     with run.explaining():
         if max_new_tokens and "rewards" in (objective := run.recipe.objective or {}):
             objective["max_new_tokens"] = max_new_tokens
+        if answers is not None and "rewards" in (run.recipe.objective or {}):
+            raise RecipeError(
+                "`--answers` does not go with GRPO, which rewards replies to every prompt. Remove it, or "
+                "name fewer rows: --data FILE"
+            )
+        answers = _ANSWERS if answers is None else answers
         plan = _plan(run, data)
         assert plan.eval
         rows, ends = np.concatenate(plan.batching.eval_rows()), run.end_tokens(plan.tokenizer, plan)
@@ -173,7 +184,7 @@ def _score(plan: Plan, placed: PlacedModel, questions: list[Question], ends: set
             means.add(name, mean, outcome.counts[name])
     with plan.placement.autocast():
         answers = ask(model, feed, questions, plan.tokenizer, ends, shows_progress)
-    return Scores(means.send(plan.ranks).read()[0], answers)
+    return Scores(objective.held_out_means(means.send(plan.ranks).read()[0]), answers)
 
 
 def _remarks(run: StoredRun, plan: Plan, trained: Scores, data: str | None) -> list[str]:

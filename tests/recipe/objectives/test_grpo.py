@@ -10,10 +10,24 @@ import torch
 import transformers
 from omegaconf import OmegaConf
 
+import liger_lightning
 from liger_lightning.recipe.objectives.grpo.groups import Group, advantages
+from liger_lightning.recipe.objectives.grpo.objective import Grpo
+from tests.accuracy import DEVICE
 from tests.recipe.objectives import plain_grpo, plain_loop
 from tests.recipe.objectives.plain_grpo import CALLS, ENDS, GENERATIONS, ROWS
-from tests.recipe.support import ONE_TRAINER, ROOT, SHORT, SMOKE, column, read_jsonl, tokenizer, weights
+from tests.recipe.support import (
+    ONE_TRAINER,
+    ROOT,
+    SHORT,
+    SMOKE,
+    column,
+    pretrained,
+    read_jsonl,
+    save_tiny_model,
+    tokenizer,
+    weights,
+)
 
 LORA = "model.peft_config={r: 4, target_modules: all-linear}"
 NO_EXPORT = "callbacks.hf_checkpointer=false"
@@ -142,23 +156,90 @@ def test_a_failing_function_stops_the_run_which_then_resumes_exactly(work, setti
         ("['1' if n == 4 else 0 for n in Target]", "returned '1'"),
         ("[0 for n in Target if n != 4]", "returned a list of 0 for 4 replies"),
         ("0.5 if 4 in Target else Target", "returned 0.5, not a list"),
+        ("set(range(len(Target))) if 4 in Target else Target", "returned {0, 1, 2, 3}, not a list"),
+        ("cancelled() if 4 in Target else Target", "raised CancelledError"),
     ],
 )
 def test_a_fault_names_the_function_and_the_row(work, settings, result, problem):
-    keys = own(work, f"def score(Target, **_):\n    return {result}\n")
+    cancelled = "import asyncio\nasync def cancelled():\n    raise asyncio.CancelledError\n"
+    keys = own(work, f"def score(Target, **_):\n    return {result}\n{cancelled}")
     message = work.refusal(*settings(**keys), "run_dir=run", NO_EXPORT)
     assert f"`own_rewards:score` {problem}" in message and "rows.jsonl, line 2." in message
     assert (work.path / "run/checkpoints/ba0.pt").is_file()
 
 
-def test_a_fault_in_an_evaluation_keeps_the_step(work, trainer, settings):
-    keys = own(work, "def score(Target, **_):\n    return [1 / n for n in Target]\n")
+JUDGE = """
+import os
+def score(completion_ids, Target, trainer_state, **_):
+    step = trainer_state.global_step
+    if Target[0]:
+        return [sum(ids) % 5 for ids in completion_ids]
+    if os.environ.get("FAILS_AT") == str(step):
+        raise TimeoutError("judge")
+    return [None if step != 2 and n else [-3, -1, -2, -2, -2][step - 1] for n in range(len(Target))]
+"""
+
+
+@pytest.mark.parametrize("steps", [2, 5], ids=["last step", "early stop"])
+def test_an_evaluation_that_failed_is_made_on_the_resume(work, trainer, settings, monkeypatch, steps):
     held_out = work.write("held.jsonl", [{"prompt": "Hi", "Target": 0}])
-    arguments = [*settings(**keys), f"eval_loader.dataset.hf_name={held_out}", "eval_interval=2ba"]
-    arguments += ["eval_first=false"]
-    message = work.refusal(*arguments, "run_dir=run", f"trainer={trainer}", NO_EXPORT)
-    assert "held.jsonl, line 1." in message and "ba2.pt" in message
-    assert column(work.path / "run", "step") == [1, 2]
+    arguments = [*settings(**own(work, JUDGE)), f"eval_loader.dataset.hf_name={held_out}", NO_EXPORT]
+    arguments += ["eval_interval=1ba", "eval_first=false", f"max_duration={steps}ba", f"trainer={trainer}"]
+    arguments += ["callbacks.early_stopper={patience: 1ba}", "autoresume=true"]
+    straight = work.train(*arguments)
+    for stop in (2, 2, 4)[:steps]:
+        monkeypatch.setenv("FAILS_AT", str(stop))
+        message = work.refusal(*arguments, "run_dir=cut")
+        assert "held.jsonl, line 1." in message and f"ba{stop}.pt" in message
+    monkeypatch.delenv("FAILS_AT")
+    resumed = work.train(*arguments, run="cut")
+    # Replies with no reward count in neither figure.
+    assert (
+        column(resumed, "eval_loss") == [-x for x in column(resumed, "eval_reward")] == [3, 1, 2, 2][:steps]
+    )
+    for name in ("step", "grad_norm", "eval_reward", "eval_length"):
+        assert column(resumed, name) == column(straight, name), name
+    assert not (resumed / "checkpoints/ba1.pt").exists() and (resumed / "checkpoints/ba2.pt").exists()
+
+
+def test_logits_that_are_not_finite_stop_the_run_and_cost_no_checkpoint(work, settings, monkeypatch):
+    real = liger_lightning.generate
+
+    def generate(*arguments, **keywords):
+        if len(CALLS) == 3:
+            raise FloatingPointError
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(liger_lightning, "generate", generate)
+    saves = ["save_interval=2ba", "save_num_checkpoints_to_keep=1", "max_duration=4ba"]
+    assert "logits are not finite" in work.refusal(*settings(), *saves, "run_dir=run", NO_EXPORT)
+    assert sorted(x.name for x in work.path.glob("run/checkpoints/ba*")) == ["ba2.pt", "ba3.pt"]
+
+
+def test_a_function_runs_in_the_same_modes_whatever_the_trainer_has_on(work, settings, monkeypatch):
+    body = """
+import fractions, torch
+MODES = []
+def score(Target, **_):
+    MODES.append((torch.is_autocast_enabled("cpu"), torch.is_grad_enabled(), torch.ones(1).is_inference()))
+    return [fractions.Fraction(1, 4)] * len(Target)
+"""
+    monkeypatch.setattr(Grpo, "held_out_loss", torch.autocast(DEVICE, torch.bfloat16)(Grpo.held_out_loss))
+    arguments = [*settings(**own(work, body)), "train_loader.dataset.eval_fraction=0.3", "max_duration=1ba"]
+    run = work.train(*arguments, "trainer=lightning", NO_EXPORT)
+    assert set(sys.modules["own_rewards"].MODES) == {(False, False, False)}
+    assert column(run, "reward") == column(run, "eval_reward") == [0.25]
+
+
+def test_columns_beside_the_prompt_are_joined_or_named(work, settings):
+    rows = [
+        {"question": "Why?", "instruction": "In French.", "context": "It rains.", "Target": 1},
+        {"problem": "Hi", "messages": TALK[:1], "input": "x", "system": "Be brief.", "Target": 1},
+    ]
+    feed = work.plan(*settings(rows)).train
+    assert [feed.prompt_row(row).prompt for row in (0, 1)] == ["It rains.\n\nWhy?", "Hi"]
+    named = re.findall(r"only reward functions get `(\w+)`", " ".join(feed.sets[0].notes))
+    assert named == ["instruction", "messages", "input"]
 
 
 def test_a_function_gets_what_trl_would_give_it(work, settings):
@@ -212,6 +293,24 @@ def test_the_guard_says_when_rewards_are_equal_for_long(work, settings):
     assert set(column(run, "grad_norm")) == {0} and set(column(run, "equal_rewards")) == {1}
 
 
+def test_the_guard_says_when_every_reply_is_cut_off_and_masked(work, settings):
+    keys = own(work, "def score(Target, **_):\n    return list(range(len(Target)))\n")
+    arguments = [*settings(max_new_tokens=1, mask_truncated_completions=True, **keys), NO_EXPORT]
+    arguments += [*pretrained(save_tiny_model(work.path / "endless", "llama")), "global_train_batch_size=1"]
+    with pytest.warns(UserWarning, match="every reply has been cut off.*max_new_tokens"):
+        run = work.train(*arguments, "max_duration=10ba")
+    assert [x["kind"] for x in read_jsonl(run / "findings.jsonl")] == ["replies_cut_off"]
+
+
+def test_check_says_what_groups_share_and_which_prompts_it_drops(work, settings):
+    rows = [{"prompt": text, "Target": 1} for text in ("Count to ten, and then back to one:", None)]
+    sizes = ["global_train_batch_size=1", "device_train_microbatch_size=4"]
+    assert work.command("check", SMOKE, *SHORT, *settings(rows), *sizes) == 0, work.err
+    prompt = len(plain_grpo.encode(rows[0]["prompt"]))
+    assert f"Prefixes: if no reply ends early, {3 * prompt / (4 * (prompt + 7)):.1%} of" in work.out
+    assert "1 of 2 rows have no prompt." in work.out and "are computed once" in work.out
+
+
 def test_the_held_out_reward_rises_and_eval_repeats_it_only_with_consent(work, settings):
     body = "open('ran', 'w').close()\ndef score(completion_ids, **_):\n"
     keys = own(work, f"{body}    return [ids[0] >= 256 for ids in completion_ids]\n")
@@ -224,6 +323,9 @@ def test_the_held_out_reward_rises_and_eval_repeats_it_only_with_consent(work, s
     assert work.command("eval", run, "--step", "12", "--output", "scores.json") == 0, work.err
     scores = json.loads((work.path / "scores.json").read_text())
     assert (scores["base"]["reward"], scores["reward"]) == (before, after)
+    assert "answered" not in work.out
+    assert work.command("eval", run, "--answers", "5") == 1 and "does not go with GRPO" in work.err
+    assert work.command("eval", run / "checkpoints/ba5.pt") == 1 and "no such checkpoint" in work.err
 
     shutil.rmtree(work.path / "state")  # The run is now a stranger's.
     (work.path / "ran").unlink()
@@ -286,6 +388,7 @@ TALK = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel
         (ROWS, ["objective.num_generations=4"], "Did you mean `objective.generations`?"),
         (ROWS, ["objective.max_new_tokens=2048"], "the model has 2,048 positions"),
         (ROWS, ["max_duration=100tok"], "Give durations in steps"),
+        (ROWS, ["train_loader.dataset.overflow=truncate"], "never cuts a prompt"),
         (ROWS, ["algorithms.neftune={}"], "neftune"),
         (ROWS, ["algorithms.gradient_clipping=false", "optimizer.in_backward=true"], "a step has 12 replies"),
         (ROWS, ["train_loader.dataset.columns={prompt: prompt, response: Target}"], "name `prompt` alone"),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ....rewrite.core.prefixes import Prefixes, find_prefixes
 from ...batching import Batching
 
 
@@ -51,6 +52,14 @@ class GroupBatching(Batching):
         """Yields the lengths that the rows have if no reply ends early."""
         lengths = self.train.row_lengths
         return (lengths[rows] - 1 + self.max_new_tokens for rows in self.microbatch_rows(steps, size))
+
+    def microbatch_prefixes(self, steps: Sequence[int]) -> Iterator[Prefixes]:
+        """Yields what the rows share if no reply ends early, and no two start alike."""
+        for rows in self.microbatch_rows(steps, self.microbatch):
+            prompts = (self.train.examples(row)[0][0][:-1] for row in rows)
+            yield find_prefixes(
+                [np.append(ids, np.full(self.max_new_tokens, -1 - n)) for n, ids in enumerate(prompts)]
+            )
 
     def largest_first(self, steps: Sequence[int], size: int) -> list[int]:
         def most_tokens(step: int) -> int:

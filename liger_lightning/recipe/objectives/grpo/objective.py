@@ -1,7 +1,9 @@
 """Runs GRPO in a recipe: its keys, the sampling and scoring of replies, and the loss on them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
@@ -25,7 +27,6 @@ from ...data.feed import IGNORED, Batch, Feed
 from ...data.formats import Reader
 from ...data.preprocessing import seeded
 from ...data.prompt_rows import PromptFeed, PromptReader
-from ...errors import RecipeError
 from ...model.spec import ModelSpec
 from ..base import GlobalBatch, Objective, RunContext, refuse, refuse_other_targets
 from ..objective_model import ObjectiveModel
@@ -33,7 +34,7 @@ from ..reference import WithReference
 from ..regularisers import dropout_rates
 from .batching import GroupBatching
 from .groups import Group, Scaling, figures
-from .reward_functions import RewardFunctions, TrainerState
+from .reward_functions import RewardFunctions, SamplingError, TrainerState
 
 _FOR_RATIOS = ("epsilon", "epsilon_high", "importance_sampling_level")
 
@@ -109,6 +110,10 @@ class Grpo(WithReference):
     def check_dataset(self, dataset: Dataset, key: str) -> None:
         super().check_dataset(dataset, key)
         refuse_other_targets("grpo", "each sampled reply", dataset, key)
+        refuse(
+            dataset.overflow == "truncate",
+            f"`grpo` never cuts a prompt: it drops one that fills `max_seq_len`. Remove `{key}.overflow`.",
+        )
         for source in dataset.sources:
             named = {role for role, name in vars(source.columns).items() if name} if source.columns else set()
             refuse(
@@ -156,31 +161,35 @@ class Grpo(WithReference):
         ]
         # Each prompt has its own seed, so neither a resume nor the number of ranks changes its replies.
         seeds = [int(np.random.SeedSequence([self._seed, step, row]).generate_state(1)[0]) for row in rows]
-        with torch.inference_mode(False), placement.autocast():
-            try:
-                tokens, mask, _ = liger_lightning.generate(
-                    trainee,
-                    *(x.to(placement.ranks.device) for x in padded),
-                    **self.given("max_new_tokens", "temperature", "top_p", "top_k"),
-                    num_return_sequences=keys.generations,
-                    eos_token_id=self._ends,
-                    generator=[torch.Generator().manual_seed(seed) for seed in seeds],
-                )
-            except FloatingPointError:
-                raise RecipeError(
-                    "the model's logits are not finite, so no reply can be sampled. Lower `optimizer.lr`, "
-                    "or if `precision` is amp_fp16, use amp_bf16."
-                ) from None
-        replies = [row[:length] for row, length in zip(tokens.tolist(), mask.sum(1).tolist(), strict=True)]
-        groups = []
-        for number, row in enumerate(rows):
-            own = replies[number * keys.generations :][: keys.generations]
-            groups.append(Group(row, own, [reply[-1] not in self._ends for reply in own]))
+        drawn = None
+        # The fault may be one rank's alone, so it is raised below, where all ranks hear of it.
+        with torch.inference_mode(False), placement.autocast(), suppress(FloatingPointError):
+            drawn = liger_lightning.generate(
+                trainee,
+                *(x.to(placement.ranks.device) for x in padded),
+                **self.given("max_new_tokens", "temperature", "top_p", "top_k"),
+                num_return_sequences=keys.generations,
+                eos_token_id=self._ends,
+                generator=[torch.Generator().manual_seed(seed) for seed in seeds],
+            )
         done, schedule = context.steps_done, context.schedule
         state = TrainerState(done, schedule.steps, done / schedule.steps_per_epoch)
 
         def scored() -> list[Group]:
-            with seeded(seeds[0] if seeds else 0):
+            if drawn is None:
+                raise SamplingError(
+                    "the model's logits are not finite, so no reply can be sampled. Lower `optimizer.lr`, "
+                    "or if `precision` is amp_fp16, use amp_bf16."
+                )
+            lengths = drawn.mask.sum(1).tolist()
+            replies = [row[:length] for row, length in zip(drawn.tokens.tolist(), lengths, strict=True)]
+            groups = []
+            for number, row in enumerate(rows):
+                own = replies[number * keys.generations :][: keys.generations]
+                groups.append(Group(row, own, [reply[-1] not in self._ends for reply in own]))
+            # A trainer has other modes on in an evaluation than before a step.
+            no_autocast = torch.autocast(placement.ranks.device.type, enabled=False)
+            with seeded(seeds[0] if seeds else 0), torch.inference_mode(False), torch.no_grad(), no_autocast:
                 self.rewards.score(feed, groups, state)
             return groups
 
@@ -194,10 +203,14 @@ class Grpo(WithReference):
         as_tensor = functools.partial(torch.tensor, dtype=torch.float64, device=ranks.device)
         values = {name: own.get(name, []) for name in names}
         return losses.Outcome(
-            as_tensor(-sum(values["reward"]) / max(len(values["length"]), 1)),
+            as_tensor(-sum(values["reward"]) / max(len(values["reward"]), 1)),
             {name: as_tensor(sum(x) / max(len(x), 1)) for name, x in values.items()},
             {name: as_tensor(len(x)) for name, x in values.items()},
         )
+
+    def held_out_means(self, means: dict[str, float]) -> dict[str, float]:
+        """Ties the loss to the reward. A mean of the batches' losses would count replies that have none."""
+        return means | {"loss": -means.get("reward", math.nan)}
 
     def compute(self, holder: ObjectiveModel, batch: Batch, global_batch: GlobalBatch) -> losses.Outcome:
         keys, totals, reference = self.keys, global_batch.summary, None

@@ -6,7 +6,9 @@ import inspect
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from decimal import Decimal
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -24,10 +26,15 @@ from .groups import Group
 
 SHIPPED_REWARDS = {f"{shipped.__name__}:{name}": getattr(shipped, name) for name in shipped.__all__}
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_NO_LISTS = (str, bytes, Mapping, Set)  # A set's order says nothing of which reply a reward is for.
 
 
-class RewardError(RecipeError):
-    """A reward function has failed. The weights are sound, so the run saves before it stops."""
+class SamplingError(RecipeError):
+    """Replies could not be sampled or scored. Every rank raises it, so the run saves before it stops."""
+
+
+class RewardError(SamplingError):
+    """A reward function has failed, and the weights are sound."""
 
 
 class TrainerState(NamedTuple):
@@ -136,9 +143,9 @@ class RewardFunctions:
             )
             if inspect.isawaitable(returned):
                 returned = self._loop.run_until_complete(returned)
-            if isinstance(returned := _plain(returned), Iterable) and not isinstance(returned, str | Mapping):
+            if isinstance(returned := _plain(returned), Iterable) and not isinstance(returned, _NO_LISTS):
                 returned = list(map(_plain, returned))
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = f"{Path(frame.filename).name}, line {frame.lineno}"
             raise _Fault(f"raised {type(error).__name__} ({first_line(error)[:300]}; {place})") from None
@@ -186,4 +193,6 @@ class RewardFunctions:
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, Fraction | Decimal):
+        return float(value)
     return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
