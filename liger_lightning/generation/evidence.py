@@ -1,8 +1,7 @@
-"""This module finds out whether a model can be decoded on our ops, as a CUDA graph, or with left padding."""
+"""This module finds out whether a model can be decoded on our ops, and as a CUDA graph."""
 
 import weakref
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +14,11 @@ from ..rewrite.core.declined import Declined
 from ..rewrite.core.hooks import any_watches, block_device, can_bypass
 from ..rewrite.probing.code import class_of, first_foreign
 from ..rewrite.runtime.backbone import FusedBackbone
-from .general import through_transformers
 from .passes import HOOKED, Passes
 from .request import Request
-from .sampling import Sampling
 from .wrapped import weights_of
 
-_PROBED_TOKENS = 8
+PROBED_TOKENS = 8
 _TF32_EPS = 2**-10  # A GPU may multiply fp32 in this precision.
 # For each backbone that has passed the probe, this says how its model was then.
 _passed: "weakref.WeakKeyDictionary[FusedBackbone, Hashable]" = weakref.WeakKeyDictionary()
@@ -42,12 +39,17 @@ def require_decodable(passes: Passes, request: Request, is_all_known: bool) -> N
         raise Declined(watched.linear_needs_padding)
     if plan.validates_masks or not plan.skips_mask:
         raise Declined("its own code needs its attention masks")
-    if max(map(len, request.prompts)) + request.steps > (limit := _steady_positions(modules)):
+    if max(map(len, request.prompts)) + request.steps > (limit := steady_positions(modules)):
         raise Declined(f"its RoPE changes once a sequence has {limit:,} tokens, and these may have more")
     state = watched.revision, tuple(map(id, modules))
     if not is_all_known or _passed.get(passes.fused) != state:
         _require_tokenwise(passes, request.device)
         _passed[passes.fused] = state
+
+
+def probe_ids(model: nn.Module, device: torch.device | str) -> Tensor:
+    words = getattr(embedding_of(model), "num_embeddings", 64)
+    return (7 * torch.arange(PROBED_TOKENS, device=device) + 11) % words
 
 
 def _require_tokenwise(passes: Passes, device: torch.device) -> None:
@@ -56,10 +58,10 @@ def _require_tokenwise(passes: Passes, device: torch.device) -> None:
     Our ops get the same sequence twice. The model's own code gets it first as it would in training, and then
     as a decoding step gives it tokens: each in a row of its own. So both round alike.
     """
-    positions = torch.arange(_PROBED_TOKENS, device=device)
-    ids = (7 * positions + 11) % getattr(embedding_of(passes.model), "num_embeddings", 64)
-    bounds = torch.arange(2, dtype=torch.int32, device=device) * _PROBED_TOKENS
-    segments = Segments(bounds, (_PROBED_TOKENS,), _PROBED_TOKENS, None, False)
+    positions = torch.arange(PROBED_TOKENS, device=device)
+    ids = probe_ids(passes.model, device)
+    bounds = torch.arange(2, dtype=torch.int32, device=device) * PROBED_TOKENS
+    segments = Segments(bounds, (PROBED_TOKENS,), PROBED_TOKENS, None, False)
     try:
         usual = passes.usual_logits(ids, segments)[1:]
         apart = passes.logits(ids, positions, segments, positions[1:])
@@ -67,21 +69,26 @@ def _require_tokenwise(passes: Passes, device: torch.device) -> None:
         raise
     except Exception as error:
         raise Declined(f"its forward fails on one token without a mask ({error!r:.200})") from error
-    if not _agree(passes.model, usual, apart):
+    if not agree(passes.model, usual, apart):
         raise Declined("its own code gives other logits for a token alone than for that token in its row")
 
 
-def _agree(model: nn.Module, usual: Tensor, other: Tensor) -> bool:
+def agree(model: nn.Module, usual: Tensor, other: Tensor) -> bool:
     """Returns whether two sets of logits differ by no more than a few of the model's roundings."""
     weight = next(x for x in embedding_of(model).parameters() if x.is_floating_point())
     tolerance = 4 * max(torch.finfo(matmul_dtype(weight)).eps, _TF32_EPS)
+    return usual.shape == other.shape and distance(usual, other) <= tolerance
+
+
+def distance(usual: Tensor, other: Tensor) -> float:
+    """Returns how far two sets of logits are apart, as a share of the first's spread."""
     # Some models switch tokens off with a huge logit, which would drown the others.
     usual, other = (x.float().log_softmax(1).clamp_min(-100) for x in (usual, other))
     spread = usual - usual.mean(1, keepdim=True)
-    return usual.shape == other.shape and bool((usual - other).norm() <= tolerance * spread.norm())
+    return float((usual - other).norm() / spread.norm().clamp_min(1e-30))
 
 
-def _steady_positions(modules: list[nn.Module]) -> float:
+def steady_positions(modules: list[nn.Module]) -> float:
     """Returns up to what length the angles of a position do not depend on the length of its sequence."""
     kinds = {module: str(vars(module).get("rope_type")) for module in modules}
     configs = [x.config for x, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]
@@ -105,24 +112,3 @@ def unknown_code(modules: list[nn.Module], device: torch.device) -> str | None:
         return None if all(map(can_bypass, modules)) else "a replay would skip a hook. Remove it"
     finally:
         block_device.reset(token)
-
-
-@dataclass(frozen=True)
-class _Recording(Sampling):
-    """It notes the first row's logits, and always chooses the same token."""
-
-    seen: list[Tensor] = field(default_factory=list)
-
-    def choose(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        self.seen.append(logits[0].clone())
-        return torch.full_like(draws[:, 0], 11 % logits.shape[1], dtype=torch.long), draws[:, 0]
-
-
-def sees_left_padding(model: nn.Module, request: Request) -> bool:
-    """Returns whether padding before a prompt changes its logits in transformers, as some recurrences do."""
-    short, found = request.prompts[0][: _PROBED_TOKENS // 2], []
-    for prompts in ([short], [short, short.repeat(_PROBED_TOKENS)[:_PROBED_TOKENS]]):
-        recording, draws = _Recording(0, 1, 0), request.draws.new_zeros((len(prompts), 2, 2))
-        through_transformers(model, Request(prompts, 1, recording, draws, request.ends[:0]), in_step=False)
-        found.append(torch.stack(recording.seen[:2]))
-    return not _agree(model, *found)

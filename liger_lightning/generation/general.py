@@ -60,3 +60,20 @@ def through_transformers(model: nn.Module, request: Request, in_step: bool) -> G
         )
     tokens, logprobs = (torch.stack(x, 1) for x in zip(*chooser.chosen[: request.steps], strict=True))
     return request.result(tokens, logprobs)
+
+
+def plain_logits(model: nn.Module, ids: Tensor) -> Tensor:
+    return model(input_ids=ids, attention_mask=torch.ones_like(ids), return_dict=True).logits
+
+
+def without_cache(model: nn.Module, request: Request) -> Generated:
+    """Runs a whole forward for each token. The prompts must have one length."""
+    ids = torch.stack(request.prompts).to(request.device).repeat_interleave(request.group, 0)
+    start, logprobs = ids.shape[1], []
+    for draws in request.draws.unbind(1):
+        tokens, own = request.sampling.choose(plain_logits(model, ids)[:, -1], draws)
+        ids = torch.cat([ids, tokens[:, None]], 1)
+        logprobs.append(own)
+        if request.is_end(ids[:, start:]).any(1).all():
+            break
+    return request.result(ids[:, start:], torch.stack(logprobs, 1))

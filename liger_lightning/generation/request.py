@@ -71,6 +71,11 @@ class Request:
             return [replace(self, group=len(draws), draws=draws) for draws in self.draws.tensor_split(2)]
         return [self.only(half) for half in torch.arange(len(self.prompts), device="cpu").tensor_split(2)]
 
+    def idle(self) -> "Request":
+        """Returns the least request, for a rank that runs the model only because other ranks do."""
+        prompt = torch.zeros(1, dtype=torch.long, device="cpu")
+        return replace(self, prompts=[prompt], group=1, draws=self.draws.new_zeros(1, 1, 2))
+
     def left_padded(self) -> tuple[Tensor, Tensor]:
         """Returns the prompts and their mask, on the host."""
         masks = [torch.ones_like(prompt) for prompt in self.prompts]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._compat.modules import is_fsdp_unit
@@ -18,11 +19,12 @@ from ..rewrite.runtime.graphs.pool import Pool
 from ..rewrite.runtime.graphs.runner import release_pools
 from . import wrapped
 from .decoding import decode
-from .evidence import require_decodable, sees_left_padding, unknown_code
-from .general import through_transformers
+from .evidence import require_decodable, unknown_code
+from .general import through_transformers, without_cache
 from .passes import Passes
 from .request import Generated, Request, joined, read_ends, read_prompts
 from .sampling import Sampling, require_count
+from .transformers_checks import has_wrong_cache, planned_for_left_padding, takes_left_padding
 
 
 @not_compiled
@@ -63,10 +65,10 @@ def generate(
     draws = _draws(sampling, len(prompts), num_return_sequences, max_new_tokens, generator).to(device)
     request = Request(prompts, num_return_sequences, sampling, draws, ends)
     if not prompts:  # Other ranks may need this one to run the model.
-        request = Request([input_ids.new_zeros(1).long().cpu()], 1, sampling, draws.new_zeros(1, 1, 2), ends)
+        request = request.idle()
     with wrapped.at_rest(everything):
         is_sharded = wrapped.needs_other_ranks(everything)
-        result = _with_other_ranks(root, model, request) if is_sharded else _alone(modules, request)
+        result = _with_other_ranks(root, modules, request) if is_sharded else _alone(modules, request)
     if not prompts:
         return Generated(*(x[:0, :0] for x in result))
     if not result.logprobs.isfinite().all():
@@ -84,6 +86,12 @@ def _draws(
     steps: int,
     generator: torch.Generator | Sequence[torch.Generator] | None,
 ) -> Tensor:
+    given = generator if isinstance(generator, Sequence) else [generator]
+    if generator is not None and not all(isinstance(own, torch.Generator) for own in given):
+        raise ValueError(
+            f"generator={generator!r:.60} is no torch.Generator, and no list of them. For a seed, give "
+            "torch.Generator().manual_seed(seed)."
+        )
     if not isinstance(generator, Sequence):
         return sampling.draw(prompts * group, steps, generator)
     if len(generator) != prompts:
@@ -97,9 +105,21 @@ def _device_of(model: nn.Module, input_ids: Tensor) -> torch.device:
     return input_ids.device if device.type in ("cpu", "meta") else device
 
 
-def _with_other_ranks(root: nn.Module, model: nn.Module, request: Request) -> Generated:
+def _with_other_ranks(root: nn.Module, modules: list[nn.Module], request: Request) -> Generated:
     _warn("goes through transformers", "the model is sharded")
-    run = partial(through_transformers, model, request, in_step=True)
+    in_step = partial(through_transformers, modules[0], in_step=True)
+    # No probe runs here, since each of its forwards would gather the weights.
+    may_pad = planned_for_left_padding(modules, request)
+    calls = 1 if may_pad else len(set(map(len, request.prompts)))
+    most = torch.tensor(calls, device=request.device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+
+    def run() -> Generated:
+        result = in_step(request) if may_pad else _by_length(in_step, request)
+        for _ in range(calls, int(most)):
+            in_step(request.idle())
+        return result
+
     result = wrapped.inside_a_call(root, run) if is_fsdp_unit(unwrapped(root)) else run()
     reshard(root)
     return result
@@ -110,9 +130,14 @@ def _alone(modules: list[nn.Module], request: Request) -> Generated:
         return _on_our_ops(modules, request)
     except Declined as reason:
         _warn("goes through transformers", str(reason))
+    if has_wrong_cache(modules[0], request):
+        _warn("runs a whole forward for each token", "the model's cached steps give other logits")
+        return _by_length(partial(_in_parts, partial(without_cache, modules[0])), request)
     run = partial(_in_parts, partial(through_transformers, modules[0], in_step=False))
     is_ragged = len(set(map(len, request.prompts))) > 1
-    return _by_length(run, request) if is_ragged and sees_left_padding(modules[0], request) else run(request)
+    return (
+        _by_length(run, request) if is_ragged and not takes_left_padding(modules, request) else run(request)
+    )
 
 
 def _on_our_ops(modules: list[nn.Module], request: Request) -> Generated:

@@ -1,5 +1,6 @@
 """The cases for recipes. Each is judged by the same recipe in one process, neither sharded nor rewritten."""
 
+import contextlib
 import importlib.util
 import os
 import pickle
@@ -152,6 +153,13 @@ def with_sampled_replies(name, trainer, version, *extra, sharded=(), **keys):
         pytest.raises(RecipeError, match=r"raised ZeroDivisionError.* saved in \S+ba2\."),
     ):
         run(folder / "two", *several, "save_interval=10ba", f"eval_interval={interval}")
+    if not keys.get("iterations"):  # One rank alone cannot sample step 3.
+        faults = mock.patch("liger_lightning.generation.sampler.Generated.logprobs", torch.tensor(torch.nan))
+        with (
+            faults if dist.get_rank() == 0 else contextlib.nullcontext(),
+            pytest.raises(RecipeError, match=r"logits are not finite.* saved in \S+ba2\."),
+        ):
+            run(folder / "two", *several, "eval_interval=3ba")
     ours = run(folder / "two", *several, "eval_interval=3ba")
     alone = run_alone(folder / "one", *settings, "algorithms.liger=false", "eval_interval=3ba")
     for metric in ("reward", "length", "entropy", "kl", "clip_ratio", "grad_norm", "loss", "eval_reward"):

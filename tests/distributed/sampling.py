@@ -27,7 +27,7 @@ def _wrapped(case, model):
 def samples_between_updates(case):
     rank, reference = dist.get_rank(), case.whole_model().to(DEVICE)
     model = copy.deepcopy(reference)
-    if not case.lora:  # Without the rewrite, the path is the same, and the case is quicker.
+    if not case.lora:  # Without the rewrite, each length of prompt runs apart.
         liger_lightning.apply(model)
     model = _wrapped(case, model)
     optimizers = [case.optimizer(x.parameters()) for x in (model, reference)]

@@ -250,6 +250,28 @@ def test_a_model_that_counts_columns_gets_no_padding():
     assert_from(model, prompts, sample_through_transformers(model, prompts=prompts))
 
 
+@pytest.mark.skipif("llama4_text" not in transformers.CONFIG_MAPPING, reason="it needs Llama 4")
+def test_a_temperature_that_counts_columns_gets_no_padding():
+    """It sets in only during the replies, past the columns that a probe reaches."""
+    settings = {"floor_scale": 14, "attn_scale": 1.0, "no_rope_layers": [0, 0], "intermediate_size_mlp": 32}
+    reference, model = pair(tiny("llama4_text", num_local_experts=2, **settings))
+    for sampled in (reference, model):
+        assert_from(reference, PROMPTS, sample_through_transformers(sampled))
+
+
+def test_a_cache_that_disagrees_with_the_forward_is_not_used(llama):
+    with llama[0].model.embed_tokens.register_forward_hook(lambda _, __, y: y.cumsum(1)):
+        with pytest.warns(UserWarning) as warned:
+            result = sample(llama[0])
+        assert_from(llama[0], PROMPTS, result)
+    assert any("a whole forward for each token" in str(x.message) for x in warned)
+
+
+def test_a_model_that_looks_ahead_is_refused():
+    with pytest.raises(TypeError, match="depend on the tokens after it"):
+        sample_through_transformers(tiny("xlnet", d_head=8, d_inner=16))
+
+
 def test_other_models_get_one_padded_batch(llama):
     shapes = []
     with llama[0].model.embed_tokens.register_forward_hook(lambda _, __, y: shapes.append(y.shape[:2])):

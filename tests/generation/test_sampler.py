@@ -172,6 +172,8 @@ def test_logits_that_are_not_finite(models, temperature):
         ({"max_new_tokens": 15}, "learned 16 positions"),
         ({"num_return_sequences": 0}, "num_return_sequences"),
         ({"generator": []}, "0 generators came for 1"),
+        ({"generator": 3}, "no torch.Generator"),
+        ({"generator": [3]}, "no torch.Generator"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
         ({"input_ids": torch.tensor([3, 4])}, "one row for each"),
         ({"input_ids": torch.tensor([[3, VOCABULARY]])}, "vocabulary lacks"),
