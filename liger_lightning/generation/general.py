@@ -62,8 +62,9 @@ def through_transformers(model: nn.Module, request: Request, in_step: bool) -> G
     return request.result(tokens, logprobs)
 
 
-def plain_logits(model: nn.Module, ids: Tensor) -> Tensor:
-    return model(input_ids=ids, attention_mask=torch.ones_like(ids), return_dict=True).logits
+def plain_logits(model: nn.Module, ids: Tensor, use_cache: bool) -> Tensor:
+    mask = torch.ones_like(ids)
+    return model(input_ids=ids, attention_mask=mask, use_cache=use_cache, return_dict=True).logits
 
 
 def without_cache(model: nn.Module, request: Request) -> Generated:
@@ -71,7 +72,7 @@ def without_cache(model: nn.Module, request: Request) -> Generated:
     ids = torch.stack(request.prompts).to(request.device).repeat_interleave(request.group, 0)
     start, logprobs = ids.shape[1], []
     for draws in request.draws.unbind(1):
-        tokens, own = request.sampling.choose(plain_logits(model, ids)[:, -1], draws)
+        tokens, own = request.sampling.choose(plain_logits(model, ids, use_cache=False)[:, -1], draws)
         ids = torch.cat([ids, tokens[:, None]], 1)
         logprobs.append(own)
         if request.is_end(ids[:, start:]).any(1).all():

@@ -66,13 +66,14 @@ def has_wrong_cache(model: nn.Module, request: Request) -> bool:
     cached = _first_logits(model, request, list(prompts), _STEPS)
     reply = torch.full((_STEPS - 1,), _CHOSEN % cached.shape[1], device="cpu")
     ids = torch.cat([prompts[0], reply])[None].to(request.device)
-    whole = plain_logits(model, ids)[0, -_STEPS:]
+    # Asking for a cache keeps a rewritten model on its own code and out of FP8, as the steps were.
+    whole = plain_logits(model, ids, use_cache=True)[0, -_STEPS:]
     is_fine = all(matmul_dtype(weight).itemsize >= 4 for weight in model.parameters())
     limit = _PAST_FINE_ROUNDING if is_fine else _PAST_COARSE_ROUNDING
     if not distance(whole, cached) > limit:  # Logits that hold NaN get their own error later.
         return False
     ids[0, 1 - _STEPS :] = prompts[1, : _STEPS - 1]
-    if distance(whole[:1], plain_logits(model, ids)[0, -_STEPS:][:1]) > limit:
+    if distance(whole[:1], plain_logits(model, ids, use_cache=True)[0, -_STEPS:][:1]) > limit:
         raise TypeError(
             f"generate needs a causal language model, and {type(model).__name__}'s logits at a token depend "
             "on the tokens after it. Use its own `generate`."
