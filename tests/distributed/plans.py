@@ -48,10 +48,14 @@ def model_of(kind):
 
 
 def steps():
-    """Eight rows a step. In the second, the later half of the ranks have no target."""
+    """Eight rows a step. In the second, the later half of the ranks have no target.
+
+    In the third, only the first rank's rows open alike.
+    """
     torch.manual_seed(1)
     made = [batch((12, 9, 11, 3, 4, 6 - step, 7, 5)) for step in range(STEPS)]
     made[1]["labels"][4:] = -100
+    made[2]["input_ids"][1, :8] = made[2]["input_ids"][0, :8]
     return made
 
 

@@ -26,6 +26,7 @@ from tests.models import (
     pair,
     tiny,
 )
+from tests.rewrite.modules.test_adapters import quantised
 from tests.rewrite.modules.test_mamba import FAMILIES as MAMBA
 
 pytestmark = pytest.mark.filterwarnings("error:liger_lightning")
@@ -231,6 +232,12 @@ def test_lora_under_the_users_checkpointing(reentrant):
         model.enable_input_require_grads()
     first, second = forked(), forked((3, 0, 12))
     assert_trains_alike(reference, fused, lambda model: model(**first).loss + model(**second).loss)
+    assert stats_of(fused).repeats == 24
+
+
+def test_qlora_as_peft_prepares_it(tmp_path):
+    reference, fused = pair(quantised(tmp_path, torch.float32, True))
+    assert_trains_alike(reference, fused, forked())
     assert stats_of(fused).repeats == 24
 
 
