@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
+from typing import Any
 
 __all__ = ["final_answer", "think_format"]
 
@@ -17,6 +18,7 @@ _LATEX_FRACTION = re.compile(r"(?<![\d.])(?:(\d{1,99}) ?)?\\[dt]?frac\{(-?\d{1,9
 _LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}")
 _DECORATION = re.compile(r"\\[,!()]|\*\*(?![\d(])|(?<![\w)])\*\*")  # The stars of `2**3` stay.
 _MOST_DIGITS = 1000
+_AS_A_SPREADSHEET_WRITES = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d{1,2})?")  # In any script's digits.
 _THOUGHT = re.compile(r"\s*<think>((?:(?!</?think>).)*)</think>((?:(?!</?think>).)*)", re.DOTALL)
 
 
@@ -25,7 +27,7 @@ def final_answer(
     answer: Sequence[object] | None = None,
     solution: Sequence[object] | None = None,
     ground_truth: Sequence[object] | None = None,
-    **kwargs: object,
+    **kwargs: Any,
 ) -> list[float | None]:
     r"""Gives 1 to a reply whose final answer is the row's, and 0 to another. A row with none gives None.
 
@@ -34,7 +36,9 @@ def final_answer(
     the whole text after any `</think>`. Answers are compared whole: numbers by value, and others but for
     case, spaces and a closing full stop. Only where a reply marks nothing does its last number count.
     """
-    columns = [column for column in (answer, solution, ground_truth) if column is not None]
+    given = {"answer": answer, "solution": solution, "ground_truth": ground_truth}
+    given |= {name: x for key, x in kwargs.items() if given.get(name := key.strip().lower(), ()) is None}
+    columns = [column for column in given.values() if column is not None]
     if not columns:
         raise ValueError("the rows need a column named `answer`, `solution` or `ground_truth`")
     rewards: list[float | None] = []
@@ -69,6 +73,8 @@ def _cell_text(cell: object) -> str:
 
 def _agree(reply: str, expected: str) -> bool:
     (reply, is_marked), (expected, _) = _final(reply), _final(expected)
+    if reply != expected and _AS_A_SPREADSHEET_WRITES.fullmatch(expected):
+        expected = f"{Decimal(expected):f}"
     if number := _NUMBER.fullmatch(expected):
         found = _NUMBER.fullmatch(reply) if is_marked else [None, *_NUMBER.finditer(reply)][-1]
         return found is not None and _value(found) == _value(number)

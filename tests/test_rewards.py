@@ -39,6 +39,8 @@ from liger_lightning.rewards import final_answer, think_format
         ("\\boxed{- 5}", -5, 1),
         ("\\boxed{\\$1,\\!200}", 1200, 1),
         ("\\boxed{\\text{B}}", "B", 1),
+        *(("It is 14", x, 1) for x in ("1.4E+01", "\uff11\uff14", "+14")),
+        ("\\boxed{1e5}", "1e5", 1),
         ("", 0, 0),
         ("7", None, None),
         ("7", " ", None),
@@ -77,3 +79,7 @@ def test_a_reply_that_repeats_itself_takes_no_long_time():
     start = time.process_time()
     assert not any(final_answer(replies, answer=[7] * len(replies)) + think_format(replies))
     assert time.process_time() - start < 2
+
+
+def test_the_answers_column_may_be_in_capitals():
+    assert final_answer(["7", "8"], Answer=[7, 7], Solution=[8, 8]) == [1, 0]
