@@ -2,7 +2,6 @@
 
 import copy
 
-import peft
 import pytest
 import torch
 
@@ -11,7 +10,7 @@ from tests.accuracy import DEVICE
 from tests.models import VOCABULARY, assert_same, assert_trains_alike, batch, loss_and_gradients, tiny
 from tests.peaks import full_logits
 
-accelerate = pytest.importorskip("accelerate")
+accelerate, peft = map(pytest.importorskip, ("accelerate", "peft"))
 
 
 PARTS = ["lm_head", *(f"model.{x}" for x in ("embed_tokens", "rotary_emb", "norm", "layers.0", "layers.1"))]

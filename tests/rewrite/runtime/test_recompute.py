@@ -22,7 +22,6 @@ from liger_lightning.rewrite.runtime.open_forwards import OpenForwards
 from tests.accuracy import DEVICE
 from tests.block.test_block import with_lora
 from tests.models import BEFORE_5, assert_same, batch, loss_and_gradients, pair, tiny
-from tests.recipe.test_memory import MEASURED
 from tests.rewrite.runtime.stand_in_card import on_a_card, with_room
 
 counted = pytest.mark.skipif(DEVICE != "cpu", reason="the stand-in card counts the CPU's tensors")
@@ -108,7 +107,8 @@ def test_its_estimate_is_close_to_a_peak_that_a_gpu_measured(monkeypatch):
     found = levels._read(model.model, model, shape, device)
     need = memory.peak(found.layer_bytes(shape), found.loss_bytes(shape)[0], found.waiting)
     held = 3 * sum(x.nbytes for x in model.parameters())
-    assert (held + need) / 2**30 == pytest.approx(MEASURED["sft"], rel=0.03)
+    measured = pytest.importorskip("tests.recipe.test_memory").MEASURED
+    assert (held + need) / 2**30 == pytest.approx(measured["sft"], rel=0.03)
 
 
 def needs(model, inputs):
