@@ -61,7 +61,7 @@ def accepting(repositories, token):
             self.wfile.write(content)
 
         def do_GET(self):
-            name = self.path.partition("?")[0].removeprefix("/api/models/")
+            name = self.path.partition("?")[0].removeprefix("/api/models/").removesuffix("/revision/main")
             if not (found := repositories.get(name)):
                 return self.reply({}, HTTPStatus.NOT_FOUND)
             files = [{"rfilename": file} for file in found["files"]]

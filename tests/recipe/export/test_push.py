@@ -47,7 +47,8 @@ def test_the_upload_is_private_whole_and_holds_no_path_or_secret(work, llama, hu
     assert work.command("export", run, APART, "--push", "me/model") == 0, work.err
     assert {"LICENSE", "adapter_model.safetensors"} <= files.keys()
     assert not {"config.json", "model.safetensors", "adapters/adapter_config.json"} & files.keys()
-    assert "special_tokens_map.json" not in files
+    # transformers 4 writes such a file itself.
+    assert b"<other>" not in files.get("special_tokens_map.json", b"")
     assert json.loads((run / "hf-ba2/adapter_config.json").read_text())["base_model_name_or_path"] == str(
         llama
     )
