@@ -1,19 +1,16 @@
 """This is the core of a gated delta rule branch: the short convolution, the rule and the gated norm."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from ..ops import _delta_rule
-from ..ops._chunks import CHUNK
 from ..ops._delta_mixer import DeltaMixer, DeltaSegments
-from .branch import Core
 from .context import BlockContext
 from .gate import OutputGate
-from .recompute import Recompute
 from .record import Operand, Record
+from .recurrent import RecurrentCore, RecurrentMemory
 
 
 @dataclass
@@ -24,41 +21,19 @@ class DeltaRuleSaved(Record):
     mixed: Tensor  # Before the gated norm.
 
 
-@dataclass(frozen=True)
-class DeltaRuleMemory:
-    """This is the delta rule's `MixerMemory`, from its convolution's width and the size of its key heads."""
-
-    convolved: int
-    key_size: int
-
-    def saved(self, qkv: int, mixed: int, normed: int, level: Recompute, is_long: bool) -> int:
-        if level.reruns_layer:
-            return 0
-        return qkv + normed + mixed + (self.convolved if level.keeps_activations else 0)
-
-    def scratch(self, mixed: int) -> int:
-        # The last term is each chunk's state, and its gradient.
-        return 2 * self.convolved + 6 * mixed + 2 * mixed * self.key_size // CHUNK
-
-    def backward_bytes(self, qkv: int, mixed: int, work: int) -> int:
-        return (self.convolved + self.scratch(mixed)) * work
+class DeltaRuleMemory(RecurrentMemory):
+    copies = 2, 6
 
 
-class DeltaRule(Core[DeltaRuleSaved]):
+class DeltaRule(RecurrentCore[DeltaRuleSaved]):
     may_stack = False  # A stacked gradient would have to be copied together.
 
     def __init__(
         self, mixer: DeltaMixer, weights: list[Any], gate: OutputGate, rows: DeltaSegments | None
     ) -> None:
         """`weights` are the convolution's weight and its bias or None, `a_log` and `dt_bias`."""
-        self.mixer, self.weights, self.gate, self.rows = mixer, weights, gate, rows
-        self.wants = tuple(x is not None and x.requires_grad for x in weights)
-
-    def _wanted(self, values: Sequence[Tensor | None]) -> list[Tensor]:
-        return [x for x, wanted in zip(values, self.wants, strict=True) if wanted and x is not None]
-
-    def trained(self) -> list[Tensor]:
-        return self.gate.trained() + self._wanted(self.weights)
+        super().__init__(weights, gate, rows)
+        self.mixer = mixer
 
     def _convolve(self, context: BlockContext, rows: DeltaSegments, qkv: Tensor) -> Tensor:
         weight, bias = self.weights[:2]

@@ -1,6 +1,5 @@
 """This is the core of a Mamba-2 branch: the short convolution, the scan and the gated norm."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +8,12 @@ from torch import Tensor
 
 from ..ops import _mamba_scan
 from ..ops._backend import first_supported
-from ..ops._chunks import CHUNK
 from ..ops._delta_mixer import DeltaSegments
 from ..ops._mamba_mixer import MambaMixer, without_holes
-from .branch import Core
 from .context import BlockContext
 from .gate import OutputGate
-from .recompute import Recompute
 from .record import Operand, Record
+from .recurrent import RecurrentCore, RecurrentMemory
 
 
 @dataclass
@@ -26,39 +23,17 @@ class MambaSaved(Record):
     mixed: Tensor  # Before the gated norm.
 
 
-@dataclass(frozen=True)
-class MambaMemory:
-    """This is Mamba-2's `MixerMemory`, from its convolution's width and the size of its state."""
-
-    convolved: int
-    state_size: int
-
-    def saved(self, qkv: int, mixed: int, normed: int, level: Recompute, is_long: bool) -> int:
-        if level.reruns_layer:
-            return 0
-        return qkv + normed + mixed + (self.convolved if level.keeps_activations else 0)
-
-    def scratch(self, mixed: int) -> int:
-        # The last term is each chunk's state, and its gradient.
-        return self.convolved + 5 * mixed + 2 * mixed * self.state_size // CHUNK
-
-    def backward_bytes(self, qkv: int, mixed: int, work: int) -> int:
-        return (self.convolved + self.scratch(mixed)) * work
+class MambaMemory(RecurrentMemory):
+    copies = 1, 5
 
 
-class Mamba(Core[MambaSaved]):
+class Mamba(RecurrentCore[MambaSaved]):
     def __init__(
         self, mixer: MambaMixer, weights: list[Any], gate: OutputGate, rows: DeltaSegments | None
     ) -> None:
         """`weights` are the convolution's weight and its bias or None, `a_log`, `dt_bias` and the skip."""
-        self.mixer, self.weights, self.gate, self.rows = mixer, weights, gate, rows
-        self.wants = tuple(x is not None and x.requires_grad for x in weights)
-
-    def _wanted(self, values: Sequence[Tensor | None]) -> list[Tensor]:
-        return [x for x, wanted in zip(values, self.wants, strict=True) if wanted and x is not None]
-
-    def trained(self) -> list[Tensor]:
-        return self.gate.trained() + self._wanted(self.weights)
+        super().__init__(weights, gate, rows)
+        self.mixer = mixer
 
     def _convolve(self, context: BlockContext, rows: DeltaSegments, xbc: Tensor) -> Tensor:
         weight, bias = self.weights[:2]

@@ -15,13 +15,14 @@ from torch import Tensor
 
 from .. import kernels
 from . import _backend
-from ._autograd import Context, FusedFunction, Gradients, pull_back
+from ._autograd import pull_back
 from ._backend import (
     is_traced,
     use_triton,
 )
 from ._chunks import Chunks
 from ._precision import widened, without_autocast
+from ._recurrence import FusedRecurrence
 
 EPS = 1e-6  # In the norms of q and k.
 # The kernels hold a head's state in registers.
@@ -139,22 +140,6 @@ def backend_for(heads: DeltaHeads, x: Tensor, backend: str) -> TorchDeltaRule:
     return next(own for own in BACKENDS if own.supports(heads, x, backend))
 
 
-class _Fused(FusedFunction):
-    @staticmethod
-    def forward(
-        ctx: Context, fused: TorchDeltaRule, heads: DeltaHeads, cu_seqlens: Tensor, *inputs: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(cu_seqlens, *inputs)
-        ctx.heads, ctx.fused = heads, fused
-        return fused.forward(heads, cu_seqlens, inputs)
-
-    @staticmethod
-    def backward(ctx: Context, dy: Tensor) -> Gradients:
-        cu_seqlens, *inputs = ctx.saved_tensors
-        fused: TorchDeltaRule = ctx.fused
-        return None, None, None, *fused.backward(dy, ctx.heads, cu_seqlens, inputs)
-
-
 def delta_rule(
     qkv: Tensor,
     a: Tensor,
@@ -167,5 +152,5 @@ def delta_rule(
 ) -> Tensor:
     with without_autocast(qkv):
         if not is_traced() and (chosen := backend_for(heads, qkv, backend)).is_fused:
-            return _Fused.apply(chosen, heads, cu_seqlens, qkv, a, b, a_log, dt_bias)
+            return FusedRecurrence.apply(chosen, heads, cu_seqlens, qkv, a, b, a_log, dt_bias)
         return chunked(heads, cu_seqlens, qkv, a, b, a_log, dt_bias)

@@ -18,10 +18,11 @@ from torch import Tensor
 
 from .. import kernels
 from . import _backend
-from ._autograd import Context, FusedFunction, Gradients, pull_back
+from ._autograd import pull_back
 from ._backend import Implementation, OnTriton, fused_backend, use_triton
 from ._chunks import Chunks
 from ._precision import widened, without_autocast
+from ._recurrence import FusedRecurrence
 
 
 class MambaHeads(NamedTuple):
@@ -102,25 +103,9 @@ class TritonScan(OnTriton, TorchScan):
 BACKENDS = (TritonScan(), TorchScan())
 
 
-class _Fused(FusedFunction):
-    @staticmethod
-    def forward(
-        ctx: Context, fused: TorchScan, settings: ScanSettings, cu_seqlens: Tensor, *inputs: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(cu_seqlens, *inputs)
-        ctx.settings, ctx.fused = settings, fused
-        return fused.forward(settings, cu_seqlens, inputs)
-
-    @staticmethod
-    def backward(ctx: Context, dy: Tensor) -> Gradients:
-        cu_seqlens, *inputs = ctx.saved_tensors
-        fused: TorchScan = ctx.fused
-        return None, None, None, *fused.backward(dy, ctx.settings, cu_seqlens, inputs)
-
-
 def scan(settings: ScanSettings, cu_seqlens: Tensor, backend: str, xbc: Tensor, *others: Tensor) -> Tensor:
     """Returns the scan's output. `others` are dt, `a_log`, `dt_bias` and `skip`."""
     with without_autocast(xbc):
         if fused := fused_backend(BACKENDS, xbc, backend):
-            return _Fused.apply(fused, settings, cu_seqlens, xbc, *others)
+            return FusedRecurrence.apply(fused, settings, cu_seqlens, xbc, *others)
         return definition(settings, cu_seqlens, xbc, *others)

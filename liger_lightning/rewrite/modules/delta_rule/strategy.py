@@ -9,44 +9,20 @@ from torch import Tensor, nn
 
 from ....block.delta_rule import DeltaRuleMemory
 from ....block.memory import LayerWidths
-from ...core.calls import Arguments
-from ...core.declined import Declined
-from ...core.layer_context import LayerContext
-from ...probing.fingerprint import verdict
 from ..leaf import LeafKind, probed_once
-from ..mixer import MixerProbe, MixerSignature, MixerStrategy
 from ..recurrent.probes import in_plain_pytorch
+from ..recurrent.strategy import RecurrentStrategy
 from . import recognition
 from .form import DECAY, DeltaRuleForm
 
 
 @dataclass(frozen=True)
-class FusedDeltaRule(MixerStrategy):
+class FusedDeltaRule(RecurrentStrategy[DeltaRuleForm]):
     """Our convolution, delta rule and gated norm run between the module's own projections."""
 
-    form: DeltaRuleForm
-    takes_boundaries = takes_trees = True
     leaf = LeafKind(
         "delta_rule", recognition.is_candidate, probed_once(recognition.recognise), owns_children=True
     )
-
-    @classmethod
-    def recognise(cls, probe: MixerProbe) -> MixerStrategy | None:
-        is_wanted = probe.context.options.delta_rule and recognition.is_candidate(probe.real)
-        if not is_wanted or probe.call.shares_state:
-            return None
-        try:
-            return probe.first([cls(verdict(recognition.recognise, probe.real))])
-        except Declined:
-            return None
-
-    def run(
-        self, signature: MixerSignature, context: LayerContext, module: nn.Module, arguments: Arguments
-    ) -> Tensor:
-        return self.form.run(module, arguments.x, context)
-
-    def can_decode(self, module: nn.Module, signature: MixerSignature) -> bool:
-        return self.form.can_run(module)
 
     @property
     def branch_form(self) -> DeltaRuleForm:

@@ -3,18 +3,14 @@
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import nn
 
 from ....block.mamba import MambaMemory
 from ....block.memory import LayerWidths
-from ...core.calls import Arguments
-from ...core.declined import Declined
-from ...core.layer_context import LayerContext
-from ...probing.fingerprint import verdict
 from ...probing.trace import SHAPE
 from ..leaf import LeafKind, probed_once
-from ..mixer import MixerProbe, MixerSignature, MixerStrategy
 from ..recurrent.probes import in_plain_pytorch
+from ..recurrent.strategy import RecurrentStrategy
 from . import recognition
 from .form import MambaForm
 
@@ -22,30 +18,10 @@ _CHUNK = "chunk_size"
 
 
 @dataclass(frozen=True)
-class FusedMamba(MixerStrategy):
+class FusedMamba(RecurrentStrategy[MambaForm]):
     """Our convolution, scan and gated norm run between the module's own projections."""
 
-    form: MambaForm
-    takes_boundaries = takes_trees = True
     leaf = LeafKind("mamba", recognition.is_candidate, probed_once(recognition.recognise), owns_children=True)
-
-    @classmethod
-    def recognise(cls, probe: MixerProbe) -> MixerStrategy | None:
-        is_wanted = probe.context.options.mamba and recognition.is_candidate(probe.real)
-        if not is_wanted or probe.call.shares_state:
-            return None
-        try:
-            return probe.first([cls(verdict(recognition.recognise, probe.real))])
-        except Declined:
-            return None
-
-    def run(
-        self, signature: MixerSignature, context: LayerContext, module: nn.Module, arguments: Arguments
-    ) -> Tensor:
-        return self.form.run(module, arguments.x, context)
-
-    def can_decode(self, module: nn.Module, signature: MixerSignature) -> bool:
-        return self.form.can_run(module)
 
     @property
     def branch_form(self) -> MambaForm | None:
