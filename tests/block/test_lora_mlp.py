@@ -11,7 +11,7 @@ from liger_lightning.ops._activation import definition
 from tests.accuracy import DEVICE, DTYPES, assert_accurate
 from tests.block.test_block import with_lora
 from tests.models import assert_trains_alike, batch, loss_and_gradients, pair, tiny
-from tests.rewrite.runtime.graphs.test_replay import narrow
+from tests.rewrite.runtime.graphs.twins import narrow
 
 MLP = ["gate_proj", "up_proj", "down_proj"]
 

@@ -2,7 +2,7 @@
 
 from tests.models import batch
 from tests.optim.test_in_backward import assert_as_ordinary
-from tests.rewrite.runtime.graphs.test_replay import graphs_anywhere, narrow, twins  # noqa: F401
+from tests.rewrite.runtime.graphs.twins import graphs_anywhere, narrow, twins  # noqa: F401
 
 
 def test_replayed_layers_take_the_ordinary_steps():

@@ -14,7 +14,7 @@ from liger_lightning.rewrite.runtime.fp8 import choice
 from liger_lightning.rewrite.runtime.graphs import capture, pool
 from tests.accuracy import distance
 from tests.models import gradients, loss_and_gradients
-from tests.rewrite.runtime.graphs.test_replay import runner_of
+from tests.rewrite.runtime.graphs.twins import runner_of
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
