@@ -7,7 +7,7 @@ from .cross_entropy import tanh
 
 # The arguments that change from batch to batch, or from layer to layer.
 VARYING = ["segments", "tokens", "window"]
-PARENT, LEVELS, OFFSET, FIRST_VISIT, END_VISIT = map(tl.constexpr, range(5))
+PARENT, LEVELS, OFFSET, FIRST_VISIT, END_VISIT, END_NODE, BY_LEVEL = map(tl.constexpr, range(7))
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def find_block(cu_seqlens: tl.tensor, segments: tl.tensor, slot: tl.tensor, OWN:
 @triton.jit
 def node_field(nodes: tl.tensor, node: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     """Returns one of the values that `TreeTables.nodes` has for each node of a prefix tree."""
-    return tl.load(nodes + 5 * node + FIELD)
+    return tl.load(nodes + 7 * node + FIELD)
 
 
 @triton.jit

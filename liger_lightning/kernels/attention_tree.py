@@ -18,7 +18,8 @@ class TreeTables(NamedTuple):
 
     Attributes:
         nodes: For each node, its parent or -1, the nodes on its path from the root, the tokens before it on
-            that path, and the range of its visits.
+            that path, the range of its visits, and the end of its descendants. The last column lists the
+            nodes level by level.
         visits: For each visit, the node of the keys, and the first node and number of nodes of the queries.
             There are two for each node, and those that are left over are empty.
         cu_visits: Where each visit's partial sums start.
@@ -52,7 +53,9 @@ class TreeTables(NamedTuple):
                 cuts = sorted({node, end, *(bisect_left(bounds, mark, node, end) for mark in marks)})
             visits += [(node, low, high - low) for low, high in pairwise(cuts)]
             path = (1, 0) if parent < 0 else (nodes[parent][1] + 1, nodes[parent][2] + lengths[parent])
-            nodes.append((parent, *path, first, len(visits)))
+            nodes.append((parent, *path, first, len(visits), end))
+        by_level = sorted(range(count), key=lambda node: nodes[node][1])
+        nodes = [(*fields, node) for fields, node in zip(nodes, by_level, strict=True)]
         spare = 2 * count - len(visits)
         rows = [0, *accumulate([*(lengths[visit[0]] for visit in visits), *[0] * spare])]
         tables = nodes, [*visits, *[(0, 0, 0)] * spare], rows

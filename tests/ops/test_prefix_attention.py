@@ -87,7 +87,7 @@ def test_visits_cover_each_descendant_once_within_their_room(seed):
         return [] if node < 0 else [node, *ancestors(parents[node])]
 
     assert len(tables.visits) == 2 * len(parents) and tables.visited <= 2 * sum(lengths)
-    for node, (_, levels, offset, first, end) in enumerate(tables.nodes.tolist()):
+    for node, (_, levels, offset, first, end, *_) in enumerate(tables.nodes.tolist()):
         assert (levels, offset) == (len(ancestors(node)), sum(lengths[x] for x in ancestors(node)[1:]))
         visits = tables.visits[first:end].tolist()
         seen = [x for own, low, count in visits if own == node for x in range(low, low + count)]
