@@ -50,6 +50,18 @@ def flat_shard_owners() -> Iterator[tuple[Tensor, tuple[dist.ProcessGroup, ...]]
             yield owned, (handle.process_group,) if handle.uses_sharded_strategy else ()
 
 
+def gathering_group(module: nn.Module) -> "dist.ProcessGroup | None":
+    """Returns the ranks from which a call of this very module gathers weights, under FSDP or ZeRO-3."""
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, ShardingStrategy
+
+    if isinstance(module, FullyShardedDataParallel):
+        return None if module.sharding_strategy is ShardingStrategy.NO_SHARD else module.process_group
+    if isinstance(module, FSDPModule):
+        unit = module._get_fsdp_state()._fsdp_param_group
+        return unit.mesh_info.shard_process_group if unit else None
+    return getattr(next(module.parameters(recurse=False), None), "ds_process_group", None)
+
+
 def has_initialiser(module: nn.Module) -> bool:
     """Returns whether it is a transformers model, which knows its modules' starting values."""
     return hasattr(type(module), "_init_weights")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
+import torch
 from composer.core import State
 from composer.utils import dist
 from torch import nn
@@ -48,6 +49,8 @@ def prepare(state: State) -> None:
 
 
 def after_wrapping(state: State) -> None:
-    """Lets FSDP2's ranks differ in whether they have images."""
+    """Lets FSDP2's ranks differ in whether they have images, and makes that an error for FSDP1's."""
     if state.fsdp_config is not None and state.fsdp_config_version == 2:
         distributed.keep_in_step(state.model)
+    device = torch.device("cuda" if state.device.name == "gpu" else "cpu")
+    distributed.refuse_uneven_images(state.model, device)

@@ -19,6 +19,7 @@ from .sampler import BalancedBatchSampler
 from .sharding import accumulating, plan_of, shard
 from .sharding import expect_backward as expect_backward
 from .towers import keep_in_step as keep_in_step
+from .uneven_images import refuse_uneven_images as refuse_uneven_images
 from .unused_weights import should_find_unused as should_find_unused
 from .unused_weights import tower_weights as tower_weights
 from .zero import gather_by_layer

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from .. import distributed
 from .._compat.modules import hooks_of
 from ..optim._in_backward import refuse_settings
 from ..rewrite.core.calls import Arguments
@@ -72,6 +73,7 @@ class Liger(LigerBase, TrainerCallback):
             clips="max_grad_norm in TrainingArguments" if args.max_grad_norm else None,
             scales="fp16=True" if args.fp16 else None,
         )
+        distributed.refuse_uneven_images(model, args.device)
         self._start(args, state, model)
 
     def on_step_end(

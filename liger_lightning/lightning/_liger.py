@@ -35,6 +35,7 @@ class Liger(LigerBase, Callback):
 
     def _start(self, trainer: Trainer, module: LightningModule) -> None:
         """No hook lies between `configure_model` and the strategy's wrap, so this meets a wrapped model."""
+        distributed.refuse_uneven_images(module, trainer.strategy.root_device)
         self._rewrite_for(module, trainer.strategy.root_device, trainer.is_global_zero)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.fsdp import fully_shard
 
 import liger_lightning
 from liger_lightning import distributed
@@ -105,7 +106,7 @@ def in_lightning(model, plan, **options):
     return module.losses
 
 
-def in_composer(model, is_sharded):
+def in_composer(model, is_sharded, version=2):
     import composer
 
     from liger_lightning.composer import Liger
@@ -121,6 +122,7 @@ def in_composer(model, is_sharded):
             return 2 * losses[-1]
 
     wrapper, mesh = Weighted(model, should_save_peft_only=False), distributed.device_mesh(model.device, 2)
+    fsdp = composer.utils.FSDP2Config(mesh) if version == 2 else {}
     trainer = composer.Trainer(
         model=wrapper,
         optimizers=optimizer_of(wrapper),
@@ -128,7 +130,7 @@ def in_composer(model, is_sharded):
         train_dataloader=list(torch.arange(len(own)).split(2)),
         max_duration="1ep",
         device_train_microbatch_size=1,
-        parallelism_config={"fsdp": composer.utils.FSDP2Config(mesh)} if is_sharded else None,
+        parallelism_config={"fsdp": fsdp} if is_sharded else None,
         precision="fp32",
         progress_bar=False,
         run_name="images",
@@ -212,6 +214,26 @@ def in_a_recipe(family, trainer, plan, *extra):
     torch.testing.assert_close(support.weights(ours), support.weights(alone), rtol=0, atol=1e-5)
 
 
+def refused(train, *args, **options):
+    with pytest.raises(RuntimeError, match=r"CLIPVisionModel and others LlamaModel.* Give images to all"):
+        train(model_of("all"), *args, **options)
+
+
+def with_images_on_both(train, *args, **options):
+    """Ranks that agree are let through, and the layers still run as blocks."""
+    with mock.patch(f"{__name__}.WITH_IMAGES", ({0, 2}, set())), counted_calls() as calls:
+        assert len(train(model_of("text"), *args, **options)) == 4
+    assert calls["block"] >= 8 and calls["score"] >= 4, calls
+
+
+def under_its_own_fsdp2(model):
+    mesh = distributed.device_mesh(torch.device(DEVICE), 2)
+    for unit in (*distributed.units(model.to(DEVICE)), model):
+        fully_shard(unit, mesh=mesh)
+    distributed.refuse_uneven_images(model, model.device)
+    model(**microbatches()[0][0])
+
+
 _PLANS = {
     "whole": ShardingPlan(1),
     "lean": ShardingPlan(2),
@@ -235,10 +257,14 @@ CASES["deferred in bf16"] = partial(compare, in_a_loop, "all", _PLANS["deferred"
 CASES["lightning, ddp"] = partial(compare, in_lightning, "all", None)
 CASES["lightning, all"] = partial(compare, in_lightning, "all", "FULL_SHARD", activation_checkpointing=True)
 CASES["lightning, lora"] = partial(compare, in_lightning, "lora", "SHARD_GRAD_OP")
+CASES["fsdp1 refuses"] = partial(refused, in_lightning, "FULL_SHARD", version=1)
+CASES["fsdp1, images on both"] = partial(with_images_on_both, in_lightning, "FULL_SHARD", version=1)
+CASES["own fsdp2 refuses"] = partial(refused, under_its_own_fsdp2)
 if importlib.util.find_spec("composer"):
     CASES["composer, ddp"] = partial(compare, in_composer, "all", False)
     CASES["composer, all"] = partial(compare, in_composer, "all", True)
     CASES["composer, lora"] = partial(compare, in_composer, "lora", True)
+    CASES["composer, fsdp1 refuses"] = partial(refused, in_composer, True, version=1)
 _TOWER, _LAST = "images.train_tower=true", recipes.TRAINERS[-1]
 CASES["recipe, ddp"] = partial(in_a_recipe, "llava", _LAST, _PLANS["whole"], _TOWER)
 CASES["recipe, all"] = partial(in_a_recipe, "llava", _LAST, _PLANS["lean"], _TOWER)

@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from unittest import mock
@@ -9,10 +10,12 @@ from unittest import mock
 import deepspeed
 import lightning.pytorch as pl
 import pytest
+import torch
 
 import liger_lightning
 from liger_lightning import distributed
-from tests.distributed import under_lightning
+from liger_lightning.lightning import Liger
+from tests.distributed import some_images, under_lightning
 from tests.distributed.case import (
     LAYERS,
     Case,
@@ -37,15 +40,20 @@ def by_layer(case):
     return model
 
 
-def fit(case):
+@contextmanager
+def on_a_cpu():
     # Lightning allows DeepSpeed on GPUs alone. DeepSpeed's own shared-memory collectives need a compiler.
     with (
         mock.patch.object(pl.strategies.deepspeed, "CUDAAccelerator", pl.accelerators.CPUAccelerator),
         mock.patch.object(pl.strategies.deepspeed, "_validate_device_index_selection"),
         mock.patch.object(pl.strategies.deepspeed, "argparse", mock.Mock(Namespace=first_device)),
         mock.patch.object(sys.modules["deepspeed.comm.torch"], "build_shm_op", lambda: None),
-        mock.patch.object(Case, "model", by_layer),
     ):
+        yield
+
+
+def fit(case):
+    with on_a_cpu(), mock.patch.object(Case, "model", by_layer):
         return under_lightning.fit(case)
 
 
@@ -89,9 +97,19 @@ def refuses_two_calls():
         in_a_loop(Case("zero3"), calls_twice=True)
 
 
+def with_images(model):
+    module, strategy = some_images.Finetuner(model), pl.strategies.DeepSpeedStrategy
+    loader = torch.utils.data.DataLoader(some_images.microbatches(), batch_size=None)
+    with on_a_cpu():
+        under_lightning.trainer_for(strategy(stage=3, logging_batch_size_per_gpu=1), Liger()).fit(
+            module, loader
+        )
+
+
 # With LoRA, the first layer's input needs no gradient.
 CASES["zero3 loop, lora"] = partial(in_a_loop, Case("zero3", lora=True))
 CASES["zero3 loop, recomputed"] = partial(in_a_loop, Case("zero3", options=(("recompute", "full"),)))
 CASES["zero3 loop, checkpointed"] = partial(in_a_loop, Case("zero3", checkpointing=True))
 CASES["zero3 loop, two calls and no leaves"] = partial(in_a_loop, Case("zero3"), False, True)
 CASES["zero3 loop, two calls"] = refuses_two_calls
+CASES["zero3, images on one rank"] = partial(some_images.refused, with_images)
