@@ -20,8 +20,6 @@ from .attention_backward import (
 )
 from .attention_tiles import (
     LEVELS,
-    OFFSET,
-    PARENT,
     VARYING,
     add_product,
     biased,
@@ -30,7 +28,7 @@ from .attention_tiles import (
     find_block,
     node_field,
     pairs,
-    span,
+    seen_segment,
     tile,
 )
 from .attention_tree import TreeTables
@@ -101,16 +99,11 @@ def _attention_forward_kernel(
         peak = tl.maximum(peak, tl.load(sinks + head).to(tl.float32) * 1.4426950408889634)
         total += 1.0
     node = segment
-    # The queries see their own segment, and then each ancestor, which starts `ahead` tokens before it.
     for _level in range(1 if nodes is None else node_field(nodes, segment, LEVELS)):
-        if nodes is None:
-            keys_start, keys_length, reach, edge, last, shifted = start, length, first, first, rows, places
-        else:
-            keys_start, keys_length = span(cu_seqlens, node)
-            ahead = node_field(nodes, segment, OFFSET) - node_field(nodes, node, OFFSET)
-            reach, last = first + ahead, tl.minimum(rows + ahead, keys_length - 1)
-            edge, shifted = tl.minimum(reach, keys_length) // STEP * STEP, places + ahead.to(tl.float32)
-            node = node_field(nodes, node, PARENT)
+        keys_start, keys_length, ahead, edge, last, node = seen_segment(
+            cu_seqlens, nodes, segment, node, start, length, first, rows, STEP
+        )
+        reach, shifted = first + ahead, places if nodes is None else places + ahead.to(tl.float32)
         head_k = k + (keys_start * K_ROW + head // GROUP * SIZE)
         head_v = v + (keys_start * V_ROW + head // GROUP * SIZE)
         oldest = 0 if window is None else tl.maximum(reach - window + 1, 0) // STEP * STEP

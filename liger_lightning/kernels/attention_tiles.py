@@ -40,6 +40,33 @@ def span(cu_seqlens: tl.tensor, segment: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def seen_segment(
+    cu_seqlens: tl.tensor,
+    nodes: tl.tensor,
+    segment: tl.tensor,
+    node: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    first: tl.tensor,
+    rows: tl.tensor,
+    STEP: tl.constexpr,
+) -> tl.tuple:
+    """Describes `node`, which is `segment` or an ancestor, to the queries `rows`, which begin at `first`.
+
+    Returns its start and length, how many tokens before `segment` it starts, where its keys begin to need a
+    mask, the last key that each query sees, and its parent. `start` and `length` are `segment`'s.
+    """
+    if nodes is None:
+        ahead, edge, last = first * 0, first, rows
+    else:
+        start, length = span(cu_seqlens, node)
+        ahead = node_field(nodes, segment, OFFSET) - node_field(nodes, node, OFFSET)
+        edge, last = tl.minimum(first + ahead, length) // STEP * STEP, tl.minimum(rows + ahead, length - 1)
+        node = node_field(nodes, node, PARENT)
+    return start, length, ahead, edge, last, node
+
+
+@triton.jit
 def tile(
     base: tl.tensor,
     first: tl.tensor,
