@@ -18,6 +18,9 @@ from .contenders import Contender
 from .processes import Result
 from .workloads import Batch, Workload, on_device
 
+# This is what one optimizer step takes: a batch, or its micro-batches.
+Step = Batch | list[Batch]
+
 
 class Loop:
     def __init__(self, workload: Workload, contender: Contender, layers: int | None = None) -> None:
@@ -33,8 +36,11 @@ class Loop:
         if workload.name in ("vlm", "images"):
             vocabulary -= 64  # Its last ids stand for images.
         rank = self.ranks.rank if self.ranks and not workload.shares_rows else 0
+        self.micro_batches = workload.micro_batches
         self.warm_up, self.timed = (
-            [on_device(contender.inputs(batch, workload), self.device) for batch in batches]
+            _steps(
+                [on_device(contender.inputs(x, workload), self.device) for x in batches], self.micro_batches
+            )
             for batches in workload.batches(vocabulary, rank)
         )
         machine.synchronize()
@@ -51,23 +57,34 @@ class Loop:
     def on_any_rank(self, flag: bool) -> bool:
         return self.ranks.any(flag) if self.ranks else flag
 
-    def backward(self, batch: Batch) -> Tensor:
+    def backward(self, batch: Step) -> Tensor:
+        """Returns the loss, which for micro-batches is the mean of theirs."""
+        if isinstance(batch, list):
+            return torch.stack(list(map(self.backward, batch))).sum()
         if self.mode:
             torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocasts):
             loss = self.loss(self.model, batch)
+        if self.micro_batches > 1:
+            loss = loss / self.micro_batches
         loss.backward()
         if self.ranks:
             self.ranks.after_backward(self.weights)
         return loss.detach()
 
-    def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def step(self, batch: Step) -> tuple[Tensor, Tensor]:
         return self.backward(batch), self.update()
 
     def seconds(self) -> float:
         """Since the contender began to change the model."""
         machine.synchronize()
         return time.perf_counter() - self.began
+
+
+def _steps(batches: list[Batch], count: int) -> list[Step]:
+    if count == 1:
+        return list(batches)
+    return [batches[start : start + count] for start in range(0, len(batches), count)]
 
 
 def _own_loss(model: nn.Module, batch: Batch) -> Tensor:

@@ -128,6 +128,7 @@ class Workload:
     opening: int = 0  # Padded rows start with so many of the same tokens, which count towards `length`.
     image: tuple[int, int] | None = None  # Each row's opening is an image of so many tokens, down and across.
     pairs: bool = False  # Every two rows have an opening of their own, and the loss is DPO's.
+    micro_batches: int = 1  # A step sums the gradients of so many batches of `rows`.
 
     @property
     def autocasts(self) -> bool:
@@ -195,20 +196,21 @@ class Workload:
         return model.train()
 
     def lengths(self, rank: int = 0) -> list[list[int]]:
-        """The rows of each timed step."""
+        """The rows of each timed batch."""
+        count = self.steps * self.micro_batches
         if not self.padded:
-            return [[self.length] * self.rows] * self.steps
+            return [[self.length] * self.rows] * count
         draw, own = random.Random(rank), self.length - self.opening
 
         def length() -> int:
             return self.opening + min(max(round(draw.lognormvariate(math.log(0.35 * own), 0.6)), 4), own)
 
-        return [[length() for _ in range(self.rows)] for _ in range(self.steps)]
+        return [[length() for _ in range(self.rows)] for _ in range(count)]
 
     def batches(self, vocabulary: int, rank: int = 0) -> tuple[list[Batch], list[Batch]]:
         """For the warm-up and for the timed steps: the same shapes, but other tokens."""
         generator, timed = torch.Generator().manual_seed(rank), self.lengths(rank)
-        warm_up = timed if self.padded else timed[:1] * self.warm_up
+        warm_up = timed if self.padded else timed[: self.micro_batches] * self.warm_up
         if self.length > 2**16:  # A step this long dwarfs whatever a first one of its size adds.
             warm_up = [[2**14]]
         batches = [self.batch(lengths, vocabulary, generator) for lengths in warm_up + timed]
@@ -272,6 +274,7 @@ STANDARD = [
     Workload("dense", LLAMA_1B, 4, 2048),
     Workload("mixed", LLAMA_1B, 4, 2048, "mixed"),
     Workload("sft", LLAMA_1B, 16, 1024, "mixed", padded=True),
+    Workload("accum", LLAMA_1B, 4, 1024, "mixed", padded=True, steps=4, micro_batches=4),
     Workload("small", LLAMA_1B, 1, 512, warm_up=6, steps=40),
     Workload("8b", LLAMA_8B, 4, 2048, tight=True, steps=3),
     Workload("lora", LLAMA_8B, 2, 2048, lora_rank=16, steps=10),

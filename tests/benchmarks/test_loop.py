@@ -1,5 +1,7 @@
+import dataclasses
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from benchmarks import loop, machine
@@ -33,3 +35,15 @@ def test_a_step_that_captures_does_not_count_its_pool_twice(monkeypatch):
     assert (
         loop._peak_with_graphs(SimpleNamespace(timed=[27, 21], step=step, on_any_rank=bool), captures) == 29
     )
+
+
+def test_a_step_of_micro_batches_agrees_with_its_peers():
+    workload, results = dataclasses.replace(WORKLOADS["accum"].tiny(), precision="fp32"), []
+    for name in ("transformers", "ours"):
+        own = loop.Loop(workload, CONTENDERS[name])
+        assert list(map(len, own.timed)) == [4, 4]
+        with torch.no_grad():
+            mean = sum(float(own.model(**batch).loss) for batch in own.timed[0]) / 4
+        results.append([float(x) for x in own.step(own.timed[0])])
+        assert results[-1][0] == pytest.approx(mean, rel=1e-5)
+    assert results[1] == pytest.approx(results[0], rel=1e-4)
