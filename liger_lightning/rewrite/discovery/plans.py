@@ -102,6 +102,11 @@ class BackbonePlan:
         return all(x.strategy.is_attention for layer in self.layers for x in layer.mixers)
 
     @property
+    def hands_on_only_states(self) -> bool:
+        """Returns whether each layer's whole result goes, as it is, to the next layer."""
+        return not self.restores and all(x.results is None or x.whole is not None for x in self.layers)
+
+    @property
     def windows(self) -> set[int | None]:
         return {x.strategy.window for layer in self.layers for x in layer.mixers}
 

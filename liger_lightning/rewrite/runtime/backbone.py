@@ -4,12 +4,14 @@ The rewrite plans each batch, and runs that plan.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from ..._compat.graphs import is_observed
 from ..._compat.tensors import is_transformed, not_compiled
 from ...block.context import keeps_attention
 from ...block.recompute import Recompute
@@ -40,7 +42,8 @@ from ..core.unfused import run_unfused
 from ..discovery.watched import WatchedBackbone
 from ..probing.fingerprint import forget_changed_classes
 from .backbone_call import EXECUTOR, BackboneCall, run_checkpointed
-from .call_info import PACKING_HINTS, batch_of, call_info, positions_of
+from .call_info import PACKING_HINTS, batch_of, call_info, extra_arguments, positions_of
+from .deferred import CannotDefer
 from .fp8.choice import converted
 from .graphs.runner import GraphRunner
 from .layer import CheckpointedLayer
@@ -62,6 +65,8 @@ class FusedBackbone:
         self.steady, self.levels = layout.SteadyShapes(), RecomputeLevels(recompute, self.watched, stats)
         self.graphs, self.sharing = GraphRunner(options, stats), PrefixSharing(self.watched, options)
         self.announced: ForwardContext | None = None
+        # Given these sets of arguments, its own code has needed the hidden states between layers.
+        self.not_deferred: set[frozenset[str]] = set()
 
     def __call__(self, backbone: nn.Module, /, *args: object, **kwargs: object) -> Result:
         if torch.compiler.is_compiling() and is_generating(kwargs):
@@ -248,13 +253,34 @@ class FusedBackbone:
         context = replace(context, lacks_room=True) if choice.levels else context
         of_the_model = replace(of_the_model, skips_mask=plan.skips_mask, restores=plan.restores)
         call = BackboneCall(backbone, of_the_model, context, arguments, choice.levels, self._refuse_gradient)
-        if may_replay:
-            has_a_head = caller.model is not None and hasattr(caller.model, "get_output_embeddings")
-            outermost = caller.model if caller.model is not None and has_a_head else backbone
-            output = self.graphs.run(call, on_host, outermost, self._why_no_replay(backbone, arguments, plan))
-        else:
-            output = call.run()
+        output = self._run_call(call, on_host, caller, plan, bool(may_replay))
         self.levels.follow(choice, output, device)
+        return output
+
+    def _run_call(
+        self,
+        call: BackboneCall,
+        on_host: layout.Layout,
+        caller: ForwardContext,
+        plan: ForwardPlan,
+        may_replay: bool,
+    ) -> Result:
+        backbone, extras = call.backbone, frozenset(extra_arguments(call.arguments))
+        obstacle = (
+            self._why_no_replay(backbone, call.arguments, plan) if may_replay or plan.may_defer else None
+        )
+        has_a_head = caller.model is not None and hasattr(caller.model, "get_output_embeddings")
+        outermost = caller.model if caller.model is not None and has_a_head else backbone
+
+        def run(call: BackboneCall) -> Result:
+            return self.graphs.run(call, on_host, outermost, obstacle) if may_replay else call.run()
+
+        if not plan.may_defer or obstacle or extras in self.not_deferred or is_observed():
+            return run(call)
+        with suppress(CannotDefer):
+            return run(replace(call, plan=replace(call.plan, restores=False), defers=True))
+        output = run(call)  # If the inputs were at fault, this raises the model's own error.
+        self.not_deferred.add(extras)
         return output
 
     def _prefixes(

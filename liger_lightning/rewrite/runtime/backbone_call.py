@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from ..._compat.modules import children_of
 from ..._compat.wrappers import unwrapped
 from ...block.recompute import Recompute
-from ..core.calls import Arguments, Proxy, Result, map_output, viewed, with_first
+from ..core.calls import Arguments, Proxy, Result, first_of, map_output, viewed, with_first
 from ..core.layer_context import LayerContext, blank_mask
 from ..core.patch import original
 from ..discovery.plans import BackbonePlan, Executor, layers_at
+from .deferred import DeferredLayers, added_before
 from .layer import CheckpointedLayer, run_layer
 from .offload import Offloader
 from .padding_guard import guard
@@ -24,6 +25,7 @@ class BackboneCall:
     """It runs one call of a backbone by a plan.
 
     `levels` has each layer's `recompute`. `on_gradient` is called if a gradient reaches a pad position.
+    With `defers`, even layers that run eagerly wait for the last call. That may raise `CannotDefer`.
     """
 
     backbone: nn.Module
@@ -32,6 +34,7 @@ class BackboneCall:
     arguments: Arguments
     levels: tuple[Recompute, ...] = ()
     on_gradient: Callable[[], None] | None = None
+    defers: bool = False
 
     def __post_init__(self) -> None:
         self.layout, self.layers = self.context.layout, layers_at(self.backbone, self.plan.path)
@@ -41,7 +44,25 @@ class BackboneCall:
 
     def run(self, call_layer: Callable[..., Result] | None = None) -> Result:
         """Runs the backbone's own code, whose layers' calls go to `call_layer` with their number first."""
-        arguments, call_layer = self.arguments, call_layer or self.call_layer
+        if self.defers:
+            return self.run_deferred(partial(self.run_in_turn, call_layer=call_layer))
+        return self._run_own_code(call_layer or self.call_layer)
+
+    def run_deferred(self, run_all: Callable[[list[Arguments]], Tensor]) -> Result:
+        """Runs the backbone's own code, and gives `run_all` its layers' calls once it has made them all."""
+        return DeferredLayers(self._each, self.plan.layers, run_all).run(self._run_own_code)
+
+    def run_in_turn(self, calls: list[Arguments], call_layer: Callable[..., Result] | None = None) -> Tensor:
+        """Runs calls that were deferred, eagerly."""
+        x = calls[0].x
+        for number, given in enumerate(calls):
+            if (added := added_before(given)) is not None:
+                x = x + self.layout.compact(added).to(x.device, x.dtype)
+            x = first_of(given.with_x(x).pass_to(call_layer or self.call_layer, number))
+        return x
+
+    def _run_own_code(self, call_layer: Callable[..., Result]) -> Result:
+        arguments = self.arguments
         if self.plan.skips_mask:
             arguments = arguments.changed({"attention_mask": blank_mask(self.layout.segments.cu_seqlens)})
         proxies = [Proxy(layer, partial(call_layer, number)) for number, layer in enumerate(self.layers)]

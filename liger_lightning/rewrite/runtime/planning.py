@@ -32,13 +32,15 @@ class ForwardPlan:
     """We run the layers, on the real tokens alone unless `keeps_padding` says why not.
 
     Only a packed batch keeps its padding here. Its mixers then run their own code, with masks that part the
-    examples.
+    examples. With `may_defer`, the call `restores` only in case its own code uses inputs that no probe has
+    seen on the hidden states. Deferring the layers shows whether it does.
     """
 
     skips_mask: bool = False
     validates_mask: bool = False
     restores: bool = False
     keeps_padding: Fallback | None = None
+    may_defer: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ def plan_forward(
         validates_mask=validates_mask,
         restores=model.restores or call.has_extra_inputs,
         keeps_padding=keeps_padding,
+        may_defer=call.has_extra_inputs and model.hands_on_only_states and not call.is_audited,
     )
 
 

@@ -68,13 +68,15 @@ def test_a_wrapper_builds_its_masks_before_the_host_waits(readouts):
     assert seen == [0] and len(readouts) == 1
 
 
-def qwen(family):
+def qwen(family, **text):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
-    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
     tower |= {"patch_size": 2, "temporal_patch_size": 1, "fullatt_block_indexes": [0], "window_size": 8}
     tower |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    text = SIZES | {"rope_parameters": rope} | text
+    tower["out_hidden_size"] = text["hidden_size"]
     config = transformers.AutoConfig.for_model(
-        family, text_config=SIZES | {"rope_parameters": rope}, vision_config=tower, image_token_id=IMAGE
+        family, text_config=text, vision_config=tower, image_token_id=IMAGE
     )
     model = transformers.AutoModelForImageTextToText.from_config(config).to(DEVICE).train()
     with torch.no_grad():

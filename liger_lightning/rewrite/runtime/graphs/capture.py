@@ -191,7 +191,10 @@ def _run(
         return blank_mask(sources[0]) if x is MASK else lent.mapping if x is SHARED_KEYS else x
 
     given = {name: value_of(x) for name, x in inputs.arguments[number].items()}
-    arguments, plan = inputs.calls[number].changed(given).with_x(sources[0]), layer.plan
+    arguments, plan = (
+        inputs.calls[number].changed(given).with_x(inputs.hidden_states(number, sources)),
+        layer.plan,
+    )
     if user_checkpoints(layer.module):
         context = replace(context, recompute=Recompute.FULL)
     if not layer.is_block:

@@ -1,17 +1,17 @@
-"""This module holds the layers' calls back until all have been made, and sorts their arguments."""
+"""This module sorts the arguments of the layers' calls into a graph's inputs and its constants."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ...._compat.graphs import is_observed
-from ...core.calls import Arguments, Result, as_result, tensors_in
+from ...core.calls import Arguments, tensors_in
 from ...core.declined import Declined
 from ...core.layer_context import LayerContext
 from ...discovery.plans import IDLE, LayerPlan
+from ..deferred import added_before
 
 _CONSTANTS = (type(None), bool, int, float, str)
 MASK, SHARED_KEYS = object(), object()
@@ -52,42 +52,11 @@ class Layer:
         return cls(module, plan, is_block, axes, windows, mappings)
 
 
-class DeferredLayers:
-    """It stands for the hidden states between layers, so that code which uses their values fails."""
-
-    def __init__(self, layers: list[Layer], run: Callable[[list[Arguments]], Tensor]) -> None:
-        self.layers, self.run, self.calls = layers, run, list[Arguments]()
-        self.has_run = False
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.calls[0].x.shape
-
-    def __getitem__(self, index: object) -> "DeferredLayers":
-        """A slice that leaves nothing out changes nothing."""
-        parts = index if type(index) is tuple else (index,)
-        if not all(type(x) is slice and x.start in (None, 0) and x.stop is x.step is None for x in parts):
-            raise Declined("it works on the hidden states between layers")
-        return self
-
-    def call(self, number: int, /, *args: object, **kwargs: object) -> Result:
-        layer = self.layers[number]
-        given = Arguments.of(layer.module, args, kwargs)
-        if number != len(self.calls) or (number and given.x is not self):
-            raise Declined("its layers do not simply follow each other")
-        self.calls.append(given)
-        if len(self.calls) < len(self.layers):
-            return as_result(self, layer.plan.results)  # type: ignore[arg-type]
-        if is_observed() or not torch.is_grad_enabled():
-            raise Declined("it checkpoints its layers")
-        self.has_run, calls, self.calls = True, self.calls, []
-        return as_result(self.run(calls), layer.plan.results)
-
-
 class Inputs:
     """It holds the tensors to copy into a graph, with their tokens' axes, and the layers' other arguments.
 
-    `trained` has the places of the sources, other than the first, that need a gradient.
+    `trained` has the places of the sources, other than the first, that need a gradient. `added` maps a
+    layer's number to the place of what is added to its input.
     """
 
     def __init__(self, layers: list[Layer], calls: list[Arguments], context: LayerContext) -> None:
@@ -96,6 +65,11 @@ class Inputs:
             raise Declined("the layers' input is not a plain (batch, length, width) tensor")
         self.sources, self._places = [(self.x, 1)], dict[int, Slots]()
         self.arguments = [self._read(layer, call, context) for layer, call in zip(layers, calls, strict=True)]
+        self.added: dict[int, int] = {}
+        for number, added in enumerate(map(added_before, calls)):
+            if added is not None:
+                self.added[number] = len(self.sources)
+                self.sources.append((added, 1))
         self.trained = [place for place, (x, _) in enumerate(self.sources) if place and x.requires_grad]
 
     def _read(self, layer: Layer, call: Arguments, context: LayerContext) -> dict[str, object]:
@@ -138,7 +112,13 @@ class Inputs:
     def trained_by(self, layers: range) -> list[int]:
         """Returns those of `trained` that these layers read."""
         slots = (x for number in layers for x in self.arguments[number].values() if type(x) is Slots)
-        return sorted({place for x in slots for place in x.places}.intersection(self.trained))
+        places = {place for x in slots for place in x.places} | set(map(self.added.get, layers))
+        return [place for place in self.trained if place in places]
+
+    def hidden_states(self, number: int, sources: list[Tensor]) -> Tensor:
+        """Returns a layer's input. The previous layer's output stands first among the graph's `sources`."""
+        x, place = sources[0], self.added.get(number)
+        return x if place is None else x + sources[place].to(x.dtype)
 
     def shapes(self, tokens: int) -> list[tuple[int, ...]]:
         """Returns the shapes of the sources, as one row of so many tokens."""
@@ -157,5 +137,6 @@ class Inputs:
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
             *((x.dtype, x.requires_grad) for x, _ in self.sources),
             *self.shapes(0),
+            tuple(self.added),
             *(tuple(arguments.items()) for arguments in self.arguments),
         )

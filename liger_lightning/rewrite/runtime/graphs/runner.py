@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...._compat.graphs import is_observed
 from ....ops._backend import resolve
 from ....ops._precision import matmul_dtype
-from ...core.calls import Arguments, Result, first_of
+from ...core.calls import Arguments, Result
 from ...core.declined import Declined
 from ...core.forward_context import inputs_of, is_cached
 from ...core.layout import Layout
@@ -21,11 +21,12 @@ from ...core.options import Options
 from ...core.stats import Stats
 from ...probing.watch import MOST_CHANGES_IN_A_ROW
 from ..backbone_call import BackboneCall
+from ..deferred import CannotDefer
 from .budget import MemoryBudget
 from .capacity import Capacity
 from .capture import Capture
 from .host_bound import HostBoundDetector
-from .inputs import DeferredLayers, Inputs
+from .inputs import Inputs
 from .pool import Pool
 from .replay import Replay
 from .stack import LayerStack
@@ -104,13 +105,11 @@ class GraphRunner:
             stack = None
         if stack is None:
             return self._eagerly(call)
-        held = DeferredLayers(stack.layers, partial(self._run_layers, stack, call, on_host, model))
         try:
-            return call.run(held.call)
-        except Exception as error:
-            if held.has_run or not (held.calls or isinstance(error, Declined)):
+            return call.run_deferred(partial(self._run_layers, stack, call, on_host, model))
+        except CannotDefer as why:
+            if call.defers:  # Only calls with such inputs are at fault.
                 raise
-            why = error if isinstance(error, Declined) else "it works on the hidden states between layers"
             self.given_up, self.stack = f"of the backbone's own code: {why}", None
         return self.run(call, on_host, model, obstacle)
 
@@ -211,10 +210,7 @@ class GraphRunner:
         else:
             return self._entered(call, replay, y)
         self._make_room(call)
-        x = calls[0].x
-        for number, given in enumerate(calls):
-            x = first_of(given.with_x(x).pass_to(call.call_layer, number))
-        return x
+        return call.run_in_turn(calls)
 
     def _entered(self, call: BackboneCall, replay: Replay, y: Tensor) -> Tensor:
         self.latest, self.changes = weakref.ref(replay), 0
