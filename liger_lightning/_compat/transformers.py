@@ -18,13 +18,18 @@ def unknown_attention(config: object) -> str | None:
     return None if name in _KNOWN_ATTENTION or "flash" in name else name
 
 
+def is_two_way(module: object) -> bool:
+    """Returns whether the module says that its tokens see later ones where it is given no mask."""
+    return vars(module).get("is_causal") is False
+
+
 def is_two_way_under_flash(module: object) -> bool:
     """Returns whether flash attention lets the module's tokens see later ones.
 
     Flash attention obeys a module's `is_causal`. The eager attention of a stand-in does not.
     """
     name = vars(vars(module).get("config", module)).get(_ATTENTION) or ""
-    return "flash" in name and vars(module).get("is_causal") is False
+    return "flash" in name and is_two_way(module)
 
 
 def run_on_a_cpu(config: object) -> None:

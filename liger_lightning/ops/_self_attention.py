@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._attention import Scoring, Segments, attention_backward, attention_forward
+from ._attention import AttentionInputs, Scoring, Segments, attention_backward, attention_forward
 from ._autograd import Context, FusedFunction, Gradients
 from ._cached_attention import cached_attention
 from ._precision import matmul_dtype, without_autocast
 from ._shared_attention import shared_backward, shared_forward
+from ._two_way_spans import TwoWaySpans
 
 
 @cache
@@ -31,6 +32,7 @@ class Heads(NamedTuple):
     softcap: float | None = None
     by_head: bool = False  # One projection makes each head's q, k and v in turn.
     gated: bool = False  # q's projection makes each head's q, and then a gate for its output.
+    spans: TwoWaySpans | None = None  # In this call, these tokens see later ones too.
 
     def split(self, parts: list[Tensor]) -> list[Tensor]:
         """Returns q, k, v and any gate as (..., heads, size), from the outputs of one to three projections.
@@ -66,6 +68,8 @@ class Heads(NamedTuple):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, segments: Segments, backend: str
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        if self.spans is not None:
+            return self.spans.forward(AttentionInputs(q, k, v, segments, self._scoring(q, sinks)), backend)
         if segments.cache is not None:
             return cached_attention(q, k, v, segments, self._scoring(q, sinks), backend), ()
         if segments.shares is not None:
@@ -84,7 +88,11 @@ class Heads(NamedTuple):
         segments: Segments,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         scoring = self._scoring(q, sinks)
-        if segments.shares is not None:
+        if self.spans is not None:
+            dq, dk, dv, *dsinks = self.spans.backward(
+                AttentionInputs(q, k, v, segments, scoring), dy, y, saved
+            )
+        elif segments.shares is not None:
             dq, dk, dv, *dsinks = shared_backward(dy, q, k, v, y, saved, segments.shares, scoring)
         else:
             dq, dk, dv, *dsinks = attention_backward(dy, q, k, v, y, saved, segments, scoring)

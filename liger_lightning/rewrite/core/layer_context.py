@@ -11,6 +11,7 @@ from ...block.branch import Branch
 from ...block.dropout import draw_key
 from ...block.recompute import Recompute
 from ...ops._self_attention import Heads
+from ...ops._two_way_spans import TwoWaySpans
 from .layout import Layout
 from .masks import GivenMasks
 from .options import Options
@@ -40,6 +41,7 @@ class LayerContext:
         windows: In a probe, the small window that stands for each real one.
         key_of: In a capture, returns where on the device a module's block will find its dropout key.
         lacks_room: `recompute="auto"` has found that "cheap" does not fit this batch.
+        spans: The tokens that see later ones in this layer, by its mask.
     """
 
     layout: Layout
@@ -51,6 +53,7 @@ class LayerContext:
     key_of: Callable[[nn.Module], Tensor] | None = None
     convert_linears: LinearConverter | None = None
     lacks_room: bool = False
+    spans: TwoWaySpans | None = None
 
     @property
     def backend(self) -> str:
@@ -75,13 +78,27 @@ class LayerContext:
         return real if real is None or self.windows is None else self.windows[real]
 
     def heads(self, heads: Heads) -> Heads:
-        return heads if self.windows is None else heads._replace(window=self.window(heads.window))
+        if self.windows is None and self.spans is None:
+            return heads
+        return heads._replace(window=self.window(heads.window), spans=self.spans)
+
+    def with_spans(self, arguments: Mapping[str, object], window: int | None) -> "LayerContext":
+        """Returns the context for a layer whose one mask may let spans of tokens see each other both ways."""
+        names, segments = mask_names(arguments), self.layout.segments
+        is_plain_run = segments.tree is segments.cache is segments.shares is None
+        if self.masks is None or self.keeps_padding or len(names) != 1 or not is_plain_run:
+            return self
+        spans = self.masks.spans_of(arguments[names[0]], window, segments.cu_seqlens.device)
+        return self if spans is None else replace(self, spans=spans)
 
     def has_usual_masks(self, arguments: Mapping[str, object], window: int | None) -> bool:
         """Returns whether our attention, which computes no pad position, gives what these masks ask for."""
         if self.masks is None:
             return True
         given = (arguments[name] for name in mask_names(arguments))
+        if self.spans is not None:
+            device = self.spans.queries.device
+            return {self.masks.spans_of(mask, window, device) for mask in given} == {self.spans}
         return not self.keeps_padding and all(self.masks.is_usual(mask, window) for mask in given)
 
 

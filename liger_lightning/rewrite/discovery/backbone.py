@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat.modules import children_of
-from ..._compat.transformers import is_two_way_under_flash, unknown_attention
+from ..._compat.transformers import is_two_way, is_two_way_under_flash, unknown_attention
 from ..._compat.wrappers import unwrapped
 from ...block.recompute import Recompute
 from ..core.batch_info import BatchInfo
@@ -286,12 +286,16 @@ def _examine(
             )
             # A layer whose block must be passed over, as for some adapters, runs its own code.
             unfused = replace(plan, layers=tuple(replace(x, whole=None, halves=()) for x in plans))
-            runs = [(plan, context, trained), (plan, context, evaluated), (plan, dense_context, dense)]
+            runs = [(plan, context, trained), (plan, context, evaluated)]
             if unfused != plan:
                 runs.append((unfused, context, trained))
-            if all(gives_the_same(executor, twin, *run) for run in runs):
+            if not all(gives_the_same(executor, twin, *run) for run in runs):
+                continue
+            if gives_the_same(executor, twin, plan, dense_context, dense):
                 _require_causal(twin, layers, plan, evaluated)
                 return plan
+            if any(map(is_two_way, layers.modules())) and all(x.takes_spans for x in plans):
+                return replace(plan, skips_mask=False, validates_masks=True, needs_built_mask=True)
     raise Declined("it gives other results on real tokens alone than on the padded batch")
 
 

@@ -30,6 +30,7 @@ from ..probing.fingerprint import verdict
 from ..probing.probe import any_failure_declines, set_mode
 from ..probing.trace import SHAPE, TracedCall, token_axis
 from .plans import Executor, LayerPlan, MixerPlan
+from .two_way import takes_spans
 
 
 def _require_no_branch(call: TracedCall, overlooked: Sequence[nn.Module] = ()) -> None:
@@ -96,7 +97,9 @@ class LayerProbe:
         )
         if found is None:
             raise Declined(f"{type(layer).__name__} gives other results on real tokens alone")
-        return replace(found, whole=self._whole(calls, found)) if self.context.options.block else found
+        if self.context.options.block:
+            found = replace(found, whole=self._whole(calls, found))
+        return replace(found, takes_spans=takes_spans(found, self.context, call, self.executor))
 
     def _layer(self, plan: LayerPlan, x: Tensor) -> Tensor:
         arguments = self.call.arguments.with_x(x)

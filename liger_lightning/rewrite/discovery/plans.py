@@ -49,6 +49,7 @@ class LayerPlan:
         whole: The block that can replace all of it.
         halves: The branches that can run as half blocks, under its own code.
         has_one_branch: It has only a norm and one other child, so a half block is all of its work.
+        takes_spans: Its one attention follows a mask that lets spans of tokens see each other both ways.
     """
 
     results: int | None
@@ -59,6 +60,7 @@ class LayerPlan:
     halves: tuple[BlockPattern, ...] = ()
     has_experts: bool = False
     has_one_branch: bool = False
+    takes_spans: bool = False
 
     def kind(self, halves: int) -> str | None:
         """Returns what the report calls this layer when so many of its halves are ours."""
@@ -87,6 +89,7 @@ class BackbonePlan:
         right_only: Its mixers see padding that comes before a token.
         validates_masks: Its masks depend on something that no probe can show, so each is checked.
         counts_columns: Its embeddings depend on a token's column, whatever `position_ids` say.
+        needs_built_mask: Where it builds no mask, its tokens see later ones. So a wrapper must build one.
     """
 
     path: tuple[str, ...]
@@ -96,6 +99,7 @@ class BackbonePlan:
     right_only: bool = False
     validates_masks: bool = False
     counts_columns: bool = False
+    needs_built_mask: bool = False
 
     @property
     def has_only_attention(self) -> bool:

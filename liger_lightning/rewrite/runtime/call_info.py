@@ -1,5 +1,6 @@
 """This module reads a call of a backbone: its batch, and all else that planning needs to know of it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -69,7 +70,7 @@ def call_info(
         whole = Fallback(Reason.LINEAR, watched.linear_needs_padding)
     return CallInfo(
         obstacle=_obstacle(backbone, arguments, extras),
-        not_recognised=watched.declined,
+        not_recognised=_why_no_plan(watched, arguments.get("attention_mask")),
         needs_whole_batch=whole,
         pads_are_read=_pads_are_read(backbone, arguments, caller, batch) if batch.padded else None,
         has_built_mask=_is_built(arguments.get("attention_mask")),
@@ -77,6 +78,15 @@ def call_info(
         has_extra_inputs=bool(extras),
         is_audited=current_audit.get() is not None,
     )
+
+
+def _why_no_plan(watched: WatchedBackbone, mask: object) -> str:
+    if watched.plan is None:
+        return watched.declined
+    masks = mask.values() if isinstance(mask, Mapping) else [mask]
+    if watched.plan.needs_built_mask and not all(getattr(x, "ndim", None) == 4 for x in masks):
+        return "their tokens may see later ones, and no wrapper has built a mask that says which"
+    return ""
 
 
 def _obstacle(backbone: nn.Module, arguments: Arguments, extras: list[str]) -> Fallback | None:

@@ -19,9 +19,7 @@ def run_mixer(
         strategy = PaddedView()
     elif strategy.is_attention and not context.has_usual_masks(arguments, strategy.window):
         strategy = PaddedView()
-        context.stats.slow(
-            "attention keeps its padding where its mask is not the causal one, as for images.", aloud=False
-        )
+        context.stats.slow("attention keeps its padding where its mask is not one that we know.", aloud=False)
     audit = current_audit.get()
     if audit is None or signature.shares_state or strategy.keeps_padding:
         return strategy.run(signature, context, module, arguments)

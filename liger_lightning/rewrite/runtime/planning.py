@@ -49,7 +49,7 @@ class CallInfo:
 
     Attributes:
         obstacle: Why the call must stay as it is, whatever the batch.
-        not_recognised: Why there is no plan for the model, if there is none.
+        not_recognised: Why the model has no plan that serves this call, if it has none.
         needs_whole_batch: What inside the layers may see their shape or their padding.
         pads_are_read: What may read the output at pad positions, before it could be computed on demand.
         has_built_mask: A wrapper has built the mask, which may be another than the causal one.
@@ -75,6 +75,7 @@ def plan_forward(
         return Fallback(Reason.POSITIONS_JUMP)
     if call.obstacle is not None:
         return call.obstacle
+    model = None if call.not_recognised else model
     keeps_padding = _why_padding_stays(model, batch, call, options) if batch.padded else None
     if batch.packed and not call.has_built_mask and not _parts_examples(model, call, bool(keeps_padding)):
         return Unpack(bool(keeps_padding))

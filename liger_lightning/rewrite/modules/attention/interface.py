@@ -122,8 +122,10 @@ class _MixerCall:
             raise Declined("its attention has dropout, a bias or a mask of its own")
         self.was_served = True
         softcap = options.get("softcap") if self.strategy.caps else None
-        scale, window = float(options.get("scaling") or size**-0.5), context.window(self.strategy.limit)
-        heads = Heads(size, 0, scale, None, window, None, softcap and float(softcap))
+        scale = float(options.get("scaling") or size**-0.5)
+        heads = context.heads(
+            Heads(size, 0, scale, None, self.strategy.limit, None, softcap and float(softcap))
+        )
 
         def ours(*qkv: Tensor) -> Tensor:
             q, k, v = (layout.compact(x.transpose(1, 2)) for x in qkv)

@@ -77,7 +77,7 @@ class Inputs:
             layer.plan.unseen_argument(call)
             or not all(context.has_usual_masks(call, x) for x in layer.windows)
         ):
-            raise Declined("the call has a mask or an input of its own, as for images")
+            raise Declined("the layers get an input of their own, or a mask that is not the causal one")
         found: dict[str, object] = {}
         for name, value in call.items():
             if name == call.first:
