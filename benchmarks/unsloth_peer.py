@@ -31,13 +31,25 @@ def save(workload: Workload) -> Result:
         return {}
     words = tokenizers.Tokenizer(tokenizers.models.BPE({"<pad>": 0, "<s>": 1, "</s>": 2, "a": 3}, []))
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(_folder(workload))
+    reader: Any = transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
+    if workload.image:  # It loads such a model only with a processor, whose classes need torchvision.
+        images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen3VLVideoProcessor()
+        reader = transformers.Qwen3VLProcessor(images, reader, videos, chat_template="{{ messages }}")
+    reader.save_pretrained(_folder(workload))
     workload.base(machine.device()).save_pretrained(_folder(workload))
     return {}
 
 
+def targets(workload: Workload, model: torch.nn.Module) -> str | list[str]:
+    """The layers that the other contenders adapt. Unsloth has a meaning of its own for "all-linear"."""
+    if workload.image:
+        return rf".*language_model.*\.({'|'.join(PROJECTIONS)})"
+    linears = (name for name, x in model.named_modules() if isinstance(x, torch.nn.Linear))
+    return sorted({name.rpartition(".")[2] for name in linears} - {"lm_head"})
+
+
 def load(workload: Workload, device: torch.device, layers: int | None) -> Any:
-    loader = sys.modules["unsloth"].FastLanguageModel
+    loader = getattr(sys.modules["unsloth"], "FastVisionModel" if workload.image else "FastLanguageModel")
     checkpoints = {"use_gradient_checkpointing": "unsloth" if workload.tight else False}
     model, _ = loader.from_pretrained(
         _folder(workload),
@@ -50,7 +62,7 @@ def load(workload: Workload, device: torch.device, layers: int | None) -> Any:
     if not workload.lora_rank:
         return model.train()
     adapters = {"r": workload.lora_rank, "lora_alpha": 8, "lora_dropout": workload.lora_dropout}
-    model = loader.get_peft_model(model, target_modules=PROJECTIONS, **adapters, **checkpoints)
+    model = loader.get_peft_model(model, target_modules=targets(workload, model), **adapters, **checkpoints)
     draw_adapters(model)
     return model.train()
 
