@@ -4,12 +4,14 @@ Read backwards, the later tokens of a span are a causal segment of their own. So
 and the two results are weighed by their softmax denominators. Each backward pass takes the joint ones.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -26,32 +28,41 @@ class TwoWaySpans:
     """It says which tokens of a flat run also see later ones.
 
     Attributes:
-        queries: The places of those tokens, last first.
+        sees_next: For each token, whether it is in one span with the next.
+        queries: The places of those tokens, last first. In a replay, the other tokens' places follow.
         segments: They cut `queries` into the spans.
-        last_seen: For each token of the run, the place of the last one that it sees.
     """
 
+    sees_next: Tensor
     queries: Tensor
     segments: Segments
-    last_seen: Tensor
 
     @classmethod
     def of(cls, sees_next: NDArray[np.bool_], device: torch.device) -> "TwoWaySpans":
-        """`sees_next` flags each token that is in one span with the next. It must flag some."""
-        queries, ends = np.flatnonzero(sees_next)[::-1].copy(), np.flatnonzero(~sees_next)
-        last_seen = ends[np.searchsorted(ends, np.arange(len(sees_next)))]
-        lengths = tuple(np.unique(last_seen[queries], return_counts=True)[1][::-1].tolist())
-        bounds = np.cumsum([0, *lengths], dtype=np.int32)
-        sent = [send(torch.from_numpy(x), device) for x in (queries, bounds, last_seen)]
-        return cls(sent[0], Segments(sent[1], lengths, max(lengths), None, False), sent[2])
+        """Works the tables out on the host. There must be a span."""
+        queries = np.flatnonzero(sees_next)[::-1].copy()
+        bounds = np.r_[0, np.flatnonzero(np.diff(queries) < -1) + 1, len(queries)].astype(np.int32)
+        lengths = tuple(np.diff(bounds).tolist())
+        sent = [send(torch.from_numpy(x), device) for x in (sees_next, queries, bounds)]
+        return cls(sent[0], sent[1], Segments(sent[2], lengths, max(lengths), None, False))
+
+    @classmethod
+    def replayed(cls, sees_next: Tensor, most: int) -> "TwoWaySpans":
+        """Works the tables out on the device, in shapes that serve any run with up to `most` spans."""
+        tokens, sees_next = len(sees_next), F.pad(sees_next[:-1], (0, 1))
+        flags = sees_next.flip(0)
+        numbers, order = torch.where(flags, (flags & ~flags.roll(1)).cumsum(0) - 1, most).sort(stable=True)
+        bounds = torch.searchsorted(numbers, torch.arange(most + 1, device=flags.device), out_int32=True)
+        return cls(sees_next, tokens - 1 - order, Segments(bounds, (tokens,), tokens, None, False, True))
 
     def forward(self, inputs: AttentionInputs, backend: str) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Returns the output, and what `backward` needs."""
         if inputs.scoring.slopes is not None:
             raise ValueError("ALiBi has no bias for a later token.")
-        if not _takes_the_kernel(inputs, backend):
+        if not (self.segments.replayed or _takes_the_kernel(inputs, backend)):
             return self._plain(inputs).forward(*inputs[:3]), ()
         (y, lse), (later, later_lse) = _KERNEL.forward(inputs), _KERNEL.forward(self._backwards(inputs))
+        later, later_lse = self._in_spans(later, 0), self._in_spans(later_lse.T, -math.inf).T
         joint = torch.logaddexp2(lse[:, self.queries], later_lse)
         share = torch.exp2(later_lse - joint).T[..., None]
         y[self.queries] = torch.lerp(y[self.queries].float(), later.float(), share).to(y.dtype)
@@ -64,22 +75,32 @@ class TwoWaySpans:
         """Returns the gradients of q, k, v and any sinks."""
         if not saved:
             return self._plain(inputs).backward(dy, *inputs[:3])
-        queries, keys = self.queries, self.queries + 1
+        queries, keys = self.queries, self._keys
         grads = _KERNEL.backward(inputs, dy, y, saved)
         lse = saved[0].index_select(1, queries)
         later = _KERNEL.backward(self._backwards(inputs), dy[queries], y[queries], [lse])
         for grad, places, more in zip(grads, (queries, keys, keys), later, strict=False):
-            grad.index_add_(0, places, more)  # No place comes twice, so the order of the sums is fixed.
+            grad[places] += self._in_spans(more, 0)
         return grads
+
+    @property
+    def _keys(self) -> Tensor:
+        return (self.queries + 1) % len(self.sees_next)
+
+    def _in_spans(self, x: Tensor, blank: float) -> Tensor:
+        """Blanks the rows of a replay that lie in no span, which the kernel has not written."""
+        if not self.segments.replayed:
+            return x
+        return torch.where(self.sees_next[self.queries].view(-1, *[1] * (x.ndim - 1)), x, blank)
 
     def _backwards(self, inputs: AttentionInputs) -> AttentionInputs:
         """Pairs each query with the next token's key, so that it sees the rest of its span and not itself."""
         q, k, v, _, scoring = inputs
-        keys, scoring = self.queries + 1, scoring._replace(window=None, sinks=None)
+        keys, scoring = self._keys, scoring._replace(window=None, sinks=None)
         return AttentionInputs(q[self.queries], k[keys], v[keys], self.segments, scoring)
 
     def _plain(self, inputs: AttentionInputs) -> PlainAttention:
-        return _PlainSpans(inputs.segments.lengths, inputs.segments.columns, *inputs.scoring, self.last_seen)
+        return _PlainSpans(inputs.segments.lengths, inputs.segments.columns, *inputs.scoring, self.sees_next)
 
 
 def _takes_the_kernel(inputs: AttentionInputs, backend: str) -> bool:
@@ -91,14 +112,14 @@ def _takes_the_kernel(inputs: AttentionInputs, backend: str) -> bool:
 
 @dataclass(frozen=True)
 class _PlainSpans(PlainAttention):
-    last_seen: Tensor
+    sees_next: Tensor
 
     def _pieces(self, q: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor | None]]:
-        places = torch.arange(len(q), device=q.device)
-        columns = places if self.columns is None else self.columns
+        columns = torch.arange(len(q), device=q.device) if self.columns is None else self.columns
+        spans = (~self.sees_next.roll(1)).cumsum(0)
         for start, end in pairwise([0, *accumulate(self.lengths)]):
             for first in range(start, end, QUERIES_A_MASK):
                 queries, keys = slice(first, min(first + QUERIES_A_MASK, end)), slice(start, end)
                 distance = columns[queries, None] - columns[keys]
-                is_seen_ahead = (distance < 0) & (places[keys] <= self.last_seen[queries, None])
+                is_seen_ahead = (distance < 0) & (spans[queries, None] == spans[keys])
                 yield queries, keys, self._mask(distance.masked_fill(is_seen_ahead, 0), dtype)

@@ -72,6 +72,13 @@ class LayerPlan:
         """Returns whether all of its branches are of a form that the block can run."""
         return self.whole is not None or self.kind(len(self.halves)) == "block"
 
+    def with_spans(self, context: LayerContext, arguments: Arguments) -> LayerContext:
+        """Returns the context with the two-way spans of the call's mask, if it has any that we can run."""
+        if context.masks is None or not self.takes_spans:
+            return context
+        window = next(mixer.strategy.window for mixer in self.mixers if mixer.strategy.is_attention)
+        return context.with_spans(arguments, window)
+
     def unseen_argument(self, arguments: Arguments) -> str | None:
         """Returns the name of a tensor that the probe did not give the layer, if the call has one."""
         unseen = (name for name in arguments.keys() - self.seen - IDLE if "mask" not in name)

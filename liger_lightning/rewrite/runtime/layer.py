@@ -33,9 +33,7 @@ def run_layer(
         context.stats.slow(f"layers keep their padding where they are given {name}.", aloud=False)
         padded = arguments.with_x(context.layout.restore(arguments.x))
         return with_first(_checkpointed(layer, context.recompute, padded, {}), context.layout.compact)
-    if context.masks is not None and plan.takes_spans:
-        window = next(mixer.strategy.window for mixer in plan.mixers if mixer.strategy.is_attention)
-        context = context.with_spans(arguments, window)
+    context = plan.with_spans(context, arguments)
     if plan.whole is not None and context.has_usual_masks(arguments, plan.whole.window):
         y = _as_block(plan.whole, context, layer, arguments)
         if y is not None:

@@ -22,10 +22,11 @@ SETTINGS = {
 }
 
 
-def model_of(family, **options):
+def model_of(family, text=None, **options):
     vision = VISION | {"projection_dim": 32, "vision_use_head": False}
+    settings = SETTINGS[family] | {"text_config": SETTINGS[family]["text_config"] | (text or {})}
     config = transformers.AutoConfig.for_model(
-        family, vision_config=vision, image_token_index=IMAGE, **SETTINGS[family]
+        family, vision_config=vision, image_token_index=IMAGE, **settings
     )
     model = transformers.AutoModelForImageTextToText.from_config(config, **options).to(DEVICE).train()
     with torch.no_grad():
@@ -84,11 +85,12 @@ def test_attention_that_is_two_way_without_a_mask_runs_its_own_code_there():
 
 
 @pytest.mark.gpu
-def test_half_precision_takes_our_kernel(launches):
-    (reference, fused), inputs = pair(model_of("gemma3")), with_images("gemma3")
+@pytest.mark.parametrize("graphs", [False, True])
+def test_half_precision_takes_our_kernel(graphs, launches):
+    (reference, fused), inputs = pair(model_of("gemma3"), graphs=graphs), with_images("gemma3")
     truth, plain = (loss_and_gradients(reference, inputs, dtype) for dtype in (None, torch.bfloat16))
-    ours = loss_and_gradients(fused, inputs, torch.bfloat16)
-    assert launches.count("_attention_forward_kernel") == 4
+    ours = [loss_and_gradients(fused, inputs, torch.bfloat16) for _ in range(2)][1]
+    assert launches.count("_attention_forward_kernel") == 8 and ("graphs" in fused.report.ran) == graphs
     for name in truth:
         assert_accurate(ours[name], plain[name], truth[name].double(), name, torch.bfloat16)
 
@@ -108,7 +110,7 @@ def test_a_mask_has_spans_only_if_all_of_it_fits_them():
     mask = torch.ones(1, 1, 6, 6, dtype=torch.bool, device=device).tril()
     mask[..., 2:5, 2:5], mask[..., 0] = True, False
     masks = GivenMasks(BatchInfo.of_rows(real), device)
-    assert masks.spans_of(mask, None, device).last_seen.tolist() == [0, 3, 3, 3, 4]
+    assert masks.spans_of(mask, None, device).queries.tolist() == [2, 1]
     assert not masks.is_usual(mask, None) and masks.spans_of(mask, 2, device) is None
     for query, key in np.ndindex(5, 6):
         other = mask.clone()

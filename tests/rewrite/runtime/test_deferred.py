@@ -10,6 +10,7 @@ from liger_lightning.rewrite.runtime.graphs import capture
 from tests.accuracy import DEVICE, assert_accurate
 from tests.block.test_block import with_lora
 from tests.models import BEFORE_5, assert_same, assert_trains_alike, batch, loss_and_gradients, pair
+from tests.rewrite.discovery.test_two_way import model_of
 from tests.rewrite.discovery.test_vision_language import IMAGE, qwen
 from tests.rewrite.runtime.graphs.twins import NARROW, OPTIONS, graphs_anywhere, runner_of  # noqa: F401
 
@@ -89,6 +90,17 @@ def test_positions_on_three_axes_are_replayed():
     reference, replayed = replaying(qwen("qwen2_5_vl", **SMALL | {"num_hidden_layers": 1}))
     assert_trains_alike(reference, replayed, with_pictures((7, 5), {0: 2, 1: 0}))
     assert replayed.report.ran["graphs"] == 1
+
+
+def test_two_way_spans_are_replayed_wherever_they_lie():
+    reference, replayed = replaying(model_of("gemma3", SMALL))
+    for lengths, starts in [((12, 6), {0: 0, 1: 2}), ((10, 10), {1: 5})]:
+        inputs = with_pictures(lengths, starts)
+        inputs["token_type_ids"] = inputs.pop("mm_token_type_ids")
+        inputs["pixel_values"] = torch.randn(len(inputs.pop("image_grid_thw")), 3, 8, 8, device=DEVICE)
+        assert_trains_alike(reference, replayed, inputs)
+        assert replayed.report.ran["graphs"] == 2
+    assert len(runner_of(replayed).stack.captures) == 1
 
 
 @pytest.mark.gpu

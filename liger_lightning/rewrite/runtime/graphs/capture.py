@@ -195,6 +195,7 @@ def _run(
         inputs.calls[number].changed(given).with_x(inputs.hidden_states(number, sources)),
         layer.plan,
     )
+    context = replace(context, spans=inputs.spans_of(number, sources))
     if user_checkpoints(layer.module):
         context = replace(context, recompute=Recompute.FULL)
     if not layer.is_block:

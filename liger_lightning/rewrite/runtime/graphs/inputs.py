@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ....ops._two_way_spans import TwoWaySpans
 from ...core.calls import Arguments, tensors_in
 from ...core.declined import Declined
 from ...core.layer_context import LayerContext
+from ...core.layout import Layout
 from ...discovery.plans import IDLE, LayerPlan
 from ..deferred import added_before
 
@@ -56,7 +58,8 @@ class Inputs:
     """It holds the tensors to copy into a graph, with their tokens' axes, and the layers' other arguments.
 
     `trained` has the places of the sources, other than the first, that need a gradient. `added` maps a
-    layer's number to the place of what is added to its input.
+    layer's number to the place of what is added to its input. `spans` maps it to the place of the flags of
+    its two-way spans, and to how many spans a capture has room for.
     """
 
     def __init__(self, layers: list[Layer], calls: list[Arguments], context: LayerContext) -> None:
@@ -64,7 +67,13 @@ class Inputs:
         if type(self.x) is not Tensor or self.x.ndim != 3 or self.x.shape[:2] != self.shape:
             raise Declined("the layers' input is not a plain (batch, length, width) tensor")
         self.sources, self._places = [(self.x, 1)], dict[int, Slots]()
-        self.arguments = [self._read(layer, call, context) for layer, call in zip(layers, calls, strict=True)]
+        self.arguments: list[dict[str, object]] = []
+        self.spans: dict[int, tuple[int, int]] = {}
+        for number, (layer, call) in enumerate(zip(layers, calls, strict=True)):
+            own = layer.plan.with_spans(context, call)
+            self.arguments.append(self._read(layer, call, own))
+            if own.spans is not None:
+                self.spans[number] = self._flags(own.spans, context.layout)
         self.added: dict[int, int] = {}
         for number, added in enumerate(map(added_before, calls)):
             if added is not None:
@@ -77,7 +86,7 @@ class Inputs:
             layer.plan.unseen_argument(call)
             or not all(context.has_usual_masks(call, x) for x in layer.windows)
         ):
-            raise Declined("the layers get an input of their own, or a mask that is not the causal one")
+            raise Declined("the layers get an input of their own, or a mask that we do not know")
         found: dict[str, object] = {}
         for name, value in call.items():
             if name == call.first:
@@ -95,6 +104,13 @@ class Inputs:
             else:
                 raise Declined(f"the layers are given {name}")
         return found
+
+    def _flags(self, spans: TwoWaySpans, layout: Layout) -> tuple[int, int]:
+        if id(spans) not in self._places:
+            self._places[id(spans)] = Slots((len(self.sources),), None)
+            self.sources.append((layout.restore(spans.sees_next[None]).view(self.shape), 1))
+        # The spare rows may make one more span.
+        return self._places[id(spans)].places[0], max(1 << len(spans.segments.lengths).bit_length(), 16)
 
     def _slots(self, name: str, value: object, layer: Layer) -> Slots:
         tensors, first, axis = tensors_in(value), len(self.sources), layer.axes[name]
@@ -120,6 +136,13 @@ class Inputs:
         x, place = sources[0], self.added.get(number)
         return x if place is None else x + sources[place].to(x.dtype)
 
+    def spans_of(self, number: int, sources: list[Tensor]) -> TwoWaySpans | None:
+        """Returns a layer's two-way spans, from the graph's `sources`."""
+        if number not in self.spans:
+            return None
+        place, most = self.spans[number]
+        return TwoWaySpans.replayed(sources[place][0], most)
+
     def shapes(self, tokens: int) -> list[tuple[int, ...]]:
         """Returns the shapes of the sources, as one row of so many tokens."""
         shapes = []
@@ -138,5 +161,6 @@ class Inputs:
             *((x.dtype, x.requires_grad) for x, _ in self.sources),
             *self.shapes(0),
             tuple(self.added),
+            tuple(self.spans.items()),
             *(tuple(arguments.items()) for arguments in self.arguments),
         )
