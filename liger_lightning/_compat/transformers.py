@@ -10,6 +10,7 @@ _ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation
 IMPLEMENTATIONS = (_ATTENTION, _EXPERTS)
 # A probe may run these entries of transformers' registries.
 REGISTRY_KEYS = ("eager", "sdpa", "batched_mm", "ForCausalLM")
+POSITIONS_METHOD = "get_rope_index"  # With it, a wrapper makes M-RoPE's positions.
 _KNOWN_ATTENTION = ("eager", "sdpa", "flex_attention", None)
 
 

@@ -42,6 +42,7 @@ from ..probing.probe import sandbox
 from ..probing.watch import MOST_CHANGES_IN_A_ROW, Watch
 from .call_info import extra_arguments, token_keys
 from .graphs.runner import release_pools
+from .positions import run_wrapper
 from .rerun import ModelState, RandomState, Rerun
 from .skipped_padding import SkippedPadding
 
@@ -74,9 +75,9 @@ class FusedWrapper:
 
     @not_compiled
     def _call(self, model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-        if current_forward.get() is not None:
-            return original(model, *args, **kwargs)
         arguments = Arguments.of(model, args, kwargs)
+        if current_forward.get() is not None:
+            return run_wrapper(model, arguments)
         caller = ForwardContext(model, arguments.get("attention_mask"), arguments.get("position_ids"))
         if arguments.get("labels") is not None:
             caller.pads_are_read = Reason.OTHER_HEAD
@@ -85,7 +86,7 @@ class FusedWrapper:
         token = current_forward.set(caller)
         try:
             with self.stats.forward():
-                return arguments.pass_to(original, model)
+                return run_wrapper(model, arguments)
         finally:
             current_forward.reset(token)
 
