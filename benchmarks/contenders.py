@@ -77,7 +77,8 @@ class Contender:
         if workload.pairs and self.family == "liger":  # Its patch has no loss for pairs.
             return False
         if self.family == "unsloth":
-            return workload.name in ("lora", "dropout", "chat", "qlora", "long", "hybrid", "hybrid-dense")
+            adapted = ("lora", "dropout", "chat", "qlora", "long", "gemma4", "images")
+            return workload.name in (*adapted, "hybrid", "hybrid-dense")
         if self.mode:
             return workload.name in ("small", "chat", "vlm", "gemma4")
         if self.by_hand and workload.name == "gemma4":  # torch's kernel takes no heads of 512.
