@@ -31,15 +31,14 @@ from .recipe_runs import imports_for
 from .reporting import publish, report_failure, save_results, table
 from .workloads import Workload
 
-_WARM_UP = 4  # graphs="auto" decides in three steps, and captures in the fourth.
+# Our graphs="auto" decides in three steps, and captures in the fourth. TRL compiles in its first at most.
+_WARM_UP = {"ours": 4, "trl": 2}
 _RANK, _RATE = 16, 1e-5
 _TRL_SETTINGS: dict[str, dict[str, object]] = {
     "trl": {},
     "trl-static": {"cache_implementation": "static"},  # transformers then compiles its decoding step.
     "trl-liger": {"use_liger_kernel": True},
 }
-_CALLS: list[tuple[float, int]] = []  # For each call of the reward function: its time, and the tokens.
-_IN_POOLS: list[int] = []  # What CUDA graphs hold after the warm-up.
 
 
 @dataclass(frozen=True)
@@ -48,15 +47,25 @@ class Sizes:
     generations: int
     length: int  # Of a prompt, and of a reply.
     microbatch: int
-    steps: int  # With the warm-up.
+    steps: int  # Those that are timed.
+
+
+@dataclass(frozen=True)
+class _RewardCall:
+    began: float
+    tokens: int
+    peak_gib: float | None  # This is since the call before, with what CUDA graphs held.
+    ended: float
+
+
+_CALLS: list[_RewardCall] = []
 
 
 def parity(completion_ids: list[list[int]], **_: object) -> list[float]:
     machine.synchronize()
-    if len(_CALLS) == _WARM_UP - 1:
-        machine.reset_peak()
-        _IN_POOLS.append(machine.idle_in_pools())
-    _CALLS.append((time.perf_counter(), sum(map(len, completion_ids))))
+    began, peak_gib = time.perf_counter(), machine.peak_gib(machine.idle_in_pools())
+    machine.reset_peak()
+    _CALLS.append(_RewardCall(began, sum(map(len, completion_ids)), peak_gib, time.perf_counter()))
     return [float(sum(ids) % 2) for ids in completion_ids]
 
 
@@ -71,17 +80,17 @@ def _write_inputs(workload: Workload, sizes: Sizes, folder: Path) -> Result:
     tokenizer.save_pretrained(folder / "model")
     draw = random.Random(0)
     with (folder / "prompts.jsonl").open("w") as file:
-        for _ in range(sizes.prompts * sizes.steps):
+        for _ in range(sizes.prompts * (_WARM_UP["ours"] + sizes.steps)):
             print(json.dumps({"prompt": " ".join(draw.choices(words[:-1], k=sizes.length))}), file=file)
     return {}
 
 
-def _measured() -> Result:
-    steps = list(itertools.pairwise(_CALLS[_WARM_UP - 1 :]))
+def _measured(sizes: Sizes) -> Result:
+    steps = list(itertools.pairwise(_CALLS))[-sizes.steps :]
     return {
-        "seconds": [end - start for (start, _), (end, _) in steps],
-        "sampled_tokens": [tokens for _, (_, tokens) in steps],
-        "peak_gib": machine.peak_gib(_IN_POOLS[0]),
+        "seconds": [call.began - before.ended for before, call in steps],
+        "sampled_tokens": [call.tokens for _, call in steps],
+        "peak_gib": max(call.peak_gib or 0 for _, call in steps) or None,
     }
 
 
@@ -99,7 +108,7 @@ def _ours(sizes: Sizes, folder: Path) -> Result:
         "train_loader": {"dataset": {"hf_name": str(folder / "prompts.jsonl")}},
         "algorithms": {"liger": {}, "gradient_clipping": {"clipping_threshold": 1.0}},
         "optimizer": {"name": "adamw", "lr": _RATE},
-        "max_duration": f"{sizes.steps}ba",
+        "max_duration": f"{_WARM_UP['ours'] + sizes.steps}ba",
         "global_train_batch_size": sizes.prompts,
         "device_train_microbatch_size": sizes.microbatch,
         "callbacks": {"hf_checkpointer": False, "memory_monitor": False},  # That monitor resets the peak.
@@ -107,7 +116,7 @@ def _ours(sizes: Sizes, folder: Path) -> Result:
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
     if cli.main(["train", str(folder / "recipe.yaml")]):
         raise RuntimeError("The recipe failed.")
-    return _measured()
+    return _measured(sizes)
 
 
 def _trl(name: str, sizes: Sizes, folder: Path) -> Result:
@@ -123,7 +132,7 @@ def _trl(name: str, sizes: Sizes, folder: Path) -> Result:
         max_completion_length=sizes.length,
         per_device_train_batch_size=sizes.microbatch,
         gradient_accumulation_steps=sizes.prompts * sizes.generations // sizes.microbatch,
-        max_steps=sizes.steps,
+        max_steps=_WARM_UP["trl"] + sizes.steps,
         learning_rate=_RATE,
         gradient_checkpointing=False,
         bf16=on_gpu,
@@ -140,7 +149,7 @@ def _trl(name: str, sizes: Sizes, folder: Path) -> Result:
     trl.GRPOTrainer(
         str(folder / "model"), parity, config, rows, processing_class=tokenizer, peft_config=adapters
     ).train()
-    return _measured()
+    return _measured(sizes)
 
 
 def _cells(result: Result) -> list[str]:
@@ -163,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add, contenders = parser.add_argument, ["ours", *_TRL_SETTINGS]
     installed = contenders if importlib.util.find_spec("liger_kernel") else contenders[:-1]
     add("--contenders", nargs="+", choices=contenders, default=installed, help="default: all that can run")
-    add("--steps", type=int, default=5, help=f"timed steps, after {_WARM_UP} that warm up; default: 5")
+    add("--steps", type=int, default=5, help="timed steps, after a warm-up; default: 5")
     add("--microbatch", type=int, choices=[1, 2, 4, 8, 16, 32, 64], default=16, help="replies; default: 16")
     add("--output", type=Path, default=Path("runs/benchmarks"), help="folder for grpo.json and .md")
     add("--tiny", action="store_true", help="toy sizes, to try the benchmark itself")
@@ -171,7 +180,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.steps < 1:
         parser.error("--steps must be 1 or more.")
 
-    workload, steps = Workload("grpo", QWEN_1_7B, 8, 256), _WARM_UP + arguments.steps
+    workload, steps = Workload("grpo", QWEN_1_7B, 8, 256), arguments.steps
     sizes = Sizes(8, 8, 256, arguments.microbatch, steps)
     if arguments.tiny:
         workload, sizes = workload.tiny(), Sizes(2, 2, 4, min(arguments.microbatch, 4), steps)
