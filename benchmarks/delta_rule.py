@@ -6,12 +6,8 @@
 Both start from the convolution's output and the gates' projections, with Qwen3.5-2B's 16 heads of 128.
 """
 
-import argparse
-import importlib.util
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -20,14 +16,12 @@ from torch import Tensor
 from liger_lightning.ops._delta_rule import DeltaHeads, delta_rule
 
 from . import machine
-from .reporting import publish, table
+from .recurrences import Step, compare
 
 HEADS = DeltaHeads(16, 128, 16, 128)
-BATCHES = {f"1 x {length:,}": [length] for length in (2048, 8192, 32768)}
-BATCHES |= {"4 x 2,048": [2048] * 4, "8 ragged": [630, 155, 238, 447, 195, 343, 1024, 217]}
 
 
-def step_of(contender: str, lengths: list[int]) -> Callable[[], Tensor]:
+def step_of(contender: str, lengths: list[int]) -> Step:
     """A function that runs both passes, and returns k's gradient."""
     torch.manual_seed(0)
     tokens, heads = sum(lengths), HEADS.value_heads
@@ -60,41 +54,8 @@ def step_of(contender: str, lengths: list[int]) -> Callable[[], Tensor]:
     return theirs
 
 
-def milliseconds(step: Callable[[], Tensor]) -> float:
-    laps = machine.Laps()
-    for _ in range(16):
-        laps.mark()
-        step()
-    return statistics.median(laps.milliseconds())
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--profile", action="store_true", help="print each kernel's time")
-    parser.add_argument(
-        "--output", type=Path, default=Path("runs/benchmarks"), help="folder for delta_rule.md"
-    )
-    arguments = parser.parse_args(argv)
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a GPU.")
-    names, rows, faults = ["ours", "fla"] if importlib.util.find_spec("fla") else ["ours"], [], 0
-    for batch, lengths in BATCHES.items():
-        steps = [step_of(name, lengths) for name in names]
-        first, *others = (step().float() for step in steps)
-        if not first.isfinite().all() or any((x - first).norm() > 0.02 * first.norm() for x in others):
-            print(f"{batch}: the gradients disagree")
-            faults += 1
-        rows.append([batch])
-        for name, step in zip(names, steps, strict=True):
-            kernels = machine.kernel_times(step)
-            rows[-1].append(f"{milliseconds(step):.2f} / {sum(ms for _, ms, _ in kernels):.2f}")
-            if arguments.profile:
-                print(batch, name, *(f"{kernel[:32]} {ms:.3f};" for kernel, ms, _ in kernels[:8]), flush=True)
-    caption = f"{machine.caption(machine.describe())}. ms in all / in kernels."
-    publish(arguments.output / "delta_rule.md", caption, table(["Tokens", *names], rows))
-    return int(faults > 0)
+    return compare("delta_rule", __doc__, "fla", step_of, argv)
 
 
 if __name__ == "__main__":
