@@ -37,7 +37,9 @@ class DeltaRule(RecurrentCore[DeltaRuleSaved]):
 
     def _convolve(self, context: BlockContext, rows: DeltaSegments, qkv: Tensor) -> Tensor:
         weight, bias = self.weights[:2]
-        return context.ops.convolution.forward(qkv, weight, bias, rows.cu_seqlens, self.mixer.activation)
+        return context.ops.convolution.forward(
+            qkv, weight, bias, rows.cu_seqlens, self.mixer.activation, rows.forks
+        )
 
     def forward(
         self, context: BlockContext, parts: list[Tensor], wants_output: bool, kept: list[Tensor] | None
@@ -54,7 +56,7 @@ class DeltaRule(RecurrentCore[DeltaRuleSaved]):
         if not rule.is_fused and context.segments is not None and context.segments.replayed:
             raise RuntimeError("this delta rule has no kernel that reads its boundaries on the device")
         mixed = rows.gathered(
-            rule.forward(mixer.heads, rows.cu_seqlens, (convolved, a, b, *self.weights[2:]))
+            rule.forward(mixer.heads, rows.cu_seqlens, (convolved, a, b, *self.weights[2:]), rows.forks)
         )
         y = self.gate.forward(context, mixed, gate) if wants_output else None
         # Where the whole layer runs again, only the backward pass's own run keeps this record.
@@ -64,19 +66,19 @@ class DeltaRule(RecurrentCore[DeltaRuleSaved]):
     def backward(
         self, context: BlockContext, dy: Tensor, saved: DeltaRuleSaved, wants_output: bool
     ) -> tuple[list[Operand], Tensor | None, list[Tensor]]:
-        mixer, rows, (weight, bias, *decays) = self.mixer, self.rows, self.weights
+        mixer, rows, (weight, bias, *decays), rows.forks = self.mixer, self.rows, self.weights
         assert rows is not None
         dmixed, dgate, y, gate_grads = self.gate.backward(context, dy, saved.mixed, saved.gate, wants_output)
-        (qkv, a, b), dmixed = map(rows.spread, saved.inputs), rows.gathered_grad(dmixed)
+        (qkv, a, b), dmixed = map(rows.spread, saved.inputs), rows.spread(dmixed)
         convolved, saved.convolved = saved.convolved, None
         convolved = self._convolve(context, rows, qkv) if convolved is None else convolved
         rule = _delta_rule.backend_for(mixer.heads, dy, context.backend)
         dconvolved, da, db, *decay_grads = rule.backward(
-            dmixed, mixer.heads, rows.cu_seqlens, (convolved, a, b, *decays)
+            dmixed, mixer.heads, rows.cu_seqlens, (convolved, a, b, *decays), rows.forks
         )
         del convolved, dmixed
         dqkv, dweight, dbias = context.ops.convolution.backward(
-            dconvolved, qkv, weight, bias, rows.cu_seqlens, mixer.activation, any(self.wants[:2])
+            dconvolved, qkv, weight, bias, rows.cu_seqlens, mixer.activation, any(self.wants[:2]), rows.forks
         )
-        dparts = mixer.join([rows.spread_grad(x) for x in (dqkv, da, db)], dgate)
+        dparts = mixer.join([rows.gathered(x) for x in (dqkv, da, db)], dgate)
         return [*dparts], y, gate_grads + self._wanted([dweight, dbias, *decay_grads])

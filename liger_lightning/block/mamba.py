@@ -37,7 +37,9 @@ class Mamba(RecurrentCore[MambaSaved]):
 
     def _convolve(self, context: BlockContext, rows: DeltaSegments, xbc: Tensor) -> Tensor:
         weight, bias = self.weights[:2]
-        convolved = context.ops.convolution.forward(xbc, weight, bias, rows.cu_seqlens, self.mixer.activation)
+        convolved = context.ops.convolution.forward(
+            xbc, weight, bias, rows.cu_seqlens, self.mixer.activation, rows.forks
+        )
         return without_holes(rows, convolved)
 
     def forward(
@@ -54,7 +56,8 @@ class Mamba(RecurrentCore[MambaSaved]):
         convolved = self._convolve(context, rows, rows.spread(xbc))
         scan = first_supported(_mamba_scan.BACKENDS, convolved, context.backend)
         inputs = (convolved, rows.spread(dt), *self.weights[2:])
-        mixed = mixer.in_groups(rows.gathered(scan.forward(mixer.settings, rows.cu_seqlens, inputs)))
+        mixed = scan.forward(mixer.settings, rows.cu_seqlens, inputs, rows.forks)
+        mixed = mixer.in_groups(rows.gathered(mixed))
         y = self.gate.forward(context, mixed, mixer.in_groups(gate)) if wants_output else None
         # Where the whole layer runs again, only the backward pass's own run keeps this record.
         keeps = context.recompute.keeps_activations or context.recompute.reruns_layer
@@ -69,17 +72,17 @@ class Mamba(RecurrentCore[MambaSaved]):
         dmixed, dgate, y, gate_grads = self.gate.backward(
             context, dy, saved.mixed, mixer.in_groups(gate), wants_output
         )
-        xbc, dt, dmixed = rows.spread(xbc), rows.spread(dt), rows.gathered_grad(dmixed.flatten(1))
+        xbc, dt, dmixed = rows.spread(xbc), rows.spread(dt), rows.spread(dmixed.flatten(1))
         convolved, saved.convolved = saved.convolved, None
         convolved = self._convolve(context, rows, xbc) if convolved is None else convolved
         scan = first_supported(_mamba_scan.BACKENDS, convolved, context.backend)
         dconvolved, ddt, *vector_grads = scan.backward(
-            dmixed, mixer.settings, rows.cu_seqlens, (convolved, dt, *vectors)
+            dmixed, mixer.settings, rows.cu_seqlens, (convolved, dt, *vectors), rows.forks
         )
         del convolved, dmixed
         dconvolved = without_holes(rows, dconvolved)
         dxbc, dweight, dbias = context.ops.convolution.backward(
-            dconvolved, xbc, weight, bias, rows.cu_seqlens, mixer.activation, any(self.wants[:2])
+            dconvolved, xbc, weight, bias, rows.cu_seqlens, mixer.activation, any(self.wants[:2]), rows.forks
         )
-        dprojected = torch.cat([dgate.flatten(1), rows.spread_grad(dxbc), rows.spread_grad(ddt)], 1)
+        dprojected = torch.cat([dgate.flatten(1), rows.gathered(dxbc), rows.gathered(ddt)], 1)
         return [dprojected], y, gate_grads + self._wanted([dweight, dbias, *vector_grads])

@@ -1,11 +1,13 @@
 """This module cuts segments into chunks, for recurrences that PyTorch runs a chunk at a time."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._convolution import segment_of_each
+from ._forks import Forks
 from ._rows import place_rows, take_rows
 
 CHUNK = 64
@@ -17,16 +19,37 @@ class Chunks(NamedTuple):
     size: int
     places: Tensor  # Of the tokens, among the rows of all chunks.
     is_first: Tensor  # Whether each chunk starts a segment.
+    # For the first chunk of each segment that has a parent, it has the chunk that follows the parent's last.
+    resumes: dict[int, int]
 
     @classmethod
-    def of(cls, cu_seqlens: Tensor, tokens: int) -> "Chunks":
+    def of(cls, cu_seqlens: Tensor, tokens: int, forks: Forks) -> "Chunks":
+        if forks.nodes is not None and not forks.parents:
+            raise RuntimeError("this recurrence has no kernel that reads a prefix tree on the device")
         segments, device = len(cu_seqlens) - 1, cu_seqlens.device
         size = min(CHUNK, tokens + 1)  # A probe has few tokens.
         first_chunks = cu_seqlens[:-1] // size + torch.arange(segments, device=device)
         shifts = first_chunks * size - cu_seqlens[:-1]
         places = torch.arange(tokens, device=device) + shifts[segment_of_each(cu_seqlens, tokens)]
         is_first = torch.zeros(tokens // size + segments, dtype=torch.bool, device=device)
-        return cls(size, places, is_first.index_fill_(0, first_chunks, True))
+        firsts = [start // size + node for node, start in enumerate(accumulate(forks.lengths, initial=0))]
+        resumes = {
+            firsts[node]: firsts[parent + 1] for node, parent in enumerate(forks.parents) if parent >= 0
+        }
+        return cls(size, places, is_first.index_fill_(0, first_chunks, True), resumes)
+
+    def entering(self, chunk: int, state: Tensor, kept: dict[int, Tensor]) -> Tensor:
+        """Returns the state that enters a chunk, given the one that left the chunk before it.
+
+        It is called for each chunk in turn, and `kept` gathers the states at which the tree forks.
+        """
+        if chunk in self.resumes.values():
+            kept[chunk] = state
+        return (
+            kept[self.resumes[chunk]]
+            if chunk in self.resumes
+            else torch.where(self.is_first[chunk], 0, state)
+        )
 
     def cut(self, x: Tensor) -> Tensor:
         """Returns x, (tokens, heads, size), as (chunks, heads, tokens, size)."""

@@ -10,7 +10,8 @@ from ._cache import Cache
 from ._cached_recurrences import cached_convolution, cached_delta_rule
 from ._convolution import convolve
 from ._delta_rule import DeltaHeads, delta_rule
-from ._rows import Copies, place_rows, take_rows
+from ._forks import NO_FORKS, Forks
+from ._rows import place_rows, take_rows
 
 
 class DeltaSegments(NamedTuple):
@@ -20,7 +21,7 @@ class DeltaSegments(NamedTuple):
     places: Tensor | None = None  # Of the tokens among `slots` rows, where zeros lie between them.
     slots: int = 0
     cache: Cache | None = None  # The pass is one of decoding.
-    copies: Copies | None = None  # The tokens are a prefix tree's, so each example needs its own copy.
+    forks: Forks = NO_FORKS
 
     @classmethod
     def with_holes(cls, cu_seqlens: Tensor, index: Tensor, slots: int) -> "DeltaSegments":
@@ -29,18 +30,12 @@ class DeltaSegments(NamedTuple):
         return cls(F.pad(places, (0, 1), value=slots)[cu_seqlens].int(), places, slots)
 
     def spread(self, x: Tensor) -> Tensor:
-        """Returns the segments' rows, from the layer's tokens."""
-        return self.gathered_grad(x) if self.copies is None else self.copies.repeat(x)
+        """Returns the segments' rows, from the layer's tokens. It is `gathered`'s gradient."""
+        return x if self.places is None else place_rows(x, self.places, self.slots)
 
     def gathered(self, x: Tensor) -> Tensor:
-        """Returns the layer's tokens, from the segments' rows."""
+        """Returns the layer's tokens, from the segments' rows. It is `spread`'s gradient."""
         return x if self.places is None else take_rows(x, self.places)
-
-    def spread_grad(self, grad: Tensor) -> Tensor:
-        return self.gathered(grad) if self.copies is None else self.copies.sum(grad)
-
-    def gathered_grad(self, grad: Tensor) -> Tensor:
-        return grad if self.places is None else place_rows(grad, self.places, self.slots)
 
 
 class DeltaMixer(NamedTuple):
@@ -89,5 +84,6 @@ class DeltaMixer(NamedTuple):
             inputs = qkv, a, b, a_log, dt_bias
             return cached_delta_rule(rows.cache, inputs, self.heads, rows.cu_seqlens, backend)
         qkv, a, b = map(rows.spread, (qkv, a, b))
-        qkv = convolve(qkv, weight, bias, rows.cu_seqlens, self.activation, backend)
-        return rows.gathered(delta_rule(qkv, a, b, a_log, dt_bias, self.heads, rows.cu_seqlens, backend))
+        qkv = convolve(qkv, weight, bias, rows.cu_seqlens, self.activation, backend, rows.forks)
+        mixed = delta_rule(qkv, a, b, a_log, dt_bias, self.heads, rows.cu_seqlens, backend, rows.forks)
+        return rows.gathered(mixed)

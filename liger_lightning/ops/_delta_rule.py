@@ -1,4 +1,4 @@
-"""This module holds the gated delta rule, whose state starts from zero in each segment.
+"""This module holds the gated delta rule, whose state starts from zero in each segment, or from its parent's.
 
 A row of `qkv` has all heads of q, then of k, then of v. `a` and `b` are (tokens, value heads), and give each
 token's decay and beta; `a_log` and `dt_bias` have a value for each head. The result is (tokens, heads, size).
@@ -21,6 +21,7 @@ from ._backend import (
     use_triton,
 )
 from ._chunks import Chunks
+from ._forks import NO_FORKS, Forks
 from ._precision import widened, without_autocast
 from ._recurrence import FusedRecurrence
 
@@ -70,29 +71,22 @@ def definition(heads: DeltaHeads, cu_seqlens: Tensor, qkv: Tensor, *gates: Tenso
     return torch.stack(rows).to(qkv.dtype)
 
 
-def chunked(heads: DeltaHeads, cu_seqlens: Tensor, qkv: Tensor, *gates: Tensor) -> Tensor:
+def chunked(
+    heads: DeltaHeads, cu_seqlens: Tensor, qkv: Tensor, *gates: Tensor, forks: Forks = NO_FORKS
+) -> Tensor:
     """Runs the kernels' equations in PyTorch."""
-    chunks = Chunks.of(cu_seqlens, len(qkv))
+    chunks = Chunks.of(cu_seqlens, len(qkv), forks)
     q, k, v, steps, beta = map(chunks.cut, unpacked(heads, qkv, *gates))
     between = chunks.decays_between(steps)
     from_start, to_end = steps.cumsum(2).exp(), between[:, :, -1, :, None]
     lower = (beta * between * (k @ k.mT)).tril(-1)
     solvers = torch.linalg.solve_triangular(lower, beta[..., 0].diag_embed(), upper=False, unitriangular=True)
-    each = (
-        chunks.is_first,
-        q * from_start,
-        k * from_start,
-        k * to_end,
-        v,
-        solvers,
-        between * (q @ k.mT),
-        from_start,
-    )
+    each = (q * from_start, k * from_start, k * to_end, v, solvers, between * (q @ k.mT), from_start)
     state, rows = v.new_zeros((heads.value_heads, heads.key_size, heads.value_size)), []
-    for starts, asks, reads, writes, values, solver, scores, decay in zip(
-        *map(Tensor.unbind, each), strict=True
-    ):
-        state = torch.where(starts, 0, state)
+    kept: dict[int, Tensor] = {}
+    for chunk, parts in enumerate(zip(*map(Tensor.unbind, each), strict=True)):
+        asks, reads, writes, values, solver, scores, decay = parts
+        state = chunks.entering(chunk, state, kept)
         updates = solver @ (values - reads @ state)
         rows.append(asks @ state + scores @ updates)
         state = decay[:, -1:] * state + writes.mT @ updates
@@ -107,13 +101,15 @@ class TorchDeltaRule:
     def supports(self, heads: DeltaHeads, x: Tensor, backend: str) -> bool:
         return True
 
-    def forward(self, heads: DeltaHeads, cu_seqlens: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        return chunked(heads, cu_seqlens, *inputs)
+    def forward(
+        self, heads: DeltaHeads, cu_seqlens: Tensor, inputs: Sequence[Tensor], forks: Forks
+    ) -> Tensor:
+        return chunked(heads, cu_seqlens, *inputs, forks=forks)
 
     def backward(
-        self, dy: Tensor, heads: DeltaHeads, cu_seqlens: Tensor, inputs: Sequence[Tensor]
+        self, dy: Tensor, heads: DeltaHeads, cu_seqlens: Tensor, inputs: Sequence[Tensor], forks: Forks
     ) -> list[Tensor]:
-        return pull_back(partial(chunked, heads, cu_seqlens), dy, *inputs)[1:]
+        return pull_back(partial(chunked, heads, cu_seqlens, forks=forks), dy, *inputs)[1:]
 
 
 class TritonDeltaRule(TorchDeltaRule):
@@ -124,13 +120,15 @@ class TritonDeltaRule(TorchDeltaRule):
             use_triton(backend, x) and heads.key_size <= LARGEST_KEY and _backend.triton_multiplies(x.device)
         )
 
-    def forward(self, heads: DeltaHeads, cu_seqlens: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        return kernels.delta_rule.DeltaRule(inputs, cu_seqlens, heads, EPS).forward()
+    def forward(
+        self, heads: DeltaHeads, cu_seqlens: Tensor, inputs: Sequence[Tensor], forks: Forks
+    ) -> Tensor:
+        return kernels.delta_rule.DeltaRule(inputs, cu_seqlens, heads, EPS, forks.nodes).forward()
 
     def backward(
-        self, dy: Tensor, heads: DeltaHeads, cu_seqlens: Tensor, inputs: Sequence[Tensor]
+        self, dy: Tensor, heads: DeltaHeads, cu_seqlens: Tensor, inputs: Sequence[Tensor], forks: Forks
     ) -> list[Tensor]:
-        return kernels.delta_rule.DeltaRule(inputs, cu_seqlens, heads, EPS).backward(dy)
+        return kernels.delta_rule.DeltaRule(inputs, cu_seqlens, heads, EPS, forks.nodes).backward(dy)
 
 
 BACKENDS = (TritonDeltaRule(), TorchDeltaRule())
@@ -149,8 +147,9 @@ def delta_rule(
     heads: DeltaHeads,
     cu_seqlens: Tensor,
     backend: str,
+    forks: Forks = NO_FORKS,
 ) -> Tensor:
     with without_autocast(qkv):
         if not is_traced() and (chosen := backend_for(heads, qkv, backend)).is_fused:
-            return FusedRecurrence.apply(chosen, heads, cu_seqlens, qkv, a, b, a_log, dt_bias)
-        return chunked(heads, cu_seqlens, qkv, a, b, a_log, dt_bias)
+            return FusedRecurrence.apply(chosen, heads, cu_seqlens, forks, qkv, a, b, a_log, dt_bias)
+        return chunked(heads, cu_seqlens, qkv, a, b, a_log, dt_bias, forks=forks)

@@ -12,7 +12,7 @@ from ._mamba_scan import ScanSettings, scan
 
 def without_holes(rows: DeltaSegments, x: Tensor) -> Tensor:
     """Returns spread rows with zeros between the tokens. The state decays there, but takes nothing in."""
-    return rows.spread(rows.gathered(x)) if rows.copies is None else x
+    return rows.spread(rows.gathered(x))
 
 
 class MambaMixer(NamedTuple):
@@ -44,6 +44,7 @@ class MambaMixer(NamedTuple):
         if rows.cache is not None:
             xbc = cached_convolution(rows.cache, xbc, weight, bias, rows.cu_seqlens, self.activation, backend)
             return cached_scan(rows.cache, (xbc, dt, *vectors), self.settings, rows.cu_seqlens, backend)
-        xbc = convolve(rows.spread(xbc), weight, bias, rows.cu_seqlens, self.activation, backend)
+        xbc = convolve(rows.spread(xbc), weight, bias, rows.cu_seqlens, self.activation, backend, rows.forks)
         xbc = without_holes(rows, xbc) if mask is None else (xbc * mask.reshape(-1, 1)).to(xbc.dtype)
-        return rows.gathered(scan(self.settings, rows.cu_seqlens, backend, xbc, rows.spread(dt), *vectors))
+        inputs = xbc, rows.spread(dt), *vectors
+        return rows.gathered(scan(self.settings, rows.cu_seqlens, backend, *inputs, forks=rows.forks))

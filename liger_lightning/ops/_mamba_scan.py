@@ -1,4 +1,4 @@
-"""This module holds Mamba-2's scan, whose state starts from zero in each segment.
+"""This module holds Mamba-2's scan, whose state starts from zero in each segment, or from its parent's.
 
     step = clamp(softplus(dt + dt_bias))
     S = S * exp(-exp(a_log) * step) + outer(step * x, B)        y = S @ C + skip * x
@@ -21,6 +21,7 @@ from . import _backend
 from ._autograd import pull_back
 from ._backend import Implementation, OnTriton, fused_backend, use_triton
 from ._chunks import Chunks
+from ._forks import NO_FORKS, Forks
 from ._precision import widened, without_autocast
 from ._recurrence import FusedRecurrence
 
@@ -52,9 +53,11 @@ def definition(
     a_log: Tensor,
     dt_bias: Tensor,
     skip: Tensor,
+    *,
+    forks: Forks = NO_FORKS,
 ) -> Tensor:
     """Runs the kernels' equations in PyTorch."""
-    heads, chunks = settings.heads, Chunks.of(cu_seqlens, len(xbc))
+    heads, chunks = settings.heads, Chunks.of(cu_seqlens, len(xbc), forks)
     x, b, c = widened(xbc).split_with_sizes(heads.widths, 1)
     x = torch.unflatten(x, 1, (heads.heads, heads.size))
     b, c = (chunks.cut(torch.unflatten(part, 1, (heads.groups, heads.state_size))) for part in (b, c))
@@ -67,9 +70,10 @@ def definition(
     written = (values * between[:, :, -1, :, None]).mT.reshape(len(b), heads.groups, -1, chunks.size)
     fades = from_start[:, :, -1].expand(-1, -1, heads.size).reshape(len(b), heads.groups, -1, 1)
     state, reads = x.new_zeros(()), [torch.zeros_like(written[0])]
-    each = (fades[:-1], written[:-1], b[:-1], chunks.is_first[1:], c[1:])  # Of a chunk, and of the next.
-    for fade, writes, places, starts, asks in zip(*map(Tensor.unbind, each), strict=True):
-        state = torch.where(starts, 0, torch.baddbmm(fade * state, writes, places))
+    each = (fades[:-1], written[:-1], b[:-1], c[1:])  # Of a chunk, and of the next.
+    kept: dict[int, Tensor] = {}
+    for chunk, (fade, writes, places, asks) in enumerate(zip(*map(Tensor.unbind, each), strict=True), 1):
+        state = chunks.entering(chunk, torch.baddbmm(fade * state, writes, places), kept)
         reads.append(state @ asks.mT)
     y = y + from_start * torch.stack(reads).reshape(len(b), heads.heads, heads.size, chunks.size).mT
     return (chunks.joined(y) + skip.to(x.dtype)[:, None] * x).flatten(1).to(xbc.dtype)
@@ -78,34 +82,45 @@ def definition(
 class TorchScan(Implementation):
     """`inputs` are xbc, dt, `a_log`, `dt_bias` and `skip`."""
 
-    def forward(self, settings: ScanSettings, cu_seqlens: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        return definition(settings, cu_seqlens, *inputs)
+    def forward(
+        self, settings: ScanSettings, cu_seqlens: Tensor, inputs: Sequence[Tensor], forks: Forks
+    ) -> Tensor:
+        return definition(settings, cu_seqlens, *inputs, forks=forks)
 
     def backward(
-        self, dy: Tensor, settings: ScanSettings, cu_seqlens: Tensor, inputs: Sequence[Tensor]
+        self, dy: Tensor, settings: ScanSettings, cu_seqlens: Tensor, inputs: Sequence[Tensor], forks: Forks
     ) -> list[Tensor]:
-        return pull_back(partial(definition, settings, cu_seqlens), dy, *inputs)[1:]
+        return pull_back(partial(definition, settings, cu_seqlens, forks=forks), dy, *inputs)[1:]
 
 
 class TritonScan(OnTriton, TorchScan):
     def supports(self, x: Tensor, backend: str) -> bool:
         return use_triton(backend, x) and _backend.triton_multiplies(x.device)
 
-    def forward(self, settings: ScanSettings, cu_seqlens: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        return kernels.mamba.Scan(inputs, cu_seqlens, *settings).forward()
+    def forward(
+        self, settings: ScanSettings, cu_seqlens: Tensor, inputs: Sequence[Tensor], forks: Forks
+    ) -> Tensor:
+        return kernels.mamba.Scan(inputs, cu_seqlens, *settings, forks.nodes).forward()
 
     def backward(
-        self, dy: Tensor, settings: ScanSettings, cu_seqlens: Tensor, inputs: Sequence[Tensor]
+        self, dy: Tensor, settings: ScanSettings, cu_seqlens: Tensor, inputs: Sequence[Tensor], forks: Forks
     ) -> list[Tensor]:
-        return kernels.mamba.Scan(inputs, cu_seqlens, *settings).backward(dy)
+        return kernels.mamba.Scan(inputs, cu_seqlens, *settings, forks.nodes).backward(dy)
 
 
 BACKENDS = (TritonScan(), TorchScan())
 
 
-def scan(settings: ScanSettings, cu_seqlens: Tensor, backend: str, xbc: Tensor, *others: Tensor) -> Tensor:
+def scan(
+    settings: ScanSettings,
+    cu_seqlens: Tensor,
+    backend: str,
+    xbc: Tensor,
+    *others: Tensor,
+    forks: Forks = NO_FORKS,
+) -> Tensor:
     """Returns the scan's output. `others` are dt, `a_log`, `dt_bias` and `skip`."""
     with without_autocast(xbc):
         if fused := fused_backend(BACKENDS, xbc, backend):
-            return FusedRecurrence.apply(fused, settings, cu_seqlens, xbc, *others)
-        return definition(settings, cu_seqlens, xbc, *others)
+            return FusedRecurrence.apply(fused, settings, cu_seqlens, forks, xbc, *others)
+        return definition(settings, cu_seqlens, xbc, *others, forks=forks)

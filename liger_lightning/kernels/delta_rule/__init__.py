@@ -8,7 +8,7 @@ decays d from the chunk's start, e to its end and D between its tokens:
     U = solver (V - d * K S)        out = d * Q S + scores U        S <- d[-1] S + K' (e * U)
 
 The first line runs for all chunks at once, and the second in order. The forward pass stores no state: the
-backward pass scans again for them. Nothing is atomic, so each run gives the same bits.
+backward pass scans again for them. No sum is atomic, so each run gives the same bits.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from ..._compat.triton import Kernel
+from ..forks import handover
 from ..launch import ceil_div, launch, power_of_two
 from .chunks import FACTORS, delta_chunks_kernel
 from .gradients import delta_keys_backward_kernel, delta_queries_backward_kernel
@@ -46,11 +47,12 @@ class DeltaRule:
         cu_seqlens: Tensor,
         sizes: tuple[int, int, int, int],
         eps: float,
+        nodes: Tensor | None = None,
     ) -> None:
-        """`sizes` are the number and size of the keys' heads, and of the values'."""
+        """`sizes` are the number and size of the keys' heads, and of the values'. `nodes` are a tree's."""
         qkv, a, b, a_log, dt_bias = inputs
         key_heads, key_size, self.heads, self.value_size = sizes
-        self.qkv, self.cu_seqlens, self.eps = qkv.contiguous(), cu_seqlens, eps
+        self.qkv, self.cu_seqlens, self.eps, self.nodes = qkv.contiguous(), cu_seqlens, eps, nodes
         self.a, self.b, self.a_log, self.dt_bias = (x.contiguous() for x in (a, b, a_log, dt_bias))
         self.widths = [key_heads * key_size, key_heads * key_size, self.heads * self.value_size]
         self.q, self.k, self.v = self.qkv.split_with_sizes(self.widths, 1)
@@ -66,8 +68,10 @@ class DeltaRule:
         launch(kernel, (programs,), *arguments, *self.shared, num_warps=self.tiles.warps, num_stages=stages)
 
     def _scan(self, kernel: Kernel, *tensors: Tensor | None) -> None:
-        arguments = (self.q, self.k, *tensors, self.cu_seqlens, self.value_size, self.tiles.step)
-        self._launch(kernel, self.segments * self.heads * self.parts, self.tiles.scan_stages, *arguments)
+        programs = self.segments * self.heads * self.parts
+        tree = handover(self.nodes, programs, self.tiles.step * self.key_width)
+        arguments = (self.q, self.k, *tensors, self.cu_seqlens, *tree, self.value_size, self.tiles.step)
+        self._launch(kernel, programs, self.tiles.scan_stages, *arguments)
 
     def _gradient(self, kernel: Kernel, grad: Tensor, *tensors: Tensor) -> None:
         sizes = (self.segments, grad.stride(0), self.value_size, self.parts, self.tiles.step)

@@ -8,16 +8,15 @@ import triton
 import triton.language as tl
 
 from ..attention_tiles import add_product, pairs, tile
-from ..launch import program_index
+from ..forks import first_state, hand_on, own_tile
 from .chunks import K_READS, K_WRITES, Q_READS, factor, table, whole_decay
 
 
 @triton.jit
 def _own_part(
-    cu_seqlens: tl.tensor, HEADS: tl.constexpr, PARTS: tl.constexpr, CHUNK: tl.constexpr
+    program: tl.tensor, cu_seqlens: tl.tensor, HEADS: tl.constexpr, PARTS: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tuple:
     """Returns the program's head and part of its values, and its segment's start, length and first chunk."""
-    program = program_index(0)
     head, segment = program // PARTS % HEADS, program // (PARTS * HEADS)
     start = tl.load(cu_seqlens + segment)
     length = tl.load(cu_seqlens + segment + 1) - start
@@ -54,6 +53,9 @@ def delta_scan_kernel(
     states: tl.tensor,
     updates: tl.tensor,
     cu_seqlens: tl.tensor,
+    nodes: tl.tensor,
+    signals: tl.tensor,
+    handed: tl.tensor,
     V_SIZE: tl.constexpr,
     STEP: tl.constexpr,
     ROW: tl.constexpr,
@@ -65,11 +67,12 @@ def delta_scan_kernel(
 ) -> None:
     """Fills `out`; or without it, for the backward pass, each chunk's entering state and its updates."""
     PARTS: tl.constexpr = (V_SIZE + STEP - 1) // STEP
-    head, part, start, length, first_chunk = _own_part(cu_seqlens, HEADS, PARTS, CHUNK)
+    own = own_tile(nodes, signals, HEADS * PARTS, False)
+    head, part, start, length, first_chunk = _own_part(own, cu_seqlens, HEADS, PARTS, CHUNK)
     q += start * ROW + head // GROUP * K_SIZE
     k += start * ROW + head // GROUP * K_SIZE
     v += start * ROW + head * V_SIZE
-    state = tl.zeros((STEP, K_WIDTH), tl.float32)
+    state = first_state(nodes, signals, handed, own, HEADS * PARTS, False, STEP, K_WIDTH)
     for number in range(tl.cdiv(length, CHUNK)):
         chunk, first = first_chunk + number * HEADS, number * CHUNK
         # Triton does not fetch these two ahead, so they are asked for well before their use.
@@ -91,6 +94,7 @@ def delta_scan_kernel(
             offsets, inside = _by_value(first, length, part, HEADS * V_SIZE, V_SIZE, STEP, CHUNK)
             tl.store(out + (start * HEADS + head) * V_SIZE + offsets, y, inside)
         state = add_product(update * factor(factors, chunk, K_WRITES, CHUNK)[None, :], keys, state * fade)
+    hand_on(nodes, signals, handed, own, state, HEADS * PARTS, False)
 
 
 @triton.jit
@@ -104,6 +108,9 @@ def delta_scan_backward_kernel(
     dv: tl.tensor,
     dstates: tl.tensor,
     cu_seqlens: tl.tensor,
+    nodes: tl.tensor,
+    signals: tl.tensor,
+    handed: tl.tensor,
     V_SIZE: tl.constexpr,
     STEP: tl.constexpr,
     ROW: tl.constexpr,
@@ -115,12 +122,14 @@ def delta_scan_backward_kernel(
 ) -> None:
     """Writes the gradients of v, and of the state that leaves each chunk."""
     PARTS: tl.constexpr = (V_SIZE + STEP - 1) // STEP
-    head, part, start, length, first_chunk = _own_part(cu_seqlens, HEADS, PARTS, CHUNK)
+    own = own_tile(nodes, signals, HEADS * PARTS, True)
+    head, part, start, length, first_chunk = _own_part(own, cu_seqlens, HEADS, PARTS, CHUNK)
     q += start * ROW + head // GROUP * K_SIZE
     k += start * ROW + head // GROUP * K_SIZE
     dv += start * ROW + head * V_SIZE
     dout += (start * HEADS + head) * V_SIZE
-    dstate, chunks = tl.zeros((STEP, K_WIDTH), tl.float32), tl.cdiv(length, CHUNK)
+    dstate = first_state(nodes, signals, handed, own, HEADS * PARTS, True, STEP, K_WIDTH)
+    chunks = tl.cdiv(length, CHUNK)
     for done in range(chunks):
         number = chunks - 1 - done
         chunk, first = first_chunk + number * HEADS, number * CHUNK
@@ -141,3 +150,4 @@ def delta_scan_backward_kernel(
         at, live = tile(q, first, length, ROW, CHUNK, K_SIZE, K_WIDTH, True)
         asked = dy.to(tl.float32) * factor(factors, chunk, Q_READS, CHUNK)[None, :]
         dstate = add_product(asked, tl.load(at, live, 0.0), dstate)
+    hand_on(nodes, signals, handed, own, dstate, HEADS * PARTS, True)

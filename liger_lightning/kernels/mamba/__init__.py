@@ -7,7 +7,7 @@ the decays d from the chunk's start, e to its end and L between its tokens:
 
 The first runs in order, and stores the state that enters each chunk. The second runs for all chunks at once.
 The backward pass makes the states again. Each value is written by one program, and is read only by later
-kernels. Nothing is atomic, so each run gives the same bits.
+kernels, but for the states that a prefix tree's nodes hand on. Each run gives the same bits.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..._compat.triton import Kernel
+from ..forks import handover
 from ..launch import ceil_div, launch
 from .gradients import mamba_heads_backward_kernel, mamba_shared_backward_kernel
 from .scans import mamba_output_kernel, mamba_states_kernel
@@ -47,8 +48,10 @@ class Scan:
         cu_seqlens: Tensor,
         sizes: tuple[int, int, int, int],
         limits: tuple[float, float],
+        nodes: Tensor | None = None,
     ) -> None:
-        """`sizes` are the number and size of the heads, and of the groups."""
+        """`sizes` are the number and size of the heads, and of the groups. `nodes` are a prefix tree's."""
+        self.nodes = nodes
         self.xbc, self.dt, self.a_log, self.dt_bias, self.skip = (x.contiguous() for x in inputs)
         self.heads, self.size, self.groups, self.state_size = sizes
         self.cu_seqlens, self.segments, self.limits = cu_seqlens, cu_seqlens.shape[0] - 1, limits
@@ -85,8 +88,9 @@ class Scan:
     def _states(self, values: Tensor, keys: Tensor, factors: Tensor, is_reversed: bool) -> Tensor:
         tile, parts = self.tiles.size, self.parts * self.state_parts
         states = self.xbc.new_empty((self.chunks * self.heads, parts, tile, tile))
-        arguments = (values, keys, factors, states, self.cu_seqlens, is_reversed)
         programs = self.segments * self.heads * parts
+        tree = handover(self.nodes, programs, tile * tile)
+        arguments = (values, keys, factors, states, self.cu_seqlens, *tree, is_reversed)
         self._launch(mamba_states_kernel, programs, *arguments, stages=self.tiles.scan_stages)
         return states
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..attention_tiles import add_product, find_block, pairs
+from ..forks import first_state, hand_on, own_tile
 from ..launch import program_index
 from .steps import (
     FROM_START,
@@ -25,6 +26,9 @@ def mamba_states_kernel(
     factors: tl.tensor,
     states: tl.tensor,
     cu_seqlens: tl.tensor,
+    nodes: tl.tensor,
+    signals: tl.tensor,
+    handed: tl.tensor,
     REVERSED: tl.constexpr,
     ROW: tl.constexpr,
     HEADS: tl.constexpr,
@@ -41,8 +45,10 @@ def mamba_states_kernel(
     STATE_PARTS: tl.constexpr = (STATE + TILE - 1) // TILE
     VALUES_ROW: tl.constexpr = HEADS * SIZE if REVERSED else ROW
     WEIGHTS: tl.constexpr = FROM_START if REVERSED else WRITES
-    state_part, part = tl.program_id(0) % STATE_PARTS, tl.program_id(0) // STATE_PARTS % PARTS
-    owner = program_index(0) // (PARTS * STATE_PARTS)
+    EACH: tl.constexpr = HEADS * PARTS * STATE_PARTS
+    own = own_tile(nodes, signals, EACH, REVERSED)
+    state_part, part = (own % STATE_PARTS).to(tl.int32), (own // STATE_PARTS % PARTS).to(tl.int32)
+    owner = own // (PARTS * STATE_PARTS)
     head, segment = owner % HEADS, owner // HEADS
     start = tl.load(cu_seqlens + segment)
     length = tl.load(cu_seqlens + segment + 1) - start
@@ -51,7 +57,7 @@ def mamba_states_kernel(
     keys += start.to(tl.int64) * ROW + head // GROUP * STATE
     # The values are loaded as (values, tokens), so that no product takes a computed operand transposed.
     value, token = part * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    state = tl.zeros((TILE, TILE), tl.float32)
+    state = first_state(nodes, signals, handed, own, EACH, REVERSED, TILE, TILE)
     for done in range(chunks):
         number = chunks - 1 - done if REVERSED else done
         chunk, first, tokens = (
@@ -67,6 +73,7 @@ def mamba_states_kernel(
         places = load_part(keys + first * ROW, tokens, state_part, ROW, STATE, TILE)
         tl.store(state_tile(states, chunk, part, state_part, SIZE, STATE, TILE), state)
         state = add_product(written.to(tl.float32) * weights[None, :], places, state * fade)
+    hand_on(nodes, signals, handed, own, state, EACH, REVERSED)
 
 
 @triton.jit(do_not_specialize=["segments"])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...ops._cached_recurrences import cached_convolution
 from ...ops._convolution import convolve
 from ...ops._delta_mixer import DeltaSegments
+from ...ops._forks import Forks
 from ..core.calls import Arguments, Result
 from ..core.layer_context import LayerContext, mask_names
 from ..core.layout import Layout
@@ -34,11 +35,11 @@ _running: ContextVar[_MixerCall] = ContextVar("convolution")
 
 
 def segments_of(layout: Layout) -> DeltaSegments:
-    """Returns the examples for a convolution, which sees padding between tokens as zeros."""
+    """Returns the segments for a convolution, which sees padding between tokens as zeros."""
     segments = layout.segments
-    if (examples := layout.examples) is not None:
-        copies = examples.copies
-        return DeltaSegments(examples.segments.cu_seqlens, copies.firsts, len(copies.sources), copies=copies)
+    if (tree := segments.tree) is not None:
+        forks = Forks(tree.tables.nodes, tree.parents, segments.lengths)
+        return DeltaSegments(segments.cu_seqlens, forks=forks)
     if segments.columns is None or layout.index is None:
         return DeltaSegments(segments.cu_seqlens, cache=segments.cache)
     return DeltaSegments.with_holes(segments.cu_seqlens, layout.index, layout.shape[0] * layout.shape[1])
@@ -53,7 +54,8 @@ def _convolve(*args: Any, activation: str | None = None, **idle: object) -> Tens
     call = _running.get()
     call.was_served, segments = True, call.segments
     kind, backend = {None: None, "silu": "silu"}[activation], call.backend if is_plain(weight) else "torch"
-    run = convolve if segments.cache is None else partial(cached_convolution, segments.cache)
+    cache, forks = segments.cache, segments.forks
+    run = partial(convolve, forks=forks) if cache is None else partial(cached_convolution, cache)
     y = run(segments.spread(x.mT.flatten(0, 1)), weight, bias, segments.cu_seqlens, kind, backend)
     return segments.gathered(y).unflatten(0, (len(x), -1)).mT
 

@@ -91,10 +91,21 @@ class RecurrentForm(LeafForm, BranchForm):
         context.stats.slow(
             f"{name} mixers whose weights are offloaded or sharded apart run their own code.", False
         )
-        spread, mask = rows.spread(x.flatten(0, 1)), rows.spread(x.new_ones(x.shape[:2].numel()))
-        examples = [
-            original(module, spread[None, start:end], attention_mask=mask[None, start:end])[0]
-            for start, end in pairwise(rows.cu_seqlens.tolist())
-            if end > start
-        ]
-        return rows.gathered(torch.cat(examples)).unflatten(0, x.shape[:2])
+        tokens = x.flatten(0, 1)
+        if (examples := context.layout.examples) is None:
+            y = _by_own_code(module, tokens, rows)
+        else:  # Its own code cannot fork, so each example gets a copy of the shared tokens.
+            apart, copies = DeltaSegments(examples.segments.cu_seqlens), examples.copies
+            y = copies.take(_by_own_code(module, copies.repeat(tokens), apart))
+        return y.unflatten(0, x.shape[:2])
+
+
+def _by_own_code(module: nn.Module, x: Tensor, rows: DeltaSegments) -> Tensor:
+    """Returns what the module's own code gives for each example alone."""
+    spread, mask = rows.spread(x), rows.spread(x.new_ones(len(x)))
+    examples = [
+        original(module, spread[None, start:end], attention_mask=mask[None, start:end])[0]
+        for start, end in pairwise(rows.cu_seqlens.tolist())
+        if end > start
+    ]
+    return rows.gathered(torch.cat(examples))
