@@ -66,7 +66,7 @@ class DeltaRule(RecurrentCore[DeltaRuleSaved]):
     def backward(
         self, context: BlockContext, dy: Tensor, saved: DeltaRuleSaved, wants_output: bool
     ) -> tuple[list[Operand], Tensor | None, list[Tensor]]:
-        mixer, rows, (weight, bias, *decays), rows.forks = self.mixer, self.rows, self.weights
+        mixer, rows, (weight, bias, *decays) = self.mixer, self.rows, self.weights
         assert rows is not None
         dmixed, dgate, y, gate_grads = self.gate.backward(context, dy, saved.mixed, saved.gate, wants_output)
         (qkv, a, b), dmixed = map(rows.spread, saved.inputs), rows.spread(dmixed)

@@ -26,6 +26,7 @@ from liger_lightning.ops._cache import Cache
 from liger_lightning.ops._delta_mixer import DeltaMixer, DeltaSegments
 from liger_lightning.ops._delta_rule import DeltaHeads
 from liger_lightning.ops._experts import ExpertActivation, Matrices, experts
+from liger_lightning.ops._forks import Forks
 from liger_lightning.ops._gated_norm import gated_norm
 from liger_lightning.ops._mamba_scan import MambaHeads, ScanSettings, scan
 from liger_lightning.ops._self_attention import Heads, attend
@@ -111,13 +112,13 @@ def exercise():
     tree = PrefixTree(TreeTables.of([-1], [4]))
     qkv = leaf(4, 2, 64), leaf(4, 1, 64), leaf(4, 1, 64)
     attend(*qkv, heads, replace(segments, tree=tree), "triton").sum().backward()
-    mixer, rows = DeltaMixer(DeltaHeads(1, 32, 2, 96), "silu", False), DeltaSegments(segments.cu_seqlens)
-    mixed = mixer.mix(
-        rows, "triton", leaf(4, 256), leaf(4, 2), leaf(4, 2), leaf(256, 1, 2), None, leaf(2), leaf(2)
-    )
+    # With a tree, these kernels have all the code that they have without one.
+    mixer, forks = DeltaMixer(DeltaHeads(1, 32, 2, 96), "silu", False), Forks(tree.tables.nodes)
+    inputs = leaf(4, 256), leaf(4, 2), leaf(4, 2), leaf(256, 1, 2), None, leaf(2), leaf(2)
+    mixed = mixer.mix(DeltaSegments(segments.cu_seqlens, forks=forks), "triton", *inputs)
     gated_norm(mixed, leaf(4, 2, 96), leaf(96), 1e-6, "silu", "triton").sum().backward()
     inputs = leaf(4, 256), leaf(4, 2), leaf(2), leaf(2), leaf(2)
-    mixed = scan(ScanSettings(MambaHeads(2, 48, 1, 80)), segments.cu_seqlens, "triton", *inputs)
+    mixed = scan(ScanSettings(MambaHeads(2, 48, 1, 80)), segments.cu_seqlens, "triton", *inputs, forks=forks)
     gated_norm(mixed.view(4, 2, 48), leaf(4, 2, 48), leaf(96), 1e-6, "silu_first", "triton").sum().backward()
     up, down = (Matrices(leaf(2, n, 96), leaf(2, n), leaf(2, 8, 96), leaf(2, n, 8)) for n in (192, 96))
     index, gate = torch.zeros(4, 1, dtype=torch.long), ExpertActivation("silu", True, True, 1.7, 7.0, 1.0)

@@ -77,7 +77,6 @@ class NotShared(Enum):
     FOREIGN = "{} has code that is not a known library's, and may make rows differ"
     RANDOM = "{} draws random numbers for each row. Turn its dropout or its noise off"
     MODEL = "{}"
-    GRAPHS = "CUDA graphs cannot replay this model's mixers on them. Use graphs=False"
 
     def words(self, detail: str = "") -> str:
         return self.value.format(detail)

@@ -122,10 +122,10 @@ class BackbonePlan:
         return {x.strategy.window for layer in self.layers for x in layer.mixers}
 
     @property
-    def attends_to_trees(self) -> bool:
+    def takes_trees(self) -> bool:
         """Returns whether each mixer reads a prefix tree as it is, with no copy for each row."""
         strategies = (x.strategy for layer in self.layers for x in layer.mixers)
-        return all(x.is_attention or not x.crosses_tokens for x in strategies)
+        return all(x.takes_trees or not x.crosses_tokens for x in strategies)
 
 
 class Executor(NamedTuple):

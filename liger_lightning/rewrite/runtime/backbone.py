@@ -173,8 +173,8 @@ class FusedBackbone:
 
     def _shape_of(self, context: LayerContext) -> BatchShape:
         segments, examples, plan = context.layout.segments, context.layout.examples, self.watched.plan
-        if examples is not None and plan is not None and not plan.attends_to_trees:
-            segments = examples.segments  # The other mixers work on a copy for each example.
+        if examples is not None and plan is not None and not plan.takes_trees:
+            segments = examples.segments  # A mixer that keeps its padding works on every row's tokens.
         is_long, is_share = keeps_attention(segments.attended), segments.shares is not None
         return BatchShape(sum(segments.lengths), is_long, is_share, not context.keeps_padding)
 
@@ -228,7 +228,7 @@ class FusedBackbone:
         keeps_padding, device = plan.keeps_padding is not None, inputs.device
         masks = GivenMasks(batch, device, keeps_padding) if plan.validates_mask or keeps_padding else None
         may_replay = options.graphs and stats.counting and torch.is_grad_enabled() and not current_audit.get()
-        prefixes = self._prefixes(backbone, arguments, caller, batch, masks, bool(may_replay))
+        prefixes = self._prefixes(backbone, arguments, caller, batch, masks)
         on_host = layout.lay_out(batch, not keeps_padding, self.steady, prefixes)
         if plan.keeps_padding is not None:
             self._note_padding(caller, plan.keeps_padding)
@@ -290,7 +290,6 @@ class FusedBackbone:
         caller: ForwardContext,
         batch: BatchInfo,
         masks: GivenMasks | None,
-        may_replay: bool,
     ) -> Prefixes | None:
         """Returns the openings that are to be computed once, and records the outcome."""
         plan = self.watched.plan
@@ -298,10 +297,6 @@ class FusedBackbone:
         found: Prefixes | str = NotShared.PADDING.words()
         if masks is None or not masks.keeps_padding:
             found = self.sharing.choose(backbone, arguments, caller, batch, masks)
-        # Where the host is the limit, a replay saves more than fewer tokens would.
-        must_choose = may_replay and not plan.attends_to_trees
-        if isinstance(found, Prefixes) and must_choose and self.graphs.would_replay(sum(found.lengths)):
-            found = NotShared.GRAPHS.words()
         if isinstance(found, str):
             self.stats.not_sharing(found)
             return None

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import liger_lightning
 from benchmarks.small_families import TOKENS, build
 from liger_lightning._compat.host_copies import on_host, send_batch
+from liger_lightning.ops import _convolution
 from liger_lightning.rewrite.core.batch_info import start_reading
 from liger_lightning.rewrite.core.patch import rewrite_of
 from tests.accuracy import DEVICE, distance
@@ -156,7 +157,7 @@ def test_on_the_kernels(family, launches):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "mistral", "mpt", "gpt_oss", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "mpt", "gpt_oss", "qwen3_5_text", "bamba", "lfm2"])
 def test_random_trees_in_bf16(family):
     """The error against fp32 is at most twice the original's in bf16."""
     reference, fused = models(family)
@@ -173,6 +174,27 @@ def test_random_trees_in_bf16(family):
             errors += [distance(found[name], x) for name, x in truth.items() if x is not None]
         assert stats_of(fused).repeats
     assert sum(ours) <= 2 * sum(theirs)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "bamba", "lfm2"])
+def test_each_node_is_convolved_once(family, monkeypatch):
+    fused, tokens, convolve = models(family, backend="torch")[1], [], _convolution.definition
+    fused(**forked())
+    monkeypatch.setattr(
+        _convolution, "definition", lambda x, *a, **k: tokens.append(len(x)) or convolve(x, *a, **k)
+    )
+    fused(**forked((6, 9, 0), 12)).loss.backward()
+    assert set(tokens) == {12 + 6 + 9}
+
+
+def test_a_mixer_that_must_run_its_own_code_gets_each_rows_tokens():
+    accelerate = pytest.importorskip("accelerate")
+    reference, inputs = models("bamba")[0], forked()
+    offloaded = copy.deepcopy(reference)
+    accelerate.cpu_offload(offloaded.model.layers[0].mamba.conv1d, torch.device(DEVICE))
+    liger_lightning.apply(offloaded)
+    assert distance(offloaded(**inputs).loss, reference(**inputs).loss) < 2e-5
+    assert stats_of(offloaded).repeats == 24
 
 
 def test_each_node_is_multiplied_once():

@@ -67,11 +67,6 @@ class GraphRunner:
     def pool_bytes(self) -> int:
         return self.stack.pool.bytes if self.stack and self.stack.pool else 0
 
-    def would_replay(self, tokens: int) -> bool:
-        """Returns whether a batch of so many tokens is to be replayed, for all that is known so far."""
-        is_possible = not (self.given_up or (self.stack and self.stack.obstacle))
-        return is_possible and (self.insists or tokens <= self.detector.limit)
-
     def release(self) -> bool:
         """Lets the graphs go, and with them their pool. Returns whether there was one."""
         if self.stack is None:
@@ -160,8 +155,6 @@ class GraphRunner:
             return "the layers' inputs are offloaded"
         if call.context.layout.segments.columns is not None:
             return "a row has padding between its tokens"
-        if call.layout.segments.tree is not None and not call.plan.attends_to_trees:
-            return "rows share their openings, which this model's mixers copy for each row"
         if is_observed() or _is_capturing(call.device):
             return "a checkpoint, an offloader or a tracer is round the layers"
         if not self.insists and matmul_dtype(next(call.layers.parameters(), torch.empty(0))).itemsize > 2:
