@@ -45,11 +45,9 @@ class Chunks(NamedTuple):
         """
         if chunk in self.resumes.values():
             kept[chunk] = state
-        return (
-            kept[self.resumes[chunk]]
-            if chunk in self.resumes
-            else torch.where(self.is_first[chunk], 0, state)
-        )
+        if chunk in self.resumes:
+            return kept[self.resumes[chunk]]
+        return torch.where(self.is_first[chunk], 0, state)
 
     def cut(self, x: Tensor) -> Tensor:
         """Returns x, (tokens, heads, size), as (chunks, heads, tokens, size)."""

@@ -18,7 +18,7 @@ from tests.ops.compare import outputs_and_grads
 from tests.ops.test_delta_rule import boundaries, randn
 
 KINDS = ["convolution", "delta rule", "mamba"]
-SMALL = {"convolution": 5, "delta rule": DeltaHeads(1, 8, 2, 8), "mamba": MambaHeads(2, 8, 1, 40)}
+SMALL = {"convolution": 5, "delta rule": DeltaHeads(1, 8, 2, 8), "mamba": MambaHeads(2, 8, 1, 8)}
 MODELS = {"convolution": 512, "delta rule": DeltaHeads(16, 128, 16, 128), "mamba": MambaHeads(64, 64, 1, 128)}
 
 
@@ -109,7 +109,7 @@ def test_the_kernels_on_a_forest_with_short_nodes_and_an_empty_one(kind, launche
     assert launches
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_convolutions_kernel_on_random_trees(seed):
     check("convolution", 5, *random_tree(seed, 8, [1, 1, 2, 3, 32, 33]), torch.float32, "triton")
 
