@@ -7,6 +7,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from liger_lightning import kernels
 from liger_lightning.kernels.attention_tree import TreeTables
 from liger_lightning.ops._convolution import convolve
 from liger_lightning.ops._delta_rule import DeltaHeads, delta_rule
@@ -154,3 +155,17 @@ def test_a_graph_replays_trees_with_more_programs_than_the_card_holds(kind):
         for got, expected in zip(replayed, run(ours(kind, sizes, cu_seqlens, tree, "torch")), strict=True):
             assert distance(got, expected) < 2 * torch.finfo(torch.bfloat16).eps
         assert all(all(map(torch.equal, replayed, run(fused))) for _ in range(10))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_other_trees_compile_nothing_new(kind, monkeypatch):
+    builds, counts, run = set(), set(), kernels.launch._run
+    monkeypatch.setattr(kernels.launch, "_run", lambda *given: builds.add(run(*given).hash))
+    for count in (3, 1, 16, 33):
+        parents, lengths = random_tree(count, count, [1, 16, 70])
+        rows, weights = inputs(kind, MODELS[kind], sum(lengths), torch.bfloat16)
+        fused = ours(kind, MODELS[kind], boundaries(lengths), forks_of(parents, lengths), "triton")
+        outputs_and_grads(fused, [*rows, *weights])
+        counts.add(len(builds))
+    assert builds and len(counts) == 1
