@@ -103,9 +103,11 @@ def stray():
 if __name__ == "__main__":
     names, run = set(), launch._run
 
-    def record(kernel, *rest):
+    def record(kernel, grid, args, constants):
         names.add(kernel.fn.__name__)
-        run(kernel, *rest)
+        if dict(zip(kernel.arg_names, args, strict=False)).get("nodes") is not None:
+            names.add(f"{kernel.fn.__name__}+tree")
+        run(kernel, grid, args, constants)
 
     launch._run = record
     globals()[sys.argv[1]]()

@@ -13,6 +13,8 @@ import torch
 ROOT = Path(__file__).parents[2]
 SOURCE = "".join(path.read_text() for path in (ROOT / "liger_lightning/kernels").rglob("*.py"))
 KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCE, re.MULTILINE))
+# These have other code for a prefix tree.
+FORKED = {"convolution_kernel", "delta_scan_kernel", "delta_scan_backward_kernel", "mamba_states_kernel"}
 # What a case must launch. The dense one has all the rest.
 CASES = {
     "adapters": "lora_|dropout_|four_bit_",
@@ -47,7 +49,8 @@ def test_no_kernel_strays(case):
     output = memcheck(case)
     launched = re.search("^launched:(.*)", output, re.MULTILINE)
     assert launched and "ERROR SUMMARY: 0 errors" in output, output
-    assert {name for name in KERNELS if re.match(CASES[case], name)} <= set(launched[1].split())
+    builds = KERNELS | {f"{name}+tree" for name in FORKED}
+    assert {name for name in builds if re.match(CASES[case], name)} <= set(launched[1].split())
 
 
 def test_a_stray_read_is_caught():

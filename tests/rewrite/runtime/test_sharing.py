@@ -44,6 +44,8 @@ FAMILIES = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "gptj": {"rotary_dim": 4},
 }
+FORKING = dict.fromkeys(["bamba", "falcon_h1"], "mamba_states_kernel")
+FORKING |= {"qwen3_5_text": "delta_scan_backward_kernel", "lfm2": "convolution_kernel"}
 
 
 @cache
@@ -157,8 +159,8 @@ def test_on_the_kernels(family, launches):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "mistral", "mpt", "gpt_oss", "qwen3_5_text", "bamba", "lfm2"])
-def test_random_trees_in_bf16(family):
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gptj"])
+def test_random_trees_in_bf16(family, launches):
     """The error against fp32 is at most twice the original's in bf16."""
     reference, fused = models(family)
     ours, theirs = [], []
@@ -174,6 +176,7 @@ def test_random_trees_in_bf16(family):
             errors += [distance(found[name], x) for name, x in truth.items() if x is not None]
         assert stats_of(fused).repeats
     assert sum(ours) <= 2 * sum(theirs)
+    assert FORKING.get(family, "_attention_sum_visits_kernel") in launches
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "bamba", "lfm2"])
