@@ -109,6 +109,15 @@ def is_sharded(module: nn.Module) -> bool:
     return is_fsdp_unit(module) or any(hasattr(x, "ds_id") for x in parameters_of(module).values())
 
 
+def mark_streamed(layer: nn.Module) -> None:
+    vars(layer)["_liger_streamed"] = True
+
+
+def is_streamed(layer: nn.Module) -> bool:
+    """Returns whether its frozen weights wait on the host, from where a hook fetches them for each call."""
+    return "_liger_streamed" in vars(layer)
+
+
 def is_gathered_by_zero(module: nn.Module) -> bool:
     """Returns whether ZeRO-3 has hooked this very module. It hooks nothing inside a leaf module."""
     return "ds_id" in vars(module)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
@@ -20,6 +20,11 @@ def sparse_values(tensor: Tensor) -> Tensor:
 def viewed(tensor: Tensor) -> Tensor:
     """Returns the tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def hide_from_ddp(root: nn.Module, names: list[str]) -> None:
+    """Makes a DDP round `root` neither broadcast these weights nor ask where they are."""
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(root, names)
 
 
 def switch_adapters(layer: Any, on: bool) -> None:

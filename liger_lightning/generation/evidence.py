@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from .._compat.modules import children_of
+from .._compat.modules import children_of, is_streamed
 from ..ops._attention import Segments
 from ..ops._precision import matmul_dtype
 from ..rewrite.core.calls import embedding_of
@@ -27,6 +27,8 @@ _passed: "weakref.WeakKeyDictionary[FusedBackbone, Hashable]" = weakref.WeakKeyD
 def require_decodable(passes: Passes, request: Request, is_all_known: bool) -> None:
     """Raises `Declined` with the reason. With `is_all_known`, no hook or foreign code can have changed."""
     modules, plan, watched = passes.modules, passes.plan, passes.fused.watched
+    if any(map(is_streamed, modules)):
+        raise Declined("its weights are streamed from the host")
     if any(weight.device != request.device for weight in weights_of(modules)):
         raise Declined("its weights are not all on one device")
     for layer, own in watched.layers(passes.backbone):

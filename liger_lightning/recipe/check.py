@@ -9,6 +9,7 @@ from .config.parse import Notices
 from .config.redaction import scrub
 from .config.schema import Recipe
 from .data import describe
+from .memory import offloading
 from .memory.advice import advise
 from .objectives.grpo.batching import GroupBatching
 from .plan import Plan, check_setting, make_plan
@@ -61,6 +62,8 @@ def summary(plan: Plan, notices: Notices) -> list[str]:
     if (fsdp := recipe.fsdp_config) and (sharding := plan.placement.sharding):
         engine = f"FSDP{fsdp.version}" if plan.placement.is_sharded else "DDP"
         lines += [f"Sharding, with {engine}: {sharding.summary}", f"  Why: {sharding.reason}"]
+    if plan.placement.offloads_weights:
+        lines.append(offloading.describe(plan))
     left = len(plan.train) % recipe.global_train_batch_size if recipe.train_loader.drop_last else 0
     if left:
         lines.append(f"  `drop_last` leaves out {left} rows of each epoch")

@@ -140,8 +140,7 @@ def check_setting(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
     fsdp.settle(recipe, ranks, notices)
     if recipe.precision == "amp_fp16" and recipe.model.in_bf16:
         raise RecipeError("`precision: amp_fp16` needs float32 master weights. Use `precision: amp_bf16`.")
-    liger = recipe.algorithms.liger
-    if recipe.precision == "amp_fp8" or (isinstance(liger, dict) and liger.get("fp8")):
+    if fsdp.asks_for_fp8(recipe):
         try:
             require_card(ranks.device)
         except RuntimeError as error:

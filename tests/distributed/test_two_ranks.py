@@ -16,6 +16,7 @@ LAUNCHES += [("recipes", part) for part in ("fsdp1", "fsdp2", "ddp", "resumed", 
 LAUNCHES += [("recipes", f"objective {part}") for part in ("fsdp1", "fsdp2", "ddp")]
 LAUNCHES += [("shared_rows", "(in bf16|sinks|alibi|recompute offload)")]
 LAUNCHES += [("plans", ".*over 2"), ("qlora", "(lean|beside)"), ("some_images", "(all, lean|lora, late)")]
+LAUNCHES += [("offloaded", "under")]
 LAUNCHES += [("in_fp8", "")] * (ON_GPU and torch.cuda.get_device_capability() >= (8, 9))
 
 
@@ -33,6 +34,7 @@ def test_on_a_cpu(tmp_path):
         "plans",
         "some_images",
         "qlora",
+        "offloaded",
         "lost_ranks",
         "balanced",
         "sampling",

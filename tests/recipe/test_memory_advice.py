@@ -55,7 +55,8 @@ def test_sizes_worked_out_on_paper(work, settings):
         (9, "model.master_weights_dtype", ["algorithms.liger=true"]),
         (5.6, "optimizer.in_backward", []),
         (4, "model.peft_config.r", ["optimizer.disable_grad=norm"]),
-        (2, "model.load_in_4bit", []),
+        (2, "fsdp_config.cpu_offload", []),
+        (1.4, "model.load_in_4bit", []),
     ],
 )
 def test_the_advice_fits_and_goes_no_further_than_it_must(
@@ -67,7 +68,7 @@ def test_the_advice_fits_and_goes_no_further_than_it_must(
     assert work.command("check", SMOKE, *SHORT, *settings, *given) == 0, work.err
     advised = shlex.split(re.search("does not fit the card .* with: (.*)", work.out)[1])
     costs = ["algorithms.liger.recompute", "optimizer.state_bits", "model.master_weights_dtype"]
-    costs += ["optimizer.in_backward", "model.peft_config.r", "model.load_in_4bit"]
+    costs += ["optimizer.in_backward", "model.peft_config.r", "fsdp_config.cpu_offload", "model.load_in_4bit"]
     assert [key for key in costs if any(x.startswith(f"{key}=") for x in advised)][-1] == last_resort
     plan = work.plan(*settings, *given, *advised)
     assert memory.estimate(plan, plan.batching.microbatch, FUSED).peak <= room

@@ -30,9 +30,12 @@ def settle(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
         )
     if config.memory_gib is not None and not config.memory_gib > 0:
         raise RecipeError(f"`fsdp_config.memory_gib` is {config.memory_gib}. Give more than 0, or remove it.")
+    if config.cpu_offload:
+        _check_offloading(recipe, ranks)
     if shard_count(config, ranks) == 1:
         reason = "one process has nothing to shard" if ranks.count == 1 else "each rank holds it all (DDP)"
-        notices.add("fsdp_config", f"{reason}; only the `activation_` keys apply")
+        also = "`cpu_offload`, `memory_gib` and " if config.cpu_offload else ""
+        notices.add("fsdp_config", f"{reason}; only {also}the `activation_` keys apply")
         return
     on_gpus = ranks.device.type == "cuda"
     # peft keeps adapters in fp32, and FSDP1 joins a unit's weights in one tensor.
@@ -77,6 +80,24 @@ def settle(recipe: Recipe, ranks: Ranks, notices: Notices) -> None:
     ):
         if refused:
             raise RecipeError(message)
+
+
+def asks_for_fp8(recipe: Recipe) -> bool:
+    liger = recipe.algorithms.liger
+    return recipe.precision == "amp_fp8" or bool(isinstance(liger, dict) and liger.get("fp8"))
+
+
+def _check_offloading(recipe: Recipe, ranks: Ranks) -> None:
+    if shard_count(recipe.fsdp_config, ranks) > 1:
+        raise RecipeError(
+            "`fsdp_config.cpu_offload` does not go with sharding. Remove it, or set "
+            "`fsdp_config.sharding_strategy: NO_SHARD`, with which each rank offloads a copy of its own."
+        )
+    if asks_for_fp8(recipe):
+        raise RecipeError(
+            "`fsdp_config.cpu_offload` does not go with FP8, which keeps a copy of each frozen weight on the "
+            "card. Set precision=amp_bf16, and leave out `algorithms.liger.fp8`."
+        )
 
 
 def _runs_version_1(ranks: Ranks) -> bool:

@@ -256,6 +256,7 @@ class Fsdp(Section):
     activation_checkpointing: bool = False
     activation_checkpointing_reentrant: bool = False
     activation_cpu_offload: bool = False
+    cpu_offload: bool = False
     state_dict_type: Literal["full", "sharded"] = "full"
     limit_all_gathers: bool = True
     forward_prefetch: bool = False
@@ -267,9 +268,6 @@ class Fsdp(Section):
     IDLE: ClassVar[Reasons] = {
         "verbose": "the run prints its own plan",
         "sync_module_states": "every rank starts from rank 0's weights",
-    }
-    LACKING: ClassVar[Reasons] = {
-        "cpu_offload": "Weights stay on the GPUs. Use `activation_cpu_offload`, or more ranks."
     }
 
 

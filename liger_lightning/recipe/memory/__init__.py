@@ -18,7 +18,7 @@ from ...rewrite.sequence_parallel import CannotShareRows, require_shareable
 from ..errors import RecipeError
 from ..objectives.grpo.batching import GroupBatching
 from ..plan import Plan
-from . import peak
+from . import offloading, peak
 from .sampling import sampling_bytes
 from .sharding import allowed_memory, choose_sharding, fits_sharded
 
@@ -38,6 +38,9 @@ def fitted(plan: Plan) -> Plan:
     if plan.placement.is_sharded:
         step = step_shape(plan, batching.microbatch, rewrite_report(plan), None)
         plan.placement = replace(plan.placement, sharding=choose_sharding(step, bool(plan.recipe.objective)))
+    elif plan.placement.offloads_weights:
+        step = step_shape(plan, batching.microbatch, rewrite_report(plan), None)
+        plan.placement = replace(plan.placement, offloaded_share=offloading.choose_share(step, plan))
     return plan
 
 
@@ -85,6 +88,8 @@ def _room_for_a_step(plan: Plan) -> float | None:
     card, fsdp = card_size(plan), plan.placement.fsdp
     if fsdp and plan.placement.is_sharded:
         return allowed_memory(plan.placement) if card or fsdp.memory_gib else None
+    if fsdp and fsdp.cpu_offload and fsdp.memory_gib:
+        return fsdp.memory_gib * GIB
     return card and USABLE_SHARE * min(plan.ranks.on_all(lambda: card))
 
 
@@ -97,6 +102,7 @@ def replayed_peak(plan: Plan, microbatch: int, report: Report | None) -> int | N
     """Returns the peak with the pool of CUDA graphs, or None where the layers are never replayed."""
     step, graphs = step_shape(plan, microbatch, report, None), (plan.liger or {}).get("graphs", "auto")
     is_ruled_out = step.shards > 1 or step.recompute.offloads or (graphs == "auto" and step.work > 2)
+    is_ruled_out = is_ruled_out or bool(plan.placement.offloaded_share)
     if not graphs or step.ranks_per_row > 1 or is_ruled_out or not (step.fuses_block or step.fuses_halves):
         return None
     return peak.replayed_peak(step)
@@ -108,6 +114,7 @@ def describe(plan: Plan, report: Report | None) -> str:
     found = estimate(plan, microbatch, report, card and card * (1 - SPARE_SHARE))
     sizes = {name: size / GIB for name, size in vars(found).items()}
     most, host = sizes.pop("peak"), sizes.pop("host")
+    del sizes["host_weights"]  # The run's summary has them.
     parts = ", ".join(f"{name} {size:.1f}" for name, size in sizes.items())
     lines = []
     if isinstance(plan.batching, GroupBatching):

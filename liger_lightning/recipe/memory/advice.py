@@ -12,16 +12,18 @@ from liger_lightning import Report
 
 from ...block.memory import SPARE_SHARE
 from ...block.recompute import LEVELS
-from ..config.schema import Model
+from ...rewrite.runtime import offload
+from ..config.fsdp import asks_for_fp8
+from ..config.schema import Fsdp, Model
 from ..errors import RecipeError
 from ..model import models
 from ..model.adapters import add_adapters
 from ..model.quantisation import layers_to_pack
 from ..plan import Plan
-from . import GIB, card_size, peak, rewrite_report, step_shape
+from . import GIB, card_size, offloading, peak, rewrite_report, step_shape
 
 # Without a GPU to measure, these sizes in GB stand for the user's.
-_USUAL_CARDS = (80, 48, 24)
+_USUAL_CARDS, _USUAL_HOST = (80, 48, 24), 64
 _ADAPTERS = {"r": 16, "target_modules": "all-linear"}
 Overrides = dict[str, object]
 
@@ -47,7 +49,11 @@ def advise(plan: Plan, report: Report | None) -> list[str]:
 
 
 def _rooms(plan: Plan) -> dict[str, float]:
-    if (fsdp := plan.recipe.fsdp_config) and fsdp.memory_gib and plan.placement.is_sharded:
+    if (
+        (fsdp := plan.recipe.fsdp_config)
+        and fsdp.memory_gib
+        and (plan.placement.is_sharded or fsdp.cpu_offload)
+    ):
         return {"`fsdp_config.memory_gib`": fsdp.memory_gib * GIB}
     if card := card_size(plan):
         return {"this card": card * (1 - SPARE_SHARE)}
@@ -71,16 +77,45 @@ class _Search:
 
     def cheapest(self, room: float) -> tuple[Overrides, int] | None:
         """Returns the overrides, and the peak with them."""
-        for overrides, changes in self._ways_to_train():
+        for overrides, changes in self._ways_to_place():
             ways = list(self._ways_to_run(overrides, changes, room))
             # With the whole batch at once, no gradients wait for the next microbatch.
             frugal = [shape for _, shape in ways if shape.recompute is ways[-1][1].recompute]
             if all(peak.estimate(shape).peak > room for shape in (frugal[0], frugal[-1])):
                 continue
             for more, shape in ways:
-                if (found := peak.estimate(shape).peak) <= room:
-                    return self._turns_on | overrides | more, found
+                if (found := peak.estimate(shape)).peak > room:
+                    continue
+                if shape.placement.offloads_weights:
+                    share = offloading.share_within(shape, self._plan, room)
+                    found = peak.estimate(offloading.with_share(shape, share))
+                    if found.host + found.host_weights > self._host_room():
+                        continue
+                return self._turns_on | overrides | more, found.peak
         return None
+
+    def _host_room(self) -> float:
+        """Returns each rank's part of the host's memory."""
+        return (
+            offload.host_room() / self._plan.ranks.local_count if card_size(self._plan) else _USUAL_HOST * 1e9
+        )
+
+    def _ways_to_place(self) -> Iterator[tuple[Overrides, Overrides]]:
+        """Yields each way to train, and then the same with its frozen weights on the host."""
+        placement = self._plan.placement
+        fsdp = replace(placement.fsdp or Fsdp(), cpu_offload=True, sharding_strategy="NO_SHARD")
+        on_host = replace(placement, fsdp=fsdp, sharding=None, offloaded_share=1)
+        turns_on: Overrides = {"fsdp_config.cpu_offload": "true"}
+        if placement.ranks.count > 1:
+            turns_on["fsdp_config.sharding_strategy"] = "NO_SHARD"
+        may_offload = not (placement.is_sharded or asks_for_fp8(self._plan.recipe))
+        for overrides, changes in self._ways_to_train():
+            if placement.offloads_weights:
+                yield overrides, changes | {"placement": on_host}
+                continue
+            yield overrides, changes
+            if may_offload and any(x.saved(1) for x in replace(self.as_given, **changes).frozen_layers):  # type: ignore[arg-type]
+                yield overrides | turns_on, changes | {"placement": on_host}
 
     def _ways_to_run(
         self, overrides: Overrides, changes: Overrides, room: float

@@ -12,13 +12,13 @@ from ...block.context import keeps_attention
 from ...block.loss_memory import loss_bytes
 from ...block.recompute import LEVELS, Recompute
 from ...block.weight_memory import WAITING_SHARE
-from ...distributed.footprint import LayerActivations, ModelUnits, Packed, StepMemory, footprint
+from ...distributed.footprint import LayerActivations, ModelUnits, StepMemory, footprint
 from ...distributed.layers import largest_list
 from ...optim._eight_bit import BYTES_A_WEIGHT
 from ...rewrite.discovery.widths import layer_widths, main_layers
 from ...rewrite.runtime.offload import pinned_bytes
 from ..config.schema import Optimizer
-from ..model import four_bit, quantisation
+from ..model.offloading import FrozenLayers
 from ..model.placement import Placement
 from ..model.spec import ModelSpec
 from ..model.weight_groups import hidden_matrices
@@ -43,6 +43,7 @@ class Estimate:
     loss: int
     peak: int
     host: int = 0  # Pinned, for activations that wait there.
+    host_weights: int = 0  # Pinned too. They are no part of `weights`.
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ class StepShape:
     def images(self) -> ImageBytes:
         recomputes = self.placement.checkpoints_activations
         return image_bytes(self.model.skeleton, self.image_values, self.work, recomputes)
+
+    @property
+    def frozen_layers(self) -> list[FrozenLayers]:
+        return frozen_layers(self.trainee, self.model, self.beside)
 
     @property
     def ranks(self) -> int:
@@ -108,6 +113,12 @@ class StepShape:
         return self.work if self.is_rounded_as_gathered else self.model.base_skeleton.dtype.itemsize
 
 
+def frozen_layers(trainee: nn.Module, model: ModelSpec, beside: ModelSpec | None) -> list[FrozenLayers]:
+    """Returns what can be offloaded, of the trained model and of any beside it."""
+    others = [FrozenLayers.of(beside.on_meta().requires_grad_(False), beside)] if beside else []
+    return [FrozenLayers.of(trainee, model), *others]
+
+
 def estimate(step: StepShape) -> Estimate:
     if step.shards > 1:
         return _sharded(step)
@@ -139,6 +150,10 @@ def _without_images(step: StepShape) -> Estimate:
     weights = _bytes(step.trainee.parameters()) - _saved_by_packing(step.model)
     if step.beside:
         weights += _bytes(step.beside.skeleton.parameters()) - _saved_by_packing(step.beside)
+    # Until the share is chosen, a step is planned with all that can be on the host.
+    share = 1.0 if step.placement.offloaded_share is None else step.placement.offloaded_share
+    offloaded = step.frozen_layers if step.placement.offloads_weights else []
+    weights -= sum(x.saved(share) for x in offloaded)
     idle = set() if step.model.settings.sees_images else distributed.tower_weights(step.trainee)
     trained = [weight for weight in step.trainee.parameters() if weight.requires_grad]
     reached = [weight for weight in trained if weight not in idle]
@@ -163,7 +178,8 @@ def _without_images(step: StepShape) -> Estimate:
     if in_backward:  # Only the newest gradients are alive, with a few that wait to be applied together.
         newest = [_gradient_bytes(embedding), head_gradient, *(int(layer.new_grads) for layer in layers)]
         gradients = max(newest) + waiting
-    whole = Estimate(weights, gradients, optimizer, int(sum(kept)), loss, 0, host)
+    host_weights = sum(x.on_host(share) for x in offloaded)
+    whole = Estimate(weights, gradients, optimizer, int(sum(kept)), loss, 0, host, host_weights)
 
     # A layer's gradients join those of the later layers, or are added to an earlier microbatch's and freed.
     own = [layer.new_grads for layer in layers]
@@ -222,17 +238,7 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 
 
 def _saved_by_packing(model: ModelSpec) -> int:
-    return sum(x.nbytes - sum(size) for x, size in _packed_in(model.skeleton, model).items())
-
-
-def _packed_in(root: nn.Module, model: ModelSpec) -> Packed:
-    """Returns the weights that the run holds in 4 bits, in what holds the model's skeleton or a copy."""
-    base = next(x for x in root.modules() if type(x) is type(model.base_skeleton))
-    nested = model.is_quantised_here or quantisation.stored_settings(model.config).get(
-        "bnb_4bit_use_double_quant", False
-    )
-    weights = (base.get_submodule(name).weight for name in model.packed)
-    return {x: four_bit.packed_bytes(x.numel(), nested) for x in weights}  # type: ignore[misc,operator]
+    return sum(x.nbytes - sum(size) for x, size in model.packed_in(model.skeleton).items())
 
 
 def _ends(model: ModelSpec) -> tuple[nn.Embedding, nn.Linear]:
@@ -296,11 +302,11 @@ class ShardedStep:
             layer: LayerActivations(size.kept[level] if step.keeps_activations else 0, size.working_at(level))
             for layer, size in zip(largest_list(step.trainee), _layers(step, widths), strict=False)
         }
-        self.units = ModelUnits(step.trainee, precision, _packed_in(step.trainee, step.model))
+        self.units = ModelUnits(step.trainee, precision, step.model.packed_in(step.trainee))
         self._beside: ModelUnits | None = None
         if step.beside:
             frozen = step.beside.on_meta().requires_grad_(False)
-            self._beside = ModelUnits(frozen, precision, _packed_in(frozen, step.beside))
+            self._beside = ModelUnits(frozen, precision, step.beside.packed_in(frozen))
         trained = [weight for weight in step.trainee.parameters() if weight.requires_grad]
         states = _state_bytes(step, trained) / _bytes(trained)
         self._memory = StepMemory(layers, _loss(step)[0], states, step.accumulates)

@@ -13,7 +13,8 @@ def sampling_bytes(step: StepShape, batching: GroupBatching) -> int:
     """Returns the bytes for one rank, if every prompt is the longest and no reply ends early."""
     model, replies = step.model.skeleton, batching.rows_per_rank
     # Our decoding step stores a prompt once for its group, and transformers once for each reply.
-    prompts = batching.prompts_per_rank if step.fuses_block and step.shards == 1 else replies
+    is_ours = step.fuses_block and step.shards == 1 and not step.placement.offloaded_share
+    prompts = batching.prompts_per_rank if is_ours else replies
     tokens = prompts * (batching.train.longest - 1) + replies * batching.max_new_tokens
     keys_and_values = sum(
         x.qkv - x.mixed for x in layer_widths(model) if isinstance(x.mixer, AttentionMemory)
@@ -21,5 +22,6 @@ def sampling_bytes(step: StepShape, batching: GroupBatching) -> int:
     weights = {*model.get_output_embeddings().parameters()}
     weights.update(x for layer in main_layers(model) for x in layer.parameters())
     rounded = sum(x.numel() for x in weights - step.model.packed_weights if x.itemsize > step.work)
+    is_rounded_anew = step.is_rounded_as_gathered or step.placement.offloaded_share
     logits = 4 * _COPIES_OF_LOGITS * replies * len(model.get_output_embeddings().weight)
-    return step.work * (tokens * keys_and_values + (0 if step.is_rounded_as_gathered else rounded)) + logits
+    return step.work * (tokens * keys_and_values + (0 if is_rounded_anew else rounded)) + logits

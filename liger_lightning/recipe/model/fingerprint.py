@@ -26,7 +26,7 @@ def fingerprint(placed: PlacedModel, names: list[str] | None = None) -> Fingerpr
         repeats = min(len(piece.values), _CHUNK) // _PERIOD + 1
         repeated = vector.roll(-(piece.start % _PERIOD)).repeat(repeats)
         for chunk in piece.values.split(_CHUNK):
-            values = chunk.double()
+            values = chunk.to(vector.device).double()
             row += torch.stack([values @ values, values @ repeated[: len(values)]])
     if placement.is_sharded:
         parts = sums.new_tensor([[placement.shards if name in placed.split else 1] for name in names])

@@ -1,5 +1,6 @@
 """Handles linear layers whose frozen weights bitsandbytes holds in 4 bits. A run sees them unpacked."""
 
+import copy
 import math
 from collections.abc import Collection
 from functools import cache
@@ -95,6 +96,11 @@ def from_parts(values: Tensor, state: QuantState) -> nn.Parameter:
     make: Any = Params4bit
     is_nested = state.state2 is not None
     return make(values, False, state, state.blocksize, is_nested, state.quant_type, values.dtype, None, True)
+
+
+def copy_on(weight: Any, device: torch.device) -> nn.Parameter:
+    """Returns a copy of a packed weight, with scales of its own."""
+    return from_parts(weight.data.clone(), copy.deepcopy(weight.quant_state)).to(device)  # type: ignore[return-value]
 
 
 def settle(model: nn.Module, dtype: torch.dtype) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ... import distributed
+from ..ranks import Ranks
 from ..storage.pieces import LazyTensor, whole
 from . import four_bit, models, quantisation
 from .adapters import add_adapters
@@ -22,19 +23,21 @@ from .towers import find_wrapper
 from .vocabulary import grow
 
 
-def place_in_parts(
+def place_unread(
     spec: ModelSpec, hold: Callable[[LanguageModel], nn.Module], placement: Placement
-) -> PlacedModel | str:
-    """Returns the sharded model, or the reason why one host has to hold all of it."""
+) -> tuple[PlacedModel, dict[str, LazyTensor]] | str:
+    """Returns the model and the sources of its placeholders, or why one host has to hold all of it."""
     if not spec.settings.pretrained:
         return "its weights are random"
     if spec.weights_from:
         return "its weights come from `load_path`"
-    if spec.adapters:
+    if spec.adapters and (placement.is_sharded or spec.adapters_replace_weights):
         return "its adapters come from an export"
     if spec.adapters_change_base:
         return "its adapters start by changing its weights"
-    ranks, base = placement.ranks, _without_weights(spec)
+    # Where nothing is sharded, each rank builds its own copy.
+    ranks = placement.ranks if placement.is_sharded else Ranks(0, 1, 1, placement.ranks.device)
+    base = _without_weights(spec)
     found = _sources(spec, base)
     sources = {name: source for name, source in found.items() if source is not None}
     if missing := next(filter(None, ranks.on_all(lambda: _first_missing(found))), None):
@@ -55,7 +58,16 @@ def place_in_parts(
     if (waiting := ranks.on_main(build)) is None:
         return "its adapters start from its weights"
     placed = PlacedModel(built.pop() if built else hold(to_be_filled(spec)), placement)
-    unread = {name: sources[base_name] for name, base_name in waiting.items()}
+    return placed, {name: sources[base_name] for name, base_name in waiting.items()}
+
+
+def place_in_parts(
+    spec: ModelSpec, hold: Callable[[LanguageModel], nn.Module], placement: Placement
+) -> PlacedModel | str:
+    """Returns the sharded model, or the reason why one host has to hold all of it."""
+    if isinstance(found := place_unread(spec, hold, placement), str):
+        return found
+    placed, unread = found
     for name, source in unread.items():
         if name not in placed.packed:
             placed.fill(name, source)

@@ -40,12 +40,13 @@ def fill_packed(placed: PlacedModel, sources: dict[str, LazyTensor], dtype: torc
     for first in range(0, len(names), ranks.count):
         turn, own = names[first : first + ranks.count], None
         if ranks.rank < len(turn):
-            own = _read(sources[turn[ranks.rank]], placed.packed[turn[ranks.rank]], dtype, ranks.device)
+            name = turn[ranks.rank]
+            own = read_packed(sources[name], placed.packed[name], dtype, ranks.device)
         for reader, name in enumerate(turn):
             placed.fill_packed(name, broadcast_packed(own, reader, ranks.device))
 
 
-def _read(source: LazyTensor, layer: nn.Module, dtype: torch.dtype, device: torch.device) -> Any:
+def read_packed(source: LazyTensor, layer: nn.Module, dtype: torch.dtype, device: torch.device) -> Any:
     from bitsandbytes.nn import Params4bit
 
     if not isinstance(source, StoredPacked):

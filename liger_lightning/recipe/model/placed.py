@@ -12,6 +12,7 @@ from ... import distributed
 from ..._compat.modules import is_flattened
 from ..._compat.wrappers import local_part, plain_name, unwrapped
 from ...distributed.four_bit import give_weight
+from ...distributed.streaming import WeightStream
 from ..storage.pieces import LazyTensor, Piece, StoredWeights, run_of, whole
 from ..storage.reading import fitting_weights
 from . import four_bit
@@ -66,9 +67,16 @@ class PlacedModel:
         # What each rank holds of one copy of the model, and this rank's place among them.
         self._lengths = self._ranks.on_all(lambda: own)[: placement.shards] if placement.is_sharded else [own]
         self._place = self._ranks.rank % placement.shards
+        self.stream: WeightStream | None = None  # It is set if some frozen weights wait on the host.
+
+    def _at_home(self) -> None:
+        """Puts offloaded weights on the host, since a copy on the card is gone once later layers run."""
+        if self.stream:
+            self.stream.to_host()
 
     def piece(self, name: str, like: Tensor | None = None) -> Piece:
-        """Returns this rank's part of a weight, or of a tensor that is cut `like` it."""
+        """Returns this rank's part of a weight, or of a tensor that is cut `like` it, where it lies."""
+        self._at_home()
         if name in self.packed:
             values = four_bit.unpacked(self.packed[name], self.packed_weight(name))
             return Piece(self.shapes[name], 0, values.reshape(-1))
@@ -84,7 +92,8 @@ class PlacedModel:
         if name not in self.weights:
             return self._buffer(name)
         own = self.piece(name, like)
-        return (self._joined(name, own.values) if name in self.split else own.values).view(own.shape)
+        values = self._joined(name, own.values) if name in self.split else own.values
+        return (values.to(self._ranks.device) if self.stream else values).view(own.shape)
 
     def _joined(self, name: str, own: Tensor) -> Tensor:
         sizes = [lengths[name] for lengths in self._lengths]
@@ -98,8 +107,9 @@ class PlacedModel:
         """Returns a 4-bit weight by any of its names, whole and still packed."""
         name = self.first_names[name]
         layer = self.packed[name]
+        self._at_home()
         if name not in self._lengths[0]:
-            return layer.weight
+            return four_bit.copy_on(layer.weight, self._ranks.device) if self.stream else layer.weight
         joined = self._joined(name, local_part(self.weights[name]).detach().view(-1))
         return four_bit.from_parts(joined.view(layer.quant_storage)[:, None], layer.quant_state)
 
@@ -124,6 +134,7 @@ class PlacedModel:
     @torch.no_grad()
     def fill(self, name: str, value: Tensor | LazyTensor, like: Tensor | None = None) -> None:
         """Reads only this rank's part of `value`."""
+        self._at_home()
         name = self.first_names[name]
         if name not in self.weights:
             self._buffer(name).copy_(whole(value))
@@ -137,7 +148,8 @@ class PlacedModel:
             self.fill(name, value)
 
     def is_finite(self) -> bool:
-        own = torch.stack([self.piece(name).values.isfinite().all() for name in self.trained]).all()
+        each = [self.piece(name).values.isfinite().all() for name in self.trained]
+        own = torch.stack([x.to(self._ranks.device) for x in each]).all()
         return not self._ranks.any(not own)
 
     def at_rest(self, action: Callable[[nn.Module], T]) -> T:

@@ -16,6 +16,7 @@ class Placement:
     fsdp: Fsdp | None
     precision: str
     sharding: ShardingPlan | None = None  # It is chosen once the microbatch is known.
+    offloaded_share: float | None = None  # So is this share of the layers, under `cpu_offload`.
 
     @property
     def shards(self) -> int:
@@ -51,6 +52,10 @@ class Placement:
     @property
     def offloads_activations(self) -> bool:
         return bool(self.fsdp and self.fsdp.activation_cpu_offload)
+
+    @property
+    def offloads_weights(self) -> bool:
+        return bool(self.fsdp and self.fsdp.cpu_offload)
 
     def autocast(self) -> torch.autocast:
         """Returns a context in the recipe's precision, for forward passes that no trainer runs."""

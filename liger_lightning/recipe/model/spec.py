@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
+from ...distributed.footprint import Packed
 from ..config.schema import Model
 from ..errors import RecipeError
 from ..storage.pieces import StoredWeights
@@ -59,6 +60,15 @@ class ModelSpec:
     def packed_weights(self) -> set[torch.Tensor]:
         """Returns the skeleton's weights that the run holds in 4 bits."""
         return {self.base_skeleton.get_submodule(name).weight for name in self.packed}
+
+    def packed_in(self, root: torch.nn.Module) -> Packed:
+        """Returns the weights that the run holds in 4 bits, in what holds the skeleton or a copy."""
+        base = next(x for x in root.modules() if type(x) is type(self.base_skeleton))
+        nested = self.is_quantised_here or quantisation.stored_settings(self.config).get(
+            "bnb_4bit_use_double_quant", False
+        )
+        weights = (base.get_submodule(name).weight for name in self.packed)
+        return {x: four_bit.packed_bytes(x.numel(), nested) for x in weights}  # type: ignore[misc,operator]
 
     @property
     def is_quantised_here(self) -> bool:

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from ..storage.reading import load_weights
-from .in_parts import place_in_parts, to_be_filled
+from . import offloading
+from .in_parts import place_in_parts, place_unread, to_be_filled
 from .models import LanguageModel
 from .placed import PlacedModel
 from .placement import Placement
@@ -30,6 +31,14 @@ def place(spec: ModelSpec, hold: Callable[[LanguageModel], nn.Module], placement
         return held
 
     ranks = placement.ranks
+    if placement.offloads_weights:
+        layers = offloading.FrozenLayers.of(hold(spec.on_meta()), spec)
+        if share := offloading.share_for(layers, placement):
+            offloading.require_host_room(layers.on_host(share))
+            if isinstance(found := place_unread(spec, hold, placement), str):
+                offloading.prepare_to_build_whole(spec, layers, found)
+                found = PlacedModel(build(torch.device("cpu")), placement), {}
+            return offloading.stream(*found, share, spec.base_skeleton.dtype)
     if not placement.is_sharded:
         return PlacedModel(build(ranks.device), placement)
     if isinstance(outcome := place_in_parts(spec, hold, placement), PlacedModel):

@@ -14,6 +14,7 @@ from ... import composer as adapter
 from ... import distributed
 from ..._compat.composer import NonBlockingTrainer, drop_exit_hook, non_blocking_device
 from ..._compat.host_copies import send_batch
+from ...distributed.streaming import leave_out_of_ddp
 from ..data.feed import Batch, split_batch
 from ..ranks import Ranks
 from .loader import RunLoader, training_batch
@@ -29,6 +30,12 @@ class _Model(composer.ComposerModel):
     def __init__(self, run: TrainingRun) -> None:
         super().__init__()
         self.model, self._loss = run.model, run.loss
+        self._is_offloaded = run.plan.placement.offloads_weights
+        leave_out_of_ddp(self)
+
+    def to(self, *args: Any, **kwargs: Any) -> "_Model":
+        """Leaves an offloaded model where it is. Composer would move all of it to the card."""
+        return self if self._is_offloaded else super().to(*args, **kwargs)
 
     def forward(self, batch: Batch) -> dict[str, torch.Tensor]:
         return {"loss": self._loss({name: x for name, x in batch.items() if name != _COUNTS}, True)}

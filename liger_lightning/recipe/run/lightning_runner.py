@@ -3,6 +3,7 @@
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, loggers
@@ -13,6 +14,7 @@ from ... import distributed
 from ... import lightning as adapter
 from ..._compat.host_copies import send_batch
 from ..._compat.lightning import set_steps_done
+from ...distributed.streaming import leave_out_of_ddp
 from ..data.feed import Batch
 from .loader import RunLoader, training_batch
 from .training_run import TrainingRun
@@ -24,6 +26,7 @@ class _Module(LightningModule):
     def __init__(self, run: TrainingRun) -> None:
         super().__init__()
         self.model, self._run = run.model, run
+        leave_out_of_ddp(self)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._run.optimizer
@@ -42,6 +45,14 @@ class _Module(LightningModule):
 
     def validation_step(self, batch: Batch, index: int) -> None:
         self._run.loss(batch, False)
+
+    def to(self, *args: Any, **kwargs: Any) -> "_Module":
+        """Leaves an offloaded model where it is. Lightning would move all of it to the card."""
+        if self._run.plan.placement.offloads_weights:
+            del self.model
+        super().to(*args, **kwargs)  # It also notes the device.
+        self.model = self._run.model
+        return self
 
     def cpu(self) -> "_Module":
         """Leaves the weights where they are, for the export. Lightning's teardown calls this."""

@@ -143,7 +143,12 @@ class CheckpointSaver:
         trainee, names = self._trainee, [*self._trainee.trained, *self._trainee.buffer_names]
         if not trainee.placement.is_sharded:
             optimizer = {} if weights_only else optimizer_state.whole_state(self._optimizer, trainee)
-            return {"weights": {name: trainee.whole(name) for name in names}, "optimizer": optimizer}
+            # Pieces stay where they are, and what `disable_grad` froze may be offloaded.
+            weights = {
+                name: trainee.piece(name).values.view(trainee.shapes[name]) for name in trainee.trained
+            }
+            weights |= {name: trainee.whole(name) for name in trainee.buffer_names}
+            return {"weights": weights, "optimizer": optimizer}
 
         def on_host(name: str, like: torch.Tensor | None = None) -> torch.Tensor | None:
             if like is not None:  # Unpacked 8-bit moments wait on the host, in bf16.

@@ -15,7 +15,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..config.load import load_recipe, load_values
 from ..config.parse import Notices
-from ..config.schema import Model, Recipe
+from ..config.schema import Fsdp, Model, Recipe
 from ..data import resuming
 from ..errors import RecipeError
 from ..export import consent, snapshot
@@ -95,7 +95,7 @@ class StoredRun:
 
     @property
     def placement(self) -> Placement:
-        return Placement(self.ranks, None, self.recipe.base_precision)
+        return Placement(self.ranks, self.recipe.fsdp_config, self.recipe.base_precision)
 
     def _settle_consent(self, compares: bool) -> None:
         """Applies the rule of `export`, to the export that is loaded and to a teacher too."""
@@ -191,7 +191,8 @@ class StoredRun:
             spec = ModelSpec(settings, config, add_adapters(base, settings))
         spec.adapters = adapter_start.read_adapters(settings, spec.skeleton)
         spec.packed = layers_to_pack(spec.base_skeleton, settings, config)
-        placed = place(spec, hold, self.placement)
+        offloads = self.placement.offloads_weights  # Only frozen weights can wait on the host.
+        placed = place(spec, lambda x: hold(x.requires_grad_(False) if offloads else x), self.placement)
         if heads := getattr(placed.module, "medusa", None):
             with explained():
                 heads.load_state_dict(load_file(folder / "medusa/medusa_lm_head.safetensors"))
@@ -261,7 +262,9 @@ def _recipe_for(export: Path, overrides: Sequence[str], device: torch.device) ->
 
 def _fit_for_inference(recipe: Recipe, ranks: Ranks) -> None:
     """Takes out what only training needs, and what only the machine that trained the run may have."""
-    recipe.fsdp_config, recipe.seq_parallel_world_size, recipe.autoresume = None, 1, False
+    offloading = (fsdp := recipe.fsdp_config) and fsdp.cpu_offload
+    recipe.fsdp_config = Fsdp(cpu_offload=True, memory_gib=fsdp.memory_gib) if fsdp and offloading else None
+    recipe.seq_parallel_world_size, recipe.autoresume = 1, False
     recipe.callbacks.hf_checkpointer = recipe.callbacks.generate_callback = False
     if isinstance(options := recipe.algorithms.liger, dict):
         recipe.algorithms.liger = {key: value for key, value in options.items() if key == "fp8"}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat.graphs import is_observed
+from ..._compat.modules import is_streamed
 from ..._compat.tensors import is_transformed, not_compiled
 from ...block.context import keeps_attention
 from ...block.recompute import Recompute
@@ -334,6 +335,8 @@ class FusedBackbone:
         if plan.keeps_padding is not None:
             return "the layers keep their padding"
         if any_must_run(self.watched.hooks_in_use):
+            if any(is_streamed(layer) for layer, _ in self.watched.layers(backbone)):
+                return "the layers' weights are streamed from the host"
             return "the layers have hooks, or are sharded"
         for name in ("hidden_states", "router_logits"):
             if asks_for(backbone, arguments, f"output_{name}"):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._compat.modules import hooks_of, is_sharded, parameters_of, whole_shape
+from ..._compat.modules import hooks_of, is_sharded, is_streamed, parameters_of, whole_shape
 from ..._compat.wrappers import is_checkpointed, local_part, unwrapped
 from ...block import memory
 from ...block.loss_memory import loss_bytes
@@ -157,7 +157,7 @@ def read_memory(
     for outer, (layer, kind, _), own in zip(wrapped, watched.outcomes(backbone), widths, strict=True):
         modules = list(layer.modules())
         weights = [x for module in modules for x in parameters_of(module).values() if x is not None]
-        if any(x.device != device for x in weights):
+        if not is_streamed(layer) and any(x.device != device for x in weights):
             raise Declined("the layers are on several devices")
         _require_repeatable(modules, is_ours=uses_blocks and kind == "block")
         trained = [x for x in weights if x.requires_grad]

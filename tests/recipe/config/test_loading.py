@@ -95,7 +95,6 @@ def test_variables_anchors_overrides_and_old_spellings(work):
         ("train_loader.dataset.remote=s3://bucket", "MDS streams"),
         ("model.name=hf_t5", "Encoder-decoder"),
         ("algorithms.gradient_clipping.clipping_type=value", "clipping_type: norm"),
-        ("fsdp_config.cpu_offload=true", "`fsdp_config.cpu_offload` is not supported"),
         ("fsdp_config.activation_cpu_offload=true", "activation_checkpointing: true"),
         ("save_folder=s3://bucket/run", "object store"),
         ("load_path=missing.pt", "no file missing.pt"),
