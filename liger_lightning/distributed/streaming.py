@@ -75,6 +75,8 @@ class _HostWeights:
         pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         self._host = torch.frombuffer(pages, dtype=torch.uint8).zero_()  # Many threads touch them sooner.
         if device.type == "cuda":
+            if hasattr(mmap, "MADV_DONTFORK"):  # A fork would copy every pinned page.
+                pages.madvise(mmap.MADV_DONTFORK)
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), size, 0))
             weakref.finalize(self, _unpin, self._host, device).atexit = False
         self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
