@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from ..._compat.training import viewed
+from . import host_memory
 
 _LEAST_BYTES = 2**20
 _pinned = 0  # This is the most that a forward has asked for. torch keeps it for later ones.
@@ -21,7 +21,7 @@ def _copies(device: torch.device) -> torch.cuda.Stream:
 
 
 def host_room() -> float:
-    return _pinned + 0.9 * psutil.virtual_memory().available
+    return _pinned + 0.9 * host_memory.available()
 
 
 def pinned_bytes(size: int) -> int:
