@@ -41,6 +41,7 @@ HOPPER_BLOCKS = {
     64: ((64, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 3)),
     128: ((64, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 3)),
     256: ((128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 8, 2)),
+    512: ((32, 32, 8, 2), (32, 32, 8, 2), (32, 16, 8, 2)),
 }
 # Elsewhere, by the bytes of a head. These fit the 99 KiB of shared memory that small cards have.
 SMALL_BLOCKS = {
@@ -49,7 +50,7 @@ SMALL_BLOCKS = {
     512: ((32, 32, 4, 2), (32, 16, 4, 2), (32, 16, 8, 2)),
     1024: ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 8, 1)),
 }
-# On any card, for heads wider than 256 in half precision. With fewer warps, registers would spill.
+# Elsewhere, for heads wider than 256 in half precision. With fewer warps, registers would spill.
 WIDEST_BLOCKS = ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1))
 _SUMMED_ROWS = 16
 
@@ -130,6 +131,14 @@ def _attention_forward_kernel(
     tl.store(at, (result / total[:, None]).to(out.dtype.element_ty), live)
 
 
+def _is_split(heads: int, kv_heads: int, size: int) -> bool:
+    """Returns whether the keys' backward gives each query head programs of its own.
+
+    A lone wide key head would otherwise leave most of the card idle, for batches of a few thousand tokens.
+    """
+    return kv_heads == 1 < heads and size > 128
+
+
 class Attention:
     """Launches the kernels for one set of inputs.
 
@@ -155,10 +164,10 @@ class Attention:
         self.tokens, self.heads, size = q.shape
         self.inputs = [x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q, k, v)]
         self.segments, width = cu_seqlens.shape[0] - 1, max(power_of_two(size), 16)
-        if width > 256:
-            self.blocks = WIDEST_BLOCKS
-        elif is_hopper(q.device) and q.itemsize == 2:
+        if is_hopper(q.device) and q.itemsize == 2:
             self.blocks = HOPPER_BLOCKS[max(width, 64)]
+        elif width > 256:
+            self.blocks = WIDEST_BLOCKS
         else:
             self.blocks = SMALL_BLOCKS[max(width * q.itemsize, 128)]
         window = None if window is None else min(window, 2**30)
@@ -204,12 +213,19 @@ class Attention:
 
     def _keys_backward(self, grad_out: Tensor, grads: tuple[Tensor, Tensor], statistics: Tensor) -> None:
         kernel, tree, (_, heads, size) = _attention_keys_backward_kernel, self.tree, grads[0].shape
-        slot = statistics.shape[3]
+        sizes = {"SLOT": statistics.shape[3], "MEMBERS": self.heads // heads}
+        if tree is None and _is_split(self.heads, heads, size):
+            apart = statistics.new_empty((2, self.tokens, heads, self.heads // heads, size))
+            sizes["MEMBERS"] = 1
+            self._launch(kernel, 2, self.heads, grad_out, *apart, statistics, None, None, **sizes)
+            for grad, total in zip(grads, apart.sum(3), strict=True):
+                grad.copy_(total)
+            return
         if tree is None:
-            self._launch(kernel, 2, heads, grad_out, *grads, statistics, None, None, SLOT=slot)
+            self._launch(kernel, 2, heads, grad_out, *grads, statistics, None, None, **sizes)
             return
         parts = [statistics.new_empty((tree.visited, heads, size)) for _ in grads]
-        self._launch(kernel, 2, heads, grad_out, *parts, statistics, tree.visits, tree.cu_visits, SLOT=slot)
+        self._launch(kernel, 2, heads, grad_out, *parts, statistics, tree.visits, tree.cu_visits, **sizes)
         grid = ((self.tokens // _SUMMED_ROWS + self.segments) * heads,)
         tables = self.cu_seqlens, tree.nodes, tree.cu_visits, self.segments
         for part, grad in zip(parts, grads, strict=True):

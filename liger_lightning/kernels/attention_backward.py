@@ -144,14 +144,16 @@ def _attention_keys_backward_kernel(
     OWN: tl.constexpr,
     STEP: tl.constexpr,
     SLOT: tl.constexpr,
+    MEMBERS: tl.constexpr,
 ) -> None:
     """Scores are transposed here, keys by queries, so that no product needs a transposed left side.
 
+    A program sums over MEMBERS query heads, and the outputs have a head for each such part of a group.
     In a prefix tree, a program takes the queries of one visit, and writes a partial sum to that visit's rows.
     """
-    KV_HEADS: tl.constexpr = HEADS // GROUP
-    kv_head = program_index(0) % KV_HEADS
-    slot = program_index(0) // KV_HEADS
+    PARTS: tl.constexpr = HEADS // MEMBERS
+    part, slot = program_index(0) % PARTS, program_index(0) // PARTS
+    kv_head = part // (GROUP // MEMBERS)
     if nodes is None:
         visit, place, length, first = find_block(cu_seqlens, segments, slot, OWN)
     else:
@@ -180,8 +182,8 @@ def _attention_keys_backward_kernel(
             diagonal, past = tl.where(node == segment, first, 0), tl.where(node == segment, first + OWN, 0)
             reach, shifted = first + OWN - ahead, places - ahead.to(tl.float32)
         newest = rows_length if window is None else tl.minimum(reach + window - 1, rows_length)
-        for member in range(GROUP):
-            head = kv_head * GROUP + member
+        for member in range(MEMBERS):
+            head = part * MEMBERS + member
             slope = 0.0 if slopes is None else tl.load(slopes + head) / scale
             head_q, head_grads = (
                 q + rows_start * Q_ROW + head * SIZE,
@@ -212,8 +214,7 @@ def _attention_keys_backward_kernel(
                         weights *= rise
                     key_result = add_product(weights * (grad_weights - shift[None, :]), queries, key_result)
 
-    base = (place * KV_HEADS + kv_head) * SIZE
-    offsets, live = tile(base, first, length, KV_HEADS * SIZE, OWN, SIZE, WIDTH, True)
+    offsets, live = tile((place * PARTS + part) * SIZE, first, length, PARTS * SIZE, OWN, SIZE, WIDTH, True)
     tl.store(grad_k + offsets, (key_result * scale).to(grad_k.dtype.element_ty), live)
     tl.store(grad_v + offsets, value_result.to(grad_v.dtype.element_ty), live)
 
