@@ -50,6 +50,13 @@ def test_it_trains_alike_and_waits_once_for_each_set_of_boundaries(family, waits
     assert (waits_of(fused), waits_of(reference)) == (waits, 6)
 
 
+@pytest.mark.parametrize(("family", "mergers"), [("qwen3_vl", 2), ("qwen2_5_vl", 1)])
+def test_its_norms_and_its_layers_mlps_are_fused(family, mergers):
+    reference, fused = pair(tower_of(family))
+    assert_trains_alike(reference, fused, features())
+    assert (fused.report.ran["norm"], fused.report.ran["mlp"]) == (4 + mergers, 2)
+
+
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 def test_half_precision_is_as_good_as_pytorch(dtype):
     (reference, fused), inputs = pair(tower_of()), features()
