@@ -1,4 +1,4 @@
-"""This kernel hashes matrices: it sums each value's bits times an odd number from its place, modulo 2**64."""
+"""This kernel hashes matrices, by the sum of their tiles' hashes."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..hashing import hash_of
 from ..launch import as_rows, launch, power_of_two
 from .tiles import grid_of, tile_at
-
-
-@triton.jit
-def _odd_hash(n: tl.tensor) -> tl.tensor:
-    h = (n.to(tl.uint32) + 1) * 0x2C1B3C6D
-    h = (h ^ h >> 15) * 0x297A2D39
-    return (h ^ h >> 15 | 1).to(tl.uint64)
 
 
 @triton.jit(do_not_specialize=["rows", "first_row"])
@@ -31,9 +25,7 @@ def fp8_checksum_kernel(
 ) -> None:
     row, column = tile_at(WIDTH, BLOCK, ROWS)
     x = tl.load(x_ptr + row * stride + column, (row < rows) & (column < WIDTH), 0.0).to(tl.float32)
-    words = x.to(tl.uint32, bitcast=True).to(tl.uint64)
-    sums = tl.sum(words * _odd_hash(row + first_row + WIDTH), 0)[None, :]
-    tl.atomic_add(checksum_ptr, tl.sum(sums * _odd_hash(column)).to(tl.int64), sem="relaxed")
+    tl.atomic_add(checksum_ptr, hash_of(x, row + first_row + WIDTH, column), sem="relaxed")
 
 
 def checksum(parts: Sequence[Tensor]) -> Tensor:

@@ -24,3 +24,15 @@ class Card(NamedTuple):
 def card_of(device: torch.device) -> Card | None:
     """Returns None for a device that is not a card, and while the caller is capturing a graph."""
     return Card(device) if device.type == "cuda" and not torch.cuda.is_current_stream_capturing() else None
+
+
+def room_for_casts(device: torch.device) -> float:
+    """Returns half of what is spare, since a later batch may be longer.
+
+    The allocator still holds a step's peak.
+    """
+    if device.type != "cuda":
+        return torch.inf
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device) - torch.cuda.memory_reserved(device)
+    return (min(free, allowed) - total / 10) / 2

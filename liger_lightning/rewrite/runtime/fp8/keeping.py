@@ -14,6 +14,7 @@ from ....block.recompute import Recompute
 from ...core.layer_context import LayerContext
 from ...core.optimizer_steps import optimizer_steps
 from ...core.stats import Stats
+from .. import card
 
 
 class _Use:
@@ -48,25 +49,13 @@ class _Keeper:
         if self.stepped and not use.is_judged and (use.accumulates if use.is_trained else keeps_frozen):
             device, size = weights[0].device, 2 * sum(weight.numel() for weight in weights)
             if device not in self.rooms:
-                self.rooms[device] = _room_on(device)
+                self.rooms[device] = card.room_for_casts(device)
             use.is_judged = True
             if size <= self.rooms[device]:
                 self.rooms[device] -= size
                 use.kept = Kept()
         # What inference mode makes could not be used in training.
         return None if torch.is_inference_mode_enabled() else use.kept
-
-
-def _room_on(device: torch.device) -> float:
-    """Returns half of what is spare, since a later batch may be longer.
-
-    The allocator still holds a step's peak.
-    """
-    if device.type != "cuda":
-        return torch.inf
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = total * torch.cuda.get_per_process_memory_fraction(device) - torch.cuda.memory_reserved(device)
-    return (min(free, allowed) - total / 10) / 2
 
 
 _keepers: "weakref.WeakKeyDictionary[Stats, _Keeper]" = weakref.WeakKeyDictionary()

@@ -43,7 +43,7 @@ def keepers(model):
 @pytest.fixture
 def roomy(monkeypatch, exact_sums):
     """Other tests may have filled the card."""
-    monkeypatch.setattr(keeping, "_room_on", lambda device: torch.inf)
+    monkeypatch.setattr(keeping.card, "room_for_casts", lambda device: torch.inf)
 
 
 def test_a_cast_is_skipped_only_while_the_values_stay():
@@ -105,7 +105,7 @@ def test_trained_weights_are_kept_within_a_step_that_accumulates(roomy):
     ("level", "room", "count"), [("none", 1e9, 4), ("none", 4096, 1), ("cheap", 1e9, 0), ("auto", 1e9, 0)]
 )
 def test_frozen_weights_are_kept_if_asked_and_as_far_as_they_fit(level, room, count, any_size, monkeypatch):
-    monkeypatch.setattr(keeping, "_room_on", lambda device: room)
+    monkeypatch.setattr(keeping.card, "room_for_casts", lambda device: room)
     model, inputs = with_lora(small(), target_modules=["q_proj"]), batch((3,))
     apply(model, fp8=True, recompute=level)
     for _ in range(2):
