@@ -26,6 +26,7 @@ __all__ = [
     "lora_mlp",
     "mamba",
     "norm",
+    "recast",
     "rope",
 ]
 
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
         lora_mlp,
         mamba,
         norm,
+        recast,
         rope,
     )
 else:

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from liger_lightning import losses, ops
+from liger_lightning.block.kept_casts import KeptCast
 from liger_lightning.kernels import decoding, launch
 from liger_lightning.kernels.attention_tree import TreeTables
 from liger_lightning.kernels.dropout import Masked
@@ -143,6 +144,8 @@ def exercise():
     inner = SimpleNamespace(code=floats, absmax=floats, blocksize=256)
     state = {"shape": (64, 64), "blocksize": 64, "dtype": torch.bfloat16, "code": floats, "offset": floats}
     unpack(packed, SimpleNamespace(absmax=packed, state2=inner, **state), torch.bfloat16)
+    kept = KeptCast([floats.view(16, 16)], torch.bfloat16)
+    kept.refresh([floats.view(16, 16)])
     AdamW([x], max_grad_norm=1.0).step()
     AdamW([x], state_bits=8).step()
     half = torch.zeros(8, dtype=torch.float16, requires_grad=True)

@@ -10,6 +10,7 @@ import torch
 import liger_lightning
 from benchmarks.workloads import Workload, on_device
 from liger_lightning import losses, ops
+from liger_lightning.block.kept_casts import KeptCast
 from liger_lightning.kernels import activation, launch
 from liger_lightning.kernels.experts import Routes
 from liger_lightning.ops._experts import ExpertActivation
@@ -59,6 +60,9 @@ def dense():
     x, student, teacher = (torch.randn(n, 208, device=DEVICE, requires_grad=True) for n in (7, 1001, 1001))
     losses.divergence(x, student, x.detach(), teacher.detach(), "jsd", backend="triton").backward()
     (2 * ops.cross_entropy(x, torch.arange(7, device=DEVICE), backend="triton")).backward()
+    kept = KeptCast([student], torch.float16)
+    kept.forget()
+    kept.refresh([student])
     weights = [torch.randn(size, device=DEVICE, requires_grad=True) for size in (77, 1040)]
     sum(weight.sum() for weight in weights).backward()
     AdamW(weights, state_bits=8, backend="triton").step()
