@@ -14,9 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
+from .._compat.accumulation import leaf_of
 from .._compat.tensors import is_batched_gradient, is_transformed
+from ._accumulation import InPlace, already_added
 from ._autograd import Context, FusedFunction, Gradients
 from ._precision import add_product, matmul_dtype, product, product_buffer, without_autocast
+from ._tied_embedding import past_the_tie
 
 # Each chunk rewrites the whole weight gradient, so chunks are as large as memory allows. The PyTorch
 # definitions make several fp32 copies of a chunk, and so get smaller ones.
@@ -90,6 +93,7 @@ class Job:
     bytes_beside: int = 0  # What `score` itself holds for each logit.
     # Hold one chunk's logits for the backward pass, which then need not make them again.
     keeps_chunk: bool = False
+    accumulates: bool = False  # The weight's `.grad` holds an earlier micro-batch's gradient.
 
     def weighted(self, values: Tensor, share: Tensor) -> Tensor:
         """Returns `values * share`, summed if the job is reduced."""
@@ -114,21 +118,48 @@ class _Sweep:
     dtype: torch.dtype
     wants: tuple[bool, ...]  # Whether hidden, weight and bias need a gradient.
 
+    def chunk_rows(self, rows: int, weight: Tensor) -> int:
+        return self.job.chunk_rows(rows, weight, self.dtype, not self.wants[1])
+
+    def waits_to_add(self, rows: int, weight: Tensor) -> bool:
+        """Returns whether to hold the logits, so that the backward pass can add straight into `.grad`.
+
+        They must be one chunk, and no larger than the gradient that would be held in their place.
+        """
+        if not (self.job.accumulates and self.wants[1]):
+            return False
+        step = self.chunk_rows(rows, weight)
+        return rows <= step and step * self.dtype.itemsize <= weight.shape[1] * weight.itemsize
+
+    def total_for(self, ctx: Context, rows: int, weight: Tensor) -> Tensor | None:
+        """Returns the weight's `.grad`, if the chunks may be added into it. In 16 bits, only one may."""
+        if not self.wants[1] or (weight.itemsize == 2 and rows > self.chunk_rows(rows, weight)):
+            return None
+        node = past_the_tie(*ctx.next_functions[2])  # The share's and the hidden states' come first.
+        return InPlace(ctx, [node]).total(id(leaf_of(node)), weight.dtype)
+
     def __call__(
-        self, tensors: Sequence[Any], upstream: Tensor | None, first_chunk: Tensor | None = None
+        self,
+        tensors: Sequence[Any],
+        upstream: Tensor | None,
+        first_chunk: Tensor | None = None,
+        cast: Tensor | None = None,
+        dw: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor | None], Tensor]:
-        """Returns the rows' values, with the inputs' gradients given `upstream`, or else the first logits."""
+        """Returns the rows' values, with the inputs' gradients given `upstream`, or else the first logits.
+
+        `cast` is the weight in the dtype of the work. The weight's gradient is added into `dw`.
+        """
         hidden, weight, bias, *constants = tensors
         job, rows, classes = self.job, len(hidden), len(weight)
         wants_hidden, wants_weight, wants_bias = self.wants if upstream is not None else (False,) * 3
-        step = job.chunk_rows(rows, weight, self.dtype, not self.wants[1])
+        step = self.chunk_rows(rows, weight)
         wide = torch.promote_types(self.dtype, torch.float32)
         summed = weight.dtype if rows <= FEW_CHUNKS * step else torch.promote_types(weight.dtype, wide)
-        x, w = hidden.to(self.dtype), weight.to(self.dtype)
+        x, w = hidden.to(self.dtype), weight.to(self.dtype) if cast is None else cast
         values = x.new_empty((rows, *job.row_shape), dtype=wide)
         upstream = None if upstream is None else upstream.expand(values.shape)
         dx = product_buffer(x, x.shape) if wants_hidden else None
-        dw = None
         db = x.new_zeros(bias.shape, dtype=wide) if wants_bias else None
         width = weight.shape[1]
         buffer = logit_buffer(x, step, classes) if first_chunk is None else first_chunk
@@ -160,14 +191,17 @@ class _Sweep:
 class _Chunked(FusedFunction):
     @staticmethod
     def forward(ctx: Context, sweep: _Sweep, share: Tensor, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
-        job, trains = sweep.job, any(sweep.wants)
+        job, trains, (hidden, weight) = sweep.job, any(sweep.wants), tensors[:2]
+        assert hidden is not None and weight is not None
+        waits = sweep.waits_to_add(len(hidden), weight)
+        ctx.cast = weight.to(sweep.dtype) if waits and weight.dtype != sweep.dtype else None
         # A reduced loss's gradients are known now up to one factor, which saves building the logits twice.
         # Not so in fp16: they would underflow without the loss scale, which only arrives in backward.
-        early = job.reduced and trains and sweep.dtype != torch.float16
-        values, grads, first_chunk = sweep(tensors, share if early else None)
+        early = job.reduced and trains and sweep.dtype != torch.float16 and not waits
+        values, grads, first_chunk = sweep(tensors, share if early else None, cast=ctx.cast)
         ctx.save_for_backward(share, *tensors)
         ctx.sweep, ctx.grads = sweep, grads if early else None
-        ctx.first_chunk = first_chunk if job.keeps_chunk and trains and not early else None
+        ctx.first_chunk = first_chunk if (job.keeps_chunk or waits) and trains and not early else None
         ctx.mark_non_differentiable(values)
         return job.weighted(values, share), values
 
@@ -176,9 +210,13 @@ class _Chunked(FusedFunction):
         share, *tensors = ctx.saved_tensors
         # What the forward pass left is used up, so a second backward pass works it out again.
         grads, first_chunk, ctx.grads, ctx.first_chunk = ctx.grads, ctx.first_chunk, None, None
+        cast, ctx.cast = ctx.cast, None
         if grads is None:
+            total = ctx.sweep.total_for(ctx, len(tensors[0]), tensors[1])
             with without_autocast(upstream):
-                grads = ctx.sweep(tensors, upstream * share, first_chunk)[1]
+                grads = ctx.sweep(tensors, upstream * share, first_chunk, cast, total)[1]
+            if total is not None:
+                grads[1] = already_added(total)
         else:
             rescale = kernels.cross_entropy.rescale if ctx.sweep.job.triton else Tensor.mul_
             for grad in grads:
@@ -199,7 +237,7 @@ class _ChunkedInTorch(_Chunked):
             return _Chunked.backward(ctx, upstream, _)
         (share, *tensors), wants = ctx.saved_tensors, ctx.needs_input_grad[2:]
         sweep: _Sweep = ctx.sweep
-        ctx.grads = ctx.first_chunk = None
+        ctx.grads = ctx.first_chunk = ctx.cast = None
         with torch.enable_grad(), without_autocast(upstream):
             # Views keep the gradients apart where one input was made from another, as with tied weights.
             tensors = [x.view_as(x) if wanted else x for x, wanted in zip(tensors, wants, strict=True)]

@@ -55,6 +55,7 @@ def score(
     predict: bool,
     count: int | None = None,
     keeps_chunk: bool = False,
+    accumulates: bool = False,
 ) -> Scores:
     """A caller that has checked the targets gives their `count`, which spares a wait for the device."""
     check_linear(hidden, weight, bias)
@@ -68,7 +69,14 @@ def score(
     flat = rows.take(target).contiguous()
     prediction = torch.empty_like(flat) if predict else None
     score_chunk = partial(_score_chunk, implementation, criterion, prediction)
-    job = Job(score_chunk, criterion.definition, implementation.is_fused, reduced, keeps_chunk=keeps_chunk)
+    job = Job(
+        score_chunk,
+        criterion.definition,
+        implementation.is_fused,
+        reduced,
+        keeps_chunk=keeps_chunk,
+        accumulates=accumulates,
+    )
     share = criterion.share(flat, torch.promote_types(hidden.dtype, torch.float32))
     loss, row_loss = run_in_chunks(job, share, rows.take(hidden), weight, bias, flat)
     return Scores(

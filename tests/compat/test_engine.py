@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
 
-from liger_lightning._compat import graphs, modules, operators, tensors, transformers
+from liger_lightning._compat import accumulation, graphs, modules, operators, tensors, transformers
 from tests.models import BEFORE_4_53, tiny
 
 
@@ -101,3 +101,40 @@ def test_flash_attention_takes_other_masks():
     assert transformers.builds_square_masks(config)
     config._attn_implementation = "flash_attention_2"
     assert not transformers.builds_square_masks(config)
+
+
+def test_who_would_see_a_gradient_on_its_way():
+    weight, answers = nn.Parameter(torch.ones(2)), []
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    assert accumulation.leaf_of(node) is weight and accumulation.leaf_of((2 * weight).grad_fn) is None
+    for register in (weight.register_hook, weight.register_post_accumulate_grad_hook):
+        with register(print):
+            assert accumulation.tensor_has_hooks(weight)
+    for register in (node.register_prehook, node.register_hook):
+        with register(print):
+            assert accumulation.node_has_hooks(node)
+    assert not (accumulation.tensor_has_hooks(weight) or accumulation.node_has_hooks(node))
+
+    class Asks(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.sum())
+
+        @staticmethod
+        def backward(ctx, _):
+            answers.append(accumulation.is_ordinary_backward(ctx))
+            return torch.ones(2)
+
+    loss = Asks.apply(weight)
+    loss.backward(retain_graph=True)
+    loss.backward(retain_graph=True, inputs=[weight])
+    torch.autograd.grad(loss, weight, retain_graph=True)
+    loss.grad_fn.apply(loss)
+    assert answers == [True, False, False, False]
+
+
+def test_whether_memory_is_shared():
+    x = torch.ones(2)
+    assert not accumulation.is_shared(x)
+    saved = (torch.ones(2, requires_grad=True) * x.detach()).sum()
+    assert accumulation.is_shared(x)
+    saved.backward()
+    assert not accumulation.is_shared(x)
