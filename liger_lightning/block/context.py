@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from ..ops import _activation, _convolution, _gated_norm, _norm, _rope
+from ..ops._accumulation import WeightProducts
 from ..ops._attention import Segments
 from ..ops._backend import first_supported, use_triton
+from .kept_casts import Casts
 from .recompute import Recompute
 
 # An MLP that is run again in backward takes this many tokens at a time, once there are twice as many.
@@ -58,6 +60,8 @@ class BlockContext(NamedTuple):
         dtype: The dtype of the matrix products, and of all that lies between the residual adds.
         backend: The user's choice, for ops whose back end also depends on shapes.
         key: The seed of dropout's masks. A CUDA graph reads it from the device.
+        casts: What may supply the weights' casts, if those outlast the call.
+        products: What may take over the products that make the weights' gradients.
         first_row: Where the tile that is being worked on starts.
     """
 
@@ -68,4 +72,6 @@ class BlockContext(NamedTuple):
     ops: Backends
     recompute: Recompute
     key: int | Tensor = 0
+    casts: Casts | None = None
+    products: WeightProducts | None = None
     first_row: int = 0

@@ -51,5 +51,5 @@ class FourBit(Linear):
     def input_grad(self, dy: Tensor, onto: Tensor | None = None) -> Tensor:
         return self._dense(dy.dtype).input_grad(dy, onto)
 
-    def parameter_grads(self, x: Tensor | None, dy: Tensor) -> list[Tensor]:
+    def parameter_grads(self, context: BlockContext, x: Tensor | None, dy: Tensor) -> list[Tensor]:
         return [] if self.wants is None else [dy.sum(0, dtype=self.wants)]

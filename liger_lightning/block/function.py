@@ -7,13 +7,14 @@ own code adds it. The residual stream keeps its dtype.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._compat.tensors import reshaped_apart
+from ..ops._accumulation import InPlace, WeightProducts
 from ..ops._attention import Segments
 from ..ops._autograd import Context, FusedFunction, Gradients
 from ..ops._precision import matmul_dtype, product_buffer, without_autocast
@@ -21,6 +22,7 @@ from ..ops._rope import RopeTables
 from . import lora_mlp, tiles
 from .branch import Branch, BranchSaved, Projections
 from .context import BlockContext, backends_for
+from .kept_casts import Casts
 from .recompute import Recompute
 from .record import Operand, flatten, unflatten
 
@@ -163,9 +165,13 @@ class _Block(FusedFunction):
     @staticmethod
     def backward(ctx: Context, dy: Tensor, *later: Tensor) -> Gradients:
         saved, casts = unflatten(ctx.kept, iter(ctx.saved_tensors))
+        run: Pass = ctx.run
+        run = replace(
+            run, context=run.context._replace(casts=None, products=run.context.products or InPlace(ctx))
+        )
         with without_autocast(dy):
-            casts, ctx.casts = casts or ctx.casts or ctx.run.cast(), None
-            dx, *grads = ctx.run.backward(casts, saved, dy.flatten(0, -2), *later)
+            casts, ctx.casts = casts or ctx.casts or run.cast(), None
+            dx, *grads = run.backward(casts, saved, dy.flatten(0, -2), *later)
         for cast in casts:
             cast.release()
         return None, dx.view(*ctx.shape), *grads
@@ -186,10 +192,14 @@ def block(
     recompute: Recompute,
     backend: str,
     draw_key: Callable[[torch.device], int | Tensor],
+    casts: Casts | None = None,
+    products: WeightProducts | None = None,
 ) -> Tensor:
     """Returns the output for x, (..., tokens, width)."""
     key = draw_key(x.device) if any(branch.draws for branch in branches) else 0
-    context = BlockContext(segments, rope, matmul_dtype(x), backend, backends_for(x, backend), recompute, key)
+    context = BlockContext(
+        segments, rope, matmul_dtype(x), backend, backends_for(x, backend), recompute, key, casts, products
+    )
     branches = [lora_mlp.where_it_suits(branch, context) for branch in branches]
     trained = [tensor for branch in reversed(branches) for tensor in branch.trained()]
     return run_pass(Pass(context, branches, parallel, trained), x, trained)

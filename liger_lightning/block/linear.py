@@ -54,7 +54,7 @@ class Linear(Record):
         """Returns the input's gradient, added into `onto` if that is given."""
         raise NotImplementedError
 
-    def parameter_grads(self, x: Tensor | None, dy: Tensor) -> list[Tensor]:
+    def parameter_grads(self, context: BlockContext, x: Tensor | None, dy: Tensor) -> list[Tensor]:
         return []
 
     @classmethod
@@ -120,16 +120,17 @@ class Siblings(Record):
     ) -> list[Tensor]:
         """Empties `dys`, so that each is freed once it has been used."""
         assert x is None or isinstance(x, Tensor)
-        return [grad for part in self.parts for grad in part.parameter_grads(x, plain(dys.pop(0)))]
+        return [grad for part in self.parts for grad in part.parameter_grads(context, x, plain(dys.pop(0)))]
 
 
 class Dense(Linear):
-    """Computes `x @ weight.T + bias`."""
+    """Computes `x @ weight.T + bias`. `owners` are the ids of the weights that it was made from."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, wants: GradDtypes | None = None) -> None:
         self.weight, self.bias = weight, bias
         self.wants = wants or (weight.dtype if weight.requires_grad else None, grad_dtype(bias))
         self.reads_input, self.is_a_copy = self.wants[0] is not None, wants is not None
+        self.owners: tuple[int, ...] = (id(weight),)
 
     def takes(self, dtype: torch.dtype) -> bool:
         return self.weight.dtype == dtype
@@ -142,7 +143,11 @@ class Dense(Linear):
         dtype, bias = context.dtype, self.bias
         if self.weight.dtype == dtype and (bias is None or bias.dtype == dtype):
             return self
-        return Dense(self.weight.to(dtype), None if bias is None else bias.to(dtype), self.wants)
+        weight = _kept([self.weight], context)
+        weight = self.weight.to(dtype) if weight is None else weight
+        cast = Dense(weight, None if bias is None else bias.to(dtype), self.wants)
+        cast.owners = self.owners
+        return cast
 
     def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
         if onto is None:
@@ -152,10 +157,19 @@ class Dense(Linear):
     def input_grad(self, dy: Tensor, onto: Tensor | None = None) -> Tensor:
         return torch.mm(dy, self.weight) if onto is None else onto.addmm_(dy, self.weight)
 
-    def parameter_grads(self, x: Tensor | None, dy: Tensor) -> list[Tensor]:
-        weight, bias = self.wants
-        grads = [] if weight is None else [product(dy.t(), plain(x), weight)]
-        return grads if bias is None else [*grads, dy.sum(0, dtype=bias)]
+    def parameter_grads(self, context: BlockContext, x: Tensor | None, dy: Tensor) -> list[Tensor]:
+        (weight, bias), grads = self.wants, list[Tensor]()
+        if weight is not None:
+            taken = context.products and context.products.take(self.owners, dy, plain(x), weight)
+            grads = taken or self._each(product(dy.t(), plain(x), weight))
+        if bias is None:
+            return grads
+        biases = self._each(dy.sum(0, dtype=bias))
+        return [grad for own in zip(grads, biases, strict=True) for grad in own] if grads else biases
+
+    def _each(self, grad: Tensor) -> list[Tensor]:
+        """Returns each owner's part."""
+        return [grad]
 
     @classmethod
     def together(
@@ -173,22 +187,30 @@ class Dense(Linear):
                 and (part.bias is None) == (first.bias is None)
             ]
             if len(alike) == len(parts):
-                return Siblings([_Stacked(alike, context.dtype)])
+                return Siblings([_Stacked(alike, context)])
         return Siblings([part.cast(context) for part in parts])
 
 
 class _Stacked(Dense):
     """This is one matrix with the outputs of several side by side."""
 
-    def __init__(self, parts: list[Dense], dtype: torch.dtype) -> None:
-        first = parts[0]
-        self.sizes = tuple(len(part.weight) for part in parts)
-        weight = first.weight.new_empty((sum(self.sizes), first.weight.shape[1]), dtype=dtype)
-        for rows, part in zip(weight.split_with_sizes(self.sizes), parts, strict=True):
-            rows.copy_(part.weight)
+    def __init__(self, parts: list[Dense], context: BlockContext) -> None:
+        first, dtype, weights = parts[0], context.dtype, [part.weight for part in parts]
+        self.sizes = tuple(map(len, weights))
+        if (weight := _kept(weights, context)) is None:
+            weight = first.weight.new_empty((sum(self.sizes), first.weight.shape[1]), dtype=dtype)
+            for rows, own in zip(weight.split_with_sizes(self.sizes), weights, strict=True):
+                rows.copy_(own)
         biases = [part.bias for part in parts if part.bias is not None]
         super().__init__(weight, torch.cat(biases).to(dtype) if biases else None, first.wants)
+        self.owners = tuple(map(id, weights))
 
-    def parameter_grads(self, x: Tensor | None, dy: Tensor) -> list[Tensor]:
-        wide = [grad.split_with_sizes(self.sizes) for grad in super().parameter_grads(x, dy)]
-        return [grad for own in zip(*wide, strict=True) for grad in own]
+    def _each(self, grad: Tensor) -> list[Tensor]:
+        return list(grad.split_with_sizes(self.sizes))
+
+
+def _kept(weights: list[Tensor], context: BlockContext) -> Tensor | None:
+    """Returns the weights' cast if it outlasts the call. A level that saves memory keeps none."""
+    if context.casts is None or context.recompute.saves_memory or not context.ops.uses_triton:
+        return None
+    return context.casts.of(weights, context.dtype) if context.dtype.itemsize == 2 else None

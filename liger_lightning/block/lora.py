@@ -177,7 +177,7 @@ class Adapted(Siblings):
         assert saved is not None and (x is None or isinstance(x, Tensor))
         tensors = list(map(plain, dys))
         dys.clear()
-        grads = [part.parameter_grads(x, dy) for part, dy in zip(self.parts, tensors, strict=True)]
+        grads = [part.parameter_grads(context, x, dy) for part, dy in zip(self.parts, tensors, strict=True)]
         for bundle, inner, dinner in zip(self.bundles, saved, carried, strict=True):
             bundle.parameter_grads(context, x, tensors, inner, dinner, grads)
         return [grad for own in grads for grad in own]

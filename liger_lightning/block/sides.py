@@ -13,6 +13,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from ..ops._accumulation import WeightProducts
 from ..ops._attention import Segments
 from ..ops._precision import matmul_dtype, product_buffer
 from ..ops._rope import RopeTables
@@ -21,6 +22,7 @@ from .attention import Attention, AttentionSaved
 from .branch import Branch, BranchSaved, Projections
 from .context import BlockContext, backends_for
 from .function import Pass, run_pass
+from .kept_casts import Casts
 from .recompute import Recompute
 
 
@@ -133,10 +135,14 @@ def block_with_sides(
     recompute: Recompute,
     backend: str,
     draw_key: Callable[[torch.device], int | Tensor],
+    casts: Casts | None = None,
+    products: WeightProducts | None = None,
 ) -> tuple[Tensor, ...]:
     """Returns the output, and then what is lent. With a per-layer input, the last branch is the third."""
     key = draw_key(x.device) if any(branch.draws for branch in branches) else 0
-    context = BlockContext(segments, rope, matmul_dtype(x), backend, backends_for(x, backend), recompute, key)
+    context = BlockContext(
+        segments, rope, matmul_dtype(x), backend, backends_for(x, backend), recompute, key, casts, products
+    )
     branches = [lora_mlp.where_it_suits(branch, context) for branch in branches]
 
     def as_rows(given: Tensor) -> Tensor:

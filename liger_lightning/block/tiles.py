@@ -12,7 +12,7 @@ from .context import BlockContext
 
 def _tiles(context: BlockContext, rows: int) -> Iterator[tuple[BlockContext, slice]]:
     for first in range(0, rows, TILE_ROWS):
-        yield context._replace(first_row=first), slice(first, first + TILE_ROWS)
+        yield context._replace(first_row=first, products=None), slice(first, first + TILE_ROWS)
 
 
 def forward(

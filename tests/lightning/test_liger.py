@@ -6,6 +6,7 @@ import torch
 
 from liger_lightning.ops import _norm
 from liger_lightning.rewrite.verify import VerificationError
+from tests.accumulating import added as added
 from tests.accuracy import DEVICE
 from tests.lightning.modules import finetuner
 from tests.models import assert_same, tiny
@@ -31,13 +32,13 @@ def run(module, *callbacks, stage="fit", namespace=L, **settings):
 @pytest.mark.filterwarnings("error:liger_lightning")
 @pytest.mark.parametrize("late", [False, True], ids=["built in __init__", "built in configure_model"])
 @pytest.mark.parametrize("name", NAMESPACES)
-def test_fit_is_the_same_and_reports_once(name, late, capsys):
+def test_fit_is_the_same_and_reports_once(name, late, capsys, added):
     namespace, liger = importlib.import_module(name), Liger()
     reference = run(finetuner(namespace)(late), namespace=namespace, accumulate_grad_batches=2)
     fused = run(finetuner(namespace)(late), liger, namespace=namespace, accumulate_grad_batches=2)
     assert fused.losses == pytest.approx(reference.losses, rel=1e-5)
     assert_same(fused.state_dict(), reference.state_dict())
-    assert all(fused.lazy) and liger.report.fused["block"] == 2
+    assert all(fused.lazy) and liger.report.fused["block"] == 2 and len(set(added)) == 15
     assert liger.report.backend == ("triton" if DEVICE == "cuda" else "torch")
     # On a GPU, a note on graphs joins the report later.
     assert capsys.readouterr().out.count(str(liger.report).partition("\n  note     No CUDA")[0]) == 1

@@ -74,6 +74,8 @@ class TapedPool:
         for x in tape.made:  # Nothing has really run yet.
             x.data.fill_(float("nan") if x.is_floating_point() else 0)
 
+    outside = staticmethod(_disable_current_modes)
+
     def grow_to(self, size):
         pass
 

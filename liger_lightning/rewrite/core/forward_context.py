@@ -29,6 +29,7 @@ class ForwardContext:
         skipped: The batch, if the backbone has skipped padding in it.
         revision: A number that the backbone raises whenever its modules have changed.
         share: What this rank runs of a batch whose rows are shared.
+        accumulates: An earlier micro-batch of this step has left its gradients.
     """
 
     model: nn.Module | None = None
@@ -45,6 +46,7 @@ class ForwardContext:
     tokens: Tensor | None = None
     token_keys: Tensor | None = None
     extra_inputs: tuple[str, ...] = ()
+    accumulates: bool = False
 
     @property
     def batch(self) -> BatchInfo | None:

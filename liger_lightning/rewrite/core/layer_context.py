@@ -7,9 +7,12 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from ..._compat.graphs import is_observed
 from ...block.branch import Branch
 from ...block.dropout import draw_key
+from ...block.kept_casts import Casts
 from ...block.recompute import Recompute
+from ...ops._accumulation import WeightProducts
 from ...ops._self_attention import Heads
 from ...ops._two_way_spans import TwoWaySpans
 from .layout import Layout
@@ -42,6 +45,8 @@ class LayerContext:
         key_of: In a capture, returns where on the device a module's block will find its dropout key.
         lacks_room: `recompute="auto"` has found that "cheap" does not fit this batch.
         spans: The tokens that see later ones in this layer, by its mask.
+        casts: Where micro-batches keep their weights' casts.
+        products: In a capture, what may take over the products that make the weights' gradients.
     """
 
     layout: Layout
@@ -54,6 +59,8 @@ class LayerContext:
     convert_linears: LinearConverter | None = None
     lacks_room: bool = False
     spans: TwoWaySpans | None = None
+    casts: Casts | None = None
+    products: WeightProducts | None = None
 
     @property
     def backend(self) -> str:
@@ -73,6 +80,12 @@ class LayerContext:
 
     def draw_key(self, owner: nn.Module, device: torch.device) -> int | Tensor:
         return draw_key(device) if self.key_of is None else self.key_of(owner)
+
+    def kept_casts(self) -> Casts | None:
+        """Returns None under a checkpoint of either kind, which is there to save memory."""
+        if self.casts is None or self.is_captured:
+            return self.casts
+        return self.casts if torch.is_grad_enabled() and not is_observed() else None
 
     def window(self, real: int | None) -> int | None:
         return real if real is None or self.windows is None else self.windows[real]

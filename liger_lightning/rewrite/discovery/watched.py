@@ -15,7 +15,7 @@ from ..core.patch import Rewrite, foreign_patch, install, original, patch_of
 from ..core.stats import Stats
 from ..modules.linear.padding import require_tokenwise
 from ..probing import stand_in
-from ..probing.code import codes_of
+from ..probing.code import codes_of, first_foreign
 from ..probing.fingerprint import down_to_linears, verdict
 from ..probing.origin import has_foreign_wrapper
 from ..probing.watch import MOST_CHANGES_IN_A_ROW, Watch
@@ -46,6 +46,7 @@ class WatchedBackbone:
         plan: None if the backbone was declined, for the reason in `declined`.
         linear_needs_padding: Why one of its linear layers cannot be given the real tokens alone, if so.
         hooks_in_use: The hooks of all its modules but the embedding, as of the latest `refresh`.
+        has_foreign_code: Its own forward, or that of one of its modules, is not a known library's.
         revision: It grows whenever the backbone is probed again.
     """
 
@@ -59,6 +60,7 @@ class WatchedBackbone:
         self.declined = self.linear_needs_padding = ""
         self.hooks_in_use: list[HookTable] = []
         self._hooks: list[HookTable] = []
+        self.has_foreign_code = True
         self.revision = self._new_plans = self._changes = 0
         self._probe(backbone)
 
@@ -118,6 +120,7 @@ class WatchedBackbone:
         # The last norm is given zeros at pad positions. Embeddings and RoPE's tables get the batch itself.
         probed = [module for part in (*final_norms(backbone), layers) for module in down_to_linears(part)]
         foreign = {module for module, code in codes_of(inside) if code.is_foreign or foreign_patch(module)}
+        self.has_foreign_code = bool(foreign) or first_foreign([backbone, *embedding.modules()]) is not None
         self.linear_needs_padding, linears = "", [x for x in inside if stand_in.widths(x)]
         own_code = {x: list(down_to_linears(x)) for x in linears} if foreign else {}
         own_code = {x: parts for x, parts in own_code.items() if not foreign.isdisjoint(parts)}

@@ -220,14 +220,14 @@ class BlockPattern:
         tables, key = first.form.rope_tables(context, arguments), partial(context.draw_key, owner)
         settings = self.parallel, context.layout.segments, tables, context.recompute, context.backend, key
         if not self.has_sides:
-            return block(x, branches, *settings)
+            return block(x, branches, *settings, context.kept_casts(), context.products)
         sides = Sides(
             given[:-1] if self.third else given,
             self.sharing is not None and self.sharing.writes is not None,
             given[-1] if self.third else None,
             None if self.factor is None else buffers_of(layer)[self.factor],
         )
-        return block_with_sides(x, sides, branches, *settings)
+        return block_with_sides(x, sides, branches, *settings, context.kept_casts(), context.products)
 
 
 def whole_blocks(

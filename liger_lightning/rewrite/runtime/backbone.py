@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from ..._compat.graphs import is_observed
 from ..._compat.modules import is_streamed
-from ..._compat.tensors import is_transformed, not_compiled
+from ..._compat.tensors import is_in_backward, is_transformed, not_compiled
 from ...block.context import keeps_attention
 from ...block.recompute import Recompute
 from ...ops._autograd import refuse_transform
 from ..core import layout
 from ..core.auditing import current_audit
 from ..core.batch_info import BatchInfo
-from ..core.calls import Arguments, Result, parameter_names
+from ..core.calls import Arguments, Result, embedding_of, parameter_names
 from ..core.declined import Declined
 from ..core.forward_context import (
     ForwardContext,
@@ -30,7 +30,7 @@ from ..core.forward_context import (
     is_cached,
     is_generating,
 )
-from ..core.hooks import any_must_run
+from ..core.hooks import any_must_run, can_bypass
 from ..core.layer_context import LayerContext
 from ..core.masks import GivenMasks
 from ..core.options import Options
@@ -48,6 +48,7 @@ from .deferred import CannotDefer
 from .fp8.choice import converted
 from .graphs.runner import GraphRunner
 from .layer import CheckpointedLayer
+from .micro_batches import MicroBatches
 from .model_memory import BatchShape
 from .planning import CallInfo, Fallback, ForwardPlan, Unpack, plan_forward, plan_share
 from .recompute import Choice, RecomputeLevels
@@ -65,6 +66,7 @@ class FusedBackbone:
         self.watched = WatchedBackbone(backbone, options, stats, EXECUTOR, idle_layer)
         self.steady, self.levels = layout.SteadyShapes(), RecomputeLevels(recompute, self.watched, stats)
         self.graphs, self.sharing = GraphRunner(options, stats), PrefixSharing(self.watched, options)
+        self.micro_batches = MicroBatches()
         self.announced: ForwardContext | None = None
         # Given these sets of arguments, its own code has needed the hidden states between layers.
         self.not_deferred: set[frozenset[str]] = set()
@@ -91,6 +93,7 @@ class FusedBackbone:
             forget_changed_classes()
             self.watched.refresh(backbone)
             caller.revision = self.watched.revision
+            self._begin_micro_batch(backbone, caller)
             if caller.share is not None:
                 return self._run_share(backbone, arguments, caller, caller.share)
             # Reading the batch may wait for the device, so it is not done where the outcome is known.
@@ -106,6 +109,25 @@ class FusedBackbone:
                 arguments = arguments.changed({"use_cache": False})
             call = call_info(backbone, self.watched, arguments, caller, batch)
             return self._run(backbone, arguments, caller, batch, call)
+
+    def _begin_micro_batch(self, backbone: nn.Module, caller: ForwardContext) -> None:
+        if not (self.stats.counting and torch.is_grad_enabled()) or current_audit.get() or is_in_backward():
+            return
+        caller.accumulates = self.micro_batches.begin(backbone)
+        self.graphs.accumulates |= caller.accumulates
+        self.graphs.cast_ahead(partial(self._leaves_weights_alone, backbone))
+
+    def _leaves_weights_alone(self, backbone: nn.Module) -> bool:
+        """Returns whether nothing before the layers can change a weight. Other hooks forbid a replay."""
+        return not self.watched.has_foreign_code and all(map(can_bypass, embedding_of(backbone).modules()))
+
+    def _with_casts(self, context: LayerContext, device: torch.device) -> LayerContext:
+        """Lets the layers keep their weights' casts, unless memory is short or a hook may move weights."""
+        is_wanted = self.micro_batches.keeps_casts(device)
+        if is_wanted and not (context.lacks_room or any_must_run(self.watched.hooks_in_use)):
+            return replace(context, casts=self.micro_batches)
+        self.micro_batches.release()
+        return context
 
     def _known_fallback(
         self, backbone: nn.Module, arguments: Arguments, caller: ForwardContext
@@ -144,6 +166,7 @@ class FusedBackbone:
     ) -> Result:
         if torch.is_grad_enabled():
             self.graphs.release()  # The padded batch's activations may need its memory.
+            self.micro_batches.release()
         self.stats.not_sharing(NotShared.PADDING.words())
         if is_packed:
             self.stats.slow(f"packed examples may attend to each other, because {why.words}.")
@@ -252,6 +275,7 @@ class FusedBackbone:
         )
         choice = Choice() if is_rerun else self._choose(backbone, inputs, caller, self._shape_of(context))
         context = replace(context, lacks_room=True) if choice.levels else context
+        context = self._with_casts(context, device) if torch.is_grad_enabled() else context
         of_the_model = replace(of_the_model, skips_mask=plan.skips_mask, restores=plan.restores)
         call = BackboneCall(backbone, of_the_model, context, arguments, choice.levels, self._refuse_gradient)
         output = self._run_call(call, on_host, caller, plan, bool(may_replay))

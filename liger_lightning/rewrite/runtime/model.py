@@ -42,6 +42,7 @@ from ..probing.probe import sandbox
 from ..probing.watch import MOST_CHANGES_IN_A_ROW, Watch
 from .call_info import extra_arguments, token_keys
 from .graphs.runner import release_pools
+from .micro_batches import release_casts
 from .positions import run_wrapper
 from .rerun import ModelState, RandomState, Rerun
 from .skipped_padding import SkippedPadding
@@ -153,7 +154,7 @@ class FusedModel:
         try:
             return self._forward(model, arguments, own_targets, to_score)
         except torch.OutOfMemoryError:
-            if is_cached(arguments) or not release_pools():
+            if is_cached(arguments) or not (release_pools() | release_casts()):
                 raise
         # This is outside the handler, whose traceback holds the first try's activations.
         return self._forward(model, arguments, own_targets, to_score)

@@ -38,7 +38,7 @@ class HeadCall:
         self.tie = tie
         self.count = count  # The model's own loss will score this many targets, if that is known.
         self.dtype = matmul_dtype(hidden)
-        self.stepped = False
+        self.stepped = self.accumulates = False
         self.versions = self._versions()
         # A hand-written update through `.data` shows neither in the version nor in an optimizer's hook.
         self.first_column = weight.detach()[:, 0].clone()
@@ -99,8 +99,13 @@ class HeadCall:
         def task(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             if self.audit is not None:
                 self._audit(pick(hidden), weight, bias, target, criterion)
+            adds = self.accumulates and weight.is_leaf and weight.grad is not None
             weight = weight if self.tie is None else self.tie.head_weight(weight)
-            results.append(score(pick(hidden), weight, bias, target, criterion, self.backend, True, count))
+            results.append(
+                score(
+                    pick(hidden), weight, bias, target, criterion, self.backend, True, count, accumulates=adds
+                )
+            )
             return results[0].loss
 
         loss = self.run(task)

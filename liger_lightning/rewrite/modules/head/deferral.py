@@ -19,6 +19,7 @@ from ....ops._precision import matmul_dtype
 from ...core.auditing import current_audit
 from ...core.batch_info import PendingBatchInfo
 from ...core.declined import Declined
+from ...core.forward_context import current_forward
 from ...core.hooks import is_hooked
 from ...core.options import Options
 from ...core.patch import foreign_patch, install, is_plain, original, rewrite_of
@@ -90,7 +91,8 @@ def lazy_forward(
         return original(module, *args)
     count = None if deferral.pending is None else deferral.pending.result.targets
     call = HeadCall(deferral.head, *operands, deferral.backend, count, deferral.tie)
-    call.audit = current_audit.get()
+    call.audit, caller = current_audit.get(), current_forward.get()
+    call.accumulates = caller is not None and caller.accumulates
     deferral.calls.append(call)
     return defer(call)
 

@@ -14,6 +14,7 @@ from ..backbone_call import BackboneCall
 from ..card import Card
 from ..layer import user_checkpoints
 from ..model_memory import widths_in
+from . import accumulation
 from .capture import LayerGroup
 from .inputs import Layer
 
@@ -61,17 +62,36 @@ class MemoryBudget:
             kept, working = kept + size.kept[level], max(working, size.working_at(level) - size.kept[level])
         return kept + working + self.grads
 
+    def fixed_cast_bytes(self, levels: tuple[Recompute, ...]) -> int:
+        """Returns about how much of a capture's need lies outside the pool, where gradients accumulate."""
+        return sum(
+            x.numel() * self.itemsizes[1]
+            for layer, casts, level in zip(self.layers, self.casts, levels, strict=True)
+            if casts and not (level.saves_memory or user_checkpoints(layer.module))
+            for x in layer.module.parameters()
+            if x.ndim == 2 and x.dtype == torch.float32 and x.nbytes >= accumulation.LEAST_BYTES
+        )
+
     def claim(
-        self, model: nn.Module, tokens: int, levels: tuple[Recompute, ...], held: int, insists: bool
+        self,
+        model: nn.Module,
+        tokens: int,
+        levels: tuple[Recompute, ...],
+        held: int,
+        insists: bool,
+        beside: int = 0,
     ) -> float | None:
-        """Returns the bytes that a capture needs, if there is room for them. The pool has `held` already."""
+        """Returns the bytes that a capture needs, if there is room for them.
+
+        The graphs have `held` already. Of that, `beside` is outside the pool, and counts as allocated.
+        """
         size = self._bytes(tokens, levels)
         if self.device.type != "cuda":
             return size
         lasting, freed = WeightMemory().coming_gradients(model.parameters())
         # Under `in_backward`, only the copies of one group's gradients are alive, with a few that wait.
         grads = lasting + min(freed, self.grads + WAITING_SHARE * freed)
-        self.free = self._room(model) - _head_bytes(model) - grads
+        self.free = self._room(model) + beside - _head_bytes(model) - grads
         if insists:
             return size if size <= self.free else None
         # An eager pass must still fit, and so must all else that torch has cached memory for.

@@ -20,6 +20,7 @@ from ...core.declined import Declined
 from ...core.layer_context import LayerContext, blank_mask
 from ...core.layout import Layout
 from ..layer import run_layer, user_checkpoints
+from .accumulation import FixedCasts, LaterProducts, Product
 from .capacity import Capacity, Table
 from .inputs import MASK, SHARED_KEYS, Inputs, Layer, Slots
 from .lent_keys import LentKeys
@@ -35,12 +36,14 @@ class LayerGroup:
     """These layers in a row share one backward graph. `slots` say where their trained weights are.
 
     `sources` are the places of their per-layer inputs that need a gradient, and `source_grads` those.
+    `products` have been left out of the graph.
     """
 
     layers: range
     slots: list[tuple[dict[str, Tensor], str]]
     backward: Callable[[], None] | None = None
     grads: tuple[Tensor | None, ...] = ()
+    products: tuple[Product, ...] = ()
     sources: tuple[int, ...] = ()
     source_grads: tuple[Tensor | None, ...] = ()
 
@@ -104,6 +107,7 @@ class Capture:
         self.capacity, self.groups = capacity, [replace(group) for group in groups]
         self.drawers: dict[int, int] = {}  # It maps each block that has dropout to the row of its key.
         self.dx: Tensor | None = None
+        self.casts: FixedCasts | None = None  # The caller sets them where gradients accumulate.
 
     def record(
         self,
@@ -122,7 +126,7 @@ class Capture:
         self.table = table = Table.empty(self.capacity, 2 * len(layers), device)
         segments = Segments(table.cu_seqlens, (tokens,), tokens, None, False, True, tree=table.tree)
         layout = Layout((1, tokens), None, segments)
-        ends: list[tuple[Tensor, Tensor]] = []
+        ends: list[tuple[Tensor, Tensor, LaterProducts | None]] = []
         lent = LentKeys()
         with _apart_from_training(modules), contexts[0].stats.capturing() as self.stats:
             with pool.capture() as self.forward:
@@ -140,10 +144,12 @@ class Capture:
                     y = x = y.detach().requires_grad_(y.requires_grad)
                     if not layers[group.layers.start].is_block:  # Its code may work in place.
                         y = x.clone()
+                    later = LaterProducts(group.weights) if self.casts else None
                     for number in group.layers:
                         context = replace(contexts[number], layout=layout, masks=None, key_of=self._key_of)
+                        context = replace(context, casts=self.casts, products=later)
                         y = _run(layers[number], context, inputs, number, [y, *sources[1:]], lent)
-                    ends.append((x, y))
+                    ends.append((x, y, later))
                     lent.end_group()
                 dy: Tensor | None
                 dy = top = torch.empty_like(y)
@@ -154,6 +160,8 @@ class Capture:
                 for group in reversed(self.groups):
                     dy = self._record_backward(pool, group, *ends.pop(), dy, sources, lent)
             self.dx = None if dy is None else pool.lent(dy)
+        if self.casts:
+            self.casts.record()
 
     def _record_backward(
         self,
@@ -161,6 +169,7 @@ class Capture:
         group: LayerGroup,
         x: Tensor,
         y: Tensor,
+        later: LaterProducts | None,
         dy: Tensor | None,
         sources: list[Tensor],
         lent: LentKeys,
@@ -176,6 +185,7 @@ class Capture:
             lent.add_gradients(grads[len(own) : len(own) + len(borrowed)])
         held = tuple(None if x is None else pool.lent(x) for x in grads[: len(own)])
         group.grads, group.source_grads = held[: len(group.slots)], held[len(group.slots) :]
+        group.products = later.lent(pool) if later else ()
         return grads[-1] if x.requires_grad else None
 
     def _key_of(self, owner: nn.Module) -> Tensor:

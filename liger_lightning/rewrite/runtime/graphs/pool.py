@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 
 import torch
@@ -69,6 +69,7 @@ class Pool:
         self.handle = torch.cuda.graph_pool_handle()
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self.bytes = self.slab = 0
+        self._callers_stream = torch.cuda.current_stream(device)
         torch.cuda.empty_cache()  # This frees the eager steps' activations, which a capture cannot do.
 
     @staticmethod
@@ -80,9 +81,14 @@ class Pool:
         """Yields the function that replays what the block has launched."""
         graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
         self.graphs.append(graph)
+        self._callers_stream = torch.cuda.current_stream(self.device)
         with _capturing(graph, self.handle, self.device, self.stream):
             yield graph.replay
         self.bytes += torch.cuda.memory_reserved(self.device) - before
+
+    def outside(self) -> AbstractContextManager[object]:
+        """Lets a capture allocate ordinary memory, which no graph takes. It may launch nothing there."""
+        return torch.cuda.stream(self._callers_stream)
 
     def grow_to(self, size: float) -> None:
         """Reserves `size` bytes in slabs, during a capture.

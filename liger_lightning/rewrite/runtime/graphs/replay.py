@@ -3,13 +3,16 @@
 import torch
 from torch import Tensor
 
-from ...._compat.graphs import backward_keeps_its_graph, copies_of
+from ...._compat.graphs import backward_keeps_its_graph
 from ...._compat.tensors import reshaped_apart
 from ....block.dropout import draw_key
+from ....ops._accumulation import InPlace
 from ....ops._autograd import Context, FusedFunction, Gradients
+from ....ops._precision import without_autocast
 from ....ops._rows import place_rows
 from ...core.declined import Declined
 from ...core.layout import Layout
+from .accumulation import gradients
 from .capture import Capture, LayerGroup
 from .inputs import Inputs
 from .snapshot import Snapshot
@@ -45,8 +48,10 @@ class Replay:
         with torch.no_grad():
             for (source, axis), out in zip(inputs.sources, capture.sources, strict=True):
                 capture.table.gather(source, axis, on_host.shape, out)
+        if capture.casts:
+            capture.casts.refresh()
         capture.forward()
-        if not self.snapshot.holds():  # The replay has written to nothing but the pool.
+        if not self.snapshot.holds():  # The replay has written to nothing but the graphs' own memory.
             generator.set_state(random_state)
             raise Declined("the layers have changed")
         for group in capture.groups:
@@ -82,13 +87,16 @@ class Replay:
             capture.dy[0, : self.tokens] = examples.copies.sum(rows if real is None else rows[real])
         capture.dy[0, self.tokens :].zero_()
 
-    def backward(self, group: LayerGroup, dy: Tensor, wants_input: bool) -> Gradients:
+    def backward(
+        self, group: LayerGroup, dy: Tensor, wants_input: bool, weights: list[Tensor], into: InPlace
+    ) -> Gradients:
         capture = self.capture
         if group is capture.groups[-1]:
             self._begin_backward(dy)
         assert group.backward is not None
         group.backward()
-        copies = iter(copies_of([x for x in group.grads if x is not None]))
+        with without_autocast(dy):
+            grads = gradients(weights, group.grads, group.products, into)
         is_first = group is capture.groups[0]
         dx = dy.new_empty(0) if wants_input else None
         if wants_input and is_first:
@@ -97,7 +105,7 @@ class Replay:
         of_sources = [None if x is None else self.padded(x) for x in group.source_grads]
         if (is_first or not wants_input) and not backward_keeps_its_graph():
             self._held = None
-        return dx, *(None if x is None else next(copies) for x in group.grads), *of_sources
+        return dx, *grads, *of_sources
 
 
 class _Node(FusedFunction):
@@ -117,6 +125,6 @@ class _Node(FusedFunction):
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Gradients:
-        ctx.saved_tensors  # noqa: B018
+        _, *weights = ctx.saved_tensors
         group = ctx.replay.capture.groups[ctx.number]
-        return None, None, *ctx.replay.backward(group, dy, ctx.needs_input_grad[2])
+        return None, None, *ctx.replay.backward(group, dy, ctx.needs_input_grad[2], weights, InPlace(ctx))

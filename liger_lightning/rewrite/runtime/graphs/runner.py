@@ -22,6 +22,7 @@ from ...core.stats import Stats
 from ...probing.watch import MOST_CHANGES_IN_A_ROW
 from ..backbone_call import BackboneCall
 from ..deferred import CannotDefer
+from .accumulation import FixedCasts
 from .budget import MemoryBudget
 from .capacity import Capacity
 from .capture import Capture
@@ -53,6 +54,7 @@ class GraphRunner:
         self.stack: LayerStack | None = None
         self.changes = 0
         self.capture_seconds: float | None = None  # The first capture is not counted.
+        self.accumulates = False  # Some step has had several micro-batches.
         self.given_up: str | None = None
         self.latest: Callable[[], Replay | None] = lambda: None
         self.most_slots = 0  # The largest training batch has had room for so many tokens.
@@ -83,6 +85,18 @@ class GraphRunner:
             return
         if not is_training or is_cached(arguments) or inputs.shape[:2].numel() > self.most_slots:
             release_pools()
+
+    def cast_ahead(self, is_safe: Callable[[], bool]) -> None:
+        """Refreshes the weights' casts before the host waits for the batch, so that the device has work.
+
+        `is_safe` says whether the weights will stay as they are until the layers run.
+        """
+        if (stack := self.stack) is None or stack.casts is None:
+            return
+        stack.casts.is_fresh = False
+        is_free = (earlier := self.latest()) is None or earlier.is_over
+        if is_free and is_safe() and not (_is_capturing(stack.casts.device) or stack.snapshot.has_moved()):
+            stack.casts.refresh(is_ahead=True)
 
     def run(self, call: BackboneCall, on_host: Layout, model: nn.Module, obstacle: str | None) -> Result:
         """Runs the call, as a replay if it can.
@@ -217,6 +231,8 @@ class GraphRunner:
     def _capture_for(
         self, stack: LayerStack, call: BackboneCall, model: nn.Module, inputs: Inputs, needed: Capacity
     ) -> Capture:
+        if self.accumulates and stack.casts is None:
+            stack.let_go()
         key = inputs.signature(), call.levels, needed.has_tree
         known = stack.captures.get(key, {})
         if (found := known.get(needed.tokens)) and found.capacity.holds(needed):
@@ -233,9 +249,15 @@ class GraphRunner:
         size = None
         try:
             stack.budget = stack.budget or MemoryBudget(call, stack.layers, stack.groups, inputs.x)
-            size = stack.budget.claim(model, needed.tokens, call.levels, self.pool_bytes, self.insists)
+            beside = stack.casts.bytes if stack.casts else 0
+            size = stack.budget.claim(
+                model, needed.tokens, call.levels, self.pool_bytes, self.insists, beside
+            )
             if size is not None:
                 stack.pool = stack.pool or Pool(call.device)
+                if self.accumulates:
+                    capture.casts = stack.casts = stack.casts or FixedCasts(stack.pool, call.device)
+                    size -= stack.budget.fixed_cast_bytes(call.levels)
                 capture.record(stack.pool, size, stack.layers, stack.snapshot.modules, inputs, contexts)
         except Exception as error:
             stack.obstacle = _reason(error)

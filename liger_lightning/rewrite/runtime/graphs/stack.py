@@ -10,6 +10,7 @@ from ...core.hooks import can_bypass
 from ...probing.code import class_of, first_foreign
 from ...probing.origin import is_foreign_name
 from ..backbone_call import BackboneCall
+from .accumulation import FixedCasts
 from .budget import MemoryBudget
 from .capacity import Capacity
 from .capture import Capture, groups_of
@@ -31,6 +32,7 @@ class LayerStack:
         self.groups = [] if self.obstacle else groups_of(self.layers)
         self.budget: MemoryBudget | None = None
         self.pool: Pool | None = None
+        self.casts: FixedCasts | None = None  # Only captures for accumulation have them.
         self.captures: dict[Hashable, dict[int, Capture]] = {}
         self.latest: Capacity | None = None
 
@@ -62,7 +64,7 @@ class LayerStack:
         return is_safe and (self.obstacle is None or self.snapshot.holds())
 
     def let_go(self) -> None:
-        self.pool, self.captures = None, {}
+        self.pool, self.casts, self.captures = None, None, {}
 
 
 def _in_own_code(layer: Layer) -> str | None:
