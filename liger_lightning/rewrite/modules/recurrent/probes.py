@@ -17,8 +17,8 @@ from ...probing.code import class_of, code_of
 from ...probing.fingerprint import fingerprint
 from ...probing.probe import agrees, observe, observe_module, sample
 from ..norm import epsilons
-from .depthwise import QuickDepthwise
 from .form import CONVOLUTION, NORM, RecurrentForm
+from .shortcuts import Shortcuts
 
 _Form = TypeVar("_Form", bound=RecurrentForm)
 
@@ -31,7 +31,7 @@ def in_plain_pytorch(mixers: Iterable[nn.Module], in_a_probe: bool) -> Iterator[
     """
     kinds = set(map(class_of, mixers))
     functions = [value for kind in kinds for *_, value in code_of(kind).bindings]
-    with in_pytorch(functions), QuickDepthwise() if kinds and in_a_probe else nullcontext():
+    with in_pytorch(functions), Shortcuts() if kinds and in_a_probe else nullcontext():
         yield
 
 

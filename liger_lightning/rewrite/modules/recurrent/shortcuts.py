@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 _NAMES = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 
 
-class QuickDepthwise(TorchFunctionMode):
+class Shortcuts(TorchFunctionMode):
     """A plain depthwise `conv1d` becomes a sum over its taps."""
 
     def __torch_function__(
