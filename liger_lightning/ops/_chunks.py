@@ -38,6 +38,11 @@ class Chunks(NamedTuple):
         }
         return cls(size, places, is_first.index_fill_(0, first_chunks, True), resumes)
 
+    @property
+    def carries_states(self) -> bool:
+        """Returns False if each segment is one chunk that starts from zero, as in a probe."""
+        return len(self.places) >= self.size or bool(self.resumes)
+
     def entering(self, chunk: int, state: Tensor, kept: dict[int, Tensor]) -> Tensor:
         """Returns the state that enters a chunk, given the one that left the chunk before it.
 

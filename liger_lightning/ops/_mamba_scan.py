@@ -65,18 +65,26 @@ def definition(
     logs, values = chunks.cut(-a_log.to(x.dtype).exp()[:, None] * steps), chunks.cut(x * steps)
     between, from_start = chunks.decays_between(logs), logs.cumsum(2).exp()
     y = (between * (c @ b.mT).repeat_interleave(heads.heads // heads.groups, 1)) @ values
+    if chunks.carries_states:
+        y = y + from_start * _read_states(
+            chunks, values * between[:, :, -1, :, None], b, c, from_start[:, :, -1]
+        )
+    return (chunks.joined(y) + skip.to(x.dtype)[:, None] * x).flatten(1).to(xbc.dtype)
 
+
+def _read_states(chunks: Chunks, values: Tensor, b: Tensor, c: Tensor, decays: Tensor) -> Tensor:
+    """Returns what each token reads from the state that enters its chunk. `decays` are over whole chunks."""
+    (count, heads, tokens, size), groups = values.shape, b.shape[1]
     # A group's heads lie side by side, so that one product serves them all: (groups, heads * size, state).
-    written = (values * between[:, :, -1, :, None]).mT.reshape(len(b), heads.groups, -1, chunks.size)
-    fades = from_start[:, :, -1].expand(-1, -1, heads.size).reshape(len(b), heads.groups, -1, 1)
-    state, reads = x.new_zeros(()), [torch.zeros_like(written[0])]
+    written = values.mT.reshape(count, groups, -1, tokens)
+    fades = decays.expand(-1, -1, size).reshape(count, groups, -1, 1)
+    state, reads = values.new_zeros(()), [torch.zeros_like(written[0])]
     each = (fades[:-1], written[:-1], b[:-1], c[1:])  # Of a chunk, and of the next.
     kept: dict[int, Tensor] = {}
     for chunk, (fade, writes, places, asks) in enumerate(zip(*map(Tensor.unbind, each), strict=True), 1):
         state = chunks.entering(chunk, torch.baddbmm(fade * state, writes, places), kept)
         reads.append(state @ asks.mT)
-    y = y + from_start * torch.stack(reads).reshape(len(b), heads.heads, heads.size, chunks.size).mT
-    return (chunks.joined(y) + skip.to(x.dtype)[:, None] * x).flatten(1).to(xbc.dtype)
+    return torch.stack(reads).reshape(count, heads, size, tokens).mT
 
 
 class TorchScan(Implementation):
