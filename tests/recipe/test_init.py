@@ -7,6 +7,7 @@ import pytest
 import transformers
 import yaml
 
+from liger_lightning import Report
 from liger_lightning.recipe import memory
 from liger_lightning.recipe.memory import advice
 from tests.recipe.model.test_adapter_start import peft_export
@@ -108,6 +109,27 @@ def test_long_rows_are_offloaded_before_they_are_cut(work, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**20))
     recipe = init(work, "model", rows, "model.peft_config=null", output="small-host.yaml")
     assert recipe["algorithms"]["liger"] == {"recompute": "full"} and recipe["max_seq_len"] < 8000
+
+
+def test_a_refusal_names_offloading_with_which_the_model_fits(work, monkeypatch):
+    """Its 16 layers take 0.13 GiB in 4 bits, and eight times that in fp32."""
+    pytest.importorskip("bitsandbytes")
+    shape = {
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 8,
+    }
+    transformers.LlamaConfig(vocab_size=512, **shape).save_pretrained("model")
+    tokenizer().save_pretrained("model")
+    use_card(monkeypatch, 0.14)
+    monkeypatch.setattr(memory, "rewrite_report", lambda _: Report({"unpad": 1, "loss": 1, "block": 16}))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**29, available=2**29))
+    keys = ["model.peft_config={r: 1, target_modules: [q_proj]}"]
+    assert work.command("init", "model", work.write("rows.jsonl", PAIRS), *keys) == 1
+    assert "add fsdp_config.cpu_offload=true" in work.err
+    recipe = init(work, "model", PAIRS, *keys, "fsdp_config.cpu_offload=true")
+    assert recipe["model"]["load_in_4bit"] and recipe["fsdp_config"] == {"cpu_offload": True}
 
 
 def test_a_smaller_card_gets_a_leaner_method(work, monkeypatch):

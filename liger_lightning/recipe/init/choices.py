@@ -178,7 +178,10 @@ def _choose_method(draft: Draft, plan: Plan) -> Plan:
         found = memory.estimate(plan, 1, report)
         peak = found.peak
         need = f"about {peak / memory.GIB:.1f} GiB at the least, of this {place}'s {room / memory.GIB:.1f}"
-        if peak <= memory.USABLE_SHARE * room and found.host <= memory.USABLE_SHARE * host:
+        if (
+            peak <= memory.USABLE_SHARE * room
+            and found.host + found.host_weights <= memory.USABLE_SHARE * host
+        ):
             break
         if not methods:
             _shorten(draft, plan, need)
@@ -213,9 +216,11 @@ def _shorten(draft: Draft, plan: Plan, need: str) -> None:
     length = plan.train.dataset.max_seq_len or 0
     if length <= _FEWEST_TOKENS or any("max_seq_len=" in override for override in draft.overrides):
         four_bit = "" if importlib.util.find_spec("bitsandbytes") else ", install bitsandbytes for QLoRA"
+        may_offload = memory.card_size(plan) and plan.recipe.model.peft_config is not None
+        offload = ", add fsdp_config.cpu_offload=true" if may_offload and not plan.recipe.fsdp_config else ""
         raise RecipeError(
             f"the model does not fit: with rows of {length:,} tokens it takes {need}. Choose a smaller "
-            f"model{four_bit}, or start from llama-3-8b-fsdp.yaml to use several cards."
+            f"model{four_bit}{offload}, or start from llama-3-8b-fsdp.yaml to use several cards."
         )
     draft.choose("max_seq_len", max(length // 2, _FEWEST_TOKENS), "Longer rows do not fit in memory.")
 
