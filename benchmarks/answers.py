@@ -31,7 +31,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpar
     return arguments
 
 
-def _batch(tokenizer: Any, rows: list[dict[str, str]]) -> Batch:
+def batch_of(tokenizer: Any, rows: list[dict[str, str]]) -> Batch:
     tokens, labels = [], []
     for row in rows:
         question = tokenizer.encode(row["question"] + "\n")
@@ -46,6 +46,13 @@ def _batch(tokenizer: Any, rows: list[dict[str, str]]) -> Batch:
     return on_device(batch, machine.device())
 
 
+@torch.no_grad()
+def held_out_loss(model: Any, batches: list[Batch]) -> float:
+    model.eval()
+    counts = [int((batch["labels"] != IGNORED).sum()) for batch in batches]
+    return statistics.fmean([float(model(**batch).loss) for batch in batches], counts)
+
+
 class Answers:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._tokenizer, self._steps = (
@@ -54,7 +61,7 @@ class Answers:
         )
         rows = [json.loads(line) for line in arguments.data.read_bytes().splitlines() if line.strip()]
         self._rows = rows[: -arguments.held_out]
-        self._held_out = [_batch(self._tokenizer, [x]) for x in rows[-arguments.held_out :]]
+        self._held_out = [batch_of(self._tokenizer, [x]) for x in rows[-arguments.held_out :]]
         if len(self._rows) < arguments.steps * _ROWS:
             raise ValueError(
                 f"{arguments.data} has too few rows. Give fewer --steps, or a smaller --held-out."
@@ -66,7 +73,7 @@ class Answers:
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, self._steps)
         order = torch.randperm(len(self._rows), generator=torch.Generator().manual_seed(seed))
         for chosen in order.split(_ROWS)[: self._steps]:
-            batch = _batch(self._tokenizer, [self._rows[number] for number in chosen])
+            batch = batch_of(self._tokenizer, [self._rows[number] for number in chosen])
             with torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_available()):
                 loss = model(**batch, use_cache=False).loss
             loss.backward()
@@ -74,8 +81,5 @@ class Answers:
             optimizer.zero_grad()
             schedule.step()
 
-    @torch.no_grad()
     def held_out_loss(self, model: Any) -> float:
-        model.eval()
-        counts = [int((batch["labels"] != IGNORED).sum()) for batch in self._held_out]
-        return statistics.fmean([float(model(**batch).loss) for batch in self._held_out], counts)
+        return held_out_loss(model, self._held_out)

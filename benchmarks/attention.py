@@ -20,7 +20,7 @@ from liger_lightning.ops._attention import Segments
 from liger_lightning.ops._self_attention import Heads, attend
 
 from . import machine
-from .delta_rule import milliseconds
+from .recurrences import milliseconds
 from .reporting import publish, table
 
 RAGGED = (3000, 9000, 5100)

@@ -24,7 +24,7 @@ import liger_lightning
 from liger_lightning.rewrite.runtime.fp8 import choice
 
 from . import fp8_peer, machine
-from .adapter_convergence import _batch, _held_out_loss
+from .answers import batch_of, held_out_loss
 from .processes import Result
 from .reporting import publish, save_results, table
 from .workloads import Batch
@@ -68,7 +68,7 @@ def gradients(arguments: argparse.Namespace, tokenizer: Any, rows: list[dict[str
         change(models[name])
     names, squares = [name for name, _ in exact.named_parameters()], dict.fromkeys(ways, 0.0)
     for start in range(0, arguments.batches * arguments.rows, arguments.rows):
-        batch = _batch(tokenizer, rows[start : start + arguments.rows])
+        batch = batch_of(tokenizer, rows[start : start + arguments.rows])
         truth = _gradients(exact, batch, False)
         for name, model in models.items():
             pairs = zip(_gradients(model, batch), truth, strict=True)
@@ -100,16 +100,16 @@ def _finetune(
     """The weights are scored by plain transformers in fp32."""
     rows, held_out = (
         rows[: -arguments.held_out],
-        [_batch(tokenizer, [x]) for x in rows[-arguments.held_out :]],
+        [batch_of(tokenizer, [x]) for x in rows[-arguments.held_out :]],
     )
     model, losses = _model(arguments), []
-    result: Result = {} if seed or in_fp8 else {"before": _held_out_loss(model.eval(), held_out)}
+    result: Result = {} if seed or in_fp8 else {"before": held_out_loss(model, held_out)}
     report = _ours(model.train(), in_fp8)
     optimizer = torch.optim.AdamW(model.parameters(), arguments.lr, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, arguments.steps)
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
     for chosen in order.split(arguments.rows)[: arguments.steps]:
-        losses.append(_backward(model, _batch(tokenizer, [rows[number] for number in chosen])))
+        losses.append(_backward(model, batch_of(tokenizer, [rows[number] for number in chosen])))
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -117,7 +117,7 @@ def _finetune(
     if in_fp8 and report.ran.get("fp8") != report.fused["fp8"]:
         raise RuntimeError(f"Not every product ran in FP8, so this shows too little.\n{report}")
     liger_lightning.revert(model)
-    loss = _held_out_loss(model.eval(), held_out)
+    loss = held_out_loss(model, held_out)
     print("FP8" if in_fp8 else "without", f"seed {seed}: {loss:.4f}", flush=True)
     return result | {"fp8": in_fp8, "seed": seed, "losses": losses, "held_out": loss}
 
