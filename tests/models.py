@@ -92,7 +92,8 @@ def assert_same(ours, theirs, tolerance=2e-5):
         assert (ours[name] is None) == (expected is None), name
         if expected is not None:
             assert ours[name].dtype == expected.dtype, name
-            assert distance(ours[name], expected) <= tolerance, name
+            error = distance(ours[name], expected)
+            assert error <= tolerance, f"{name}: error {error:.3g}, allowed {tolerance:.3g}"
 
 
 def assert_trains_alike(reference, fused, inputs):

@@ -99,7 +99,9 @@ def test_every_level_of_recompute(family, recompute):
 
 @pytest.mark.parametrize("options", [{}, {"block": False}])
 def test_on_the_kernels(launches, options):
-    model = hybrid(**ONE_HEAD, layer_types=["mamba"], num_hidden_layers=1)
+    # The norm would undo a single head's scale, and leave of D's gradient little but rounding.
+    heads = ONE_HEAD | {"mamba_n_heads": 2, "mamba_d_head": 16}
+    model = hybrid(**heads, layer_types=["mamba"], num_hidden_layers=1)
     reference, fused = pair(model, backend="triton", loss=False, **options)
     assert_trains_alike(reference, fused, holed((7, 3)) | {"use_cache": False})
     assert (launches.count("mamba_output_kernel"), launches.count("gated_norm_backward_kernel")) == (1, 1)

@@ -48,15 +48,19 @@ FORKING = dict.fromkeys(["bamba", "falcon_h1"], "mamba_states_kernel")
 FORKING |= {"qwen3_5_text": "delta_scan_backward_kernel", "lfm2": "convolution_kernel"}
 
 
+def with_slow_decays(model):
+    """A fast one would hide the shared opening, and transformers would round its gradient away."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.fill_(-2.0)
+    return model
+
+
 @cache
 def _made(family, **options):
     if BEFORE_5 and family in ("qwen3_5_text", "bamba", "falcon_h1", "lfm2"):
         pytest.skip("needs transformers 5")
-    model = tiny(family, **FAMILIES[family])
-    for name, weight in model.named_parameters():
-        if name.endswith("A_log"):  # A slow decay, so that the shared opening matters.
-            weight.data.fill_(-2.0)
-    return pair(model, **options)
+    return pair(with_slow_decays(tiny(family, **FAMILIES[family])), **options)
 
 
 def models(family="llama", **options):

@@ -29,7 +29,7 @@ from tests.rewrite.runtime.graphs.twins import (
     twins,
 )
 from tests.rewrite.runtime.graphs.twins import graphs_anywhere as graphs_anywhere
-from tests.rewrite.runtime.test_sharing import HYBRID, forked, stats_of
+from tests.rewrite.runtime.test_sharing import HYBRID, forked, stats_of, with_slow_decays
 
 
 def test_capacities_are_few_and_waste_little():
@@ -249,14 +249,16 @@ def test_shared_prefixes_are_replayed_with_any_tree():
     ("family", "settings"),
     [
         ("mamba2", {"num_heads": 2, "head_dim": 16, "n_groups": 1, "state_size": 8}),
-        pytest.param("qwen3_5_text", HYBRID | {"num_hidden_layers": 2}, marks=pytest.mark.gpu),
+        pytest.param(
+            "qwen3_5_text", HYBRID | {"num_hidden_layers": 2, "rms_norm_eps": 1e-5}, marks=pytest.mark.gpu
+        ),
         pytest.param(
             "lfm2", {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2}, marks=pytest.mark.gpu
         ),
     ],
 )
 def test_a_state_is_forked_in_a_replay_of_any_tree(family, settings):
-    model = narrow(family, **{"num_hidden_layers": 1} | settings)
+    model = with_slow_decays(narrow(family, **{"num_hidden_layers": 1} | settings))
     replayed = twins(model)[1]
     for inputs in forked((6, 9, 0)), forked((0, 17), 9):
         assert_same(loss_and_gradients(replayed, inputs), loss_and_gradients(model, inputs))
