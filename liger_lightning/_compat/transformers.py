@@ -1,7 +1,11 @@
 """This module reads transformers' private names on objects that it made, and never imports it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
+
+from torch.utils.checkpoint import checkpoint
 
 # An attention module finds its function through this registry, and falls back on this function.
 ATTENTION_REGISTRY, EAGER_ATTENTION = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
@@ -60,6 +64,20 @@ def registry_tables(registry: Any) -> list[dict[str, Any]]:
 
 def checkpoint_function(layer: Any) -> Callable[..., Any]:
     return layer._gradient_checkpointing_func
+
+
+@contextmanager
+def without_reentry(layer: Any) -> Iterator[None]:
+    """For one call, makes the layer's reentrant checkpoint, if it has one, the other kind."""
+    own = vars(layer).get("_gradient_checkpointing_func")
+    if not (isinstance(own, partial) and own.keywords.get("use_reentrant", own.func is checkpoint)):
+        yield
+        return
+    layer._gradient_checkpointing_func = partial(own, use_reentrant=False)
+    try:
+        yield
+    finally:
+        layer._gradient_checkpointing_func = own
 
 
 def uses_hub_kernels(module: object) -> bool:

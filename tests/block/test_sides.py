@@ -133,8 +133,9 @@ def test_the_users_checkpoints_keep_the_gradients_of_shared_keys(reentrant):
     """The reference has no checkpoints: transformers' own reentrant ones lose those gradients."""
     reference, fused = pair(gemma(), strict=True)
     fused.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    before = dict(vars(fused.model.layers[0]))
     assert_trains_alike(reference, fused, batch())
-    assert fused.report.ran["block"] == 5
+    assert fused.report.ran["block"] == 5 and vars(fused.model.layers[0]) == before
 
 
 def test_a_forward_with_no_backward_leaves_no_keys_behind(monkeypatch):

@@ -1,6 +1,6 @@
 """This module runs a backbone's own code so that its layers get real tokens, and its callers their shape."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,6 +8,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from ..._compat.modules import children_of
+from ..._compat.transformers import without_reentry
 from ..._compat.wrappers import unwrapped
 from ...block.recompute import Recompute
 from ..core.calls import Arguments, Proxy, Result, first_of, map_output, viewed, with_first
@@ -15,7 +16,7 @@ from ..core.layer_context import LayerContext, blank_mask
 from ..core.patch import original
 from ..discovery.plans import BackbonePlan, Executor, layers_at
 from .deferred import DeferredLayers, added_before
-from .layer import CheckpointedLayer, run_layer
+from .layer import CheckpointedLayer, run_layer, user_checkpoints
 from .offload import Offloader
 from .padding_guard import guard
 
@@ -71,11 +72,17 @@ class BackboneCall:
 
     def call_layer(self, number: int, /, *args: object, **kwargs: object) -> Result:
         layout, layer, level = self.layout, self._each[number], self.levels[number]
-        given = Arguments.of(unwrapped(layer), args, kwargs)
+        inner = unwrapped(layer)
+        given = Arguments.of(inner, args, kwargs)
         context = self.context if level == self.context.recompute else replace(self.context, recompute=level)
         if layout.index is not None and given.x.shape[:2] == layout.shape:
             given = given.with_x(layout.to(given.x.device).compact(given.x))
-        with self._offloader.layer(given.x.device) if level.offloads else nullcontext():
+        # A reentrant checkpoint would lose the gradients of what layers hand on in a mapping.
+        shares = user_checkpoints(inner) and any(isinstance(x, Mapping) for x in given.values())
+        with (
+            self._offloader.layer(given.x.device) if level.offloads else nullcontext(),
+            without_reentry(inner) if shares else nullcontext(),
+        ):
             result = given.pass_to(layer, liger_run=partial(run_layer, self.plan.layers[number], context))
         if not level.offloads:
             self._offloader.let_go()
