@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from liger_lightning.ops._self_attention import Heads, attend
 from liger_lightning.ops._two_way_spans import TwoWaySpans
@@ -19,6 +21,10 @@ def by_a_mask(q, k, v, sinks, heads, lengths, spans):
         seen[start:end, start:end] = True
     seen &= distance < (heads.window or len(q))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if q.dtype != torch.float64 and heads.softcap is sinks is None:  # The model's own code would call SDPA.
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return scaled_dot_product_attention(q, k, v, seen, scale=heads.scale)[0].transpose(0, 1)
     scores = torch.einsum("qhd,khd->hqk", q, k) * heads.scale
     scores = scores if heads.softcap is None else heads.softcap * torch.tanh(scores / heads.softcap)
     scores = scores.masked_fill(~seen, -torch.inf)
