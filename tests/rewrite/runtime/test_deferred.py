@@ -105,12 +105,20 @@ def test_two_way_spans_are_replayed_wherever_they_lie():
 
 @pytest.mark.gpu
 def test_a_replay_in_half_precision_is_as_good_as_pytorch():
-    model, inputs = qwen("qwen3_vl"), with_pictures((40, 25, 31), {0: 2, 2: 9})
+    """One batch's rounding error in a norm's 8 weights is luck, so eight batches are pooled."""
+    model = qwen("qwen3_vl")
+    batches = [with_pictures((40, 25, 31), {0: 2, 2: 9}) for _ in range(8)]
     model.model.visual.requires_grad_(False)
     reference, replayed = pair(model, graphs=True, strict=True)
-    truth, plain = (loss_and_gradients(reference, inputs, dtype) for dtype in (None, torch.bfloat16))
-    ours = [loss_and_gradients(replayed, inputs, torch.bfloat16) for _ in range(2)][1]
+
+    def results(model, dtype):
+        each = [loss_and_gradients(model, inputs, dtype) for inputs in batches]
+        return {name: torch.stack([x[name] for x in each]) for name in each[0]}
+
+    loss_and_gradients(replayed, batches[0], torch.bfloat16)
+    ours = results(replayed, torch.bfloat16)
     assert replayed.report.ran["graphs"] == 2
+    truth, plain = results(reference, None), results(reference, torch.bfloat16)
     for name in truth:
         assert_accurate(ours[name], plain[name], truth[name].double(), name, torch.bfloat16)
 
