@@ -37,7 +37,8 @@ FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 11},
     "mpt": {},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 11},
+    # With few experts, the gradient of the router's bias is as good as one number, which may nearly cancel.
+    "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 4, "sliding_window": 11},
     "qwen3_5_text": HYBRID,
     "bamba": MAMBA["bamba"],
     "falcon_h1": MAMBA["falcon_h1"],
