@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -71,8 +72,21 @@ def add_adapters(base: PreTrainedModel, settings: Model) -> nn.Module:
         for layer in model.modules() if targets_experts and dropout else ():
             if isinstance(layer, peft.tuners.lora.LoraLayer) and not hasattr(layer, "parameter_name"):
                 layer.lora_dropout[model.active_adapter] = nn.Dropout(dropout).train(layer.training)
+    _refuse_misread(model, exact.get("target_modules", ()))
     freeze_tower(base, settings)  # Adapters that are taken as they were written may lie in it.
     return model
+
+
+def _refuse_misread(model: Any, targets: Iterable[str]) -> None:
+    """Refuses a model in which peft has taken the name of a dense MLP's layer for the experts'."""
+    adapted = [f".{name}" for name in model.base_model.targeted_module_names]
+    for target in targets:
+        if not any(name.endswith(f".{target}") for name in adapted):
+            raise RecipeError(
+                f"`model.peft_config.target_modules`: this version of peft takes the layer `{target}` for "
+                "the experts, and would adapt other weights than those named. Run "
+                '`pip install "peft>=0.22"`, or name only attention\'s projections.'
+            )
 
 
 def _without_refused(base: PreTrainedModel, peft_config: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
 from liger_lightning.recipe.config import fsdp
@@ -99,12 +100,29 @@ def test_experts_are_trained_and_exported_while_the_linear_layers_keep_their_dro
 
 
 @needs_stacked_experts
+def test_a_peft_that_takes_a_dense_layer_for_the_experts_is_refused(work, monkeypatch):
+    import peft
+
+    def misread(base, config, adapt=peft.get_peft_model):
+        config.target_modules = {"q_proj"}
+        return adapt(base, config)
+
+    monkeypatch.setattr(peft, "get_peft_model", misread)
+    base = save_tiny_model(work.path / "base", "qwen3_moe", mlp_only_layers=[1])
+    message = work.refusal(*pretrained(base), lora(["q_proj", *MLP]), command="check")
+    assert "`mlp.down_proj`" in message and "peft>=0.22" in message
+
+
+@needs_stacked_experts
 def test_layers_ranks_and_scales_hold_for_experts_and_in_the_exported_adapters(work):
     import peft
 
     base = save_tiny_model(work.path / "base", "qwen3_moe", num_hidden_layers=3, mlp_only_layers=[2])
     ranks = {"gate_proj": 3, "up_proj": 3}
     targets = lora(r".*layers\.[12]\..*(q|gate|up|down)_proj", rank_pattern=ranks, alpha_pattern={"w2": 1})
+    if Version(peft.__version__) < Version("0.22"):
+        assert "peft>=0.22" in work.refusal(*pretrained(base), targets, command="check")
+        return
     run = work.train(*pretrained(base), targets, "max_duration=1ba")
     loaded = peft.PeftModel.from_pretrained(
         transformers.AutoModelForCausalLM.from_pretrained(base), run / "hf/adapters"
