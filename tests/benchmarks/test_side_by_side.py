@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from benchmarks import side_by_side, steps
+from benchmarks import processes, side_by_side, steps
 from benchmarks.contenders import CONTENDERS
 from benchmarks.processes import Workers
 from benchmarks.side_by_side import Entrant
@@ -38,12 +38,16 @@ def job(name, log, rounds, fault=None):
         yield {"rounds": number + 1}
 
 
+@pytest.fixture(autouse=True)
+def without_a_card(monkeypatch):
+    """Workers that never ask for the GPU can be forked, and so start at once."""
+    monkeypatch.setattr(processes, "describe", lambda: {"gib": None})
+
+
 def run(tmp_path, *specs):
     log = tmp_path / "log"
     entrants = [Entrant(load, name, partial(job, name, log, 3, fault), 3) for load, name, fault in specs]
-    with Workers([], timeout=30) as workers:
-        workers.machine["gib"] = None
-        workers.timeout = 5
+    with Workers([], timeout=5) as workers:
         results = {entrant.name: result for entrant, result in side_by_side.run(workers, entrants)}
     return results, log.read_text().splitlines()
 

@@ -113,16 +113,20 @@ def _fill_the_cache(work, folder):
         cache._fill(folder / "tokens", write)
 
     cache._checksums, cache._is_intact = lambda _: b"", os.path.isdir
-    return _work_together(ranks, fill)
+    return _work_together(ranks, fill, folder)
 
 
-def _fail_on_rank_one(fault, _):
+def _fail_on_rank_one(fault, folder):
     ranks = Ranks.from_environment()
-    return _work_together(ranks, partial(time.sleep, 1000) if ranks.is_main else fault)
+    return _work_together(ranks, partial(time.sleep, 1000) if ranks.is_main else fault, folder)
 
 
-def _work_together(ranks, action):
+def _work_together(ranks, action, folder):
     long_work._TIMEOUTS_TO_HANG, ranks_module._ROLL_CALL_SECONDS = 1.5, 1
+    # Spawned processes finish their imports further apart than the timeout.
+    (folder / f"started{ranks.rank}").touch()
+    while len(list(folder.glob("started?"))) < 2:
+        time.sleep(0.05)
     try:
         with ranks.joined(timeout=2):
             block, collectives = ranks.long_work(True), dist.group.WORLD._get_sequence_number_for_group
