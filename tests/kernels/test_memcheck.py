@@ -34,9 +34,11 @@ def memcheck(case):
     command = ["compute-sanitizer", "--tool", "memcheck", "--report-api-errors", "no", "--print-limit", "3"]
     command += ["--kernel-name", f"regex=^({'|'.join(KERNELS)})"]
     command += ["--target-processes", "application-only"]  # Following a child, such as ldconfig, can hang.
-    command += [sys.executable, "-m", "tests.kernels.ragged_steps", case]
+    program = [sys.executable, "-m", "tests.kernels.ragged_steps", case]
+    if case != "stray":  # This fills Triton's cache, so that no compiler runs under the sanitizer.
+        subprocess.run(program, cwd=ROOT, check=True)
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    run = subprocess.run(command + program, cwd=ROOT, env=environment, capture_output=True, text=True)
     return run.stdout + run.stderr[-3000:]
 
 
