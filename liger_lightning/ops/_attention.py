@@ -7,7 +7,9 @@ cap applies to the scaled scores, before the bias. Segments that are the nodes o
 their ancestors, as if those came just before them.
 """
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +28,8 @@ from ._rows import Copies
 
 # On Hopper, our kernel beats torch's flash attention at these head sizes, and cuDNN up to this length.
 _OURS_BEATS_CUDNN_UP_TO = {64: 2048, 128: 0}
+# By head size, the mean length of a segment from which the kernels in Gluon run.
+_HOPPER_FROM = {64: 2048, 128: 1024}
 
 
 @dataclass(frozen=True)
@@ -177,6 +181,34 @@ class TritonAttention(TorchAttention):
         return self._launches(inputs).backward(dy, y, saved[0])
 
 
+class HopperAttention(TritonAttention):
+    """Our kernels in Gluon take long segments with plain scores. They save what the kernel above saves."""
+
+    def supports(self, inputs: AttentionInputs, traits: Traits) -> bool:
+        q, _, _, segments, scoring = inputs
+        return (
+            traits.has_kernel
+            and q.itemsize == 2
+            and q.shape[0] >= _HOPPER_FROM.get(q.shape[2], math.inf) * len(segments.lengths)
+            and not (traits.is_unusual or segments.replayed or scoring.window)
+            and _backend.runs_gluon(q.device)
+        )
+
+    def forward(self, inputs: AttentionInputs) -> Sequence[Tensor]:
+        q, k, v, segments, scoring = inputs
+        return kernels.attention_hopper.forward(q, k, v, segments.cu_seqlens, scoring.scale)
+
+    def backward(
+        self, inputs: AttentionInputs, dy: Tensor, y: Tensor, saved: Sequence[Tensor]
+    ) -> list[Tensor]:
+        q, k, v, segments, (scale, *_) = inputs
+        # This pass sums q's gradient in no fixed order, in a buffer of fp32. The slower one does neither.
+        if not torch.are_deterministic_algorithms_enabled():
+            with suppress(torch.OutOfMemoryError):
+                return kernels.attention_hopper.backward(dy, q, k, v, y, saved[0], segments.cu_seqlens, scale)
+        return super().backward(inputs, dy, y, saved)
+
+
 class RepeatedAttention(TorchAttention):
     """Where our kernel cannot run a prefix tree, each example gets a passing copy of its tokens."""
 
@@ -248,6 +280,7 @@ class EfficientAttention(TorchAttention):
 
 BACKENDS = (
     CudnnAttention(),
+    HopperAttention(),
     TritonAttention(),
     RepeatedAttention(),
     FlashAttention(),

@@ -105,6 +105,17 @@ def triton_multiplies(device: torch.device) -> bool:
     return not (0, 0) < capability(device) < (8, 0)
 
 
+@cache
+def runs_gluon(device: torch.device) -> bool:
+    """Returns whether kernels in Gluon may run. They place their own barriers, and Gluon still changes.
+
+    So they are kept to the card and the releases of Triton on which their tests have run.
+    """
+    import triton
+
+    return capability(device) == (9, 0) and triton.__version__.startswith("3.6.")
+
+
 class Implementation:
     """This is the base of an op's back ends. On its own it stands for the definition in PyTorch."""
 

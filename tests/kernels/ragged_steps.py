@@ -9,7 +9,7 @@ import torch
 
 import liger_lightning
 from benchmarks.workloads import Workload, on_device
-from liger_lightning import losses, ops
+from liger_lightning import kernels, losses, ops
 from liger_lightning.block.kept_casts import KeptCast
 from liger_lightning.kernels import activation, launch
 from liger_lightning.kernels.experts import Routes
@@ -91,6 +91,16 @@ def fp8():
     choice.LEAST_TOKENS = choice.LEAST_WIDTH = 0
     for level in ("none", "cheap"):
         train(DENSE, {"fp8": True, "recompute": level})
+
+
+def hopper():
+    bounds = torch.tensor([0, 65, 65, 69, 400], dtype=torch.int32, device=DEVICE)
+    for size in (64, 128):
+        q, k, v = (torch.randn(400, heads, size, device=DEVICE).bfloat16() for heads in (4, 2, 2))
+        saved = kernels.attention_hopper.forward(q, k, v, bounds, 0.1)
+        assert all(
+            x.isfinite().all() for x in kernels.attention_hopper.backward(q, q, k, v, *saved, bounds, 0.1)
+        )
 
 
 def stray():

@@ -24,8 +24,20 @@ def test_every_kernel_builds(targets):
     assert run.returncode == 0, run.stderr[-3000:]
     built = {(name, target) for name, target, size in map(str.split, run.stdout.splitlines()) if int(size)}
     source = "".join(path.read_text() for path in (ROOT / "liger_lightning/kernels").rglob("*.py"))
-    launched = set(re.findall(r"^def ((?!fp8_)\w+_kernel)\(", source, re.MULTILINE))
+    launched = set(re.findall(r"^def ((?!fp8_|hopper_)\w+_kernel)\(", source, re.MULTILINE))
     assert built == {(name, target) for name in launched for target in targets}
+
+
+def test_hoppers_attention_builds_with_its_products_overlapped():
+    pytest.importorskip("triton", "3.6")
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment |= {"TRITON_DUMP_PTXAS_LOG": "1", "TRITON_ALWAYS_COMPILE": "1"}
+    command = [sys.executable, "-m", "tests.kernels.attention_hopper.compile_ahead"]
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    shared = [int(size) for size in re.findall(r"^built hopper_\w+ (\d+)", run.stdout, re.MULTILINE)]
+    assert len(shared) == run.stdout.count("spill stores") == 8 and max(shared) <= 227 * 1024
+    assert "Performance Loss" not in run.stdout
 
 
 @pytest.mark.gpu

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from liger_lightning.ops._backend import runs_gluon
+
 ROOT = Path(__file__).parents[2]
 SOURCE = "".join(path.read_text() for path in (ROOT / "liger_lightning/kernels").rglob("*.py"))
 KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCE, re.MULTILINE))
@@ -21,6 +23,7 @@ CASES = {
     "experts": "experts_",
     "hybrid": "delta_|mamba_|convolution_|gated_",
     "fp8": "fp8_",
+    "hopper": "hopper_",
 }
 CASES["dense"] = f"(?!{'|'.join(CASES.values())})"
 pytestmark = [
@@ -48,6 +51,8 @@ def test_no_kernel_strays(case):
         pytest.importorskip("peft"), pytest.importorskip("bitsandbytes")
     if case == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs a card with FP8")
+    if case == "hopper" and not runs_gluon(torch.device("cuda")):
+        pytest.skip("needs Hopper and Triton 3.6")
     output = memcheck(case)
     launched = re.search("^launched:(.*)", output, re.MULTILINE)
     assert launched and "ERROR SUMMARY: 0 errors" in output, output

@@ -156,7 +156,7 @@ def test_a_card_without_flash_attention_runs_all_segments_in_half_precision(wind
 
 @pytest.mark.parametrize("seed", range(6))
 def test_our_kernel_on_random_packings(seed, monkeypatch, launches):
-    monkeypatch.setattr(_attention, "backend_for", lambda *_: _attention.BACKENDS[1])
+    monkeypatch.setattr(_attention, "backend_for", lambda *_: _attention.BACKENDS[2])
     pick = random.Random(seed)
     lengths = [pick.choice([0, 1, 63, 64, 65, 128, 129, pick.randrange(260)]) for _ in range(3)]
     options = {"window": pick.choice([None, 2, 64, 65]), "slopes": alibi(2) if seed % 2 else None}
