@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# peft's layers read these in each forward.
+ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter", "scaling")
+
 
 def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     """Returns each tensor's 2-norm, in one launch."""

@@ -22,6 +22,7 @@ from ..discovery.watched import why_not_a_block
 from ..modules.block import BlockPattern
 from ..modules.mixer import compacted
 from .mixer import run_as_original, run_mixer
+from .switches import Switches
 
 
 def run_layer(
@@ -177,8 +178,13 @@ def _checkpointed(
     has_one = user_checkpoints(layer) and not is_captured
     if not level.saves_memory or not torch.is_grad_enabled() or has_one or fills_cache:
         return run(arguments.x)
-    x, arguments = arguments.x, arguments.with_x(None)
-    return checkpoint(run, x, use_reentrant=False, preserve_rng_state=not is_captured)
+    x, arguments, switches = arguments.x, arguments.with_x(None), Switches(layer)
+
+    def repeatable(x: Tensor) -> Result:
+        with switches.as_noted():
+            return run(x)
+
+    return checkpoint(repeatable, x, use_reentrant=False, preserve_rng_state=not is_captured)
 
 
 @dataclass(frozen=True)

@@ -212,6 +212,39 @@ def test_results_do_not_depend_on_the_room_even_with_dropout(make, options, call
     assert_same(*found)
 
 
+def halve_scales(model):
+    for module in model.modules():
+        if hasattr(module, "scale_layer"):
+            module.scale_layer(0.5)
+
+
+SWITCHES = {
+    "eval": lambda model: model.eval(),
+    "another scale": halve_scales,
+    "another adapter": lambda model: model.set_adapter("other"),
+    "no adapter": lambda model: model.disable_adapter_layers(),
+}
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_a_second_run_does_not_see_what_was_switched_after_the_first(switch):
+    """DoRA keeps the layers on their own code. The next forward must see the switch."""
+    model, inputs, found = with_lora(tiny(), lora_dropout=0.3, use_dora=True), batch(), []
+    model.add_adapter("other", copy.deepcopy(model.peft_config["default"]))
+    trained = [name for name, x in model.named_parameters() if x.requires_grad]
+    for room in (1e12, 1):
+        own = pair(model.train())[1]
+        torch.manual_seed(1)
+        with with_room(room):
+            loss = own(**inputs).loss
+            SWITCHES[switch](own)
+            weights = {name: own.get_parameter(name).requires_grad_() for name in trained}
+            loss.backward()
+            assert bool(choice(own.report)) == (room == 1)
+            found.append({name: x.grad for name, x in weights.items()} | {"next": own(**inputs).loss})
+    assert_same(*found)
+
+
 def hooked(model):
     model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
 
