@@ -19,7 +19,7 @@ class GatheredWeight:
 
     def give_zeros(self) -> None:
         whole = self._record.unsharded_param
-        whole.grad = whole.new_zeros(whole.shape)
+        whole.grad = whole.new_zeros(whole.shape, dtype=getattr(whole, "grad_dtype", None))
 
 
 def before_sum(
@@ -31,12 +31,13 @@ def before_sum(
     if not records:
         return
     post_backward, gathered = group.post_backward, [GatheredWeight(x) for x in records]
+    must_cast = hasattr(records[0], "to_accumulated_grad_if_needed")  # torch 2.16 sums any mix of dtypes.
 
     def hooked(*args: object) -> None:
         if group.reduce_grads:
             hook(gathered)
             # The sum takes one dtype, and gradients that waited from an earlier microbatch are in its own.
-            if any(x.unsharded_accumulated_grad is not None for x in group.fsdp_params):
+            if must_cast and any(x.unsharded_accumulated_grad is not None for x in group.fsdp_params):
                 for record in records:
                     if record.unsharded_accumulated_grad is None:
                         record.to_accumulated_grad_if_needed()
