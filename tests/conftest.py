@@ -1,6 +1,8 @@
 import gc
 import os
 import tempfile
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -8,6 +10,29 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
     torch.set_num_threads(1)
+
+
+def _mend_the_interpreters_masks():
+    """Triton 3.9's interpreter makes integers of a mask that a scalar has a part in, and then refuses it."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def with_booleans(method, place):
+        def mended(self, *args):
+            mask = TensorHandle(args[place].data.astype(bool), args[place].dtype)
+            return method(self, *args[:place], mask, *args[place + 1 :])
+
+        return mended
+
+    InterpreterBuilder.create_masked_load = with_booleans(InterpreterBuilder.create_masked_load, 1)
+    InterpreterBuilder.create_masked_store = with_booleans(InterpreterBuilder.create_masked_store, 2)
+
+
+if (
+    os.environ.get("TRITON_INTERPRET")
+    and find_spec("triton")
+    and import_module("triton").__version__.startswith("3.9.")
+):
+    _mend_the_interpreters_masks()
 
 
 # `train` notes each run there.

@@ -29,7 +29,8 @@ def test_every_kernel_builds(targets):
 
 
 def test_hoppers_attention_builds_with_its_products_overlapped():
-    pytest.importorskip("triton", "3.6")
+    if tuple(map(int, pytest.importorskip("triton", "3.6").__version__.split(".")[:2])) >= (3, 9):
+        pytest.skip("Gluon has changed, and only Triton 3.6 runs these kernels")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment |= {"TRITON_DUMP_PTXAS_LOG": "1", "TRITON_ALWAYS_COMPILE": "1"}
     command = [sys.executable, "-m", "tests.kernels.attention_hopper.compile_ahead"]
