@@ -163,7 +163,7 @@ async def score(prompts, completions, completion_ids, trainer_state, log_metric,
 
 def test_the_tutorials_own_reward_trains_beside_the_shipped_one(work, model):
     page = (ROOT / "docs/grpo-tutorial.md").read_text()
-    code, keys, command = re.findall(r"```\w+\n(.*?)```", page[page.index("```python") :], re.DOTALL)
+    code, keys, command, _ = re.findall(r"```\w+\n(.*?)```", page[page.index("```python") :], re.DOTALL)
     work.write("my_rewards.py", code)
     assert work.command("recipes", "--copy", "mine") == 0
     OmegaConf.save(
