@@ -14,14 +14,14 @@ import json
 import re
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import liger_lightning
 from liger_lightning import cli
@@ -105,28 +105,38 @@ def predict(run: Run) -> Prediction:
     return Prediction(float(peak[1]), int(offloaded[1]) if offloaded else 0)
 
 
-def _build(work: Workload, device: torch.device) -> Any:
-    """Packing every layer would take the dense model's memory, so a 4-bit model has copies of one."""
+def _build(work: Workload, device: torch.device, offloaded_layers: int) -> Any:
+    """Packing every layer would take the dense model's memory, so a 4-bit model has copies of one.
+
+    As in a recipe, each offloaded layer leaves the card before the next one comes.
+    """
     if not work.four_bit:
         return work.build(device)
     model: Any = work.build(device, layers=1)
     layers, config = largest_list(model), model.config
-    config.num_hidden_layers = work.config().num_hidden_layers
-    for number in range(1, config.num_hidden_layers):
-        layers.append(layer := copy.deepcopy(layers[0], {id(config): config}))
-        layer.self_attn.layer_idx = number
-    for packed in packed_layers(model).values():
-        give_weight(packed, packed.weight)  # Otherwise a copied layer holds its scales twice.
+    config.num_hidden_layers = count = work.config().num_hidden_layers
+    first, offloaded = layers.pop(0), spread(range(count), offloaded_layers / count)
+
+    def add_layers() -> Iterator[nn.Module]:
+        for number in range(count):
+            layers.append(layer := copy.deepcopy(first, {id(config): config}))
+            layer.self_attn.layer_idx = number
+            for packed in packed_layers(layer).values():
+                give_weight(packed, packed.weight)  # Otherwise a copied layer holds its scales twice.
+            if number in offloaded:
+                yield layer
+
+    if offloaded:
+        WeightStream(layers, add_layers(), device)
+    else:
+        list(add_layers())
     return model
 
 
 def prepare(run: Run, offloaded_layers: int) -> Callable[[dict[str, Tensor]], Tensor]:
     """Builds the run, and returns a function that takes a step on a batch and gives the loss."""
     device = machine.device()
-    model = _build(run.workload, device)
-    if offloaded_layers:
-        layers = list(largest_list(model))
-        WeightStream(layers, spread(layers, offloaded_layers / len(layers)), device)
+    model = _build(run.workload, device, offloaded_layers)
     liger_lightning.apply(model, recompute="full")
     optimizer = AdamW(
         [weight for weight in model.parameters() if weight.requires_grad],

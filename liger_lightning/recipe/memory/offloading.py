@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ...distributed.plan import GIB
+from ...distributed.streaming import BUFFERS_ON_CARD
 from ...rewrite.discovery.widths import main_layers
 from ..errors import RecipeError
 from ..model.offloading import least_share, require_host_room, spread, usable_memory
@@ -23,7 +24,9 @@ def share_within(step: peak.StepShape, plan: Plan, room: float) -> float:
     if isinstance(plan.batching, GroupBatching):
         between_steps = max(between_steps, sampling_bytes(with_share(step, 1), plan.batching))
     most = max(found.peak, found.weights + found.optimizer + between_steps)
-    return least_share(step.frozen_layers, most - room)
+    # The layers' buffers come and go, and activations split what they leave. So they are counted twice.
+    gaps = sum(BUFFERS_ON_CARD * max(x.sizes, default=0) for x in step.frozen_layers)
+    return least_share(step.frozen_layers, most + gaps - room) if most > room else 0
 
 
 def _export_bytes(step: peak.StepShape) -> int:

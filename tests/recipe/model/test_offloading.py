@@ -170,7 +170,7 @@ def large(work, monkeypatch):
 
 def test_as_many_layers_stay_as_fit(work, large):
     whole, layer = memory.estimate(work.plan(*large), 1, FUSED).peak, 2**25
-    for short_by, count in ((-1, 0), (1, 3), (3.5 * layer, 6), (7 * layer, 8)):
+    for short_by, count in ((-1, 0), (1, 5), (1.5 * layer, 6), (7 * layer, 8)):
         plan = work.plan(*large, ON, f"fsdp_config.memory_gib={(whole - short_by) / memory.GIB}")
         found = memory.estimate(plan, 1, FUSED)
         assert (found.host_weights, whole - found.peak) == (count * layer, max(count - 2, 0) * layer)
@@ -181,7 +181,7 @@ def test_room_is_left_for_the_export(work, large):
     """Merging takes a layer, and three of its largest matrices in fp32: 80 MiB, more than a step adds."""
     large += [ON, f"fsdp_config.memory_gib={memory.estimate(work.plan(*large), 1, FUSED).peak / memory.GIB}"]
     assert work.plan(*large).placement.offloaded_share == 0
-    assert work.plan(*large, "callbacks.hf_checkpointer={}").placement.offloaded_share == 5 / 8
+    assert work.plan(*large, "callbacks.hf_checkpointer={}").placement.offloaded_share == 7 / 8
 
 
 def test_check_advises_it_unless_the_host_lacks_room(work, large, monkeypatch):
