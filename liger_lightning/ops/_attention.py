@@ -30,6 +30,8 @@ from ._rows import Copies
 _OURS_BEATS_CUDNN_UP_TO = {64: 2048, 128: 0}
 # By head size, the mean length of a segment from which the kernels in Gluon run.
 _HOPPER_FROM = {64: 2048, 128: 1024}
+# Their launches take the host 0.6 ms more for a layer, which a smaller batch might have to wait for.
+_HOPPER_LEAST_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,7 @@ class HopperAttention(TritonAttention):
         return (
             traits.has_kernel
             and q.itemsize == 2
+            and q.shape[0] >= _HOPPER_LEAST_TOKENS
             and q.shape[0] >= _HOPPER_FROM.get(q.shape[2], math.inf) * len(segments.lengths)
             and not (traits.is_unusual or segments.replayed or scoring.window)
             and _backend.runs_gluon(q.device)

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture
 def at_any_length(monkeypatch):
     monkeypatch.setattr(_attention, "_HOPPER_FROM", dict.fromkeys(SIZES, 0))
+    monkeypatch.setattr(_attention, "_HOPPER_LEAST_TOKENS", 0)
 
 
 @pytest.mark.parametrize(
