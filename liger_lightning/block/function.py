@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._compat.tensors import reshaped_apart
-from ..ops._accumulation import InPlace, WeightProducts
+from ..ops._accumulation import InPlace, WeightProducts, any_has_a_gradient
 from ..ops._attention import Segments
 from ..ops._autograd import Context, FusedFunction, Gradients
 from ..ops._precision import matmul_dtype, product_buffer, without_autocast
@@ -166,9 +166,9 @@ class _Block(FusedFunction):
     def backward(ctx: Context, dy: Tensor, *later: Tensor) -> Gradients:
         saved, casts = unflatten(ctx.kept, iter(ctx.saved_tensors))
         run: Pass = ctx.run
-        run = replace(
-            run, context=run.context._replace(casts=None, products=run.context.products or InPlace(ctx))
-        )
+        if run.context.casts is not None or any_has_a_gradient(run.weights):
+            products = run.context.products or InPlace(ctx)
+            run = replace(run, context=run.context._replace(casts=None, products=products))
         with without_autocast(dy):
             casts, ctx.casts = casts or ctx.casts or run.cast(), None
             dx, *grads = run.backward(casts, saved, dy.flatten(0, -2), *later)
@@ -179,8 +179,14 @@ class _Block(FusedFunction):
 
 def run_pass(run: Pass, x: Tensor, inputs: list[Tensor]) -> Any:
     """Returns the pass's outputs. `inputs` are the tensors whose gradients follow x's in its `backward`."""
-    with without_autocast(x):
+    # Entering and leaving `torch.autocast` takes as long as two launches.
+    device = "cuda" if x.is_cuda else x.device.type
+    autocasts = torch.is_autocast_enabled(device)
+    try:
+        torch.set_autocast_enabled(device, False)
         return _Block.apply(run, x, *inputs)
+    finally:
+        torch.set_autocast_enabled(device, autocasts)
 
 
 def block(

@@ -5,6 +5,7 @@ our activation kernel, and side streams, cuBLASLt and stacking bf16 weights into
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from .record import Operand, Record, plain
 
 # These are the dtypes of a weight's and a bias's gradients, or of an adapter's two. None wants no gradient.
 GradDtypes = tuple[torch.dtype | None, torch.dtype | None]
+_reads_input, _is_a_copy = attrgetter("reads_input"), attrgetter("is_a_copy")
 
 
 def grad_dtype(tensor: Tensor | None) -> torch.dtype | None:
@@ -79,11 +81,11 @@ class Siblings(Record):
 
     @property
     def reads_input(self) -> bool:
-        return any(part.reads_input for part in self.parts)
+        return any(map(_reads_input, self.parts))
 
     def holds_copies(self) -> bool:
         """Returns whether casting has copied weights."""
-        return any(part.is_a_copy for part in self.parts)
+        return any(map(_is_a_copy, self.parts))
 
     def release(self) -> None:
         """Frees what was made for one pass, and has served all of that pass's tiles."""

@@ -42,6 +42,11 @@ def already_added(total: Tensor) -> Tensor:
     return _no_entries(total.shape, total.dtype, total.device)
 
 
+def any_has_a_gradient(weights: Iterable[Tensor]) -> bool:
+    """Returns whether `InPlace` may find anything to add into."""
+    return any([x.grad is not None for x in weights if x.is_leaf])  # noqa: C419
+
+
 class InPlace:
     """It finds the `.grad`s that one call of a backward function may add into.
 

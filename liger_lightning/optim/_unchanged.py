@@ -12,6 +12,7 @@ from ._plain import Plain
 from ._shards import Shards
 
 _dtype, _nbytes, _is_cuda = attrgetter("dtype"), attrgetter("nbytes"), attrgetter("is_cuda")
+_step = itemgetter("step")
 
 
 class Bucket(NamedTuple):
@@ -38,16 +39,20 @@ def layout_of(
     has_grad = [grad is not None for grad in grads]
     params, given = list(compress(params, has_grad)), [grad for grad in grads if grad is not None]
     try:
-        written = [*params, *chain.from_iterable(map(itemgetter(*keys, "step"), map(state.get, params)))]
+        states = list(map(state.get, params))
+        written, steps = (
+            [*params, *chain.from_iterable(map(itemgetter(*keys), states))],
+            [*map(_step, states)],
+        )
         every = written + given
         # A table walks each tensor's memory in order, so a transpose at the same address must end it.
         if not all(map(Tensor.is_contiguous, every)):
             return None
         return [
             *([len(group["params"]) for group in groups], has_grad),
-            list(map(Tensor.data_ptr, written)),
+            list(map(Tensor.data_ptr, written + steps)),
             list(map(_nbytes, every)),
-            list(map(_dtype, every)),
+            list(map(_dtype, every + steps)),
             list(map(_is_cuda, given)),
         ]
     except (KeyError, RuntimeError, TypeError):
