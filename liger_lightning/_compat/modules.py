@@ -20,6 +20,10 @@ buffers_of: Callable[[Any], dict[str, Any]] = attrgetter(BUFFERS)
 hooks_of: Callable[[nn.Module], tuple[HookTable, ...]] = attrgetter(*HOOKS)
 GLOBAL_HOOKS = itemgetter(*(f"_global{name}" for name in HOOKS))(vars(_module))
 
+# These are never called, so only what they hold counts. They are half of the modules of a model with LoRA.
+COLLECTIONS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
+# A call of these depends on nothing but their weights and hooks.
+WITHOUT_SETTINGS = (nn.Linear, nn.Identity)
 # A call goes through these before it reaches the class's forward.
 CALL_OVERRIDES = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
 BOOKKEEPING = frozenset({*vars(nn.Module()), *CALL_OVERRIDES, "gradient_checkpointing"})

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -44,6 +45,11 @@ def in_autograd_function() -> bool:
 def is_transformed() -> bool:
     """Returns whether a transform of torch.func, or forward-mode AD, is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def apply_with_weights(function: Any, inputs: tuple[object, ...], weights: list[Tensor]) -> Any:
+    """Does `function.apply(*inputs, *weights)` outside torch.func, with no look at each weight."""
+    return super(torch.autograd.Function, function).apply(*unwrap_dead_wrappers(inputs), *weights)
 
 
 def is_batched_gradient(grad: Tensor | None) -> bool:

@@ -30,6 +30,7 @@ class ForwardContext:
         revision: A number that the backbone raises whenever its modules have changed.
         share: What this rank runs of a batch whose rows are shared.
         accumulates: An earlier micro-batch of this step has left its gradients.
+        unchanged: The ids of the modules that a replay has found to be as they were captured.
     """
 
     model: nn.Module | None = None
@@ -47,6 +48,7 @@ class ForwardContext:
     token_keys: Tensor | None = None
     extra_inputs: tuple[str, ...] = ()
     accumulates: bool = False
+    unchanged: frozenset[int] | None = None
 
     @property
     def batch(self) -> BatchInfo | None:

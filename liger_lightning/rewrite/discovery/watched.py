@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from torch import nn
 
 from ..._compat.device_hooks import is_offloaded
-from ..._compat.modules import HookTable, children_of, hooks_of, is_fsdp_unit, is_gathered_by_zero
+from ..._compat.modules import (
+    COLLECTIONS,
+    HookTable,
+    children_of,
+    hooks_of,
+    is_fsdp_unit,
+    is_gathered_by_zero,
+)
 from ..._compat.wrappers import unwrapped
 from ...block.recompute import Recompute
 from ..core.calls import embedding_of
@@ -114,7 +121,7 @@ class WatchedBackbone:
     def _start_watching(self, backbone: nn.Module, layers: nn.ModuleList) -> None:
         embedding = embedding_of(backbone)
         inside = [x for child in backbone.children() if child is not embedding for x in child.modules()]
-        self._hooks = [table for module in inside for table in hooks_of(module)]
+        self._hooks = [table for x in inside if type(x) not in COLLECTIONS for table in hooks_of(x)]
         if any(map(has_foreign_wrapper, inside)):  # It sees what a hook would, so it counts as one.
             self._hooks.append({0: object})
         # The last norm is given zeros at pad positions. Embeddings and RoPE's tables get the batch itself.

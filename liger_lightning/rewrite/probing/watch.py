@@ -7,7 +7,7 @@ from operator import contains, itemgetter
 
 from torch import Tensor, nn
 
-from ..._compat.modules import CHILDREN, HOOKS, children_of, is_bookkeeping, parameters_of
+from ..._compat.modules import CHILDREN, COLLECTIONS, HOOKS, children_of, is_bookkeeping, parameters_of
 from .code import codes_of
 from .origin import is_config
 
@@ -33,7 +33,8 @@ class Watch:
     """
 
     def __init__(self, root: nn.Module, below: Sequence[nn.Module], others: Sequence[nn.Module] = ()) -> None:
-        self.modules, self.getters, configs = [*below, *others], [], {}
+        called = [x for x in others if type(x) not in COLLECTIONS]
+        self.modules, self.getters, configs = [*below, *called], [], {}
         for module in (root, *below):
             state = vars(module)
             names = [name for name in state if not (is_bookkeeping(name) or isinstance(state[name], Tensor))]
@@ -45,7 +46,7 @@ class Watch:
                 if is_config(config := pending.pop()) and id(config) not in configs:
                     configs[id(config)] = vars(config)
                     pending += vars(config).values()
-        self.states, self.other_states = list(map(vars, below)), list(map(vars, others))
+        self.states, self.other_states = list(map(vars, below)), list(map(vars, called))
         self.configs = list(configs.values())
         parents = [x for x in others if children_of(x) or isinstance(x, nn.ModuleDict)]
         self.other_children = [children_of(x).values() for x in parents]
@@ -53,7 +54,7 @@ class Watch:
         self.unbiased = [own for own in map(parameters_of, others) if own.get("bias", 0) is None]
         self.outline = self._outline(root)
         self.expected = [tuple(map(_copied, own)) for own in self._settings(root)], _copied(self.configs)
-        codes = {id(code): code for _, code in codes_of([root, *self.modules])}.values()
+        codes = {id(code): code for _, code in codes_of([root, *below, *others])}.values()
         self.bindings = list({(x[0], x[1]): x for code in codes for x in code.bindings}.values())
 
     def _outline(self, root: nn.Module) -> list[object]:

@@ -115,7 +115,7 @@ class FusedBackbone:
             return
         caller.accumulates = self.micro_batches.begin(backbone)
         self.graphs.accumulates |= caller.accumulates
-        self.graphs.cast_ahead(partial(self._leaves_weights_alone, backbone))
+        self.graphs.work_ahead(partial(self._leaves_weights_alone, backbone))
 
     def _leaves_weights_alone(self, backbone: nn.Module) -> bool:
         """Returns whether nothing before the layers can change a weight. Other hooks forbid a replay."""
@@ -298,7 +298,11 @@ class FusedBackbone:
         outermost = caller.model if caller.model is not None and has_a_head else backbone
 
         def run(call: BackboneCall) -> Result:
-            return self.graphs.run(call, on_host, outermost, obstacle) if may_replay else call.run()
+            if not may_replay:
+                return call.run()
+            output = self.graphs.run(call, on_host, outermost, obstacle)
+            caller.unchanged = self.graphs.replayed
+            return output
 
         if not plan.may_defer or obstacle or extras in self.not_deferred or is_observed():
             return run(call)

@@ -45,7 +45,7 @@ class PendingStates:
         return self.like.dtype
 
     def clone(self) -> "PendingStates":
-        return replace(self)
+        return PendingStates(self.like, self.layers, self.added)
 
     def __getitem__(self, index: object) -> "PendingStates | _PendingTokens":
         """A slice that leaves nothing out changes nothing."""

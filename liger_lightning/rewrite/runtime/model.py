@@ -182,9 +182,8 @@ class FusedModel:
             if random is None or caller.skipped is None:
                 return output
             run = partial(self._run_with_padding, model, to_score)
-            rerun = Rerun(
-                model, self._state_of(model, caller.revision), arguments, random, run, not self.options.fp8
-            )
+            state = self._state_of(model, caller.revision)
+            rerun = Rerun(model, state, caller.unchanged, arguments, random, run, not self.options.fp8)
             return SkippedPadding(caller.skipped, rerun, self.stats, self._keep_padding).defer(output)
 
     def _forward_share(self, model: nn.Module, arguments: Arguments, group: SequenceGroup) -> object:

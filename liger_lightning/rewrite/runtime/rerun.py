@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat.modules import (
+    COLLECTIONS,
+    WITHOUT_SETTINGS,
     HookTable,
     buffers_of,
     hooks_of,
@@ -27,7 +29,6 @@ from ..probing.origin import is_foreign_name
 
 CHANGED = "its weights or inputs have changed since the forward"
 # These have no setting that a script switches between two calls.
-_WITHOUT_SETTINGS = (nn.Linear, nn.Identity, nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
 _SAMPLE_SIZE, _COMPARED_TOKENS = 64, 32
 _Container = dict[Any, Any] | list[object]
 _version_of, _is_trained = attrgetter(VERSION), attrgetter("requires_grad")
@@ -67,22 +68,30 @@ class ModelState:
         self.revision, modules = revision, list(model.modules())[1:]
         self._is_sharded = any(map(is_sharded, model.modules()))
         self._hooks = [table for module in hookable for table in hooks_of(module)]
-        with_settings = [module for module in modules if type(module) not in _WITHOUT_SETTINGS]
+        with_settings = [module for module in modules if type(module) not in WITHOUT_SETTINGS + COLLECTIONS]
         read = {kind: code_of(kind).names for kind in set(map(class_of, with_settings))}
-        self.containers: list[_Container] = list(map(vars, with_settings))
+        owned = [(module, vars(module)) for module in with_settings]
         for module in with_settings:
             own = {name: x for name, x in vars(module).items() if name in read[class_of(module)]}
-            self.containers += [
-                x for name, x in own.items() if type(x) in (dict, list) and not is_bookkeeping(name)
+            owned += [
+                (module, x) for name, x in own.items() if type(x) in (dict, list) and not is_bookkeeping(name)
             ]
-        self.containers += filter(None, map(buffers_of, modules))
+        owned += [(module, buffers) for module in modules if (buffers := buffers_of(module))]
+        self.containers: list[_Container] = [container for _, container in owned]
+        self._owners = [id(module) for module, _ in owned]
         self.merged = [vars(x)["merged_adapters"] for x in with_settings if "merged_adapters" in vars(x)]
-        self._values: list[Collection[object]] = [
-            x.values() if isinstance(x, dict) else x for x in self.containers
-        ]
+        self._watch_all_but(None)
         self._weights = [own.values() for module in modules if (own := parameters_of(module))]
         self._copies: list[_Container] = []
+
+    def _watch_all_but(self, unchanged: frozenset[int] | None) -> None:
+        self._unchanged = unchanged
         self._copied_values: list[object] | None = None
+        self._values: list[Collection[object]] = [
+            x.values() if isinstance(x, dict) else x
+            for owner, x in zip(self._owners, self.containers, strict=True)
+            if owner not in (unchanged or ())
+        ]
 
     def obstacle(self) -> str | None:
         """Returns why a forward that runs now cannot be run again, if it cannot."""
@@ -95,8 +104,13 @@ class ModelState:
     def weights(self) -> list[Tensor]:
         return [x for x in chain.from_iterable(self._weights) if x is not None]
 
-    def copies(self) -> list[_Container]:
-        """Returns a copy of each container. Most steps change none, and then share the earlier copies."""
+    def copies(self, unchanged: frozenset[int] | None) -> list[_Container]:
+        """Returns a copy of each container. Most steps change none, and then share the earlier copies.
+
+        While the very same `unchanged` is given, the modules with those ids are not looked at again.
+        """
+        if unchanged is not self._unchanged:
+            self._watch_all_but(unchanged)
         values = list(chain.from_iterable(self._values))
         with suppress(RuntimeError, ValueError):  # One array has replaced another.
             if values == self._copied_values:
@@ -159,6 +173,7 @@ class Rerun:
         self,
         model: nn.Module,
         state: ModelState,
+        unchanged: frozenset[int] | None,
         arguments: Arguments,
         random: RandomState,
         run: Callable[[Arguments], object],
@@ -169,7 +184,7 @@ class Rerun:
         self.known_obstacle, self.is_exact = state.obstacle(), is_exact
         if self.known_obstacle is not None:
             return
-        self.settings = [vars(model).copy(), *state.copies()]
+        self.settings = [vars(model).copy(), *state.copies(unchanged)]
         kind = random.device.type
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         weights = state.weights()

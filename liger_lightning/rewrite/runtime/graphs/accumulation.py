@@ -52,20 +52,24 @@ class LaterProducts:
         return tuple(own._replace(dy=pool.lent(own.dy), x=pool.lent(own.x)) for own in products)
 
 
+def large_among(grads: Sequence[Tensor | None]) -> tuple[int, ...]:
+    """Returns the places of the gradients that are worth adding in place."""
+    return tuple(place for place, x in enumerate(grads) if x is not None and x.nbytes >= LEAST_BYTES)
+
+
 def gradients(
-    weights: Sequence[Tensor], in_pool: Sequence[Tensor | None], products: Sequence[Product], into: InPlace
+    weights: Sequence[Tensor],
+    in_pool: Sequence[Tensor | None],
+    large: Sequence[int],
+    products: Sequence[Product],
+    into: InPlace,
 ) -> list[Tensor | None]:
     """Returns what autograd is to get for a group's weights, right after its backward graph's replay."""
-    grads: list[Tensor | None] = [None for _ in weights]
-    to_copy = {}
-    for place, grad in enumerate(in_pool):
-        if grad is None:
-            continue
-        total = into.total(id(weights[place]), grad.dtype) if grad.nbytes >= LEAST_BYTES else None
-        if total is None:
-            to_copy[place] = grad
-        else:
-            grads[place] = already_added(total.add_(grad))
+    grads: list[Tensor | None] = [None] * len(weights)
+    to_copy = {place: grad for place, grad in enumerate(in_pool) if grad is not None}
+    for place in large:
+        if (total := into.total(id(weights[place]), to_copy[place].dtype)) is not None:
+            grads[place] = already_added(total.add_(to_copy.pop(place)))
     for place, copy in zip(to_copy, copies_of(list(to_copy.values())), strict=True):
         grads[place] = copy
     for places, dy, x, dtype in products:

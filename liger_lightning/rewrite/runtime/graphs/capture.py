@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import starmap
+from operator import getitem
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from ...core.declined import Declined
 from ...core.layer_context import LayerContext, blank_mask
 from ...core.layout import Layout
 from ..layer import run_layer, user_checkpoints
-from .accumulation import FixedCasts, LaterProducts, Product
+from .accumulation import FixedCasts, LaterProducts, Product, large_among
 from .capacity import Capacity, Table
 from .inputs import MASK, SHARED_KEYS, Inputs, Layer, Slots
 from .lent_keys import LentKeys
@@ -36,20 +38,21 @@ class LayerGroup:
     """These layers in a row share one backward graph. `slots` say where their trained weights are.
 
     `sources` are the places of their per-layer inputs that need a gradient, and `source_grads` those.
-    `products` have been left out of the graph.
+    `large` are the places of the large `grads`. `products` have been left out of the graph.
     """
 
     layers: range
     slots: list[tuple[dict[str, Tensor], str]]
     backward: Callable[[], None] | None = None
     grads: tuple[Tensor | None, ...] = ()
+    large: tuple[int, ...] = ()
     products: tuple[Product, ...] = ()
     sources: tuple[int, ...] = ()
     source_grads: tuple[Tensor | None, ...] = ()
 
     @property
     def weights(self) -> list[Tensor]:
-        return [holder[name] for holder, name in self.slots]
+        return list(starmap(getitem, self.slots))
 
 
 def groups_of(layers: list[Layer]) -> list[LayerGroup]:
@@ -185,7 +188,7 @@ class Capture:
             lent.add_gradients(grads[len(own) : len(own) + len(borrowed)])
         held = tuple(None if x is None else pool.lent(x) for x in grads[: len(own)])
         group.grads, group.source_grads = held[: len(group.slots)], held[len(group.slots) :]
-        group.products = later.lent(pool) if later else ()
+        group.large, group.products = large_among(group.grads), later.lent(pool) if later else ()
         return grads[-1] if x.requires_grad else None
 
     def _key_of(self, owner: nn.Module) -> Tensor:

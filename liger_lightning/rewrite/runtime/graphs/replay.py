@@ -1,10 +1,13 @@
 """This module replays a capture as nodes of autograd. Nothing that leaves here lies in the graphs' memory."""
 
+from collections.abc import Sequence
+from operator import attrgetter
+
 import torch
 from torch import Tensor
 
 from ...._compat.graphs import backward_keeps_its_graph
-from ...._compat.tensors import reshaped_apart
+from ...._compat.tensors import VERSION, apply_with_weights, reshaped_apart
 from ....block.dropout import draw_key
 from ....ops._accumulation import InPlace
 from ....ops._autograd import Context, FusedFunction, Gradients
@@ -16,6 +19,8 @@ from .accumulation import gradients
 from .capture import Capture, LayerGroup
 from .inputs import Inputs
 from .snapshot import Snapshot
+
+_version_of = attrgetter(VERSION)
 
 
 class Replay:
@@ -55,7 +60,8 @@ class Replay:
             generator.set_state(random_state)
             raise Declined("the layers have changed")
         for group in capture.groups:
-            x = _Node.apply(self, group, x, *group.weights, *(inputs.sources[n][0] for n in group.sources))
+            sources = (inputs.sources[place][0] for place in group.sources)
+            x = apply_with_weights(_Node, (self, group, x, *sources), group.weights)
         return x
 
     def padded(self, rows: Tensor) -> Tensor:
@@ -88,7 +94,7 @@ class Replay:
         capture.dy[0, self.tokens :].zero_()
 
     def backward(
-        self, group: LayerGroup, dy: Tensor, wants_input: bool, weights: list[Tensor], into: InPlace
+        self, group: LayerGroup, dy: Tensor, wants_input: bool, weights: Sequence[Tensor], into: InPlace
     ) -> Gradients:
         capture = self.capture
         if group is capture.groups[-1]:
@@ -96,7 +102,7 @@ class Replay:
         assert group.backward is not None
         group.backward()
         with without_autocast(dy):
-            grads = gradients(weights, group.grads, group.products, into)
+            grads = gradients(weights, group.grads, group.large, group.products, into)
         is_first = group is capture.groups[0]
         dx = dy.new_empty(0) if wants_input else None
         if wants_input and is_first:
@@ -105,7 +111,7 @@ class Replay:
         of_sources = [None if x is None else self.padded(x) for x in group.source_grads]
         if (is_first or not wants_input) and not backward_keeps_its_graph():
             self._held = None
-        return dx, *grads, *of_sources
+        return dx, *of_sources, *grads
 
 
 class _Node(FusedFunction):
@@ -116,15 +122,23 @@ class _Node(FusedFunction):
 
     @staticmethod
     def forward(ctx: Context, replay: Replay, group: LayerGroup, x: Tensor, *trained: Tensor) -> Tensor:
-        """`trained` are the group's weights, and then its per-layer inputs that need a gradient."""
+        """`trained` are the group's per-layer inputs that need a gradient, and then its weights."""
         groups = replay.capture.groups
         ctx.replay, ctx.number = replay, next(n for n, other in enumerate(groups) if other is group)
-        # This makes a change in place, and a second pass without retain_graph, the usual errors.
-        ctx.save_for_backward(x.new_empty(0), *trained[: len(group.slots)])
+        ctx.save_for_backward(x.new_empty(0))  # A second pass without retain_graph is then the usual error.
+        ctx.weights = trained[len(group.sources) :]  # Saving hundreds of them would be slow.
+        ctx.versions = list(map(_version_of, ctx.weights))
         return replay.output() if group is groups[-1] else x.new_empty(0)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Gradients:
-        _, *weights = ctx.saved_tensors
+        _, weights = ctx.saved_tensors, ctx.weights
+        if list(map(_version_of, weights)) != ctx.versions:
+            raise RuntimeError(
+                "A layer's weight was modified by an inplace operation between a forward pass and its "
+                "backward pass. Step the optimizer after the backward pass."
+            )
+        if not backward_keeps_its_graph():
+            ctx.weights = ()
         group = ctx.replay.capture.groups[ctx.number]
         return None, None, *ctx.replay.backward(group, dy, ctx.needs_input_grad[2], weights, InPlace(ctx))

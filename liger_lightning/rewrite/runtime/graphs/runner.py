@@ -57,6 +57,7 @@ class GraphRunner:
         self.accumulates = False  # Some step has had several micro-batches.
         self.given_up: str | None = None
         self.latest: Callable[[], Replay | None] = lambda: None
+        self.replayed: frozenset[int] | None = None  # The ids of the modules that the latest call replayed.
         self.most_slots = 0  # The largest training batch has had room for so many tokens.
         self.forwards, self.released_at = 0, time.perf_counter()
         _runners.add(self)
@@ -86,23 +87,26 @@ class GraphRunner:
         if not is_training or is_cached(arguments) or inputs.shape[:2].numel() > self.most_slots:
             release_pools()
 
-    def cast_ahead(self, is_safe: Callable[[], bool]) -> None:
-        """Refreshes the weights' casts before the host waits for the batch, so that the device has work.
+    def work_ahead(self, is_safe: Callable[[], bool]) -> None:
+        """Checks the weights' addresses and refreshes their casts, before the host waits for the batch.
 
-        `is_safe` says whether the weights will stay as they are until the layers run.
+        After that wait the device idles. `is_safe` says whether the weights will stay as they are meanwhile.
         """
-        if (stack := self.stack) is None or stack.casts is None:
+        if (stack := self.stack) is None:
             return
-        stack.casts.is_fresh = False
-        is_free = (earlier := self.latest()) is None or earlier.is_over
-        if is_free and is_safe() and not (_is_capturing(stack.casts.device) or stack.snapshot.has_moved()):
-            stack.casts.refresh(is_ahead=True)
+        stack.is_in_place = is_safe() and not stack.snapshot.has_moved()
+        if stack.casts is not None:
+            stack.casts.is_fresh = False
+            is_free = (earlier := self.latest()) is None or earlier.is_over
+            if stack.is_in_place and is_free and not _is_capturing(stack.casts.device):
+                stack.casts.refresh(is_ahead=True)
 
     def run(self, call: BackboneCall, on_host: Layout, model: nn.Module, obstacle: str | None) -> Result:
         """Runs the call, as a replay if it can.
 
         `obstacle` is what the caller knows against a replay. `model` is the outermost one.
         """
+        self.replayed = None
         if not (Pool.serves(call.device) or self.insists):
             self.stack = None
             return call.run()
@@ -220,7 +224,7 @@ class GraphRunner:
         return call.run_in_turn(calls)
 
     def _entered(self, call: BackboneCall, replay: Replay, y: Tensor) -> Tensor:
-        self.latest, self.changes = weakref.ref(replay), 0
+        self.latest, self.changes, self.replayed = weakref.ref(replay), 0, replay.snapshot.ids
         self.stats.add_replay(replay.capture.stats, self)
         self.stats.note("graphs", self, len(call.levels))
         self.stats.tell_of_graphs(

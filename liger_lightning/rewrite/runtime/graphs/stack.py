@@ -35,6 +35,7 @@ class LayerStack:
         self.casts: FixedCasts | None = None  # Only captures for accumulation have them.
         self.captures: dict[Hashable, dict[int, Capture]] = {}
         self.latest: Capacity | None = None
+        self.is_in_place = False  # The forward that is under way has found that no tensor has moved.
 
     def _obstacle(self, device: torch.device) -> str | None:
         modules, tensors = self.snapshot.modules, self.snapshot.tensors()
@@ -60,7 +61,8 @@ class LayerStack:
 
         The whole check takes milliseconds, so it is made meanwhile.
         """
-        is_safe = self.plans is call.plan.layers and not self.snapshot.has_moved()
+        is_in_place, self.is_in_place = self.is_in_place or not self.snapshot.has_moved(), False
+        is_safe = is_in_place and self.plans is call.plan.layers
         return is_safe and (self.obstacle is None or self.snapshot.holds())
 
     def let_go(self) -> None:

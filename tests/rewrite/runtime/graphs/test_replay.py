@@ -1,5 +1,6 @@
 """Replayed layers against the same rewrite run eagerly. Without a GPU, a tape stands for the graphs."""
 
+import collections
 import copy
 import gc
 import random
@@ -169,7 +170,14 @@ def move_weight(model):
     weight.data = weight.data * 2
 
 
+def replace_adapter(model):
+    adapters = last_up(model).lora_B
+    adapters["default"] = copy.deepcopy(adapters["default"])
+    adapters["default"].weight.data.mul_(2)
+
+
 CHANGES = {
+    "another module": replace_adapter,
     "replaced": replace_weight,
     "moved": move_weight,
     "frozen": lambda model: last_up(model).lora_A.requires_grad_(False),
@@ -191,6 +199,58 @@ def test_changes_to_the_layers_are_noticed():
     loaded = {name: x * 0.5 for name, x in eager.state_dict().items()}
     eager.load_state_dict(loaded), replayed.load_state_dict(loaded)
     assert_alike(eager, replayed, inputs, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*liger_lightning")
+def test_a_tensor_that_takes_the_place_of_an_equal_scale_gets_its_gradient():
+    models, inputs = twins(with_lora(narrow(num_hidden_layers=1), target_modules=["up_proj"])), batch((4,))
+    assert_alike(*models, inputs, 1)
+    grads = []
+    for model in models:
+        scales = last_up(model).scaling
+        scales["default"] = torch.tensor(scales["default"], device=DEVICE, requires_grad=True)
+        model(**inputs).loss.backward()
+        grads.append(scales["default"].grad)
+    assert grads[0].abs() > 0
+    torch.testing.assert_close(*grads)
+
+
+def doubled(module, args, output):
+    return 2 * output
+
+
+def hook_in_a_new_table(linear):
+    linear._forward_hooks = collections.OrderedDict()
+    linear.register_forward_hook(doubled)
+
+
+def patch_forward(linear):
+    linear.forward = lambda x: 2 * torch.nn.Linear.forward(linear, x)
+
+
+@pytest.mark.filterwarnings("ignore:.*liger_lightning")
+@pytest.mark.parametrize("change", [hook_in_a_new_table, patch_forward])
+def test_a_plain_linear_layer_that_is_changed_is_called(change):
+    models, inputs = twins(with_lora(narrow(num_hidden_layers=1), target_modules=["up_proj"])), batch((4,))
+    before = assert_alike(*models, inputs, 1)
+    for model in models:
+        change(last_up(model).lora_B["default"])
+    assert assert_alike(*models, inputs, 0)["loss"] != before["loss"]
+
+
+def test_pad_positions_are_those_of_each_replays_own_settings():
+    plain = with_lora(narrow(num_hidden_layers=1), target_modules=["up_proj"])
+    (_, replayed), inputs = twins(plain), batch((5, 2))
+    for scale in (1, 3):
+        for model in (plain, replayed):
+            last_up(model).set_scale("default", scale)
+        for _ in range(2):
+            replayed(**inputs).loss.backward()
+        logits = replayed(**inputs).logits
+        assert replayed.report.ran["graphs"]
+        last_up(replayed).set_scale("default", 7)
+        torch.testing.assert_close(logits[1, 2:], plain(**inputs).logits[1, 2:])
+        del logits
 
 
 def test_two_forwards_evaluation_and_retain_graph():
