@@ -13,6 +13,7 @@ from liger_lightning.block import memory, tiles
 from liger_lightning.rewrite.discovery.widths import layer_widths
 from liger_lightning.rewrite.trainers import TrainerRewrite
 from tests.accuracy import DEVICE, assert_accurate
+from tests.block.fp8.fixtures import any_size as any_size
 from tests.block.test_block import LEVELS, blocks_run, saved_bytes, with_lora
 from tests.models import VOCABULARY, assert_same, assert_trains_alike, batch, loss_and_gradients, pair, tiny
 from tests.rewrite.runtime.test_sharing import forked, stats_of
@@ -222,13 +223,15 @@ def test_bf16_is_as_good_as_pytorch(autocast):
         for layer in model.model.layers:
             layer.self_attn.q_norm.weight.mul_(0.3)
     reference, fused = pair(model if autocast else model.bfloat16())
-    inputs, work = batch((64, 41)), torch.bfloat16 if autocast else None
+    # cuDNN can give the original NaN gradients at a width of 64, or where a window holds only padding.
+    inputs, work = batch((70, 55)), torch.bfloat16 if autocast else None
     truth = loss_and_gradients(copy.deepcopy(reference).double(), inputs)
     plain, ours = (loss_and_gradients(model, inputs, work) for model in (reference, fused))
     for name in truth:
         assert_accurate(ours[name], plain[name], truth[name], name, torch.bfloat16)
 
 
+@pytest.mark.usefixtures("any_size")
 def test_fp8_leaves_the_third_branch_alone():
     model = gemma(hidden_size_per_layer_input=16)
     report = TrainerRewrite(model, Options(fp8=True, recompute="full"), torch.device(DEVICE)).report
