@@ -122,7 +122,9 @@ def _build(work: Workload, device: torch.device, offloaded_layers: int) -> Any:
             layers.append(layer := copy.deepcopy(first, {id(config): config}))
             layer.self_attn.layer_idx = number
             for packed in packed_layers(layer).values():
-                give_weight(packed, packed.weight)  # Otherwise a copied layer holds its scales twice.
+                # Otherwise a copied layer holds its scales twice, and keeps the first layer alive.
+                give_weight(packed, packed.weight)
+                packed.weight.module = packed
             if number in offloaded:
                 yield layer
 
