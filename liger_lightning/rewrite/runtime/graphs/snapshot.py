@@ -49,7 +49,8 @@ class Snapshot:
                 self.plain.append(vars(module))
                 self._add_contents(vars(module)[PARAMETERS])
                 continue
-            if type(module) not in COLLECTIONS:
+            # Any `del` gives a ModuleList a new table of children, even if it removes none.
+            if type(module) not in COLLECTIONS or type(module) is nn.ModuleList:
                 self._add(vars(module))
             for name, value in vars(module).items():
                 if name in (CHILDREN, PARAMETERS, BUFFERS) or not is_bookkeeping(name):

@@ -62,7 +62,8 @@ class LayerStack:
         The whole check takes milliseconds, so it is made meanwhile.
         """
         is_in_place, self.is_in_place = self.is_in_place or not self.snapshot.has_moved(), False
-        is_safe = is_in_place and self.plans is call.plan.layers
+        # Models that are alike share their plans, so those do not show that the list has been replaced.
+        is_safe = is_in_place and self.plans is call.plan.layers and self.snapshot.modules[0] is call.layers
         return is_safe and (self.obstacle is None or self.snapshot.holds())
 
     def let_go(self) -> None:

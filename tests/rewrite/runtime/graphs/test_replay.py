@@ -17,6 +17,7 @@ from tests.models import (
     BEFORE_5,
     VOCABULARY,
     assert_same,
+    assert_trains_alike,
     batch,
     gradients,
     loss_and_gradients,
@@ -213,6 +214,26 @@ def test_a_tensor_that_takes_the_place_of_an_equal_scale_gets_its_gradient():
         grads.append(scales["default"].grad)
     assert grads[0].abs() > 0
     torch.testing.assert_close(*grads)
+
+
+def replace_list(backbone):
+    backbone.layers = copy.deepcopy(backbone.layers)
+
+
+def trim_and_replace_layer(backbone):
+    del backbone.layers[1:]
+    backbone.layers[0] = copy.deepcopy(backbone.layers[0])
+
+
+@pytest.mark.parametrize("change", [replace_list, trim_and_replace_layer])
+def test_layers_that_take_the_place_of_like_ones_are_trained(change):
+    plain, inputs = narrow(num_hidden_layers=1), batch((4,))
+    replayed = twins(plain)[1]
+    loss_and_gradients(replayed, inputs)
+    change(plain.model), change(replayed.model)
+    for _ in range(2):
+        assert_trains_alike(plain, replayed, inputs)
+    assert replayed.report.ran["graphs"]
 
 
 def doubled(module, args, output):
