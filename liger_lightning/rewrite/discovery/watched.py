@@ -1,15 +1,17 @@
 """This module keeps a backbone's plan up to date as its modules change."""
 
 from collections.abc import Iterator
+from itertools import chain
+from operator import is_, itemgetter
 
 from torch import nn
 
 from ..._compat.device_hooks import is_offloaded
 from ..._compat.modules import (
     COLLECTIONS,
+    HOOKS,
     HookTable,
     children_of,
-    hooks_of,
     is_fsdp_unit,
     is_gathered_by_zero,
 )
@@ -29,6 +31,30 @@ from ..probing.watch import MOST_CHANGES_IN_A_ROW, Watch
 from .backbone import examine, final_norms, path_to_layers
 from .leaves import rewrite_leaves
 from .plans import BackbonePlan, Executor, LayerPlan, layers_at
+
+_tables_of = itemgetter(*HOOKS)
+
+
+class _Hooks:
+    """It finds the hooks of some modules. Scripts clear hooks by giving a module new tables.
+
+    Looking all tables up anew would be slow under LoRA, so that waits until one of `outer` has a new one.
+    """
+
+    def __init__(self, modules: list[nn.Module], outer: list[nn.Module]) -> None:
+        self._states, self._outer_states = list(map(vars, modules)), list(map(vars, outer))
+        # Such a wrapper sees what a hook would, so it counts as one.
+        self._wrappers: list[HookTable] = [{0: object}] if any(map(has_foreign_wrapper, modules)) else []
+        self._look_up()
+
+    def _look_up(self) -> None:
+        self._tables = [*chain.from_iterable(map(_tables_of, self._states)), *self._wrappers]
+        self._outer_tables = list(chain.from_iterable(map(_tables_of, self._outer_states)))
+
+    def in_use(self) -> list[HookTable]:
+        if not all(map(is_, chain.from_iterable(map(_tables_of, self._outer_states)), self._outer_tables)):
+            self._look_up()
+        return list(filter(None, self._tables))
 
 
 def why_not_a_block(layer: nn.Module) -> str:
@@ -66,7 +92,6 @@ class WatchedBackbone:
         self.watch: Watch | None = None
         self.declined = self.linear_needs_padding = ""
         self.hooks_in_use: list[HookTable] = []
-        self._hooks: list[HookTable] = []
         self.has_foreign_code = True
         self.revision = self._new_plans = self._changes = 0
         self._probe(backbone)
@@ -81,6 +106,7 @@ class WatchedBackbone:
     def _probe(self, backbone: nn.Module) -> None:
         options, path = self.options, path_to_layers(backbone)
         self.plan, self.watch, self.revision = None, None, self.revision + 1
+        self._hooks = _Hooks([], [])
         try:
             if path is None or self._new_plans > MOST_CHANGES_IN_A_ROW:
                 raise Declined("it has no list of layers" if path is None else "it changes at every call")
@@ -98,7 +124,7 @@ class WatchedBackbone:
     def refresh(self, backbone: nn.Module) -> None:
         """Runs before a forward waits for the device, so that the device does not wait for it."""
         self._probe_if_changed(backbone)
-        self.hooks_in_use = list(filter(None, self._hooks))
+        self.hooks_in_use = self._hooks.in_use()
 
     def _probe_if_changed(self, backbone: nn.Module) -> None:
         if self.plan is None or (self.watch is not None and self.watch.holds(backbone)):
@@ -121,11 +147,11 @@ class WatchedBackbone:
     def _start_watching(self, backbone: nn.Module, layers: nn.ModuleList) -> None:
         embedding = embedding_of(backbone)
         inside = [x for child in backbone.children() if child is not embedding for x in child.modules()]
-        self._hooks = [table for x in inside if type(x) not in COLLECTIONS for table in hooks_of(x)]
-        if any(map(has_foreign_wrapper, inside)):  # It sees what a hook would, so it counts as one.
-            self._hooks.append({0: object})
         # The last norm is given zeros at pad positions. Embeddings and RoPE's tables get the batch itself.
         probed = [module for part in (*final_norms(backbone), layers) for module in down_to_linears(part)]
+        outer = {child for x in (backbone, *probed) for child in x.children()} - {embedding, *probed}
+        called = [x for x in inside if type(x) not in COLLECTIONS]
+        self._hooks = _Hooks(called, [x for x in called if x in outer])  # The watch sees those of `probed`.
         foreign = {module for module, code in codes_of(inside) if code.is_foreign or foreign_patch(module)}
         self.has_foreign_code = bool(foreign) or first_foreign([backbone, *embedding.modules()]) is not None
         self.linear_needs_padding, linears = "", [x for x in inside if stand_in.widths(x)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, compress
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..._compat.modules import (
     COLLECTIONS,
+    HOOKS,
     WITHOUT_SETTINGS,
     HookTable,
     buffers_of,
@@ -28,10 +29,10 @@ from ..probing.code import class_of, code_of
 from ..probing.origin import is_foreign_name
 
 CHANGED = "its weights or inputs have changed since the forward"
-# These have no setting that a script switches between two calls.
 _SAMPLE_SIZE, _COMPARED_TOKENS = 64, 32
 _Container = dict[Any, Any] | list[object]
 _version_of, _is_trained = attrgetter(VERSION), attrgetter("requires_grad")
+_tables_of = itemgetter(*HOOKS)
 
 
 class RandomState:
@@ -67,7 +68,7 @@ class ModelState:
         """`hookable` has the modules on which a hook does not keep the padding from being skipped."""
         self.revision, modules = revision, list(model.modules())[1:]
         self._is_sharded = any(map(is_sharded, model.modules()))
-        self._hooks = [table for module in hookable for table in hooks_of(module)]
+        self._hookable = list(map(vars, hookable))  # Scripts clear hooks by giving a module new tables.
         with_settings = [module for module in modules if type(module) not in WITHOUT_SETTINGS + COLLECTIONS]
         read = {kind: code_of(kind).names for kind in set(map(class_of, with_settings))}
         owned = [(module, vars(module)) for module in with_settings]
@@ -97,7 +98,7 @@ class ModelState:
         """Returns why a forward that runs now cannot be run again, if it cannot."""
         if self._is_sharded:
             return "the model is sharded, and one rank cannot run it alone"
-        if any(map(_foreign_hooks, filter(None, self._hooks))):
+        if any(map(_foreign_hooks, filter(None, chain.from_iterable(map(_tables_of, self._hookable))))):
             return "a hook on the model would run twice"
         return None
 

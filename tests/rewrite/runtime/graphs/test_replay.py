@@ -259,6 +259,36 @@ def test_a_plain_linear_layer_that_is_changed_is_called(change):
     assert assert_alike(*models, inputs, 0)["loss"] != before["loss"]
 
 
+def with_cleared_hooks(plain, inputs):
+    """Returns the model and a replayed twin, whose modules have been given new tables since the capture."""
+    replayed = twins(plain)[1]
+    loss_and_gradients(replayed, inputs)
+    for module in replayed.modules():
+        module._forward_hooks = collections.OrderedDict()
+    return plain, replayed
+
+
+@pytest.mark.filterwarnings("ignore:.*liger_lightning")
+@pytest.mark.parametrize("path", ["mlp.down_proj", "mlp.up_proj.lora_B.default"])
+def test_a_hook_in_a_new_table_is_given_the_batchs_rows(path):
+    plain, inputs = with_lora(narrow(num_hidden_layers=1), target_modules=["up_proj"]), batch((4, 3))
+    models = with_cleared_hooks(plain, inputs)
+    for model in models:
+        linear = model.base_model.model.model.layers[0].get_submodule(path)
+        linear.register_forward_hook(lambda _, __, y: y + y[:, :1])
+    assert_trains_alike(*models, inputs)
+
+
+@pytest.mark.filterwarnings("ignore:.*liger_lightning")
+def test_pad_positions_are_not_computed_without_a_hook_in_a_new_table():
+    inputs, logits = batch((4, 3)), []
+    for model in with_cleared_hooks(narrow(num_hidden_layers=1), inputs):
+        model.model.embed_tokens.register_forward_hook(lambda _, __, y: 1.01 * y)
+        with torch.no_grad():
+            logits.append(model(**inputs).logits[1, 3:])
+    torch.testing.assert_close(*logits)
+
+
 def test_pad_positions_are_those_of_each_replays_own_settings():
     plain = with_lora(narrow(num_hidden_layers=1), target_modules=["up_proj"])
     (_, replayed), inputs = twins(plain), batch((5, 2))
