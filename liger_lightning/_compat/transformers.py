@@ -15,6 +15,12 @@ IMPLEMENTATIONS = (_ATTENTION, _EXPERTS)
 # A probe may run these entries of transformers' registries.
 REGISTRY_KEYS = ("eager", "sdpa", "batched_mm", "ForCausalLM")
 POSITIONS_METHOD = "get_rope_index"  # With it, a wrapper makes M-RoPE's positions.
+# Each calls the next, from a wrapper's forward on. The last makes a packed row's mask go by positions.
+TO_MASKS_BY_POSITION = (
+    "create_masks_for_vision_model",
+    "create_causal_mask",
+    "remap_positions_for_packed_sequence",
+)
 _KNOWN_ATTENTION = ("eager", "sdpa", "flex_attention", None)
 
 

@@ -19,12 +19,15 @@ from ..._compat.transformers import POSITIONS_METHOD
 from ..core.calls import Arguments, Proxy, map_tensors, viewed
 from ..core.patch import original
 from ..discovery.backbone import takes_a_batch
+from .packed_images import forward_for
 
 
 def run_wrapper(model: nn.Module, arguments: Arguments) -> object:
     """Runs a wrapper's own code. If all of that is transformers', its positions are worked out ahead."""
+    if arguments.get("position_ids") is not None:
+        return arguments.pass_to(forward_for(model, arguments), model)
     method = getattr(type(model), POSITIONS_METHOD, None)
-    if method is None or POSITIONS_METHOD in vars(model) or arguments.get("position_ids") is not None:
+    if method is None or POSITIONS_METHOD in vars(model):
         return arguments.pass_to(original, model)
     if not (_is_from_transformers(method) and _is_from_transformers(type(model).forward)):
         return arguments.pass_to(original, model)

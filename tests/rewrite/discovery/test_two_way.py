@@ -10,7 +10,16 @@ from liger_lightning.rewrite.core.masks import GivenMasks
 from liger_lightning.rewrite.core.patch import rewrite_of
 from liger_lightning.rewrite.modules.own_code import PaddedView
 from tests.accuracy import DEVICE, assert_accurate
-from tests.models import BEFORE_5, SIZES, assert_trains_alike, batch, loss_and_gradients, pair, tiny
+from tests.models import (
+    BEFORE_5,
+    SIZES,
+    assert_same,
+    assert_trains_alike,
+    batch,
+    loss_and_gradients,
+    pair,
+    tiny,
+)
 from tests.rewrite.discovery.test_vision_language import IMAGE, VISION
 
 pytestmark = pytest.mark.skipif(BEFORE_5, reason="its wrappers build other masks")
@@ -116,3 +125,13 @@ def test_a_mask_has_spans_only_if_all_of_it_fits_them():
         other = mask.clone()
         other[..., query + 1, key] ^= True
         assert masks.spans_of(other, None, device) is None and not masks.is_usual(other, None)
+
+
+def test_packed_examples_keep_their_own_images(never_padded):
+    """transformers gives every example the first one's spans in a sliding layer, so text sees later text."""
+    (reference, fused), apart = pair(model_of("gemma3")), with_images("gemma3")
+    real = apart["attention_mask"].bool()
+    row = {name: apart[name][real][None] for name in ("input_ids", "labels", "token_type_ids")}
+    row |= {"position_ids": (real.cumsum(1) - 1)[real][None], "pixel_values": apart["pixel_values"]}
+    never_padded()
+    assert_same(loss_and_gradients(fused, row), loss_and_gradients(reference, apart))
