@@ -44,6 +44,10 @@ def run_unpacked(
             return x
         return _move(x.expand(rows, *x.shape[1:]), packed, apart)
 
+    def unpack_item(x: Tensor) -> Tensor:
+        """A list's matrices are images' features, whose shape may be the batch's by chance."""
+        return x if x.ndim == 2 and x.is_floating_point() else unpack(x)
+
     def pack_rows(x: Tensor) -> Tensor:
         y, index = _move(x, apart, packed), packed.to(x.device).index
         return guard(y, index, rows * length, on_gradient) if skips_padding and index is not None else y
@@ -58,7 +62,11 @@ def run_unpacked(
         return x
 
     real = _move(torch.from_numpy(batch.real), packed, apart) if keeps_padding else is_used
-    given = {name: map_tensors(unpack, x) for name, x in arguments.items() if name != "attention_mask"}
+    given = {
+        name: map_tensors(unpack_item if type(x) is list else unpack, x)
+        for name, x in arguments.items()
+        if name != "attention_mask"
+    }
     device = next(x.device for x in given.values() if isinstance(x, Tensor))
     given["attention_mask"] = real.to(device, torch.long)
     return map_output(pack, run(arguments.changed(given), real))

@@ -121,3 +121,19 @@ def test_packed_examples_with_pictures_are_as_if_alone(family, axes):
 
     assert_same(loss_and_gradients(fused, row), loss_and_gradients(reference, alone), 1e-4)
     assert fused.report.ran["block"] == 2
+
+
+@pytest.mark.skipif(BEFORE_5, reason="its configs are laid out otherwise")
+def test_a_pictures_features_may_have_the_packed_batchs_shape():
+    """The batch has four rows of 32 tokens, and the picture four features of width 32."""
+    (reference, fused), text = pair(qwen("qwen3_vl")), torch.randint(3, IMAGE, (7, 16), device=DEVICE)
+    first, columns = with_a_picture(2, 10), torch.arange(16, device=DEVICE)
+    apart = first | {
+        "input_ids": torch.cat([first["input_ids"], text]),
+        "labels": torch.cat([first["labels"], text.masked_fill(columns == 0, -100)]),
+        "position_ids": torch.cat([first["position_ids"], columns.expand(4, 7, 16)], 1),
+    }
+    rows = {
+        name: x.reshape(*x.shape[:-2], 4, 32) if x.shape[-2:] == (8, 16) else x for name, x in apart.items()
+    }
+    assert_same(loss_and_gradients(fused, rows), loss_and_gradients(reference, apart), 1e-4)
