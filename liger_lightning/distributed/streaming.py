@@ -3,6 +3,8 @@
 Outside its layer's turn, a weight is an ordinary tensor on the host. During the turn, its `data` is a view of
 a buffer on the card. Autograd keeps such views, so a buffer is freed by shrinking its storage to nothing, and
 grows again for the backward pass. A view that is read out of turn thus never shows another layer's weights.
+
+No turn outlasts a pass, so a change between passes is made on the host, and the next fetch sees its version.
 """
 
 import mmap
@@ -15,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.modules import is_streamed, mark_streamed, parameters_of
+from .._compat.tensors import after_this_backward, is_in_backward, version_of
 from .._compat.training import hide_from_ddp, viewed
 from .layers import largest_list, units
 
@@ -66,7 +69,7 @@ class _HostWeights:
     """Holds one layer's frozen matrices and their scales in one run of bytes."""
 
     def __init__(self, layer: nn.Module, device: torch.device) -> None:
-        weights = _frozen_matrices(layer)
+        self._weights = weights = _frozen_matrices(layer)
         self._tensors: list[Tensor] = [*weights, *(x for weight in weights for x in _own_scales(weight))]
         own, tables = set(weights), map(parameters_of, layer.modules())
         self._homes = [(table, name, x) for table in tables for name, x in table.items() if x in own]
@@ -88,14 +91,15 @@ class _HostWeights:
             self._on_card.append(self._buffer[start : start + x.nbytes].view(x.dtype).view(x.shape))
         self._arrived: torch.cuda.Event | None = None
         self.is_stale = True  # The buffer must be filled before its next use.
+        self._versions = 0
         self.free()
         self.end_turn()
 
     def fetch(self) -> None:
         """Starts the copy to the card, unless the buffer has the weights or is about to."""
-        if not self.is_stale:
+        if (versions := self._sum_versions()) == self._versions and not self.is_stale:
             return
-        buffer, self.is_stale = self._buffer, False
+        buffer, self.is_stale, self._versions = self._buffer, False, versions
         if not (storage := buffer.untyped_storage()).nbytes():
             storage.resize_(len(buffer))
         if not buffer.is_cuda:
@@ -107,6 +111,9 @@ class _HostWeights:
         with torch.cuda.stream(copies):
             buffer.copy_(self._host, non_blocking=True)
         self._arrived = copies.record_event()
+
+    def _sum_versions(self) -> int:
+        return sum(map(version_of, self._weights))
 
     def _wait(self) -> None:
         if self._arrived is not None:
@@ -122,6 +129,7 @@ class _HostWeights:
         # On a CPU, peft's DoRA leaves a new parameter in a 4-bit layer, which is a view of the buffer.
         for table, name, weight in self._homes:
             table[name] = weight
+        self._versions = self._sum_versions()  # peft's `target_parameters` raises them in each turn.
 
     def _point_at(self, places: list[Tensor]) -> None:
         for x, place in zip(self._tensors, places, strict=True):
@@ -173,7 +181,13 @@ class WeightStream:
         for y in output if isinstance(output, tuple | list) else (output,):
             # A view would lose its hook if the model changed it in place.
             if isinstance(y, Tensor) and (base := viewed(y)).requires_grad and id(base) not in given:
-                base.register_hook(lambda _: self._begin_turn(number, -1))
+                base.register_hook(partial(self._before_backward, number))
+        if number == len(self._weights) - 1 and not is_in_backward():
+            self._end_turn()
+
+    def _before_backward(self, number: int, _: Tensor) -> None:
+        self._begin_turn(number, -1)
+        after_this_backward(self._end_turn)
 
     def _begin_turn(self, number: int, direction: int) -> None:
         self._end_turn()

@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from torch.nn.utils import parametrize
 
 import liger_lightning
 from benchmarks.workloads import _quantise
@@ -71,6 +72,36 @@ def test_a_weight_that_is_replaced_in_its_turn_is_put_back():
     assert_same(loss_and_gradients(ours, inputs), loss_and_gradients(model, inputs), EXACT)
     stream.to_host()
     assert linear.weight is weight
+
+
+def test_a_model_that_changes_its_own_frozen_weights():
+    """RWKV scales them down for an evaluation, and up again to train. By then some are on the card."""
+    model, inputs = tiny("rwkv", num_hidden_layers=LAYERS, rescale_every=1), batch((4,))
+    model.rwkv.blocks.requires_grad_(False)
+    ours, stream = streamed(model)
+    for _ in range(2):
+        with torch.inference_mode():
+            torch.testing.assert_close(ours.eval()(**inputs).loss, model.eval()(**inputs).loss)
+        found, expected = (loss_and_gradients(x.train(), inputs) for x in (ours, model))
+        assert_same(found, expected, EXACT)
+    stream.to_host()
+    torch.testing.assert_close(ours.state_dict(), model.state_dict(), rtol=0, atol=0, check_device=False)
+
+
+def test_a_parametrization_that_lasts_one_forward_costs_no_copy():
+    """That is how peft adapts experts. It raises the weight's version, but changes no value."""
+
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            parametrize.register_parametrization(self, "weight", torch.nn.Identity())
+            weight = self.weight.clone()
+            parametrize.remove_parametrizations(self, "weight", leave_parametrized=False)
+            return x @ weight
+
+    layer, x = Layer(8, 8, device=DEVICE).requires_grad_(False), torch.ones(8, device=DEVICE)
+    buffer = WeightStream([layer], [layer], torch.device(DEVICE))._weights[0]._buffer
+    writes = buffer._version
+    assert torch.equal(layer(x), layer(x)) and buffer._version == writes
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
