@@ -16,10 +16,11 @@ def layer_lists(root: nn.Module, in_model: bool = False) -> list[nn.ModuleList]:
 
 
 def largest_list(root: nn.Module) -> nn.ModuleList:
-    """Returns the list of layers that has the most weights."""
+    """Returns the list of layers that has the most weights outside any tower."""
+    tower = tower_weights(root)
     return max(
         layer_lists(root),
-        key=lambda x: sum(weight.numel() for weight in x.parameters()),
+        key=lambda x: sum(weight.numel() for weight in x.parameters() if weight not in tower),
         default=nn.ModuleList(),
     )
 

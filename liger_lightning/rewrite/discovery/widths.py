@@ -84,7 +84,11 @@ def _third_branch(layer: nn.Module, hidden: int) -> dict[str, tuple[int, int]]:
 
 
 def main_layers(model: nn.Module) -> list[nn.Module]:
-    """Returns the model's list of layers that has the most parameters."""
+    """Returns the language model's list of layers that has the most parameters."""
+    config = getattr(model, "config", None)
+    if hasattr(config, "get_text_config"):  # A tower may be larger than the language model.
+        text = type(config.get_text_config())  # type: ignore[union-attr]
+        model = next((x for x in model.modules() if type(vars(x).get("config")) is text), model)
     lists = [list(module) for module in model.modules() if type(module) is nn.ModuleList]
     return max(lists, key=lambda x: sum(p.numel() for layer in x for p in layer.parameters()), default=[])
 

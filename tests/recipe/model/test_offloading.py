@@ -19,6 +19,7 @@ from tests.recipe.support import (
     ONE_TRAINER,
     SHORT,
     SMOKE,
+    TINY,
     TOKENIZER,
     column,
     data,
@@ -121,6 +122,13 @@ def test_a_reference_and_sampled_replies(work, tmp_path, turns, where):
     plain = work.train(*settings)
     for name in ("reward", "grad_norm"):
         assert column(run, name) == pytest.approx(column(plain, name), rel=1e-4)
+
+
+def test_a_tower_that_is_larger_than_the_language_model_stays(work, tmp_path):
+    tower = TINY["gemma3"]["vision_config"] | {"hidden_size": 64, "num_hidden_layers": 5}
+    folder = save_tiny_model(tmp_path / "model", "gemma3", vision_config=tower)
+    assert work.command("check", SMOKE, *SHORT, *pretrained(folder), LORA, ALL) == 0, work.err
+    assert "2 of 2 layers wait" in work.out
 
 
 def test_only_a_teacher_is_frozen(work, llama, deep, turns):
