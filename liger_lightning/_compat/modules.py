@@ -18,6 +18,7 @@ children_of: Callable[[Any], dict[str, Any]] = attrgetter(CHILDREN)
 parameters_of: Callable[[Any], dict[str, Any]] = attrgetter(PARAMETERS)
 buffers_of: Callable[[Any], dict[str, Any]] = attrgetter(BUFFERS)
 hooks_of: Callable[[nn.Module], tuple[HookTable, ...]] = attrgetter(*HOOKS)
+hooks_in: Callable[[dict[str, Any]], tuple[HookTable, ...]] = itemgetter(*HOOKS)  # It takes `vars(module)`.
 GLOBAL_HOOKS = itemgetter(*(f"_global{name}" for name in HOOKS))(vars(_module))
 
 # These are never called, so only what they hold counts. They are half of the modules of a model with LoRA.

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from operator import is_, itemgetter
+from operator import is_
 
 from torch import nn
 
 from ..._compat.device_hooks import is_offloaded
 from ..._compat.modules import (
     COLLECTIONS,
-    HOOKS,
     HookTable,
     children_of,
+    hooks_in,
     is_fsdp_unit,
     is_gathered_by_zero,
 )
@@ -32,8 +32,6 @@ from .backbone import examine, final_norms, path_to_layers
 from .leaves import rewrite_leaves
 from .plans import BackbonePlan, Executor, LayerPlan, layers_at
 
-_tables_of = itemgetter(*HOOKS)
-
 
 class _Hooks:
     """It finds the hooks of some modules. Scripts clear hooks by giving a module new tables.
@@ -48,11 +46,11 @@ class _Hooks:
         self._look_up()
 
     def _look_up(self) -> None:
-        self._tables = [*chain.from_iterable(map(_tables_of, self._states)), *self._wrappers]
-        self._outer_tables = list(chain.from_iterable(map(_tables_of, self._outer_states)))
+        self._tables = [*chain.from_iterable(map(hooks_in, self._states)), *self._wrappers]
+        self._outer_tables = list(chain.from_iterable(map(hooks_in, self._outer_states)))
 
     def in_use(self) -> list[HookTable]:
-        if not all(map(is_, chain.from_iterable(map(_tables_of, self._outer_states)), self._outer_tables)):
+        if not all(map(is_, chain.from_iterable(map(hooks_in, self._outer_states)), self._outer_tables)):
             self._look_up()
         return list(filter(None, self._tables))
 

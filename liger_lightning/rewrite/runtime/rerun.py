@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, compress
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from ..._compat.modules import (
     COLLECTIONS,
-    HOOKS,
     WITHOUT_SETTINGS,
     HookTable,
     buffers_of,
+    hooks_in,
     hooks_of,
     is_bookkeeping,
     is_sharded,
@@ -32,7 +32,6 @@ CHANGED = "its weights or inputs have changed since the forward"
 _SAMPLE_SIZE, _COMPARED_TOKENS = 64, 32
 _Container = dict[Any, Any] | list[object]
 _version_of, _is_trained = attrgetter(VERSION), attrgetter("requires_grad")
-_tables_of = itemgetter(*HOOKS)
 
 
 class RandomState:
@@ -98,7 +97,7 @@ class ModelState:
         """Returns why a forward that runs now cannot be run again, if it cannot."""
         if self._is_sharded:
             return "the model is sharded, and one rank cannot run it alone"
-        if any(map(_foreign_hooks, filter(None, chain.from_iterable(map(_tables_of, self._hookable))))):
+        if any(map(_foreign_hooks, filter(None, chain.from_iterable(map(hooks_in, self._hookable))))):
             return "a hook on the model would run twice"
         return None
 
