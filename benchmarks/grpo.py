@@ -27,7 +27,7 @@ from liger_lightning import cli
 from . import machine
 from .generation import QWEN_1_7B
 from .processes import Result, Workers
-from .recipe_runs import imports_for
+from .recipe_runs import imports_for, trl_settings
 from .reporting import publish, report_failure, save_results, table
 from .workloads import Workload
 
@@ -124,7 +124,6 @@ def _trl(name: str, sizes: Sizes, folder: Path) -> Result:
     import peft
     import trl
 
-    on_gpu = machine.device().type == "cuda"
     config = trl.GRPOConfig(
         str(folder / name),
         model_init_kwargs={"dtype": "bfloat16"},
@@ -134,11 +133,7 @@ def _trl(name: str, sizes: Sizes, folder: Path) -> Result:
         gradient_accumulation_steps=sizes.prompts * sizes.generations // sizes.microbatch,
         max_steps=_WARM_UP["trl"] + sizes.steps,
         learning_rate=_RATE,
-        gradient_checkpointing=False,
-        bf16=on_gpu,
-        use_cpu=not on_gpu,
-        save_strategy="no",
-        report_to=[],
+        **trl_settings(),
         **_TRL_SETTINGS[name],
     )
     rows = datasets.Dataset.from_list(

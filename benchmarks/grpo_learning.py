@@ -25,7 +25,7 @@ from liger_lightning import cli, rewards
 from .checkouts import ROOT
 from .machine import caption
 from .processes import Result, Workers
-from .recipe_runs import imports_for
+from .recipe_runs import imports_for, trl_settings
 from .reporting import publish, report_failure, save_results, table
 
 _RECIPE = ROOT / "yamls/grpo.yaml"
@@ -66,7 +66,7 @@ def _trl(arguments: argparse.Namespace, seed: int, folder: Path) -> Result:
     import trl
 
     torch.set_num_threads(1)
-    objective, on_gpu = _SETTINGS["objective"], torch.cuda.is_available()
+    objective = _SETTINGS["objective"]
     replies = _SETTINGS["global_train_batch_size"] * objective["generations"]
     config = trl.GRPOConfig(
         str(folder),
@@ -85,11 +85,7 @@ def _trl(arguments: argparse.Namespace, seed: int, folder: Path) -> Result:
         eval_strategy="steps",
         eval_steps=arguments.interval,
         eval_on_start=True,
-        gradient_checkpointing=False,
-        bf16=on_gpu,
-        use_cpu=not on_gpu,
-        save_strategy="no",
-        report_to=[],
+        **trl_settings(),
     )
     train, held_out = (datasets.Dataset.from_list(_conversations(x)) for x in ("train_loader", "eval_loader"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, padding_side="left")

@@ -42,3 +42,10 @@ def run_recipe(settings: dict[str, Any], liger: bool, folder: Path) -> Result:
         raise RuntimeError(f"Liger was to run on the {expected} back end, but reported {rewrite}.")
     rows = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
     return {"losses": [row["loss"] for row in rows], "backend": rewrite["backend"], "fused": rewrite["fused"]}
+
+
+def trl_settings() -> dict[str, object]:
+    """Returns what lets TRL's trainer run beside a recipe: the same precision, and nothing that slows it."""
+    on_gpu = torch.cuda.is_available()
+    quiet: dict[str, object] = {"gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
+    return quiet | {"bf16": on_gpu, "use_cpu": not on_gpu}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ not_compiled: Callable[[Any], Any] = torch._disable_dynamo
 assert_on_device = torch._assert_async
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-VERSION = "_version"
+version_of: Callable[[Tensor], int] = attrgetter("_version")
 wrapper_tensor = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
 UNSAFE_VIEW, TO_COPY = torch.ops.aten._unsafe_view.default, torch.ops.aten._to_copy.default
 # Earlier releases have it too, but their results for an empty group have not been checked.
@@ -32,10 +33,6 @@ def reshaped_apart(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch._grouped_mm(a, b, ends)  # type: ignore[attr-defined]
-
-
-def version_of(x: Tensor) -> int:
-    return x._version
 
 
 def in_autograd_function() -> bool:

@@ -5,7 +5,7 @@ from benchmarks import attention
 from benchmarks.contenders import CONTENDERS
 from benchmarks.loop import Loop
 from benchmarks.workloads import WORKLOADS
-from tests.rewrite.runtime.test_sharing import stats_of
+from tests.rewrite.runtime.shared_rows import stats_of
 
 
 @pytest.mark.parametrize(("name", "repeats"), [("agent", 2 * 16), ("dpo", 2 * 16)])

@@ -16,7 +16,7 @@ from tests.accuracy import DEVICE, assert_accurate
 from tests.block.fp8.fixtures import any_size as any_size
 from tests.block.test_block import LEVELS, blocks_run, saved_bytes, with_lora
 from tests.models import VOCABULARY, assert_same, assert_trains_alike, batch, loss_and_gradients, pair, tiny
-from tests.rewrite.runtime.test_sharing import forked, stats_of
+from tests.rewrite.runtime.shared_rows import forked, stats_of
 
 pytestmark = pytest.mark.skipif("gemma4_text" not in CONFIG_MAPPING, reason="this transformers lacks Gemma 4")
 

@@ -21,7 +21,7 @@ from ..._compat.modules import (
     parameters_of,
     without_global_hooks,
 )
-from ..._compat.tensors import VERSION
+from ..._compat.tensors import version_of
 from ..core.calls import Arguments, tensors_in
 from ..core.optimizer_steps import optimizer_steps
 from ..core.patch import is_plain
@@ -31,7 +31,7 @@ from ..probing.origin import is_foreign_name
 CHANGED = "its weights or inputs have changed since the forward"
 _SAMPLE_SIZE, _COMPARED_TOKENS = 64, 32
 _Container = dict[Any, Any] | list[object]
-_version_of, _is_trained = attrgetter(VERSION), attrgetter("requires_grad")
+_is_trained = attrgetter("requires_grad")
 
 
 class RandomState:
@@ -121,9 +121,9 @@ class ModelState:
 
 def _versions(tensors: list[Tensor]) -> list[int | None]:
     try:
-        return list(map(_version_of, tensors))
+        return list(map(version_of, tensors))
     except RuntimeError:  # Tensors of inference mode have no version.
-        return [None if x.is_inference() else _version_of(x) for x in tensors]
+        return [None if x.is_inference() else version_of(x) for x in tensors]
 
 
 def _sample(weight: Tensor) -> Tensor:

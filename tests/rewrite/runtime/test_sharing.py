@@ -1,14 +1,9 @@
 """Tokens that open several examples alike run once, and every result is that of each row run alone."""
 
 import copy
-import random
-from contextlib import nullcontext
-from functools import cache, wraps
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.flop_counter import FlopCounterMode
 
 import liger_lightning
@@ -16,7 +11,6 @@ from benchmarks.small_families import TOKENS, build
 from liger_lightning._compat.host_copies import on_host, send_batch
 from liger_lightning.ops import _convolution
 from liger_lightning.rewrite.core.batch_info import start_reading
-from liger_lightning.rewrite.core.patch import rewrite_of
 from tests.accuracy import DEVICE, distance
 from tests.models import (
     BEFORE_5,
@@ -28,111 +22,21 @@ from tests.models import (
     tiny,
 )
 from tests.rewrite.modules.test_adapters import quantised
-from tests.rewrite.modules.test_mamba import FAMILIES as MAMBA
+from tests.rewrite.runtime.shared_rows import (
+    FAMILIES,
+    FORKING,
+    alone,
+    collated,
+    forked,
+    line_of,
+    models,
+    random_labels,
+    random_rows,
+    stats_of,
+    with_lora,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:liger_lightning")
-HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
-HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-FAMILIES = {
-    "llama": {},
-    "mistral": {"sliding_window": 11},
-    "mpt": {},
-    # With few experts, the gradient of the router's bias is as good as one number, which may nearly cancel.
-    "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 4, "sliding_window": 11},
-    "qwen3_5_text": HYBRID,
-    "bamba": MAMBA["bamba"],
-    "falcon_h1": MAMBA["falcon_h1"],
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "gptj": {"rotary_dim": 4},
-}
-FORKING = dict.fromkeys(["bamba", "falcon_h1"], "mamba_states_kernel")
-FORKING |= {"qwen3_5_text": "delta_scan_backward_kernel", "lfm2": "convolution_kernel"}
-
-
-def with_slow_decays(model):
-    """A fast one would hide the shared opening, and transformers would round its gradient away."""
-    for name, weight in model.named_parameters():
-        if name.endswith("A_log"):
-            weight.data.fill_(-2.0)
-    return model
-
-
-@cache
-def _made(family, **options):
-    if BEFORE_5 and family in ("qwen3_5_text", "bamba", "falcon_h1", "lfm2"):
-        pytest.skip("needs transformers 5")
-    return pair(with_slow_decays(tiny(family, **FAMILIES[family])), **options)
-
-
-def models(family="llama", **options):
-    return copy.deepcopy(_made(family, **options))
-
-
-def stats_of(model):
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return rewrite_of(base).stats
-
-
-def line_of(model):
-    return stats_of(model).line(liger_lightning.Options())
-
-
-def random_rows(seed):
-    """Each row goes on from some point of an earlier one, which may be its end, or stops there."""
-    draw = random.Random(seed)
-    rows = [draw.choices(range(3, VOCABULARY), k=draw.randint(18, 28))]
-    rows.append(rows[0][:10] + draw.choices(range(3, VOCABULARY), k=draw.randint(0, 12)))
-    for _ in range(draw.randint(0, 4)):
-        earlier = draw.choice(rows)
-        opening = earlier[: draw.choice([0, len(earlier), draw.randint(1, len(earlier))])]
-        more = draw.choice([0, 3, 10] if len(opening) > 2 else [3, 10])
-        rows.append(opening + draw.choices(range(3, VOCABULARY), k=more))
-    draw.shuffle(rows)
-    return [torch.tensor(row, device=DEVICE) for row in rows]
-
-
-def random_labels(rows, seed):
-    """A shared token is a target in some rows only, and of other classes."""
-    generator = torch.Generator().manual_seed(seed)
-    labels = [torch.randint(-40, VOCABULARY, row.shape, generator=generator).to(DEVICE) for row in rows]
-    for own in labels:
-        own[own < 0], own[0], own[1] = -100, -100, 5
-    return labels
-
-
-def collated(rows, labels, layout="right"):
-    positions = [torch.arange(len(row), device=DEVICE) for row in rows]
-    fields = {"input_ids": rows, "labels": labels, "position_ids": positions}
-    if layout == "packed":
-        return {name: torch.cat(parts)[None] for name, parts in fields.items()}
-    fields["attention_mask"] = [torch.ones_like(row) for row in rows]
-    if layout == "right":
-        del fields["position_ids"]
-    return {
-        name: pad_sequence(parts, True, -100 if name == "labels" else 0, padding_side=layout)
-        for name, parts in fields.items()
-    }
-
-
-def alone(rows, labels):
-    def loss(model):
-        logits = torch.cat([model(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows])
-        return F.cross_entropy(logits.float(), torch.cat([own[1:] for own in labels]))
-
-    return loss
-
-
-def forked(lengths=(6, 9, 0), opening=12):
-    start = torch.randint(3, VOCABULARY, (opening,), device=DEVICE)
-    # The rows differ from their first own token on.
-    rows = [torch.cat([start, torch.arange(n, device=DEVICE) + 3 + i]) for i, n in enumerate(lengths)]
-    return collated(rows, rows)
-
-
-def with_lora(model, **settings):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, **settings)
-    return peft.get_peft_model(model, config).train()
 
 
 @pytest.mark.parametrize(
@@ -269,120 +173,6 @@ def test_qlora_as_peft_prepares_it(tmp_path):
     reference, fused = pair(quantised(tmp_path, torch.float32, True))
     assert_trains_alike(reference, fused, forked())
     assert stats_of(fused).repeats == 24
-
-
-def _assert_apart(reference, fused, inputs, cause):
-    results = []
-    for model in (fused, reference):
-        torch.manual_seed(1)
-        results.append(loss_and_gradients(model, inputs))
-    assert_same(*results)
-    assert not stats_of(fused).repeats and cause in line_of(fused)
-
-
-def test_rows_stay_apart_under_noise_from_a_hook():
-    reference, fused = models()
-    fused(**forked())
-    for model in (reference, fused):
-        model.get_input_embeddings().register_forward_hook(lambda _, __, y: y + torch.rand_like(y))
-    _assert_apart(reference, fused, forked(), "a hook on Embedding")
-
-
-def test_rows_stay_apart_under_an_embedding_of_the_users():
-    class Noisy(torch.nn.Embedding):
-        def forward(self, ids):
-            return super().forward(ids) * (1 + torch.arange(len(ids), device=ids.device))[:, None, None]
-
-    model = tiny()
-    model.set_input_embeddings(Noisy(VOCABULARY, 32, device=DEVICE))
-    _assert_apart(*pair(model), forked(), "Noisy has code")
-
-
-def test_embeddings_that_are_given_get_a_gradient_in_each_row():
-    reference, fused = models()
-    inputs, grads = forked(), []
-    ids = inputs.pop("input_ids")
-    for model in (fused, reference):
-        embedded = model.get_input_embeddings()(ids).detach().requires_grad_()
-        grads += torch.autograd.grad(model(inputs_embeds=embedded, **inputs).loss, embedded)
-    assert distance(*grads) < 2e-5 and "given embeddings" in line_of(fused)
-
-
-def test_hidden_states_get_a_gradient_in_each_row():
-    inputs, grads = forked((4, 4)), []
-    for model in models():
-        output = model(**inputs, output_hidden_states=True)
-        grads += torch.autograd.grad(output.loss, output.hidden_states[0])
-    assert distance(*grads) < 2e-5
-
-
-def test_rows_stay_apart_at_other_positions():
-    reference, fused = models()
-    inputs = forked((4, 4))
-    inputs["position_ids"] = torch.arange(16, device=DEVICE) * torch.tensor([[1], [3]], device=DEVICE)
-    _assert_apart(reference, fused, inputs, "too few tokens")
-
-
-def test_left_padding_without_positions_shares_only_within_a_column():
-    reference, fused = pair(tiny("gpt2", resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0))
-    rows = [
-        row[mask > 0]
-        for row, mask in zip(*map(forked((4, 7, 4)).get, ("input_ids", "attention_mask")), strict=True)
-    ]
-    inputs = collated(rows, random_labels(rows, 0), "left")
-    del inputs["position_ids"]
-    assert_trains_alike(reference, fused, inputs)
-    assert stats_of(fused).repeats == 12
-
-
-@pytest.mark.parametrize(
-    ("make", "culprit"),
-    [
-        (lambda: with_lora(tiny(), lora_dropout=0.1), "Dropout"),
-        (lambda: tiny(attention_dropout=0.1), "LlamaAttention"),
-        (lambda: tiny("xglm", ffn_dim=48, dropout=0.1, attention_dropout=0.0), "XGLMModel"),
-    ],
-)
-def test_rows_stay_apart_while_random_numbers_are_drawn(make, culprit):
-    reference, fused = pair(make())
-    fused(**forked())
-    assert not stats_of(fused).repeats and f"{culprit} draws random numbers" in line_of(fused)
-    for model in (reference, fused):
-        for name, weight in model.eval().named_parameters():
-            if name.endswith("k_proj.bias"):  # Its true gradient is zero.
-                weight.requires_grad_(False)
-    assert_trains_alike(reference, fused, forked())
-    assert stats_of(fused).repeats == 24
-
-
-@pytest.mark.parametrize("path", ["layers.0", "layers.0.mlp", "layers.0.self_attn", "norm", "embed_tokens"])
-def test_a_function_round_a_forward_sees_the_whole_batch(path):
-    reference, fused = pair(tiny(tie_word_embeddings=True))
-    fused(**forked())
-
-    def wrap(module):
-        inner = module.forward
-
-        @wraps(inner)
-        def by_row(*args, **kwargs):
-            y = inner(*args, **kwargs)
-            first = y[0] if isinstance(y, tuple) else y
-            first = first * (1 + torch.arange(len(first), device=DEVICE))[:, None, None]
-            return (first, *y[1:]) if isinstance(y, tuple) else first
-
-        module.forward = by_row
-
-    for model in (reference, fused):
-        wrap(model.model.get_submodule(path))
-    with nullcontext() if path == "embed_tokens" else pytest.warns(match="a function wraps a forward"):
-        for inputs in forked((4, 4, 4)), forked(), forked((5, 9, 2), 0):
-            assert_trains_alike(reference, fused, inputs)
-
-
-def test_rows_stay_apart_at_fractional_positions():
-    inputs = forked((4, 4))
-    inputs["position_ids"] = torch.arange(16, device=DEVICE) * torch.tensor([[1.0], [1.04]], device=DEVICE)
-    _assert_apart(*models(), inputs, "not whole numbers")
 
 
 def test_the_ids_of_a_recipes_packed_batch_are_read_from_their_copy_on_the_host():

@@ -1,13 +1,12 @@
 """This module replays a capture as nodes of autograd. Nothing that leaves here lies in the graphs' memory."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from ...._compat.graphs import backward_keeps_its_graph
-from ...._compat.tensors import VERSION, apply_with_weights, reshaped_apart
+from ...._compat.tensors import apply_with_weights, reshaped_apart, version_of
 from ....block.dropout import draw_key
 from ....ops._accumulation import InPlace
 from ....ops._autograd import Context, FusedFunction, Gradients
@@ -19,8 +18,6 @@ from .accumulation import gradients
 from .capture import Capture, LayerGroup
 from .inputs import Inputs
 from .snapshot import Snapshot
-
-_version_of = attrgetter(VERSION)
 
 
 class Replay:
@@ -127,13 +124,13 @@ class _Node(FusedFunction):
         ctx.replay, ctx.number = replay, next(n for n, other in enumerate(groups) if other is group)
         ctx.save_for_backward(x.new_empty(0))  # A second pass without retain_graph is then the usual error.
         ctx.weights = trained[len(group.sources) :]  # Saving hundreds of them would be slow.
-        ctx.versions = list(map(_version_of, ctx.weights))
+        ctx.versions = list(map(version_of, ctx.weights))
         return replay.output() if group is groups[-1] else x.new_empty(0)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Gradients:
         _, weights = ctx.saved_tensors, ctx.weights
-        if list(map(_version_of, weights)) != ctx.versions:
+        if list(map(version_of, weights)) != ctx.versions:
             raise RuntimeError(
                 "A layer's weight was modified by an inplace operation between a forward pass and its "
                 "backward pass. Step the optimizer after the backward pass."

@@ -31,7 +31,7 @@ from tests.rewrite.runtime.graphs.twins import (
     twins,
 )
 from tests.rewrite.runtime.graphs.twins import graphs_anywhere as graphs_anywhere
-from tests.rewrite.runtime.test_sharing import HYBRID, forked, stats_of, with_slow_decays
+from tests.rewrite.runtime.shared_rows import HYBRID, forked, stats_of, with_slow_decays
 
 
 def test_capacities_are_few_and_waste_little():

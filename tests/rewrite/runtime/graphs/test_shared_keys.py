@@ -9,7 +9,7 @@ from tests.block.test_block import with_lora
 from tests.block.test_sides import EXPERTS, LARGER, PAIR, gemma, pytestmark  # noqa: F401
 from tests.models import assert_same, assert_trains_alike, batch, loss_and_gradients, pair
 from tests.rewrite.runtime.graphs.twins import NARROW, OPTIONS, graphs_anywhere, runner_of  # noqa: F401
-from tests.rewrite.runtime.test_sharing import forked, stats_of
+from tests.rewrite.runtime.shared_rows import forked, stats_of
 
 # One layer lends its keys to the next two.
 THREE = {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3, "num_kv_shared_layers": 2}
