@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -50,7 +49,8 @@ def batch_of(tokenizer: Any, rows: list[dict[str, str]]) -> Batch:
 def held_out_loss(model: Any, batches: list[Batch]) -> float:
     model.eval()
     counts = [int((batch["labels"] != IGNORED).sum()) for batch in batches]
-    return statistics.fmean([float(model(**batch).loss) for batch in batches], counts)
+    totals = [count * float(model(**batch).loss) for count, batch in zip(counts, batches, strict=True)]
+    return sum(totals) / sum(counts)
 
 
 class Answers:
