@@ -80,7 +80,8 @@ class Attention(Core[AttentionSaved]):
             q, k, v = qkv
         if context.rope is not None:
             q, k = self._turned(context.ops.rope.forward, q, k, context.rope)
-            v = v.contiguous()  # As a view, it would keep the unrotated q and k alive.
+            if context.segments.cache is None:
+                v = v.contiguous()  # As a saved view, it would keep the unrotated q and k alive.
         mixed, lse = (
             (kept[0], kept[1:])
             if kept

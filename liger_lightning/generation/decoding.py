@@ -4,7 +4,8 @@ A step has fixed shapes, never waits for the device, and leaves its results in t
 the same function runs on a CPU, and is captured as a CUDA graph on a GPU.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from itertools import accumulate
 
 import torch
@@ -60,9 +61,16 @@ class _Replies:
 
     def _choose(self, logits: Tensor) -> None:
         cache, request = self.cache, self.request
-        tokens, logprobs = request.sampling.choose(logits, request.draws[cache.rows, cache.step])
+        draws, backend = request.draws[cache.rows, cache.step], self.passes.fused.options.backend
+        tokens, logprobs = request.sampling.choose(logits, draws, backend)
         self.tokens[cache.rows, cache.step], self.logprobs[cache.rows, cache.step] = tokens, logprobs
         cache.lengths.masked_fill_(request.is_end(tokens), 0)
+
+    def kind_of_step(self) -> Hashable:
+        """Returns what, beside the model's state, decides which code a step runs."""
+        device = self.request.device
+        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        return len(self.cache.rows), device, autocast
 
     def running(self) -> int:
         """Returns how many replies have not ended. It waits for the device, unless none can end."""
@@ -73,9 +81,16 @@ class _Replies:
 
 
 def decode(
-    passes: Passes, request: Request, may_capture: bool, on_failed_capture: Callable[[str], None]
+    passes: Passes,
+    request: Request,
+    may_capture: bool,
+    captured: set[Hashable],
+    on_failed_capture: Callable[[str], None],
 ) -> Generated:
-    """Returns the replies. Their cache and their graphs are freed on return."""
+    """Returns the replies. Their cache and their graphs are freed on return.
+
+    `captured` has the kinds of step that earlier calls have captured from this model, and gains this call's.
+    """
     replies, left = _Replies(passes, request), request.steps - 1
     # Making a pool waits for the device. Made first, it lets the capture overlap the prompts' work.
     pool = Pool(request.device) if may_capture and left > _STEPS_FOR_A_CAPTURE else None
@@ -91,18 +106,27 @@ def decode(
         if drops:
             replies.drop_ended()
             replay = None
-        # The first step of each size is eager. It compiles the kernels, and fills the caches of constants.
-        count = 1 if replay is None else min(left, _REPLAYS_UNSEEN)
-        for _ in range(count):
-            (replay or replies.step)()
-        left -= count
-        if pool is not None and replay is None:
-            try:
-                with pool.capture() as captured, OnlyReplayable():
-                    replies.step()
-                replay = captured
-            except (Declined, RuntimeError) as error:
-                pool = None
-                on_failed_capture(str(error).partition("\n")[0])
+        if replay is not None:
+            for _ in range(count := min(left, _REPLAYS_UNSEEN)):
+                replay()
+            left -= count
+        else:
+            # The first step of a kind is eager. It compiles the kernels, and fills the caches of constants.
+            kind = replies.kind_of_step()
+            if pool is None or kind not in captured:
+                replies.step()
+                left -= 1
+            if pool is not None:
+                try:
+                    # The check doubles a capture's time, so each kind of step has it once.
+                    with pool.capture() as graph, nullcontext() if kind in captured else OnlyReplayable():
+                        replies.step()
+                    replay = graph
+                    captured.add(kind)
+                    continue  # The first replays queue up behind the prompts' work.
+                except (Declined, RuntimeError) as error:
+                    pool = None
+                    captured.discard(kind)
+                    on_failed_capture(str(error).partition("\n")[0])
         running = replies.running()
     return request.result(replies.tokens, replies.logprobs)

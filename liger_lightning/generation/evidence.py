@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +21,19 @@ from .wrapped import weights_of
 
 PROBED_TOKENS = 8
 _TF32_EPS = 2**-10  # A GPU may multiply fp32 in this precision.
-# For each backbone that has passed the probe, this says how its model was then.
-_passed: "weakref.WeakKeyDictionary[FusedBackbone, Hashable]" = weakref.WeakKeyDictionary()
 
 
-def require_decodable(passes: Passes, request: Request, is_all_known: bool) -> None:
+class Evidence(NamedTuple):
+    """A model has passed the probe in this `state`. `captured` has the kinds of step captured since."""
+
+    state: Hashable
+    captured: set[Hashable]
+
+
+_passed: "weakref.WeakKeyDictionary[FusedBackbone, Evidence]" = weakref.WeakKeyDictionary()
+
+
+def require_decodable(passes: Passes, request: Request, is_all_known: bool) -> Evidence:
     """Raises `Declined` with the reason. With `is_all_known`, no hook or foreign code can have changed."""
     modules, plan, watched = passes.modules, passes.plan, passes.fused.watched
     if any(map(is_streamed, modules)):
@@ -44,9 +53,10 @@ def require_decodable(passes: Passes, request: Request, is_all_known: bool) -> N
     if max(map(len, request.prompts)) + request.steps > (limit := steady_positions(modules)):
         raise Declined(f"its RoPE changes once a sequence has {limit:,} tokens, and these may have more")
     state = watched.revision, tuple(map(id, modules))
-    if not is_all_known or _passed.get(passes.fused) != state:
+    if not is_all_known or passes.fused not in _passed or _passed[passes.fused].state != state:
         _require_tokenwise(passes, request.device)
-        _passed[passes.fused] = state
+        _passed[passes.fused] = Evidence(state, set())
+    return _passed[passes.fused]
 
 
 def probe_ids(model: nn.Module, device: torch.device | str) -> Tensor:

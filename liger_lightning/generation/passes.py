@@ -50,7 +50,7 @@ class Passes:
         self.fused.watched.refresh(self.backbone)
         if (plan := self.fused.watched.plan) is None:
             raise Declined(f"we do not run the model's layers: {self.fused.watched.declined}")
-        self.model, self.modules, self.plan, self._weights = model, modules, plan, HeldWeights()
+        self.model, self.modules, self.plan, self.weights = model, modules, plan, HeldWeights()
         self._outer = [module for module, x in rewrites.items() if isinstance(x, FusedModel | FusedWrapper)]
         self._takes_positions = "position_ids" in parameter_names(
             next(filter(is_language_model, rewrites), model)
@@ -80,7 +80,7 @@ class Passes:
     def _context(self, layout: Layout, masks: GivenMasks | None) -> LayerContext:
         # Nothing is kept for a backward pass. At this level, the MLP of many tokens also runs in tiles.
         options, stats = self.fused.options, Stats(Report())
-        return LayerContext(layout, options, stats, Recompute.FULL, masks, convert_linears=self._weights)
+        return LayerContext(layout, options, stats, Recompute.FULL, masks, convert_linears=self.weights)
 
     def _run(self, context: LayerContext, inputs: dict[str, Tensor], wanted: Tensor | None) -> Tensor:
         rewrites: dict[nn.Module, Rewrite] = dict.fromkeys(self._outer, original)

@@ -147,11 +147,19 @@ def _on_our_ops(modules: list[nn.Module], request: Request) -> Generated:
     say_eager = partial(_warn, "decodes without a CUDA graph")
     wants_graphs = bool(passes.fused.options.graphs) and Pool.serves(request.device)
 
-    def run(part: Request) -> Generated:
-        require_decodable(passes, part, unknown is None)
+    def once(part: Request) -> Generated:
+        captured = require_decodable(passes, part, unknown is None).captured
         if wants_graphs and unknown:
             say_eager(unknown)
-        return decode(passes, part, wants_graphs and not unknown, say_eager)
+        return decode(passes, part, wants_graphs and not unknown, captured, say_eager)
+
+    def run(part: Request) -> Generated:
+        try:
+            return once(part)
+        except torch.OutOfMemoryError:
+            if not passes.weights.give_way():
+                raise
+        return once(part)
 
     try:
         return _in_parts(run, request)

@@ -12,6 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import kernels
+from ..ops._backend import use_triton
+
 # A draw picks a run of this many tokens, and then one of them. Both running sums are short and in float64.
 _RUN = 512
 
@@ -45,8 +48,10 @@ class Sampling:
         device = "cpu" if generator is None else generator.device
         return torch.rand((rows, steps, 2), dtype=torch.float64, device=device, generator=generator)
 
-    def choose(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    def choose(self, logits: Tensor, draws: Tensor, backend: str = "torch") -> tuple[Tensor, Tensor]:
         """Returns each row's token, and its log-probability before `top_k` and `top_p` cut any off."""
+        if self.temperature and self.top_p == 1 and not self.top_k and use_triton(backend, logits):
+            return kernels.sampling.choose(logits, draws, self.temperature, _RUN)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         scores = logits - logits.amax(1, keepdim=True)
         if self.temperature not in (0, 1):

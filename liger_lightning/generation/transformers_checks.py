@@ -24,7 +24,7 @@ class _Recording(Sampling):
 
     seen: list[Tensor] = field(default_factory=list)
 
-    def choose(self, logits: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    def choose(self, logits: Tensor, draws: Tensor, backend: str = "torch") -> tuple[Tensor, Tensor]:
         self.seen.append(logits[0].clone())
         return torch.full_like(draws[:, 0], _CHOSEN % logits.shape[1], dtype=torch.long), draws[:, 0]
 

@@ -29,6 +29,8 @@ __all__ = [
     "norm",
     "recast",
     "rope",
+    "sampling",
+    "stacked",
 ]
 
 if TYPE_CHECKING:
@@ -54,6 +56,8 @@ if TYPE_CHECKING:
         norm,
         recast,
         rope,
+        sampling,
+        stacked,
     )
 else:
 

@@ -38,7 +38,7 @@ def product_buffer(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty(shape) if like.is_cuda else like.new_zeros(shape)
 
 
-def _widens(a: Tensor, dtype: torch.dtype) -> bool:
+def widens(a: Tensor, dtype: torch.dtype) -> bool:
     # torch refuses it on ROCm, and on NVIDIA's cards before the A100.
     return _CUBLAS_WIDENS and dtype == torch.float32 and a.itemsize == 2 and capability(a.device) >= (8, 0)
 
@@ -47,7 +47,7 @@ def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns `a @ b` in `dtype`, straight from cuBLAS's fp32 sums where torch offers that."""
     if a.dtype == dtype:
         return torch.mm(a, b)
-    if _widens(a, dtype):
+    if widens(a, dtype):
         return torch.mm(a, b, out_dtype=dtype)  # type: ignore[call-arg, call-overload]
     return torch.mm(a, b).to(dtype)
 
@@ -55,7 +55,7 @@ def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     if total.dtype == a.dtype:
         total.addmm_(a, b)
-    elif _widens(a, total.dtype):
+    elif widens(a, total.dtype):
         torch.ops.aten.addmm.dtype_out(total, a, b, total.dtype, out=total)
     else:
         total += torch.mm(a, b)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import liger_lightning
 from benchmarks.workloads import Workload
 from liger_lightning import generate
-from liger_lightning.generation import decoding, sampler
+from liger_lightning.generation import decoding, sampler, stacked
 from liger_lightning.ops._cache import Cache
 from tests.accuracy import DEVICE
 from tests.generation.support import assert_from, padded, prompts_of, seeded
@@ -31,6 +31,7 @@ MAMBA |= {"mamba_chunk_size": 8, "num_local_experts": 0, "shared_intermediate_si
 FAMILIES = {
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
+    "olmo2": {},
     "mpt": {"use_cache": True},
     "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0},
     "qwen3_5_text": HYBRID,
@@ -201,6 +202,36 @@ def test_kernels_in_a_replay(graphs, launches, monkeypatch):
     assert_from(reference, PROMPTS[2:], result)
 
 
+def adapted_qwen():
+    return peft.get_peft_model(
+        tiny("qwen3", num_hidden_layers=1),
+        peft.LoraConfig(target_modules="all-linear", r=2, init_lora_weights=False),
+    )
+
+
+def test_a_later_call_captures_at_once_and_sees_new_weights(graphs, launches, monkeypatch):
+    monkeypatch.setattr(decoding, "_STEPS_FOR_A_CAPTURE", 1)
+    models = pair(adapted_qwen(), backend="triton")
+    options = {"prompts": PROMPTS[2:], "max_new_tokens": 3, "eos_token_id": []}
+    sample(models[1], **options)
+    assert graphs.replays == 1
+    for model in models:
+        for weight in model.parameters():
+            weight.data.mul_(1.2)
+    assert_from(models[0], PROMPTS[2:], sample(models[1], **options))
+    assert graphs.replays == 3
+    assert {"_add_adapters_kernel", "_normed_rope_kernel", "_draw_token_kernel"} <= set(launches)
+
+
+def test_stacked_weights_give_way_before_the_batch_is_split(llama, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(stacked.Stacked, "forward", out_of_memory)
+    monkeypatch.delattr(sampler.Request, "halves")
+    assert_from(llama[0], PROMPTS, sample(llama[1]))
+
+
 def test_a_hook_outside_the_layers_runs_for_each_token(llama, graphs):
     def shift(_, __, y):
         return y + 1
@@ -221,6 +252,8 @@ def test_rope_that_changes_with_length(graphs):
     reference, model = pair(tiny(max_position_embeddings=21, **{name: rope}))
     with pytest.warns(UserWarning, match="without a CUDA graph, because .* waits for the device"):
         assert_from(reference, PROMPTS, sample(model))
+    with pytest.warns(UserWarning, match="waits for the device"):  # A capture that failed is no evidence.
+        sample(model)
     ours = sample_through_transformers(model, "RoPE changes", max_new_tokens=20)
     assert torch.equal(ours.tokens, sample_through_transformers(reference, max_new_tokens=20).tokens)
 
@@ -297,5 +330,15 @@ def test_a_real_graph_gives_the_eager_tokens_and_frees_its_memory(family):
     expected = sample(eager, **options).tokens
     assert torch.equal(sample(model, **options).tokens, expected)
     before = torch.cuda.memory_allocated()
-    sample(model, **options)
+    assert torch.equal(sample(model, **options).tokens, expected)  # This call has no eager step.
     assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:liger_lightning. generate decodes without")
+def test_a_real_graph_of_kernels_that_have_never_run():
+    """Without the adapters a step runs other builds, and these are first launched in the capture."""
+    reference, model = pair(adapted_qwen())
+    assert_from(reference, PROMPTS, sample(model))
+    with reference.disable_adapter(), model.disable_adapter():
+        assert_from(reference, PROMPTS, sample(model))

@@ -121,10 +121,10 @@ def test_a_batch_that_does_not_fit_runs_in_parts(models, room, monkeypatch):
 
     choose = Sampling.choose
 
-    def within_room(self, logits, draws):
+    def within_room(self, logits, *rest):
         if len(logits) > room:
             raise torch.OutOfMemoryError
-        return choose(self, logits, draws)
+        return choose(self, logits, *rest)
 
     monkeypatch.setattr(Sampling, "choose", within_room)
     assert_equal(sample(model), expected)

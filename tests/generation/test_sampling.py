@@ -5,7 +5,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from liger_lightning.generation.sampling import Sampling
-from tests.accuracy import DEVICE
+from tests.accuracy import BACKENDS, DEVICE, DTYPES
 from tests.generation.support import seeded
 
 
@@ -38,11 +38,33 @@ def test_the_distribution(temperature, top_p, top_k):
     torch.testing.assert_close(logprobs.double(), whole[tokens], atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("words", "temperature"), [(5000, 0.7), (97, 1), (700, 1e-30)])
+def test_the_kernels_draw_what_float64_does(dtype, words, temperature, launches):
+    logits = (2 * torch.randn(12, words + 3, generator=seeded())).to(DEVICE, dtype)[:, 3:]
+    sampling = Sampling(temperature, 1, 0)
+    draws = sampling.draw(12, 2, seeded()).to(DEVICE)[:, 1]
+    tokens, logprobs = sampling.choose(logits, draws, "triton")
+    assert launches == ["_weigh_runs_kernel", "_draw_token_kernel"]
+    assert torch.equal(tokens, sampling.choose(logits.double(), draws)[0])
+    expected = (logits.double() / temperature).log_softmax(1).gather(1, tokens[:, None])[:, 0]
+    torch.testing.assert_close(logprobs.double(), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_kernels_show_logits_that_are_not_finite():
+    logits = torch.randn(4, 700, device=DEVICE)
+    logits[0, 650], logits[1, 3], logits[2], logits[3] = torch.nan, torch.inf, -torch.inf, torch.nan
+    tokens, logprobs = Sampling(1, 1, 0).choose(logits, torch.rand(4, 2, device=DEVICE).double(), "triton")
+    assert not logprobs.isfinite().any() and ((tokens >= 0) & (tokens < 700)).all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("draw", [0.0, 1 - 2**-53])
-def test_the_furthest_draws_take_no_impossible_token(draw):
-    logits = torch.full((1, 1500), -torch.inf)
-    logits[0, [600, 700, 900]] = torch.randn(3)
-    tokens, _ = Sampling(1, 1, 0).choose(logits, torch.full((1, 2), draw, dtype=torch.float64))
+def test_the_furthest_draws_take_no_impossible_token(draw, backend):
+    logits = torch.full((1, 1500), -torch.inf, device=DEVICE)
+    logits[0, [600, 700, 900]] = torch.randn(3, device=DEVICE)
+    tokens, _ = Sampling(1, 1, 0).choose(logits, logits.new_full((1, 2), draw, dtype=torch.float64), backend)
     assert tokens.item() == (900 if draw else 600)
 
 

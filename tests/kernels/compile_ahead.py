@@ -15,7 +15,7 @@ from triton.compiler import ASTSource
 
 from liger_lightning import losses, ops
 from liger_lightning.block.kept_casts import KeptCast
-from liger_lightning.kernels import decoding, launch
+from liger_lightning.kernels import decoding, launch, sampling, stacked
 from liger_lightning.kernels.attention_tree import TreeTables
 from liger_lightning.kernels.dropout import Masked
 from liger_lightning.kernels.experts import Routes
@@ -37,6 +37,7 @@ POINTERS = {
     torch.float32: "*fp32",
     torch.bfloat16: "*bf16",
     torch.float16: "*fp16",
+    torch.float64: "*fp64",
     torch.int64: "*i64",
     torch.int32: "*i32",
     torch.uint8: "*u8",
@@ -136,6 +137,9 @@ def exercise():
     cache, stored = Cache([4], 4, 3, torch.device("cpu")), [leaf(1, 4, 128)] * 2 + [leaf(1, 4, 3, 128)] * 2
     replies, new = (cache.rows, cache.starts, cache.lengths, cache.step), leaf(4, 1, 128)
     decoding.attend(leaf(4, 2, 128), new, new, stored, replies, 0.1, 2, torch.ones(2), 5.0, leaf(2))
+    sampling.choose(x, torch.zeros(4, 2, dtype=torch.float64), 0.7, 512)
+    stacked.add_adapters(x.float(), leaf(880, 12), leaf(880), 2.0)
+    stacked.normed_rope(leaf(4, 6, 80), leaf(4, 2, 80), [leaf(80)] * 2, 1e-6, 1.0, table, table, target, True)
     masks, rows = Masked(leaf(32, 896), 2, 3000, (0, 5, 6, 0)), leaf(4, 32)
     masks.product(x, 2.0), masks.input_grad(rows), masks.weight_grad(x, rows, torch.float32)
     adapters = Adapters(leaf(896, 16), leaf(896, 16), leaf(16, 896), 2.0, 2.0, "silu")

@@ -17,7 +17,7 @@ from tests.accuracy import DEVICE
 def test_cublas_widens_only_where_torch_allows_it(capability, widens, monkeypatch):
     monkeypatch.setattr(_precision, "_CUBLAS_WIDENS", True)
     monkeypatch.setattr(_precision, "capability", lambda device: capability)
-    assert _precision._widens(torch.ones(1, dtype=torch.float16), torch.float32) == widens
+    assert _precision.widens(torch.ones(1, dtype=torch.float16), torch.float32) == widens
 
 
 @pytest.mark.parametrize(
