@@ -40,9 +40,9 @@ def test_auto_waits_for_three_slow_steps_in_a_row():
     assert seen.limit == 1600
 
 
-@pytest.mark.parametrize("frozen", [0, 1])
+@pytest.mark.parametrize("frozen", ["nothing", "first layer", "matrices"])
 @pytest.mark.parametrize("idle_in", [["forward"], ["backward"], ["forward", "backward"]], ids="+".join)
-def test_auto_wants_graphs_only_if_the_device_waits_in_both_passes(idle_in, frozen, monkeypatch):
+def test_auto_needs_waits_in_both_passes_unless_the_layers_are_frozen(idle_in, frozen, monkeypatch):
     class Stream:
         def record_event(self):
             return self
@@ -51,8 +51,11 @@ def test_auto_wants_graphs_only_if_the_device_waits_in_both_passes(idle_in, froz
             return now in idle_in
 
     model = narrow()
-    for module in (model.model.embed_tokens, *model.model.layers[:frozen]):
-        module.requires_grad_(False)
+    model.model.embed_tokens.requires_grad_(False)
+    model.model.layers[0].requires_grad_(frozen != "first layer")
+    for weight in model.parameters():
+        if frozen == "matrices" and weight.ndim == 2:
+            weight.requires_grad_(False)
     apply(model, **OPTIONS)
     monkeypatch.setattr(host_bound, "current_stream", lambda device: Stream())
     for _ in range(3):
@@ -60,7 +63,8 @@ def test_auto_wants_graphs_only_if_the_device_waits_in_both_passes(idle_in, froz
         loss = model(**batch((3, 2))).loss
         now = "backward"
         loss.backward()
-    assert runner_of(model).detector.limit == (10 if len(idle_in) == 2 else 0)
+    is_wanted = "forward" in idle_in if frozen == "matrices" else len(idle_in) == 2
+    assert runner_of(model).detector.limit == (10 if is_wanted else 0)
 
 
 def test_hooks_and_checkpoints_run_eagerly():
