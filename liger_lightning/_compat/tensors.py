@@ -1,6 +1,6 @@
 """This module wraps torch's private functions on tensors, autograd and dispatch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
@@ -33,6 +33,14 @@ def reshaped_apart(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch._grouped_mm(a, b, ends)  # type: ignore[attr-defined]
+
+
+def versions_of(tensors: Sequence[Tensor]) -> list[int | None]:
+    """Returns counters that grow when a tensor is changed in place. Tensors of inference mode have none."""
+    try:
+        return list(map(version_of, tensors))
+    except RuntimeError:
+        return [None if x.is_inference() else version_of(x) for x in tensors]
 
 
 def in_autograd_function() -> bool:

@@ -99,6 +99,9 @@ class Branch:
             tensors += part.trained()
         return tensors if self.norm is None else tensors + self.norm.trained()
 
+    def frozen(self) -> list[Tensor]:
+        return [x for part in (*self.inputs, self.output) for x in part.frozen()]
+
     def takes(self, dtype: torch.dtype) -> bool:
         return self.output.takes(dtype) and all(part.takes(dtype) for part in self.inputs)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._compat.tensors import reshaped_apart
 from ..ops._accumulation import InPlace, WeightProducts, any_has_a_gradient
 from ..ops._attention import Segments
-from ..ops._autograd import Context, FusedFunction, Gradients
+from ..ops._autograd import Context, FusedFunction, Gradients, Unchanged
 from ..ops._precision import matmul_dtype, product_buffer, without_autocast
 from ..ops._rope import RopeTables
 from . import lora_mlp, tiles
@@ -160,12 +160,14 @@ class _Block(FusedFunction):
         ctx.run, ctx.shape = run, x.shape
         ctx.kept = flatten([run.thinned(saved), casts if keeps_casts else None], tensors)
         ctx.save_for_backward(*tensors, *run.weights)  # The weights, so that a change in place is an error.
+        ctx.frozen = Unchanged([x for branch in run.branches for x in branch.frozen()])
         return outputs
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor, *later: Tensor) -> Gradients:
         saved, casts = unflatten(ctx.kept, iter(ctx.saved_tensors))
         run: Pass = ctx.run
+        ctx.frozen.check()
         if run.context.casts is not None or any_has_a_gradient(run.weights):
             products = run.context.products or InPlace(ctx)
             run = replace(run, context=run.context._replace(casts=None, products=products))

@@ -44,6 +44,10 @@ class Linear(Record):
         """Returns the tensors that need a gradient, in the order of `parameter_grads`."""
         return []
 
+    def frozen(self) -> list[Tensor]:
+        """Returns the matrices that need no gradient, and that the backward pass reads."""
+        return []
+
     def cast(self, context: BlockContext) -> "Linear":
         """Returns the form that multiplies in `context.dtype`, or itself if nothing has to be copied."""
         return self
@@ -140,6 +144,9 @@ class Dense(Linear):
     def trained(self) -> list[Tensor]:
         weight = [self.weight] if self.reads_input else []
         return weight if self.bias is None or self.wants[1] is None else [*weight, self.bias]
+
+    def frozen(self) -> list[Tensor]:
+        return [] if self.reads_input else [self.weight]
 
     def cast(self, context: BlockContext) -> "Dense":
         dtype, bias = context.dtype, self.bias

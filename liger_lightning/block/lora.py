@@ -31,6 +31,9 @@ class Lora(Linear):
             tensors = [*tensors, self.a]
         return tensors if self.wants[1] is None else [*tensors, self.b]
 
+    def frozen(self) -> list[Tensor]:
+        return self.base.frozen() if all(self.wants) else [*self.base.frozen(), self.a, self.b]
+
     @classmethod
     def together(
         cls, parts: Sequence[Linear], context: BlockContext, may_stack: bool, stream: int

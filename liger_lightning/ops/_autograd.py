@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from .._compat.tensors import is_batched_gradient, is_transformed
+from .._compat.tensors import is_batched_gradient, is_transformed, versions_of
 
 _ADVICE = (
     "For a rewritten model, call liger_lightning.revert(model) first. For an op, a module or a loss, pass "
@@ -51,6 +51,20 @@ def refuse_trained(**settings: object) -> None:
             raise ValueError(
                 f"{name} is a tensor that requires a gradient, and fused ops give it none. Pass a number. To "
                 "train a scale or a temperature, multiply the op's input by it."
+            )
+
+
+class Unchanged:
+    """It holds weights that a backward pass reads, and that autograd has not saved."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self.weights, self._versions = weights, versions_of(weights)
+
+    def check(self) -> None:
+        if versions_of(self.weights) != self._versions:
+            raise RuntimeError(
+                "A layer's weight was modified by an inplace operation between a forward pass and its "
+                "backward pass. Step the optimizer, or load weights, after the backward pass."
             )
 
 

@@ -31,6 +31,9 @@ class Fp8(Linear):
     def trained(self) -> list[Tensor]:
         return self.dense.trained()
 
+    def frozen(self) -> list[Tensor]:
+        return self.dense.frozen()
+
     @classmethod
     def together(
         cls, parts: Sequence[Linear], context: BlockContext, may_stack: bool, stream: int

@@ -21,7 +21,7 @@ from ..._compat.modules import (
     parameters_of,
     without_global_hooks,
 )
-from ..._compat.tensors import version_of
+from ..._compat.tensors import versions_of
 from ..core.calls import Arguments, tensors_in
 from ..core.optimizer_steps import optimizer_steps
 from ..core.patch import is_plain
@@ -119,13 +119,6 @@ class ModelState:
         return self._copies
 
 
-def _versions(tensors: list[Tensor]) -> list[int | None]:
-    try:
-        return list(map(version_of, tensors))
-    except RuntimeError:  # Tensors of inference mode have no version.
-        return [None if x.is_inference() else version_of(x) for x in tensors]
-
-
 def _sample(weight: Tensor) -> Tensor:
     """Returns a weight's first values.
 
@@ -189,7 +182,7 @@ class Rerun:
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         weights = state.weights()
         self.inputs = tensors_in([x for name, x in arguments.items() if not name.endswith("labels")])
-        self.versions, self.updated = _versions([*weights, *self.inputs]), set[int]()
+        self.versions, self.updated = versions_of([*weights, *self.inputs]), set[int]()
         self.trained = list(map(_is_trained, weights))
         self.sampled = next((n for n in reversed(range(len(weights))) if self.trained[n]), -1)
         self.sample, self.merged = _sample(weights[self.sampled]).clone(), sum(map(len, state.merged))
@@ -204,7 +197,7 @@ class Rerun:
             return self.known_obstacle
         weights = self.state.weights()
         has_changed = (
-            self.versions != _versions([*weights, *self.inputs])
+            self.versions != versions_of([*weights, *self.inputs])
             or any(id(x) in self.updated and x.requires_grad for x in weights)
             or self.merged != sum(map(len, self.state.merged))  # peft merges through `.data`.
             or not _is_same(_sample(weights[self.sampled]), self.sample)

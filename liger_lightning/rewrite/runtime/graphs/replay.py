@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ...._compat.graphs import backward_keeps_its_graph
-from ...._compat.tensors import apply_with_weights, reshaped_apart, version_of
+from ...._compat.tensors import apply_with_weights, reshaped_apart
 from ....block.dropout import draw_key
 from ....ops._accumulation import InPlace
-from ....ops._autograd import Context, FusedFunction, Gradients
+from ....ops._autograd import Context, FusedFunction, Gradients, Unchanged
 from ....ops._precision import without_autocast
 from ....ops._rows import place_rows
 from ...core.declined import Declined
@@ -123,19 +123,16 @@ class _Node(FusedFunction):
         groups = replay.capture.groups
         ctx.replay, ctx.number = replay, next(n for n, other in enumerate(groups) if other is group)
         ctx.save_for_backward(x.new_empty(0))  # A second pass without retain_graph is then the usual error.
-        ctx.weights = trained[len(group.sources) :]  # Saving hundreds of them would be slow.
-        ctx.versions = list(map(version_of, ctx.weights))
+        ctx.trained = Unchanged(trained[len(group.sources) :])  # Saving hundreds of them would be slow.
+        ctx.frozen = Unchanged(replay.snapshot.frozen_matrices() if group is groups[-1] else ())
         return replay.output() if group is groups[-1] else x.new_empty(0)
 
     @staticmethod
     def backward(ctx: Context, dy: Tensor) -> Gradients:
-        _, weights = ctx.saved_tensors, ctx.weights
-        if list(map(version_of, weights)) != ctx.versions:
-            raise RuntimeError(
-                "A layer's weight was modified by an inplace operation between a forward pass and its "
-                "backward pass. Step the optimizer after the backward pass."
-            )
+        _, weights = ctx.saved_tensors, ctx.trained.weights
+        ctx.trained.check()
+        ctx.frozen.check()
         if not backward_keeps_its_graph():
-            ctx.weights = ()
+            ctx.trained = ctx.frozen = None
         group = ctx.replay.capture.groups[ctx.number]
         return None, None, *ctx.replay.backward(group, dy, ctx.needs_input_grad[2], weights, InPlace(ctx))

@@ -1,7 +1,7 @@
 """A snapshot holds all of the layers' state that a capture has built in, and checks that it is the same."""
 
 from collections.abc import Callable, Collection
-from itertools import chain
+from itertools import chain, compress
 from operator import attrgetter, getitem, itemgetter
 from typing import Any
 
@@ -63,6 +63,7 @@ class Snapshot:
         self.beside_tensors = [x for x in chain.from_iterable(self.holders) if not isinstance(x, Tensor)]
         self.expected_held = self._held()
         self.addresses = list(map(Tensor.data_ptr, self.tensors()))
+        self._is_frozen_matrix = [x.ndim == 2 and not x.requires_grad for x in self.tensors()]
 
     def _add(self, container: Collection[object]) -> Collection[object]:
         values = container.values() if isinstance(container, dict) else container
@@ -91,6 +92,9 @@ class Snapshot:
     def tensors(self) -> list[Tensor]:
         """Returns what is now in the places that held tensors."""
         return list(map(getitem, self.tensor_homes, self.tensor_keys))
+
+    def frozen_matrices(self) -> list[Tensor]:
+        return list(compress(self.tensors(), self._is_frozen_matrix))
 
     def _held(self) -> list[object]:
         tensors = self.tensors()

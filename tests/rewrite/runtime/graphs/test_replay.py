@@ -336,6 +336,17 @@ def test_weights_that_change_before_the_backward_pass_are_an_error():
         gc.collect()
 
 
+def test_a_frozen_matrix_that_changes_before_the_backward_pass_is_an_error_as_in_pytorch():
+    plain = narrow(num_hidden_layers=1)
+    plain.model.layers.requires_grad_(False)
+    for model in (copy.deepcopy(plain), *twins(plain)):
+        loss = model(**batch((3,))).loss
+        model.model.layers[0].mlp.up_proj.weight.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    assert runner_of(model).replayed
+
+
 def test_a_second_derivative_is_refused_with_advice():
     replayed = twins(narrow(num_hidden_layers=1))[1]
     weight = replayed.model.layers[0].mlp.up_proj.weight
