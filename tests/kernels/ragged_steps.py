@@ -53,7 +53,7 @@ def train(settings, options=None, **kind):
 def dense():
     train(DENSE | {"head_dim": 64})
     train(DENSE | {"model_type": "gemma2", "sliding_window": 50})
-    model = Workload("", DENSE | {"model_type": "qwen3"}, 3, 200, lora_rank=12).build(DEVICE)
+    model = Workload("", DENSE | {"model_type": "qwen3"}, 3, 200, "fp32", lora_rank=12).build(DEVICE)
     liger_lightning.apply(model, backend="triton", graphs=False)
     prompts = torch.randint(1001, (2, 65), device=DEVICE)
     liger_lightning.generate(model, prompts, max_new_tokens=3, num_return_sequences=2)
