@@ -8,6 +8,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from . import card, offload
 from .model_memory import BatchShape, ModelMemory, host_bytes, read_memory, value_sizes, widths_in
 from .open_forwards import OpenForwards
 
-# Readings last so long. Another process may take memory meanwhile, or a script may unfreeze weights.
+# Readings last so long. Another process may take memory meanwhile.
 READING_SECONDS = 60.0
 _CHOSE = "recompute='auto' chose"
 
@@ -48,6 +49,25 @@ class Choice(NamedTuple):
     forward: Forward | None = None
 
 
+class _Weights:
+    """It knows where a module's weights are, so that one that is replaced can be freed."""
+
+    def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
+        places = [
+            (table, name)
+            for table in map(parameters_of, modules)
+            if isinstance(table, dict)  # That of a scripted module is not.
+            for name, weight in table.items()
+            if weight is not None and weight.is_floating_point()
+        ]
+        self._tables, self._names = [table for table, _ in places], [name for _, name in places]
+
+    def trained(self) -> bytes:
+        """Returns whether each weight trains. It runs at every forward, so it has no loop in Python."""
+        weights = map(dict.get, self._tables, self._names)
+        return bytes(map(getattr, weights, repeat("requires_grad"), repeat(False)))
+
+
 # All rewritten models on a card share one of these.
 _open: defaultdict[torch.device, OpenForwards[Forward]] = defaultdict(OpenForwards)
 
@@ -62,6 +82,7 @@ class RecomputeLevels:
         self._expiry = self._limit = 0.0
         self._most_tokens = 0
         self._trained: tuple[nn.Module, str] | None = None  # One weight shows whether gradients exist.
+        self._weights = _Weights()
         self._is_first = True  # No backward pass has run.
 
     def choose(
@@ -123,7 +144,8 @@ class RecomputeLevels:
         has_gradients = weight is not None and weight.is_leaf and weight.grad is not None
         modes = backbone.training, torch.is_autocast_enabled(device.type), has_gradients, self._is_first
         checkpoints = vars(backbone).get("gradient_checkpointing")
-        return batch[1:], device, self.watched.revision, len(self.watched.hooks_in_use), checkpoints, modes
+        model = self.watched.revision, len(self.watched.hooks_in_use), checkpoints, self._weights.trained()
+        return batch[1:], device, model, modes
 
     def _widths_in(self, backbone: nn.Module) -> list[memory.LayerWidths]:
         if (revision := self.watched.revision) not in self._widths:
@@ -135,6 +157,7 @@ class RecomputeLevels:
     ) -> ModelMemory:
         outermost, widths = backbone if model is None else model, self._widths_in(backbone)
         self._trained = _a_trained_weight(layer for layer, _ in self.watched.layers(backbone))
+        self._weights = _Weights(backbone.modules())
         return read_memory(backbone, self.watched, widths, outermost, device, batch.uses_blocks)
 
     def _kept_free(self, model: ModelMemory, batch: BatchShape) -> float:

@@ -96,6 +96,19 @@ def test_nothing_is_recomputed_where_cheap_just_fits_and_other_tensors_count():
         train(*arguments, beside=0.25 * peak, recompute="cheap")
 
 
+@counted
+def test_it_allows_for_layers_as_soon_as_they_thaw():
+    model, inputs = copy.deepcopy(deep()).requires_grad_(False), batch((40,) * 4)
+    report, choices = apply(model), []
+    with on_a_card(0.75 * at_cheap((0,), torch.optim.SGD)[0], model):
+        for thawed in (model.model.layers[-1], model.model.layers[-1], model):
+            thawed.requires_grad_()
+            model(**inputs).loss.backward()
+            model.zero_grad()
+            choices.append(choice(report))
+    assert not choices[1] and "'mlp'" in choices[2]
+
+
 @pytest.mark.skipif(BEFORE_5, reason="needs transformers 5")
 def test_its_estimate_is_close_to_a_peak_that_a_gpu_measured(monkeypatch):
     workload = WORKLOADS["sft"]  # It has fp32 weights, bf16 autocast and AdamW.
