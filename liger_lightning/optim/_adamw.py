@@ -187,7 +187,7 @@ class AdamW(torch.optim.Optimizer):
         torch.autograd.graph.increment_version(
             [x for x, grad in zip(params, grads, strict=True) if grad is not None]
         )
-        if self.in_backward:  # A weight that thawed later must not depend on `zero_grad` either.
+        if self.in_backward:  # A gradient that no backward pass made must not be applied twice.
             self.zero_grad()
         return loss
 

@@ -56,6 +56,7 @@ class BackwardHooks:
     def __init__(self, update: Callable[[list[Tensor]], None]) -> None:
         self._update, self._lock = weakref.WeakMethod(update), threading.Lock()
         self._handles: list[RemovableHandle] = []
+        self._params: list[Tensor] = []
         self._total_bytes = 0
         self.reset()
         weakref.finalize(self, _remove, self._handles)
@@ -74,10 +75,12 @@ class BackwardHooks:
                 method(param)
 
         for param in params:
-            if param.requires_grad:  # One that thaws later is updated by `step`.
-                _hooks[param] = handle = param.register_post_accumulate_grad_hook(hook)
+            trains = param.requires_grad
+            if trains or (param.is_floating_point() and not param.is_inference()):
+                # A frozen weight may thaw later, and torch hooks only those that train.
+                _hooks[param] = handle = param.requires_grad_().register_post_accumulate_grad_hook(hook)
+                self._params.append(param.requires_grad_(trains))
                 self._handles.append(handle)
-                self._total_bytes += param.numel() * param.element_size()
 
     def _arrived(self, param: Tensor) -> None:
         with self._lock:  # Each GPU has its own thread.
@@ -98,6 +101,7 @@ class BackwardHooks:
             param.grad = None
             raise RuntimeError(problem)
         self._backward = backward_id()
+        self._total_bytes = sum(x.nbytes for x in self._params if x.requires_grad)
         after_this_backward(self._flush)
 
     def _problem(self, param: Tensor) -> str | None:

@@ -166,15 +166,17 @@ def test_what_shows_only_later_stops_the_loop(net):
         net[1](checkpoint(net[0], net.x, use_reentrant=True)).sum().backward()
 
 
-def test_a_weight_that_thaws_later_needs_no_zero_grad_either(net):
+def test_a_weight_that_thaws_later_is_updated_in_the_backward_pass_too(net):
     results = []
     for in_backward in (True, False):
         model = copy.deepcopy(net)
         model[0].requires_grad_(False)
         optimizer = AdamW(model.parameters(), 0.1, eps=1.0, in_backward=in_backward)
+        assert not model[0].weight.requires_grad
         model.requires_grad_()
         for _ in range(2):
             model(net.x).sum().backward()
+            assert isinstance(model[0].weight.grad, AppliedGradient) == in_backward
             optimizer.step()
             if not in_backward:
                 optimizer.zero_grad()
