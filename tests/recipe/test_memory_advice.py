@@ -11,7 +11,7 @@ from liger_lightning import Report
 from liger_lightning.recipe import memory
 from liger_lightning.recipe.memory import advice
 from liger_lightning.recipe.ranks import Ranks
-from tests.recipe.support import SHORT, SMOKE, TOKENIZER, pretrained
+from tests.recipe.support import SHORT, SMOKE, TOKENIZER, data, pretrained
 from tests.recipe.test_memory import full_rows
 
 FUSED = Report({"unpad": 1, "loss": 1, "block": 4})
@@ -72,6 +72,48 @@ def test_the_advice_fits_and_goes_no_further_than_it_must(
     assert [key for key in costs if any(x.startswith(f"{key}=") for x in advised)][-1] == last_resort
     plan = work.plan(*settings, *given, *advised)
     assert memory.estimate(plan, plan.batching.microbatch, FUSED).peak <= room
+
+
+def follow_the_advice(work, settings, share):
+    """Returns the advice for a card that has this share of the recipe's peak, and checks what it promises."""
+    plan = work.plan(*settings)
+    room = share * memory.estimate(plan, plan.batching.microbatch, FUSED).peak
+    if plan.placement.is_sharded:
+        plan = work.plan(*(settings := [*settings, f"fsdp_config.memory_gib={room / memory.GIB}"]))
+    overrides, promised = advice._Search(plan, None if plan.liger is None else FUSED).cheapest(room)
+    plan = work.plan(*settings, *(f"{key}={value}" for key, value in overrides.items()))
+    assert memory.estimate(plan, plan.batching.microbatch, FUSED, room).peak == promised <= room
+    return overrides
+
+
+PAIRS = [{"prompt": "a", "chosen": "b " * 9, "rejected": "c"}] * 4
+RAGGED = [{"prompt": "a", "response": "b " * length} for length in (9, 90)] * 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "given", "share", "advised"),
+    [
+        (PAIRS, ["objective.name=dpo"], 0.52, "model.master_weights_dtype"),
+        (PAIRS, ["objective.name=dpo"], 0.15, "objective.reference"),
+        (RAGGED, ["algorithms.liger=false"], 0.8, "algorithms.liger"),
+        (RAGGED, ["optimizer.betas=[0.99, 0.95]"], 0.42, "optimizer.in_backward"),
+        (RAGGED, ["fsdp_config.sharding_strategy=FULL_SHARD"], 0.3, "model.peft_config.r"),
+    ],
+    ids=[
+        "a reference's dtype",
+        "no reference",
+        "padding",
+        "betas that 8 bits cannot take",
+        "another sharding",
+    ],
+)
+def test_the_advice_allows_for_all_that_its_settings_change(
+    work, settings, monkeypatch, rows, given, share, advised
+):
+    ranks = 2 if "fsdp" in given[0] else 1
+    monkeypatch.setattr(Ranks, "from_environment", lambda: Ranks(0, ranks, ranks, torch.device("cpu")))
+    settings += [data(work.write("own.jsonl", rows)), *given]
+    assert advised in follow_the_advice(work, settings, share)
 
 
 def test_sharded_weights_are_quantised_as_a_last_resort(work, settings, monkeypatch):

@@ -32,13 +32,18 @@ def _check_settings(optimizer: Optimizer, given: Optimizer | ParamGroup, key: st
             raise RecipeError(f"`{optimizer.name}` takes no `{key}.{name}`. Remove it: {key}.{name}=null")
     if given.betas is not None and len(given.betas) != 2:
         raise RecipeError(f"`{key}.betas` must hold two numbers, such as [0.9, 0.95].")
-    if optimizer.state_bits and given.betas and given.betas[1] < given.betas[0] ** 2:
+    if optimizer.state_bits and not bounds_a_step(given):
         raise RecipeError(
             f"`{key}.betas` put no bound on a step, which `optimizer.state_bits` needs. "
             "Raise the second to at least the square of the first."
         )
     if optimizer.name.startswith("decoupled") and (given.weight_decay or 0) >= 1:
         raise RecipeError(f"`{key}.weight_decay` is the share lost in each step here. Set it below 1.")
+
+
+def bounds_a_step(given: Optimizer | ParamGroup) -> bool:
+    """Returns whether 8-bit state can hold the moments that its `betas` give."""
+    return not given.betas or given.betas[1] >= given.betas[0] ** 2
 
 
 def _check_pattern(pattern: str, key: str) -> None:
@@ -65,9 +70,7 @@ def _settle_in_backward(recipe: Recipe) -> None:
         )
     if recipe.precision == "amp_fp16":
         raise _in_backward_refusal("a step that overflows fp16 cannot be skipped", "Set precision=amp_bf16")
-    if microbatch == "auto":
-        recipe.device_train_microbatch_size = rows
-    elif microbatch < rows:
+    if microbatch != "auto" and microbatch < rows:
         raise _in_backward_refusal(
             "it cannot accumulate microbatches",
             f"Set global_train_batch_size={microbatch} or device_train_microbatch_size={rows}",

@@ -66,6 +66,8 @@ def largest_microbatch(plan: Plan) -> int:
 
     A CPU gains little from a second row.
     """
+    if plan.recipe.optimizer.in_backward:  # It cannot accumulate.
+        return plan.batching.rows_per_rank
     if not (room := _room_for_a_step(plan)):
         return plan.batching.generations if isinstance(plan.batching, GroupBatching) else 1
     rows, report = plan.batching.rows_per_rank, rewrite_report(plan)

@@ -14,13 +14,16 @@ from ...block.memory import SPARE_SHARE
 from ...block.recompute import LEVELS
 from ...rewrite.runtime import offload
 from ..config.fsdp import asks_for_fp8
-from ..config.schema import Fsdp, Model
+from ..config.optimizer_rules import bounds_a_step
+from ..config.schema import Fsdp
 from ..errors import RecipeError
 from ..model import models
 from ..model.adapters import add_adapters
 from ..model.quantisation import layers_to_pack
+from ..model.vocabulary import grow, trainable_tokens
 from ..plan import Plan
 from . import GIB, card_size, offloading, peak, rewrite_report, step_shape
+from .sharding import choose_sharding
 
 # Without a GPU to measure, these sizes in GB stand for the user's.
 _USUAL_CARDS, _USUAL_HOST = (80, 48, 24), 64
@@ -67,7 +70,9 @@ class _Search:
     def __init__(self, plan: Plan, report: Report | None) -> None:
         self.as_given = step_shape(plan, plan.batching.microbatch, report, None)
         self._turns_on: Overrides = {"algorithms.liger": "{}"} if plan.liger is None else {}
-        self._plan, self._given_report = replace(plan, liger={}) if self._turns_on else plan, report
+        if self._turns_on:
+            plan = replace(plan, liger={}, batching=replace(plan.batching, skips_padding=True))
+        self._plan, self._given_report = plan, report
         self._shape = cache(lambda size: step_shape(self._plan, size, self._report, None))
         self._with_model = cache(self._build)
 
@@ -81,10 +86,10 @@ class _Search:
             ways = list(self._ways_to_run(overrides, changes, room))
             # With the whole batch at once, no gradients wait for the next microbatch.
             frugal = [shape for _, shape in ways if shape.recompute is ways[-1][1].recompute]
-            if all(peak.estimate(shape).peak > room for shape in (frugal[0], frugal[-1])):
+            if not any(self._fitting(shape, room) for shape in (frugal[0], frugal[-1])):
                 continue
             for more, shape in ways:
-                if (found := peak.estimate(shape)).peak > room:
+                if not (found := self._fitting(shape, room)):
                     continue
                 if shape.placement.offloads_weights:
                     share = offloading.share_within(shape, self._plan, room)
@@ -93,6 +98,23 @@ class _Search:
                         continue
                 return self._turns_on | overrides | more, found.peak
         return None
+
+    def _fitting(self, shape: peak.StepShape, room: float) -> peak.Estimate | None:
+        """Returns the estimate under the sharding plan that the run would choose, if that runs and fits."""
+        placement, settings = shape.placement, shape.model.settings
+        if (fsdp := placement.fsdp) and placement.is_sharded:
+            if shape.model.packed or (settings.peft_config is not None and settings.in_bf16):
+                if fsdp.version == 1 and not fsdp.may_change_version:
+                    return None
+                placement = replace(placement, fsdp=replace(fsdp, version=2))
+            try:
+                step = replace(shape, placement=placement, room=None)
+                sharding = choose_sharding(step, bool(self._plan.recipe.objective))
+            except RecipeError:
+                return None
+            shape = replace(shape, placement=replace(placement, sharding=sharding))
+        found = peak.estimate(shape)
+        return found if found.peak <= room else None
 
     def _host_room(self) -> float:
         """Returns each rank's part of the host's memory."""
@@ -145,14 +167,16 @@ class _Search:
         """Yields overrides, each with the fields of the step's shape that they change."""
         plan, recipe, optimizer = self._plan, self._plan.recipe, self._plan.recipe.optimizer
         is_adamw, has_adapters = "adamw" in optimizer.name, recipe.model.peft_config is not None
-        packed: Overrides = {} if optimizer.state_bits else {"optimizer.state_bits": 8}
+        may_pack = is_adamw and all(map(bounds_a_step, (optimizer, *(optimizer.param_groups or ()))))
+        packed: Overrides = {"optimizer.state_bits": 8} if may_pack and not optimizer.state_bits else {}
+        leaner = replace(optimizer, state_bits=8) if packed else optimizer
         may_narrow = not recipe.model.in_bf16 and recipe.precision != "amp_fp16"
         narrow: Overrides = {"model.master_weights_dtype": "bfloat16"} if may_narrow else {}
         for overrides in ({}, narrow) if narrow else ({},):
             changes = self._with_model(bool(overrides), False, False) if overrides else {}
             yield overrides, changes
-            if is_adamw and packed:
-                yield overrides | packed, changes | {"optimizer": replace(optimizer, state_bits=8)}
+            if packed:
+                yield overrides | packed, changes | {"optimizer": leaner}
         if (
             is_adamw
             and plan.ranks.count == 1
@@ -162,7 +186,7 @@ class _Search:
             early: Overrides = {"optimizer.in_backward": "true"}
             if recipe.algorithms.gradient_clipping:
                 early["algorithms.gradient_clipping"] = "false"
-            changes = changes | {"optimizer": replace(optimizer, state_bits=8, in_backward=True)}
+            changes = changes | {"optimizer": replace(leaner, in_backward=True)}
             yield narrow | packed | early, changes
         if not plan.objective.keeps_activations:  # Only an objective's own weights train.
             return
@@ -172,6 +196,8 @@ class _Search:
                 lora = {f"model.peft_config.{key}": value for key, value in _ADAPTERS.items()}
                 patterns = (key for key in ("disable_grad", "param_groups") if getattr(optimizer, key))
                 lora |= {f"optimizer.{key}": "null" for key in patterns}
+                if plan.objective.frozen_model is plan.model:
+                    lora["objective.reference"] = "adapters_off"
                 yield narrow | lora, self._with_model(may_narrow, True, False)
             if not (plan.model.packed or plan.model.adapters_change_base):
                 four_bit = self._with_model(may_narrow, not has_adapters, True)
@@ -181,14 +207,15 @@ class _Search:
 
     def _build(self, in_bf16: bool, adds_adapters: bool, in_4bit: bool) -> Overrides:
         spec = self._plan.model
-        settings: Model = replace(
-            spec.settings,
-            master_weights_dtype="bfloat16" if in_bf16 else spec.settings.master_weights_dtype,
-            peft_config=dict(_ADAPTERS) if adds_adapters else spec.settings.peft_config,
-            load_in_4bit=in_4bit or spec.settings.load_in_4bit,
-        )
+        settings = copy.copy(spec.settings)  # `replace` would lose what planning found, such as images.
+        settings.master_weights_dtype = "bfloat16" if in_bf16 else settings.master_weights_dtype
+        settings.load_in_4bit |= in_4bit
         with torch.device("meta"):
             base = models.build_model(settings, copy.deepcopy(spec.config), torch.device("meta"))
+            grow(base, spec.grown_to)
+            if adds_adapters:
+                new = sorted(settings.new_tokens)
+                settings.peft_config = _ADAPTERS | (trainable_tokens(base, _ADAPTERS, new) if new else {})
             skeleton = add_adapters(base, settings)
         spec = replace(
             spec,
@@ -198,4 +225,7 @@ class _Search:
         )
         spec.packed = layers_to_pack(spec.base_skeleton, settings, spec.config)
         shape = step_shape(replace(self._plan, model=spec), 1, self._report, None)
-        return {"model": shape.model, "trainee": shape.trainee}
+        beside = shape.beside
+        if beside is self._plan.model:  # A reference is built as the model is. New adapters make it needless.
+            beside = None if adds_adapters else spec
+        return {"model": shape.model, "trainee": shape.trainee, "beside": beside}

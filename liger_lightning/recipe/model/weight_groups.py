@@ -51,6 +51,15 @@ def check_patterns(model: nn.Module, settings: Optimizer) -> None:
     for group, members in zip(groups, grouped(model, groups)[1:], strict=True):
         pattern = group.param_str_match
         if members:
+            if (
+                settings.name == "muon"
+                and (group.betas or group.eps)
+                and hidden_matrices(model) >= {*members}
+            ):
+                raise RecipeError(
+                    f"`optimizer.param_groups`: `{pattern}` matches only matrices that Muon trains, which "
+                    "takes no `betas` or `eps`. Remove those from the group."
+                )
             continue
         if any(re.search(pattern, name) for name in names):
             raise RecipeError(

@@ -8,7 +8,7 @@ import torch
 from liger_lightning.block.recompute import Recompute
 from liger_lightning.recipe import memory
 from liger_lightning.recipe.config.schema import Fsdp
-from liger_lightning.recipe.memory import peak, sharding
+from liger_lightning.recipe.memory import advice, peak, sharding
 from liger_lightning.recipe.memory.images import image_bytes
 from liger_lightning.recipe.ranks import Ranks
 from tests.recipe.images import models
@@ -31,6 +31,14 @@ def test_the_estimate_is_near_what_a_trained_tower_keeps(seeing, saved, family):
         kept.pop(weight.untyped_storage().data_ptr(), None)
     estimate = image_bytes(model, given["pixel_values"].numel(), 4, False).kept
     assert features and estimate == pytest.approx(sum(kept.values()), rel=0.35)
+
+
+def test_the_advice_counts_a_tower_that_trains(work, seeing):
+    settings = [*seeing("llava"), "images.train_tower=true", "device_train_microbatch_size=1"]
+    plan, in_bf16 = work.plan(*settings), "model.master_weights_dtype=bfloat16"
+    search = advice._Search(plan, report := memory.rewrite_report(plan))
+    promised = peak.estimate(replace(search.as_given, **search._with_model(True, False, False)))
+    assert promised == memory.estimate(work.plan(*settings, in_bf16), 1, report)
 
 
 def test_the_plan_and_the_recomputation_make_room_for_the_tower(work, seeing):

@@ -58,6 +58,13 @@ def test_it_takes_the_steps_of_one_large_batch(work, model, settings, keys, trai
     assert not any(token in ENDS for call in CALLS for reply in call["ids"] for token in reply[:-1])
 
 
+def test_updates_in_the_backward_pass_take_all_replies_at_once(work, settings):
+    arguments = [*settings(), "algorithms.gradient_clipping=false", "max_duration=2ba", NO_EXPORT]
+    early = work.train(*arguments, "optimizer.in_backward=true", "device_train_microbatch_size=auto")
+    ordinary = work.train(*arguments, f"device_train_microbatch_size={3 * GENERATIONS}")
+    assert column(early, "grad_norm") == pytest.approx(column(ordinary, "grad_norm"), rel=1e-5)
+
+
 def test_with_lora_the_reference_is_the_model_with_its_adapters_off(work, model, settings):
     peft = pytest.importorskip("peft")
     arguments = [*settings(beta=0.5), LORA, "model.peft_config.lora_dropout=0.5", "save_interval=1ba"]

@@ -159,6 +159,14 @@ def test_refusals_on_two_ranks_of_an_old_torch(work, monkeypatch, settings, mess
         check_setting(recipe, Ranks(0, 2, 2, torch.device("cpu")), Notices())
 
 
+@has_muon
+def test_a_group_of_muons_matrices_takes_no_betas(work):
+    group = "optimizer.param_groups=[{param_str_match: q_proj, betas: [0.8, 0.9]}]"
+    assert "takes no `betas`" in work.refusal("optimizer.name=muon", group, command="check")
+    mixed = work.plan("optimizer.name=muon", group.replace("q_proj", "layers"))
+    assert mixed.recipe.optimizer.param_groups[0].betas == [0.8, 0.9]
+
+
 @pytest.mark.parametrize("name", ["decoupled_adamw", "decoupled_lionw", "adafactor"])
 def test_each_group_steps_and_decays_by_its_own_settings(name):
     """At half of the schedule's peak, a constant gradient moves each weight by half of its group's rate."""

@@ -101,8 +101,9 @@ class Grpo(WithReference):
         for key in self.given(*_FOR_RATIOS) if self.keys.iterations == 1 else ():
             notices.add(f"objective.{key}", "no effect: with `objective.iterations: 1`, every ratio is 1")
         replies = recipe.global_train_batch_size * self.keys.generations
+        microbatch = recipe.device_train_microbatch_size
         refuse(
-            recipe.optimizer.in_backward and int(recipe.device_train_microbatch_size) < replies,
+            recipe.optimizer.in_backward and microbatch != "auto" and microbatch < replies,
             f"`optimizer.in_backward` cannot accumulate microbatches, and a step has {replies} replies. "
             f"Set device_train_microbatch_size={replies}, or optimizer.in_backward=false.",
         )
