@@ -26,6 +26,12 @@ def grad_dtype(tensor: Tensor | None) -> torch.dtype | None:
     return tensor.dtype if tensor is not None and tensor.requires_grad else None
 
 
+def _asked_dtype(weight: Tensor) -> torch.dtype:
+    """Returns its gradient's dtype. A weight that FSDP has gathered in half precision may ask for fp32."""
+    is_wide = weight.is_leaf and getattr(weight, "grad_dtype", None) is torch.float32
+    return torch.float32 if is_wide else weight.dtype
+
+
 class Linear(Record):
     """This is the base of linear layers. They take and return one row for each token."""
 
@@ -134,7 +140,7 @@ class Dense(Linear):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, wants: GradDtypes | None = None) -> None:
         self.weight, self.bias = weight, bias
-        self.wants = wants or (weight.dtype if weight.requires_grad else None, grad_dtype(bias))
+        self.wants = wants or (_asked_dtype(weight) if weight.requires_grad else None, grad_dtype(bias))
         self.reads_input, self.is_a_copy = self.wants[0] is not None, wants is not None
         self.owners: tuple[int, ...] = (id(weight),)
 

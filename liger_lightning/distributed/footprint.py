@@ -59,6 +59,14 @@ def _never_sharded(frozen: list[nn.Parameter], packed: Packed) -> list[nn.Parame
     return [x for x in frozen if x.ndim < 2 or dtypes[x] != most or sizes[x] % most.itemsize]
 
 
+def may_widen_gradients(weights: list[nn.Parameter]) -> bool:
+    """Returns whether a kept layer with these weights may make their gradients in the dtype of their sum.
+
+    That takes more memory, which a plan that keeps layers has. Experts' gradients would need a cast.
+    """
+    return all(x.requires_grad and x.ndim <= 2 for x in weights)
+
+
 class Unit:
     """Holds the weights of one layer, of the head, or of the rest, and says which a plan replicates."""
 
@@ -74,6 +82,7 @@ class Unit:
         self.whole_bytes = whole.stored + sum(packed[x].scales for x in frozen if x in packed)
         count = sum(2 * packed[x].values if x in packed else x.numel() for x in frozen)
         self.is_mostly_frozen = sum(x.numel() for x in self.trained) < count
+        self.widens = may_widen_gradients(self.weights)
         # A weight that gathering rounds would compute in another dtype if it were replicated.
         self.is_rounded = any(precision.gathered not in (None, x.dtype) for x in self.frozen)
 
@@ -208,7 +217,8 @@ def footprint(model: ModelUnits, step: StepMemory, plan: ShardingPlan) -> Footpr
         ahead = sum([size for size in waiting[:number] if size][-plan.prefetch :])
         held -= own.kept
         # The last unit's buffer is freed only as this one's is made.
-        moments.append(held + ahead + waiting[number] + own.working + layer.fresh + in_flight)
+        made = max(layer.fresh, layer.summed) if kept[number] and model.layers[module].widens else layer.fresh
+        moments.append(held + ahead + waiting[number] + own.working + made + in_flight)
         held -= 0 if plan.defers_sum else kept[number]
         moments.append(held + ahead + layer.fresh + layer.summed)
         held, in_flight = held + new_shard(layer), layer.summed or in_flight

@@ -11,11 +11,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from .. import kernels
 from .._compat.distributed import checkpointed
 from .._compat.four_bit import is_packed
+from .._compat.fsdp_gathers import gather_in_place
+from .._compat.fsdp_sums import sum_in_place
 from .._compat.modules import parameters_of
+from ..ops._backend import use_triton
 from .evaluation import AfterEvaluation
-from .footprint import ModelUnits, Precision
+from .footprint import ModelUnits, Precision, may_widen_gradients
 from .four_bit import broadcast_packed, give_weight, make_shardable
 from .later_weights import refuse_later_weights
 from .layers import layer_lists, units
@@ -89,6 +93,8 @@ def apply_plan(
                 mp_policy=policy,
                 ignored_params=whole,
             )
+            is_kept = unit in layers and unit not in resharded
+            _cut_copies(made[unit], [x for x in named.values() if x not in whole], is_kept)
     if made:
         assert mesh is not None
         fix_gloo_reduce_avg(root, mesh)
@@ -104,6 +110,18 @@ def apply_plan(
         root.register_forward_hook(replicas)
     refuse_later_weights(root, trained)
     setattr(root, _APPLIED, Applied(plan, list(made.values()), replicas))
+
+
+def _cut_copies(unit: FSDPModule, weights: list[nn.Parameter], is_kept_layer: bool) -> None:
+    """Keeps the unit's weights and gradients out of FSDP2's buffers, where that can be done."""
+    trained = [x for x in weights if x.requires_grad]
+    has_kernel = trained and all(use_triton("auto", x) for x in trained)
+    gather_in_place(unit)
+    sum_in_place(
+        unit,
+        kernels.chunks.join_chunks if has_kernel else None,
+        is_kept_layer and may_widen_gradients(weights),
+    )
 
 
 class _Layout(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.reporting import load_results
 from benchmarks.workloads import WORKLOADS
+from tests.accuracy import DEVICE
 
 pytest.importorskip("matplotlib")
 pytestmark = pytest.mark.slow
@@ -53,3 +54,14 @@ def test_under_torchrun_real_ranks_agree_with_the_peer(tmp_path):
     assert ours["loss"] == pytest.approx(theirs["loss"], rel=2e-3)
     assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=2e-2)
     assert "simulated" not in (tmp_path / "steps.md").read_text()
+
+
+@pytest.mark.parametrize("times", [1, 3])
+def test_the_links_kernel_repeats_each_input(times):
+    pytest.importorskip("triton", "3.6")
+    from benchmarks.repeats import repeat
+
+    inputs = [torch.randn(size, device=DEVICE) for size in (5000, 9, 2048)]
+    outputs = [x.new_full((times * (len(x) - 2),), torch.nan) for x in inputs]
+    repeat(outputs, inputs, times)
+    assert all(torch.equal(y, x[:-2].repeat(times)) for x, y in zip(inputs, outputs, strict=True))

@@ -6,7 +6,7 @@ import traceback
 from collections import Counter
 from contextlib import ExitStack
 from datetime import timedelta
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 from unittest import mock
 
@@ -24,6 +24,7 @@ from torch.distributed.tensor import DTensor
 
 import liger_lightning
 from liger_lightning import distributed
+from liger_lightning._compat import coalescing
 from liger_lightning.distributed import ShardingPlan
 from liger_lightning.lightning import Liger, fsdp_strategy
 from liger_lightning.rewrite.core.patch import rewrite_of
@@ -229,10 +230,28 @@ def traffic(kind, plan, gathers, scatters, sums):
             if name.startswith(("all_gather_", "reduce_scatter_", "all_reduce")):
                 spy = partial(counted, name.split("_")[1], getattr(dist, name))
                 stack.enter_context(mock.patch.object(dist, name, spy))
+        for name, method in (("gather", coalescing.GATHER), ("scatter", coalescing.SCATTER)):
+            spy = partialmethod(partial(counted, name, getattr(dist.ProcessGroup, method)))
+            stack.enter_context(mock.patch.object(dist.ProcessGroup, method, spy))
         for number, (rows, _) in enumerate(list(microbatches())[:2]):
             with distributed.accumulating(model, number == 0):
                 model(**rows).loss.backward()
     assert (counts["gather"], counts["scatter"], counts["reduce"]) == (gathers, scatters, sums), counts
+
+
+def sums_fp32_gradients_of_bf16_layers():
+    """Kept layers make them so. The truth is the mean of what the ranks' unsharded models make."""
+    plain, rows = model_of("untied").to(DEVICE, torch.bfloat16), next(microbatches())[0]
+    model = distributed.shard(model_of("untied").to(DEVICE), None, _TWO["deferred"], dtype=torch.bfloat16)
+    for own, rounded in zip(model.buffers(), plain.buffers(), strict=True):
+        own.data = rounded.clone()
+    for each in (plain, model):
+        liger_lightning.apply(each)
+        each(**rows).loss.backward()
+    for (name, x), whole in zip(model.named_parameters(), plain.parameters(), strict=True):
+        dist.all_reduce(both := torch.stack([whole.grad, whole.grad.abs()]).float() / 2)
+        mean, size = both.chunk(2, 1)[dist.get_rank()]
+        assert (x.grad.to_local() - mean).norm() <= 2**-8 * size.norm(), name
 
 
 def refuses_gradients_that_it_would_not_average():
@@ -291,6 +310,7 @@ CASES = cases(2, *((name, in_a_loop) for name in _TWO), ("lora frozen kept", und
     "own loss": partial(compare, partial(under_lightning, loss=own_loss), "untied", _TWO["lean"], False),
     "two calls": partial(compare, partial(under_lightning, loss=in_two_calls), "untied", _TWO["lean"], False),
     "fabric": partial(compare, under_fabric, "lora", "FULL_SHARD"),
+    "wide gradients": sums_fp32_gradients_of_bf16_layers,
     "not averaged": refuses_gradients_that_it_would_not_average,
     "other levels": partial(compare, short_of_room, "untied", _TWO["lean"]),
     "one plan": plans_for_the_smallest_card,

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.util
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 
 import liger_lightning
 from liger_lightning import distributed
+from liger_lightning._compat import coalescing
 from liger_lightning.distributed import ShardingPlan
 from liger_lightning.lightning import Liger, fsdp_strategy
 from liger_lightning.recipe.memory import sharding
@@ -151,10 +152,17 @@ def in_one_order():
         order.append((name, next(x.numel() for x in (*args, *kwargs.values()) if torch.is_tensor(x))))
         return function(*args, **kwargs)
 
+    def noted_together(name, function, group, outputs, *args):
+        order.append((name, [x.numel() for x in outputs]))
+        return function(group, outputs, *args)
+
     with contextlib.ExitStack() as stack:
         for name in dir(dist):
             if name.startswith(("all_gather_", "reduce_scatter_", "all_reduce")) and "object" not in name:
                 stack.enter_context(mock.patch.object(dist, name, partial(noted, name, getattr(dist, name))))
+        for name in (coalescing.GATHER, coalescing.SCATTER):
+            spy = partialmethod(partial(noted_together, name, getattr(dist.ProcessGroup, name)))
+            stack.enter_context(mock.patch.object(dist.ProcessGroup, name, spy))
         yield
     dist.all_gather_object(both := [None, None], order)
     assert both[0] == both[1]

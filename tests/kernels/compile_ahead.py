@@ -15,7 +15,7 @@ from triton.compiler import ASTSource
 
 from liger_lightning import losses, ops
 from liger_lightning.block.kept_casts import KeptCast
-from liger_lightning.kernels import decoding, launch, sampling, stacked
+from liger_lightning.kernels import chunks, decoding, launch, sampling, stacked
 from liger_lightning.kernels.attention_tree import TreeTables
 from liger_lightning.kernels.dropout import Masked
 from liger_lightning.kernels.experts import Routes
@@ -150,6 +150,7 @@ def exercise():
     unpack(packed, SimpleNamespace(absmax=packed, state2=inner, **state), torch.bfloat16)
     kept = KeptCast([floats.view(16, 16)], torch.bfloat16)
     kept.refresh([floats.view(16, 16)])
+    chunks.join_chunks([x], torch.zeros(2, 1792))
     AdamW([x], max_grad_norm=1.0).step()
     AdamW([x], state_bits=8).step()
     half = torch.zeros(8, dtype=torch.float16, requires_grad=True)

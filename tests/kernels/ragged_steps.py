@@ -63,6 +63,7 @@ def dense():
     kept = KeptCast([student], torch.float16)
     kept.forget()
     kept.refresh([student])
+    kernels.chunks.join_chunks([x, student], torch.empty(3, (3 + 334) * 208, device=DEVICE))
     weights = [torch.randn(size, device=DEVICE, requires_grad=True) for size in (77, 1040)]
     sum(weight.sum() for weight in weights).backward()
     AdamW(weights, state_bits=8, backend="triton").step()
