@@ -29,7 +29,9 @@ from ._rows import Copies
 # On Hopper, our kernel beats torch's flash attention at these head sizes, and cuDNN up to this length.
 _OURS_BEATS_CUDNN_UP_TO = {64: 2048, 128: 0}
 # By head size, the mean length of a segment from which the kernels in Gluon run.
-_HOPPER_FROM = {64: 2048, 128: 1024}
+_HOPPER_FROM = {64: 2048, 128: 1024, 256: 1024}
+# By head size, the keys of all heads from which they run. With fewer, backward leaves much of the card idle.
+_HOPPER_LEAST_KEYS = {256: 12288}
 # Their launches take the host 0.6 ms more for a layer, which a smaller batch might have to wait for.
 _HOPPER_LEAST_TOKENS = 4096
 
@@ -187,12 +189,13 @@ class HopperAttention(TritonAttention):
     """Our kernels in Gluon take long segments with plain scores. They save what the kernel above saves."""
 
     def supports(self, inputs: AttentionInputs, traits: Traits) -> bool:
-        q, _, _, segments, scoring = inputs
+        q, k, _, segments, scoring = inputs
         return (
             traits.has_kernel
             and q.itemsize == 2
             and q.shape[0] >= _HOPPER_LEAST_TOKENS
             and q.shape[0] >= _HOPPER_FROM.get(q.shape[2], math.inf) * len(segments.lengths)
+            and k.shape[0] * k.shape[1] >= _HOPPER_LEAST_KEYS.get(q.shape[2], 0)
             and not (traits.is_unusual or segments.replayed or scoring.window)
             and _backend.runs_gluon(q.device)
         )

@@ -96,7 +96,7 @@ def fp8():
 
 def hopper():
     bounds = torch.tensor([0, 65, 65, 69, 400], dtype=torch.int32, device=DEVICE)
-    for size in (64, 128):
+    for size in kernels.attention_hopper.FORWARD_BLOCKS:
         q, k, v = (torch.randn(400, heads, size, device=DEVICE).bfloat16() for heads in (4, 2, 2))
         saved = kernels.attention_hopper.forward(q, k, v, bounds, 0.1)
         assert all(

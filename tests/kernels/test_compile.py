@@ -37,7 +37,7 @@ def test_hoppers_attention_builds_with_its_products_overlapped():
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     shared = [int(size) for size in re.findall(r"^built hopper_\w+ (\d+)", run.stdout, re.MULTILINE)]
-    assert len(shared) == run.stdout.count("spill stores") == 8 and max(shared) <= 227 * 1024
+    assert len(shared) == run.stdout.count("spill stores") == 12 and max(shared) <= 227 * 1024
     assert "Performance Loss" not in run.stdout
 
 

@@ -13,7 +13,7 @@ from tests.accuracy import DEVICE, distance
 from tests.ops.test_attention import KERNELS, alibi, both_ways, check, inputs, segments_of
 
 HOPPER_KERNELS = [f"hopper_{name}_kernel" for name in ("forward", "prepare", "backward", "finish")]
-SIZES = (64, 128)
+SIZES = (64, 128, 256)
 REORDERED = 2**-11  # A sum in another order rounds a few values the other way.
 pytestmark = pytest.mark.skipif(
     DEVICE != "cuda" or not _backend.runs_gluon(torch.device(DEVICE)), reason="needs Hopper and Triton 3.6"
@@ -24,6 +24,7 @@ pytestmark = pytest.mark.skipif(
 def at_any_length(monkeypatch):
     monkeypatch.setattr(_attention, "_HOPPER_FROM", dict.fromkeys(SIZES, 0))
     monkeypatch.setattr(_attention, "_HOPPER_LEAST_TOKENS", 0)
+    monkeypatch.setattr(_attention, "_HOPPER_LEAST_KEYS", {})
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,7 @@ def at_any_length(monkeypatch):
         *((size, 4, 2, torch.bfloat16) for size in SIZES),
         (64, 1, 1, torch.float16),
         (128, 7, 1, torch.float16),
+        (256, 3, 1, torch.float16),
     ],
 )
 def test_random_packings(size, heads, kv_heads, dtype, at_any_length, launches):
@@ -82,9 +84,10 @@ def test_the_deterministic_mode_repeats_every_bit(launches):
     assert all(map(torch.equal, first, second)) and launches == [HOPPER_KERNELS[0], *KERNELS[1:]] * 2
 
 
-def test_without_memory_for_the_sums_the_other_backward_runs(at_any_length, launches, monkeypatch):
+@pytest.mark.parametrize("size", [128, 256])
+def test_without_memory_for_the_sums_the_other_backward_runs(size, at_any_length, launches, monkeypatch):
     monkeypatch.setattr(kernels.attention_hopper, "backward", lambda *_: torch.empty(2**42, device=DEVICE))
-    check(segments_of([700, 1, 333]), 4, 2, 128, torch.bfloat16, "auto")
+    check(segments_of([700, 1, 333]), 4, 2, size, torch.bfloat16, "auto")
     assert launches == [HOPPER_KERNELS[0], *KERNELS[1:]]
 
 
@@ -100,6 +103,15 @@ def test_only_long_segments_with_plain_scores_come_here():
     assert not comes(dataclasses.replace(long, replayed=True))
     for options in ({"window": 100}, {"softcap": 5.0}, {"slopes": alibi(4)}, {"sinks": alibi(4)}):
         assert not comes(long, **options)
+
+
+def test_wide_heads_come_here_only_with_keys_enough_to_fill_the_card():
+    for kv_heads in (1, 4):
+        q, k, v, _ = inputs(4096, 4, kv_heads, 256, torch.bfloat16)
+        given = _attention.AttentionInputs(q, k, v, segments_of([4096]), _attention.Scoring(0.1))
+        assert isinstance(_attention.backend_for(given, "auto"), _attention.HopperAttention) == (
+            kv_heads == 4
+        )
 
 
 @pytest.mark.xdist_group("large")

@@ -21,9 +21,9 @@ from .sums import hopper_finish_kernel, hopper_prepare_kernel
 from .tiles import ROWS, by_segment
 
 # By head size: the warp groups that share a program's keys, and the keys in a step.
-FORWARD_BLOCKS = {64: (3, 128), 128: (2, 128)}
+FORWARD_BLOCKS = {64: (3, 128), 128: (2, 128), 256: (2, 64)}
 # By head size: a program's keys, and the queries in a step.
-BACKWARD_BLOCKS = {64: (128, 128), 128: (128, 64)}
+BACKWARD_BLOCKS = {64: (128, 128), 128: (128, 64), 256: (64, 64)}
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, scale: float) -> tuple[Tensor, Tensor]:

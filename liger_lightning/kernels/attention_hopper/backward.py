@@ -3,6 +3,9 @@
 Scores are transposed, keys by queries, so that they can be the left side of a product where they lie. The
 scores' gradient also goes through shared memory, since q's gradient needs it the other way round.
 One warp loads the queries into a ring, and two warp groups of 64 keys each multiply.
+
+Where the gradients of 64 keys would fill a warp group's registers, the two share 64 keys, and each has half
+of every product's columns. Both then need the other's half of the weights, which go through shared memory.
 """
 
 from triton.experimental import gluon
@@ -16,9 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..._compat.gluon import sync_warps
-from .tiles import SWIZZLED, as_operand, barriers, causal, fetch, find_block, product_layout, store_rows
-
-STAGES = gl.constexpr(3)
+from .tiles import ROWS, SWIZZLED, as_operand, barriers, causal, fetch, find_block, product_layout, store_rows
 
 
 @gluon.jit
@@ -44,6 +45,7 @@ def _load(
     q, grad_out, statistics = sources
     queries, grads, numbers, full, free = ring
     segment, first, _slot, _kv_head, steps, _is_downward = work
+    STAGES: gl.constexpr = queries.shape[0]
     STEP: gl.constexpr = queries.shape[1]
     for step in range(steps):
         stage = step % STAGES
@@ -56,6 +58,13 @@ def _load(
         for kind in gl.static_range(2):
             at = (2 * block + kind) * STEP
             tma.async_copy_global_to_shared(statistics, [at], barrier, numbers.index(2 * stage + kind))
+
+
+@gluon.jit
+def _end_last_step(free: gl.shared_memory_descriptor, step: gl.tensor) -> None:
+    """Waits until every warp has finished with the last step's tiles, which may then be overwritten."""
+    sync_warps()
+    mbarrier.arrive(free.index((step + free.shape[0] - 1) % free.shape[0]), pred=step > 0)
 
 
 @gluon.jit
@@ -75,6 +84,8 @@ def _walk(
     scale, scale2 = scales
     KV_HEADS: gl.constexpr = HEADS // GROUP
     OWN: gl.constexpr = own.shape[1]
+    SHARES_KEYS: gl.constexpr = OWN == ROWS
+    STAGES: gl.constexpr = all_queries.shape[0]
     STEP: gl.constexpr = all_queries.shape[1]
     SIZE: gl.constexpr = own.shape[2]
     SCORES: gl.constexpr = product_layout(OWN, STEP, 8)
@@ -94,30 +105,37 @@ def _walk(
         mbarrier.wait(full.index(stage), (step // STAGES) & 1)
         dots = warpgroup_mma(keys, queries.permute((1, 0)), blank, use_acc=False, is_async=True)
         grad_weights = warpgroup_mma(values, grads.permute((1, 0)), blank, use_acc=False, is_async=True)
+        if SHARES_KEYS:
+            _end_last_step(free, step)
         row_lse = numbers.index(2 * stage).load(gl.SliceLayout(0, SCORES))
         dots = warpgroup_mma_wait(1, deps=[dots]) * scale2 - row_lse[None, :]
         if past * STEP < OWN:
             dots = causal(dots, -past * STEP, True)
         weights = gl.exp2(dots)
         shift = numbers.index(2 * stage + 1).load(gl.SliceLayout(0, SCORES))
+        if SHARES_KEYS:
+            passed.index(zero + 1).store(weights.to(own.dtype))
         grad_weights = warpgroup_mma_wait(0, deps=[grad_weights])
         grad_dots = (weights * (grad_weights - shift[None, :])).to(own.dtype)
-        value_result = warpgroup_mma(
-            as_operand(weights, own.dtype, RESULT), grads, value_result, is_async=True
-        )
-        # Past this point, every warp has finished with the last step's tiles.
-        sync_warps()
-        mbarrier.arrive(free.index((step + STAGES - 1) % STAGES), pred=step > 0)
+        if not SHARES_KEYS:
+            value_result = warpgroup_mma(
+                as_operand(weights, own.dtype, RESULT), grads, value_result, is_async=True
+            )
+            _end_last_step(free, step)
         passed_grad.store(grad_dots)
         fence_async_shared()
         sync_warps()
         query_result = warpgroup_mma(
             passed_grad.permute((1, 0)), keys, query_blank, use_acc=False, is_async=True
         )
-        key_result = warpgroup_mma(
-            as_operand(grad_dots, own.dtype, RESULT), queries, key_result, is_async=True
-        )
-        share = _by_thread(warpgroup_mma_wait(1, deps=[query_result]))
+        if SHARES_KEYS:
+            key_result = warpgroup_mma(passed_grad, queries, key_result, is_async=True)
+            value_result = warpgroup_mma(passed.index(zero + 1), grads, value_result, is_async=True)
+        else:
+            key_result = warpgroup_mma(
+                as_operand(grad_dots, own.dtype, RESULT), queries, key_result, is_async=True
+            )
+        share = _by_thread(warpgroup_mma_wait(2 if SHARES_KEYS else 1, deps=[query_result]))
         at = sums + block.to(gl.int64) * (STEP * SIZE) + gl.arange(0, STEP * SIZE, share.type.layout)
         gl.atomic_add(at, share, sem="relaxed")
         key_result, value_result = warpgroup_mma_wait(0, deps=[key_result, value_result])
@@ -151,12 +169,13 @@ def hopper_backward_kernel(
     OWN: gl.constexpr = k.block_shape[2]
     STEP: gl.constexpr = q.block_shape[2]
     SIZE: gl.constexpr = k.block_shape[3]
+    STAGES: gl.constexpr = 2 if OWN == ROWS else 3  # Shared memory holds no more.
     kv_head = gl.program_id(0) % KV_HEADS
     index, start, length, first = find_block(cu_seqlens, segments, gl.program_id(0) // KV_HEADS, OWN)
     if first >= length:
         return
     own, loaded = gl.allocate_shared_memory(q.dtype, [2, OWN, SIZE], SWIZZLED), barriers(1, 1)
-    passed = gl.allocate_shared_memory(q.dtype, [1, OWN, STEP], SWIZZLED)
+    passed = gl.allocate_shared_memory(q.dtype, [2 if OWN == ROWS else 1, OWN, STEP], SWIZZLED)
     ring = (
         gl.allocate_shared_memory(q.dtype, [STAGES, STEP, SIZE], SWIZZLED),
         gl.allocate_shared_memory(q.dtype, [STAGES, STEP, SIZE], SWIZZLED),

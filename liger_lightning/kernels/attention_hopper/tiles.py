@@ -95,8 +95,10 @@ def as_operand(x: gl.tensor, dtype: gl.constexpr, PRODUCT: gl.constexpr) -> gl.t
 
 @gluon.jit
 def store_rows(base: gl.tensor, x: gl.tensor, count: gl.tensor, ROW: gl.constexpr) -> None:
-    """Stores the first `count` rows of a product, 16 bytes at a time."""
-    x = gl.convert_layout(x.to(base.dtype.element_ty), gl.DotOperandLayout(0, x.type.layout, 8))
+    """Stores the first `count` rows of a product, 16 bytes at a time if each warp has whole rows."""
+    x = x.to(base.dtype.element_ty)
+    if x.type.layout.warps_per_cta[1] == 1:
+        x = gl.convert_layout(x, gl.DotOperandLayout(0, x.type.layout, 8))
     rows = gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))[:, None]
     dims = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
     gl.store(base + (rows * ROW + dims), x, rows < count)
