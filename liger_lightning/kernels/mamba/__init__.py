@@ -30,13 +30,13 @@ _MOST_HEADS = 8
 class Tiles(NamedTuple):
     size: int  # The tokens of a chunk. A program takes as many values, and as much of the state, at a time.
     warps: int
-    scan_stages: int
+    stages: int  # Of the loops over chunks and over heads, which load their tiles ahead.
 
 
 def tiles(itemsize: int) -> Tiles:
     if itemsize == 4:  # Exact fp32 products use no tensor cores, and large ones take long to compile.
         return Tiles(32, 8, 1)
-    return Tiles(64, 4, 1 if torch.version.hip else 2)
+    return Tiles(64, 4, 1 if torch.version.hip else 3)
 
 
 class Scan:
@@ -64,9 +64,9 @@ class Scan:
         self.group = self.heads // self.groups
         self.shared = (self.xbc.shape[1], self.heads, self.group, self.size, self.state_size, tile)
 
-    def _launch(self, kernel: Kernel, programs: int, *arguments: object, stages: int = 1) -> None:
+    def _launch(self, kernel: Kernel, programs: int, *arguments: object) -> None:
         # A tile that is both multiplied and read into registers needs one stage: see kernels/delta_rule.
-        launch(kernel, (programs,), *arguments, *self.shared, num_warps=self.tiles.warps, num_stages=stages)
+        launch(kernel, (programs,), *arguments, *self.shared, num_warps=self.tiles.warps, num_stages=1)
 
     def _factors(self) -> Tensor:
         """Returns the steps and decays of each chunk and head."""
@@ -90,8 +90,8 @@ class Scan:
         states = self.xbc.new_empty((self.chunks * self.heads, parts, tile, tile))
         programs = self.segments * self.heads * parts
         tree = handover(self.nodes, programs, tile * tile)
-        arguments = (values, keys, factors, states, self.cu_seqlens, *tree, is_reversed)
-        self._launch(mamba_states_kernel, programs, *arguments, stages=self.tiles.scan_stages)
+        arguments = (values, keys, factors, states, self.cu_seqlens, *tree, is_reversed, self.tiles.stages)
+        self._launch(mamba_states_kernel, programs, *arguments)
         return states
 
     def forward(self) -> Tensor:
@@ -101,15 +101,26 @@ class Scan:
         self._launch(mamba_output_kernel, self.chunks * self.heads * self.parts, *tensors, self.segments)
         return out
 
-    def _shared_gradient(self, out: Tensor, is_of_b: bool, *tensors: Tensor) -> None:
-        """Fills `out` with the gradient of B or of C, which all the heads of a group add to."""
+    def _shared_gradients(self, dout: Tensor, factors: Tensor, states: Tensor, dstates: Tensor) -> Tensor:
+        """Returns the gradients of B and C, which all the heads of a group add to, as (2, tokens, width)."""
         heads = max(count for count in range(1, _MOST_HEADS + 1) if self.group % count == 0)
-        shape = (len(out), self.groups, self.group // heads, self.state_size)
-        shares = out.new_empty(shape, dtype=torch.float32)
+        shares = factors.new_empty((2, len(dout), self.groups, self.group // heads, self.state_size))
         programs = self.chunks * (self.heads // heads) * self.state_parts
-        arguments = (*tensors, shares, self.cu_seqlens, self.segments, is_of_b, heads)
-        self._launch(mamba_shared_backward_kernel, programs, *arguments)
-        out.copy_(shares.sum(2).flatten(1))
+        for is_of_b, other, state, out in (
+            (True, self.c, dstates, shares[0]),
+            (False, self.b, states, shares[1]),
+        ):
+            tensors = (self.x, other, dout, factors, state, out, self.cu_seqlens)
+            self._launch(
+                mamba_shared_backward_kernel,
+                programs,
+                *tensors,
+                self.segments,
+                is_of_b,
+                heads,
+                self.tiles.stages,
+            )
+        return shares.sum(3).flatten(2)
 
     def backward(self, dout: Tensor) -> list[Tensor]:
         """Returns the gradients of xbc, dt, `a_log`, `dt_bias` and `skip`."""
@@ -117,17 +128,16 @@ class Scan:
         states = self._states(self.x, self.b, factors, False)
         dstates = self._states(dout, self.c, factors, True)
         dxbc, ddt = torch.empty_like(self.xbc), torch.empty_like(self.dt)
-        dx, db, dc = dxbc.split_with_sizes(self.widths, 1)
-        weights, partial = (
-            (self.a_log, self.dt_bias, self.skip),
-            factors.new_empty((self.chunks, 3, self.heads)),
-        )
+        dx, dbc = dxbc.split_with_sizes([self.widths[0], 2 * self.widths[1]], 1)
+        partial = factors.new_empty((self.chunks, 3, self.heads))
         self._launch(
             mamba_heads_backward_kernel,
             self.chunks * self.heads,
-            *(self.x, self.b, self.c, self.dt, *weights, dout, factors, states, dstates),
-            *(dx, ddt, partial, self.cu_seqlens, self.segments, *self.limits),
+            *(self.x, self.b, self.c, self.a_log, self.skip, dout, factors, states, dstates),
+            *(dx, ddt, partial, self.cu_seqlens, self.segments),
         )
-        self._shared_gradient(db, True, self.x, self.c, dout, factors, dstates)
-        self._shared_gradient(dc, False, self.x, self.b, dout, factors, states)
+        torch.unflatten(dbc, 1, (2, -1)).copy_(
+            self._shared_gradients(dout, factors, states, dstates).transpose(0, 1)
+        )
+        weights = self.a_log, self.dt_bias, self.skip
         return [dxbc, ddt, *(x.to(weight.dtype) for x, weight in zip(partial.sum(0), weights, strict=True))]

@@ -11,6 +11,7 @@ from ..attention_tiles import add_product, find_block, pairs
 from ..launch import program_index
 from .steps import (
     FROM_START,
+    SLOPE,
     STEP,
     TO_END,
     WRITES,
@@ -19,7 +20,6 @@ from .steps import (
     load_part,
     part_of,
     state_tile,
-    step_and_slope,
     whole_decay,
 )
 
@@ -29,9 +29,7 @@ def mamba_heads_backward_kernel(
     x: tl.tensor,
     b: tl.tensor,
     c: tl.tensor,
-    dt: tl.tensor,
     a_log: tl.tensor,
-    dt_bias: tl.tensor,
     skip: tl.tensor,
     dout: tl.tensor,
     factors: tl.tensor,
@@ -42,8 +40,6 @@ def mamba_heads_backward_kernel(
     partial: tl.tensor,
     cu_seqlens: tl.tensor,
     segments: tl.tensor,
-    LOW: tl.constexpr,
-    HIGH: tl.constexpr,
     ROW: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -70,65 +66,58 @@ def mamba_heads_backward_kernel(
     b += start * ROW + head // GROUP * STATE
     c += start * ROW + head // GROUP * STATE
 
-    # What passes between the chunk's own tokens. The token that writes has the row.
-    scores, dscores = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
-    for state_part in range(STATE_PARTS):
-        places = load_part(b, tokens, state_part, ROW, STATE, TILE)
-        scores += pairs(places, load_part(c, tokens, state_part, ROW, STATE, TILE))
+    # Few programs fit a multiprocessor, so each wait for memory shows. Small loads share the first one.
+    rate, through = -tl.exp(tl.load(a_log + head).to(tl.float32)), tl.load(skip + head).to(tl.float32)
+    step, fade = factor(factors, chunk, STEP, TILE), whole_decay(factors, chunk, TILE)
+    from_start, to_end = factor(factors, chunk, FROM_START, TILE), factor(factors, chunk, TO_END, TILE)
+    blank = tl.zeros((TILE, TILE), tl.float32)
+    dstep, dlogs = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
+    dskip = tl.zeros((TILE,), tl.float32)
     for part in range(PARTS):
         values = load_part(x, tokens, part, ROW, SIZE, TILE)
-        dscores += pairs(values, load_part(dout, tokens, part, HEADS * SIZE, SIZE, TILE))
-    dskip = tl.sum(tl.where(token[:, None] == token[None, :], dscores, 0.0), 1)
-    tl.store(partial + 2 * HEADS, tl.sum(dskip))
-    scores *= decays_between(factors, chunk, True, TILE)
-    dscores *= scores
-    dstep, step = tl.sum(dscores, 1), factor(factors, chunk, STEP, TILE)
-    # A token's decay weighs each pair that starts before it and ends with or after it. These are summed
-    # directly: as a difference of the rows' and the columns' sums, small ones would drown.
-    is_reached = tl.where(token[:, None] >= token[None, :], 1.0, 0.0).to(x.dtype.element_ty)
-    if x.dtype.element_ty == tl.float16:  # Under a loss scale, it has no room for them without the steps.
-        from_there = add_product(dscores * step[:, None], is_reached, tl.zeros((TILE, TILE), tl.float32))
-    else:
-        from_there = add_product(dscores, is_reached, tl.zeros((TILE, TILE), tl.float32)) * step[:, None]
-    dlogs = tl.sum(tl.where(token[:, None] < token[None, :], from_there, 0.0), 0)
-    weights = (scores * step[:, None]).to(x.dtype.element_ty)
-
-    # What they write to the state that leaves.
-    writes = tl.zeros((TILE,), tl.float32)
-    for part in range(PARTS):
-        dvalues = tl.zeros((TILE, TILE), tl.float32)
-        for state_part in range(STATE_PARTS):
-            dstate = tl.load(state_tile(dstates, chunk, part, state_part, SIZE, STATE, TILE))
-            dvalues += pairs(load_part(b, tokens, state_part, ROW, STATE, TILE), dstate)
         dy = load_part(dout, tokens, part, HEADS * SIZE, SIZE, TILE)
-        writes += tl.sum(dvalues * load_part(x, tokens, part, ROW, SIZE, TILE).to(tl.float32), 1)
-        dvalues = add_product(weights, dy, dvalues * factor(factors, chunk, WRITES, TILE)[:, None])
-        offsets, live = part_of(tokens, part, ROW, SIZE, TILE)
-        tl.store(dx + offsets, dvalues + dy.to(tl.float32) * tl.load(skip + head).to(tl.float32), live)
-    writes *= factor(factors, chunk, TO_END, TILE)
-
-    # What they read from the state that enters. One loop for both would not fit the registers.
-    reads, dfade = tl.zeros((TILE,), tl.float32), tl.zeros((TILE,), tl.float32)
-    for part in range(PARTS):
-        read = tl.zeros((TILE, TILE), tl.float32)
+        scores, dvalues, read, dfade = blank, blank, blank, tl.zeros((TILE,), tl.float32)
         for state_part in range(STATE_PARTS):
+            places = load_part(b, tokens, state_part, ROW, STATE, TILE)
+            asks = load_part(c, tokens, state_part, ROW, STATE, TILE)
             state = tl.load(state_tile(states, chunk, part, state_part, SIZE, STATE, TILE))
             dstate = tl.load(state_tile(dstates, chunk, part, state_part, SIZE, STATE, TILE))
             dfade += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
-            read += pairs(load_part(c, tokens, state_part, ROW, STATE, TILE), state)
-        reads += tl.sum(read * load_part(dout, tokens, part, HEADS * SIZE, SIZE, TILE).to(tl.float32), 1)
-    reads *= factor(factors, chunk, FROM_START, TILE)
+            scores += pairs(places, asks)
+            dvalues += pairs(places, dstate)
+            read += pairs(asks, state)
+        # What the tokens read from the state that enters, and what they write to the one that leaves.
+        reads = tl.sum(read * dy.to(tl.float32), 1) * from_start
+        writes = tl.sum(dvalues * values.to(tl.float32), 1) * to_end
 
-    # It also weighs what that token and later ones read, what earlier ones write, and the state itself.
-    dlogs += tl.sum(tl.where(token[:, None] >= token[None, :], reads[:, None], (writes * step)[:, None]), 0)
-    dlogs += tl.sum(dfade) * whole_decay(factors, chunk, TILE)
-    dlogs *= -tl.exp(tl.load(a_log + head).to(tl.float32))
-    gates, is_real = (start + token) * HEADS + head, token < tokens
-    _step, slope = step_and_slope(dt + gates, is_real, dt_bias + head, LOW, HIGH)
-    dgates = (dstep + writes + dlogs) * slope
-    tl.store(ddt + gates, dgates, is_real)
-    tl.store(partial, tl.sum(dlogs * step))
+        # What passes between the chunk's own tokens. The token that writes has the row.
+        scores *= decays_between(factors, chunk, True, TILE)
+        dvalues = dvalues * (to_end * step)[:, None] + dy.to(tl.float32) * through
+        offsets, live = part_of(tokens, part, ROW, SIZE, TILE)
+        tl.store(dx + offsets, add_product(scores * step[:, None], dy, dvalues), live)
+        dscores = pairs(values, dy)
+        dskip += tl.sum(tl.where(token[:, None] == token[None, :], dscores, 0.0), 1)
+        dscores *= scores
+        dstep += tl.sum(dscores, 1) + writes
+        # A token's decay weighs each pair that starts before it and ends with or after it. These are summed
+        # directly: as a difference of the rows' and the columns' sums, small ones would drown.
+        is_reached = token[:, None] >= token[None, :]
+        reached = tl.where(is_reached, 1.0, 0.0).to(dy.dtype)
+        if dy.dtype == tl.float16:  # Under a loss scale, it has no room for them without the steps.
+            from_there = add_product(dscores * step[:, None], reached, blank)
+        else:
+            from_there = add_product(dscores, reached, blank) * step[:, None]
+        # It also weighs what that token and later ones read, what earlier ones write, and the state itself.
+        weighed = tl.where(is_reached, reads[:, None], from_there + (writes * step)[:, None])
+        dlogs += tl.sum(weighed, 0) + tl.sum(dfade) * fade
+
+    dlogs *= rate
+    dgates = (dstep + dlogs) * factor(factors, chunk, SLOPE, TILE)
+    # Loaded again, since the steps would hold 16 registers until here.
+    tl.store(partial, tl.sum(dlogs * factor(factors, chunk, STEP, TILE)))
+    tl.store(ddt + (start + token) * HEADS + head, dgates, token < tokens)
     tl.store(partial + HEADS, tl.sum(dgates))
+    tl.store(partial + 2 * HEADS, tl.sum(dskip))
 
 
 @triton.jit(do_not_specialize=["segments"])
@@ -143,6 +132,7 @@ def mamba_shared_backward_kernel(
     segments: tl.tensor,
     OF_B: tl.constexpr,
     SUMMED: tl.constexpr,
+    STAGES: tl.constexpr,
     ROW: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -164,7 +154,7 @@ def mamba_shared_backward_kernel(
         return
     start, tokens = start + first, length - first
     total, dscores = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
-    for number in range(SUMMED):
+    for number in tl.range(SUMMED, num_stages=STAGES):
         head = share * SUMMED + number
         chunk, products = slot * HEADS + head, tl.zeros((TILE, TILE), tl.float32)
         weights, step = factor(factors, chunk, WEIGHTS, TILE), factor(factors, chunk, STEP, TILE)
@@ -172,12 +162,10 @@ def mamba_shared_backward_kernel(
             values = load_part(x + start * ROW + head * SIZE, tokens, part, ROW, SIZE, TILE)
             dy = load_part(dout + (start * HEADS + head) * SIZE, tokens, part, HEADS * SIZE, SIZE, TILE)
             state = tl.load(state_tile(states, chunk, part, state_part, SIZE, STATE, TILE))
-            if OF_B:
-                products += pairs(values, dy)
-                total = add_product(values.to(tl.float32) * weights[:, None], state, total)
-            else:
-                products += pairs(dy, values)
-                total = add_product(dy.to(tl.float32) * weights[:, None], state, total)
+            own, others = (values, dy) if OF_B else (dy, values)
+            products += pairs(own, others)
+            # The weights follow the product. A tile that is also read into registers cannot be loaded ahead.
+            total += tl.dot(own, state, input_precision="ieee") * weights[:, None]
         products *= step[:, None] if OF_B else step[None, :]
         dscores += products * decays_between(factors, chunk, OF_B, TILE)
     other += start * ROW + share * SUMMED // GROUP * STATE

@@ -30,6 +30,7 @@ def mamba_states_kernel(
     signals: tl.tensor,
     handed: tl.tensor,
     REVERSED: tl.constexpr,
+    STAGES: tl.constexpr,
     ROW: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -58,7 +59,7 @@ def mamba_states_kernel(
     # The values are loaded as (values, tokens), so that no product takes a computed operand transposed.
     value, token = part * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     state = first_state(nodes, signals, handed, own, EACH, REVERSED, TILE, TILE)
-    for done in range(chunks):
+    for done in tl.range(chunks, num_stages=STAGES):
         number = chunks - 1 - done if REVERSED else done
         chunk, first, tokens = (
             first_chunk + number * HEADS,
@@ -103,14 +104,17 @@ def mamba_output_kernel(
     start, tokens = start + first, length - first
     b += start * ROW + head // GROUP * STATE
     c += start * ROW + head // GROUP * STATE
+    # These loads come first, so that they share one wait for memory.
+    values = load_part(x + start * ROW + head * SIZE, tokens, part, ROW, SIZE, TILE)
+    from_start, through = factor(factors, chunk, FROM_START, TILE), tl.load(skip + head).to(tl.float32)
     scores, y = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
     for state_part in range((STATE + TILE - 1) // TILE):
         asks = load_part(c, tokens, state_part, ROW, STATE, TILE)
-        scores += pairs(asks, load_part(b, tokens, state_part, ROW, STATE, TILE))
-        y += pairs(asks, tl.load(state_tile(states, chunk, part, state_part, SIZE, STATE, TILE)))
+        places = load_part(b, tokens, state_part, ROW, STATE, TILE)
+        state = tl.load(state_tile(states, chunk, part, state_part, SIZE, STATE, TILE))
+        scores += pairs(asks, places)
+        y += pairs(asks, state)
     scores *= decays_between(factors, chunk, False, TILE) * factor(factors, chunk, STEP, TILE)[None, :]
-    values = load_part(x + start * ROW + head * SIZE, tokens, part, ROW, SIZE, TILE)
-    y = add_product(scores, values, y * factor(factors, chunk, FROM_START, TILE)[:, None])
-    y += values.to(tl.float32) * tl.load(skip + head).to(tl.float32)
+    y = add_product(scores, values, y * from_start[:, None]) + values.to(tl.float32) * through
     offsets, live = part_of(tokens, part, HEADS * SIZE, SIZE, TILE)
     tl.store(out + (start * HEADS + head) * SIZE + offsets, y, live)

@@ -16,7 +16,8 @@ FINE = tl.constexpr(2)
 FROM_START = tl.constexpr(3)  # The decay from the chunk's start.
 TO_END = tl.constexpr(4)
 WRITES = tl.constexpr(5)  # What weighs a token's writing to the state that leaves the chunk.
-FACTORS = tl.constexpr(6)
+SLOPE = tl.constexpr(6)  # The derivative of the step by dt.
+FACTORS = tl.constexpr(7)
 # Below this log, a decay is zero in fp32. 64 such logs, in multiples of 2**-10, have an exact sum.
 LEAST = tl.constexpr(-128.0)
 
@@ -122,7 +123,7 @@ def mamba_steps_kernel(
         return
     token = tl.arange(0, TILE)
     dt += (start + first + token) * HEADS + head
-    step, _slope = step_and_slope(dt, token < length - first, dt_bias + head, LOW, HIGH)
+    step, slope = step_and_slope(dt, token < length - first, dt_bias + head, LOW, HIGH)
     logs = -tl.exp(tl.load(a_log + head).to(tl.float32)) * step
     logs = tl.where(logs < LEAST, LEAST, logs)
     rounded = (logs * 1024).to(tl.int32).to(tl.float32) * (1 / 1024)
@@ -132,6 +133,7 @@ def mamba_steps_kernel(
     gap = (tl.sum(tl.where(is_last, coarse, 0.0)) - coarse) + (tl.sum(tl.where(is_last, fine, 0.0)) - fine)
     factors += chunk * FACTORS * TILE + token
     tl.store(factors + STEP * TILE, step)
+    tl.store(factors + SLOPE * TILE, slope)
     tl.store(factors + COARSE * TILE, coarse)
     tl.store(factors + FINE * TILE, fine)
     tl.store(factors + FROM_START * TILE, tl.exp(coarse + fine))
