@@ -227,16 +227,6 @@ class Attention:
         parts = [statistics.new_empty((tree.visited, heads, size)) for _ in grads]
         self._launch(kernel, 2, heads, grad_out, *parts, statistics, tree.visits, tree.cu_visits, **sizes)
         grid = ((self.tokens // _SUMMED_ROWS + self.segments) * heads,)
-        tables = self.cu_seqlens, tree.nodes, tree.cu_visits, self.segments
-        for part, grad in zip(parts, grads, strict=True):
-            launch(
-                _attention_sum_visits_kernel,
-                grid,
-                part,
-                grad,
-                *tables,
-                heads,
-                size,
-                power_of_two(size),
-                _SUMMED_ROWS,
-            )
+        tables = self.cu_seqlens, tree.nodes, tree.visits, tree.cu_visits, self.segments
+        shape = heads, size, power_of_two(size), _SUMMED_ROWS
+        launch(_attention_sum_visits_kernel, grid, *parts, *grads, *tables, *shape)

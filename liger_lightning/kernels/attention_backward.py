@@ -160,7 +160,7 @@ def _attention_keys_backward_kernel(
         visit, place, length, first = find_block(cu_visits, 2 * segments, slot, OWN)
     if first >= length:
         return
-    segment = visit if nodes is None else tl.load(visits + 3 * visit)
+    segment = visit if nodes is None else tl.load(visits + 4 * visit)
     start = place if nodes is None else tl.load(cu_seqlens + segment).to(tl.int64)
     at, live = tile(k + start * K_ROW + kv_head * SIZE, first, length, K_ROW, OWN, SIZE, WIDTH, True)
     keys = tl.load(at, live, 0.0)
@@ -170,12 +170,12 @@ def _attention_keys_backward_kernel(
     slots = (tokens // SLOT + segments).to(tl.int64)
 
     key_result, value_result = tl.zeros((OWN, WIDTH), tl.float32), tl.zeros((OWN, WIDTH), tl.float32)
-    for number in range(1 if nodes is None else tl.load(visits + 3 * visit + 2)):
+    for number in range(1 if nodes is None else tl.load(visits + 4 * visit + 2)):
         if nodes is None:
             node, rows_start, rows_length, shifted = segment, start, length, places
             diagonal, past, reach = first, first + OWN, first + OWN
         else:
-            node = tl.load(visits + 3 * visit + 1) + number
+            node = tl.load(visits + 4 * visit + 1) + number
             rows_start, rows_length = span(cu_seqlens, node)
             ahead = node_field(nodes, node, OFFSET) - node_field(nodes, segment, OFFSET)
             # A descendant's queries all come after these keys, so it has no diagonal.
@@ -221,10 +221,13 @@ def _attention_keys_backward_kernel(
 
 @triton.jit(do_not_specialize=["segments"])
 def _attention_sum_visits_kernel(
-    parts: tl.tensor,
-    grad: tl.tensor,
+    key_parts: tl.tensor,
+    value_parts: tl.tensor,
+    grad_k: tl.tensor,
+    grad_v: tl.tensor,
     cu_seqlens: tl.tensor,
     nodes: tl.tensor,
+    visits: tl.tensor,
     cu_visits: tl.tensor,
     segments: tl.tensor,
     HEADS: tl.constexpr,
@@ -238,8 +241,10 @@ def _attention_sum_visits_kernel(
     if first >= length:
         return
     offsets, live = tile(head * SIZE, first, length, HEADS * SIZE, ROWS, SIZE, WIDTH, True)
-    total = tl.zeros((ROWS, WIDTH), tl.float32)
-    for visit in range(node_field(nodes, segment, FIRST_VISIT), node_field(nodes, segment, END_VISIT)):
-        place = tl.load(cu_visits + visit).to(tl.int64)
-        total += tl.load(parts + place * HEADS * SIZE + offsets, live, 0.0)
-    tl.store(grad + start * HEADS * SIZE + offsets, total.to(grad.dtype.element_ty), live)
+    key_total, value_total = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
+    for listed in range(node_field(nodes, segment, FIRST_VISIT), node_field(nodes, segment, END_VISIT)):
+        place = tl.load(cu_visits + tl.load(visits + 4 * listed + 3)).to(tl.int64) * HEADS * SIZE
+        key_total += tl.load(key_parts + place + offsets, live, 0.0)
+        value_total += tl.load(value_parts + place + offsets, live, 0.0)
+    tl.store(grad_k + start * HEADS * SIZE + offsets, key_total.to(grad_k.dtype.element_ty), live)
+    tl.store(grad_v + start * HEADS * SIZE + offsets, value_total.to(grad_v.dtype.element_ty), live)

@@ -21,7 +21,9 @@ class TreeTables(NamedTuple):
             that path, the range of its visits, and the end of its descendants. The last column lists the
             nodes level by level.
         visits: For each visit, the node of the keys, and the first node and number of nodes of the queries.
-            There are two for each node, and those that are left over are empty.
+            There are two for each node, and those that are left over are empty. Those with the most queries
+            come first, so that short programs fill the tail. The last column lists the visits node by node,
+            and a node's range is one of that list.
         cu_visits: Where each visit's partial sums start.
         visited: No more than this many rows hold them.
     """
@@ -54,10 +56,14 @@ class TreeTables(NamedTuple):
             visits += [(node, low, high - low) for low, high in pairwise(cuts)]
             path = (1, 0) if parent < 0 else (nodes[parent][1] + 1, nodes[parent][2] + lengths[parent])
             nodes.append((parent, *path, first, len(visits), end))
+        queries = [bounds[low + number] - bounds[low] for _, low, number in visits]
         by_level = sorted(range(count), key=lambda node: nodes[node][1])
         nodes = [(*fields, node) for fields, node in zip(nodes, by_level, strict=True)]
+        order = sorted(range(len(visits)), key=queries.__getitem__, reverse=True)
+        by_node = sorted(range(len(visits)), key=order.__getitem__)
+        visits = [(*visits[visit], listed) for visit, listed in zip(order, by_node, strict=True)]
         spare = 2 * count - len(visits)
         rows = [0, *accumulate([*(lengths[visit[0]] for visit in visits), *[0] * spare])]
-        tables = nodes, [*visits, *[(0, 0, 0)] * spare], rows
+        tables = nodes, [*visits, *[(0, 0, 0, 0)] * spare], rows
         made = [torch.tensor(x, dtype=torch.int32, device="cpu") for x in tables]
         return cls(made[0], made[1], made[2], rows[-1])

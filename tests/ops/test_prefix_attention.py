@@ -70,7 +70,7 @@ def test_a_token_sees_its_ancestors(backend, dtype, examples, heads, kv_heads, s
         ["out", "dq", "dk", "dv", "dsinks"][: len(truth)], ours, plain, truth, strict=True
     ):
         assert_accurate(*results, name)
-    assert launches == ([*KERNELS, *["_attention_sum_visits_kernel"] * 2] if backend == "triton" else [])
+    assert launches == ([*KERNELS, "_attention_sum_visits_kernel"] if backend == "triton" else [])
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -89,7 +89,10 @@ def test_visits_cover_each_descendant_once_within_their_room(seed):
     assert len(tables.visits) == 2 * len(parents) and tables.visited <= 2 * sum(lengths)
     for node, (_, levels, offset, first, end, *_) in enumerate(tables.nodes.tolist()):
         assert (levels, offset) == (len(ancestors(node)), sum(lengths[x] for x in ancestors(node)[1:]))
-        visits = tables.visits[first:end].tolist()
+        listed = tables.visits[first:end, 3]
+        visits = tables.visits[listed, :3].tolist()
         seen = [x for own, low, count in visits if own == node for x in range(low, low + count)]
         assert seen == [x for x in range(len(parents)) if node in ancestors(x)]
-        assert tables.cu_visits.diff()[first:end].tolist() == [lengths[node]] * len(visits)
+        assert tables.cu_visits.diff()[listed].tolist() == [lengths[node]] * len(visits)
+    queries = [sum(lengths[low : low + count]) for _, low, count, _ in tables.visits.tolist()]
+    assert queries == sorted(queries, reverse=True)
