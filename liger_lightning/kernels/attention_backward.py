@@ -56,6 +56,7 @@ def _attention_queries_backward_kernel(
     WIDTH: tl.constexpr,
     OWN: tl.constexpr,
     STEP: tl.constexpr,
+    JOINED: tl.constexpr,
 ) -> None:
     """Writes q's gradient, and each row's log sum and out . grad_out in whole slots for the keys' kernel."""
     program = tl.num_programs(0) - 1 - program_index(0)
@@ -88,9 +89,9 @@ def _attention_queries_backward_kernel(
         head_k = k + (keys_start * K_ROW + head // GROUP * SIZE)
         head_v = v + (keys_start * V_ROW + head // GROUP * SIZE)
         oldest = 0 if window is None else tl.maximum(reach - window + 1, 0) // STEP * STEP
-        for DIAGONAL in tl.static_range(2):
+        for DIAGONAL in tl.static_range(1 if JOINED else 0, 2):
             end = tl.minimum(reach + OWN, keys_length) if DIAGONAL else edge
-            for key in range(edge if DIAGONAL else oldest, end, STEP):
+            for key in range(oldest if JOINED else edge if DIAGONAL else oldest, end, STEP):
                 keys_at, keys_live = tile(head_k, key, keys_length, K_ROW, STEP, SIZE, WIDTH, DIAGONAL)
                 values_at, _ = tile(head_v, key, keys_length, V_ROW, STEP, SIZE, WIDTH, DIAGONAL)
                 keys = tl.load(keys_at, keys_live, 0.0)
@@ -100,7 +101,7 @@ def _attention_queries_backward_kernel(
                 if cap is not None:
                     dots, rise = capped(dots, cap)
                 dots = biased(dots, distance, slopes, slope, window)
-                if DIAGONAL:
+                if (key >= edge) if JOINED else DIAGONAL:
                     dots = tl.where((last - key)[:, None] >= tl.arange(0, STEP)[None, :], dots, -float("inf"))
                 weights = tl.exp2(dots * scale2 - row_lse[:, None])
                 if cap is not None:
@@ -143,6 +144,7 @@ def _attention_keys_backward_kernel(
     WIDTH: tl.constexpr,
     OWN: tl.constexpr,
     STEP: tl.constexpr,
+    JOINED: tl.constexpr,
     SLOT: tl.constexpr,
     MEMBERS: tl.constexpr,
 ) -> None:
@@ -182,37 +184,36 @@ def _attention_keys_backward_kernel(
             diagonal, past = tl.where(node == segment, first, 0), tl.where(node == segment, first + OWN, 0)
             reach, shifted = first + OWN - ahead, places - ahead.to(tl.float32)
         newest = rows_length if window is None else tl.minimum(reach + window - 1, rows_length)
-        for member in range(MEMBERS):
-            head = part * MEMBERS + member
-            slope = 0.0 if slopes is None else tl.load(slopes + head) / scale
-            head_q, head_grads = (
-                q + rows_start * Q_ROW + head * SIZE,
-                grad_out + (rows_start * HEADS + head) * SIZE,
-            )
-            lse = statistics + (2 * head * slots + rows_start // SLOT + node) * SLOT
-            for PAST in tl.static_range(2):
-                end = newest if PAST else tl.minimum(past, rows_length)
-                for query in range(past if PAST else diagonal, end, STEP):
-                    rows = tl.multiple_of(query, STEP) + tl.arange(0, STEP)
-                    queries_at, rows_live = tile(head_q, query, rows_length, Q_ROW, STEP, SIZE, WIDTH, True)
-                    grads_at, _ = tile(head_grads, query, rows_length, HEADS * SIZE, STEP, SIZE, WIDTH, True)
-                    queries, grads = tl.load(queries_at, rows_live, 0.0), tl.load(grads_at, rows_live, 0.0)
-                    row_lse, shift = tl.load(lse + rows), tl.load(lse + slots * SLOT + rows)
-                    dots = pairs(keys, queries)
-                    distance = columns_of(columns, start, query, length, STEP)[None, :] - shifted[:, None]
-                    if cap is not None:
-                        dots, rise = capped(dots, cap)
-                    dots = biased(dots, distance, slopes, slope, window)
-                    if not PAST:
-                        dots = tl.where(
-                            (own - query)[:, None] <= tl.arange(0, STEP)[None, :], dots, -float("inf")
-                        )
-                    weights = tl.exp2(dots * scale2 - row_lse[None, :])
-                    value_result = add_product(weights, grads, value_result)
-                    grad_weights = pairs(values, grads)
-                    if cap is not None:
-                        weights *= rise
-                    key_result = add_product(weights * (grad_weights - shift[None, :]), queries, key_result)
+        for PAST in tl.static_range(1 if JOINED else 2):
+            low = past if PAST else diagonal
+            end = newest if PAST or JOINED else tl.minimum(past, rows_length)
+            # The heads take turns within one loop, since each loop begins with a wait for memory.
+            for turn in range(tl.cdiv(end - low, STEP) * MEMBERS):
+                query, head = low + turn // MEMBERS * STEP, part * MEMBERS + turn % MEMBERS
+                slope = 0.0 if slopes is None else tl.load(slopes + head) / scale
+                head_q = q + rows_start * Q_ROW + head * SIZE
+                head_grads = grad_out + (rows_start * HEADS + head) * SIZE
+                lse = statistics + (2 * head * slots + rows_start // SLOT + node) * SLOT
+                rows = tl.multiple_of(query, STEP) + tl.arange(0, STEP)
+                queries_at, rows_live = tile(head_q, query, rows_length, Q_ROW, STEP, SIZE, WIDTH, True)
+                grads_at, _ = tile(head_grads, query, rows_length, HEADS * SIZE, STEP, SIZE, WIDTH, True)
+                queries, grads = tl.load(queries_at, rows_live, 0.0), tl.load(grads_at, rows_live, 0.0)
+                row_lse, shift = tl.load(lse + rows), tl.load(lse + slots * SLOT + rows)
+                dots = pairs(keys, queries)
+                distance = columns_of(columns, start, query, length, STEP)[None, :] - shifted[:, None]
+                if cap is not None:
+                    dots, rise = capped(dots, cap)
+                dots = biased(dots, distance, slopes, slope, window)
+                if (query < past) if JOINED else not PAST:
+                    dots = tl.where(
+                        (own - query)[:, None] <= tl.arange(0, STEP)[None, :], dots, -float("inf")
+                    )
+                weights = tl.exp2(dots * scale2 - row_lse[None, :])
+                value_result = add_product(weights, grads, value_result)
+                grad_weights = pairs(values, grads)
+                if cap is not None:
+                    weights *= rise
+                key_result = add_product(weights * (grad_weights - shift[None, :]), queries, key_result)
 
     offsets, live = tile((place * PARTS + part) * SIZE, first, length, PARTS * SIZE, OWN, SIZE, WIDTH, True)
     tl.store(grad_k + offsets, (key_result * scale).to(grad_k.dtype.element_ty), live)
