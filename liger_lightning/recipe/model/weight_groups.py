@@ -48,14 +48,16 @@ def check_patterns(model: nn.Module, settings: Optimizer) -> None:
     freeze(model, settings.frozen_patterns)
     if not trained_weights(model):
         raise RecipeError("`optimizer.disable_grad` leaves no weight to train. Narrow its patterns.")
+    on_muon = hidden_matrices(model) if settings.name == "muon" else set()
+    if (settings.betas or settings.eps) and on_muon.issuperset(trained_weights(model).values()):
+        raise RecipeError(
+            "Muon trains every weight of this run, and takes no `betas` or `eps`. Remove them: "
+            "optimizer.betas=null optimizer.eps=null"
+        )
     for group, members in zip(groups, grouped(model, groups)[1:], strict=True):
         pattern = group.param_str_match
         if members:
-            if (
-                settings.name == "muon"
-                and (group.betas or group.eps)
-                and hidden_matrices(model) >= {*members}
-            ):
+            if (group.betas or group.eps) and on_muon.issuperset(members):
                 raise RecipeError(
                     f"`optimizer.param_groups`: `{pattern}` matches only matrices that Muon trains, which "
                     "takes no `betas` or `eps`. Remove those from the group."

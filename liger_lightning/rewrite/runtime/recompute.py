@@ -157,7 +157,7 @@ class RecomputeLevels:
     ) -> ModelMemory:
         outermost, widths = backbone if model is None else model, self._widths_in(backbone)
         self._trained = _a_trained_weight(layer for layer, _ in self.watched.layers(backbone))
-        self._weights = _Weights(backbone.modules())
+        self._weights = _Weights(outermost.modules())
         return read_memory(backbone, self.watched, widths, outermost, device, batch.uses_blocks)
 
     def _kept_free(self, model: ModelMemory, batch: BatchShape) -> float:

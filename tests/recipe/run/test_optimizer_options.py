@@ -163,6 +163,8 @@ def test_refusals_on_two_ranks_of_an_old_torch(work, monkeypatch, settings, mess
 def test_a_group_of_muons_matrices_takes_no_betas(work):
     group = "optimizer.param_groups=[{param_str_match: q_proj, betas: [0.8, 0.9]}]"
     assert "takes no `betas`" in work.refusal("optimizer.name=muon", group, command="check")
+    only_matrices = "optimizer.disable_grad=[embed, norm, head]", "optimizer.eps=1e-6"
+    assert "takes no `betas`" in work.refusal("optimizer.name=muon", *only_matrices, command="check")
     mixed = work.plan("optimizer.name=muon", group.replace("q_proj", "layers"))
     assert mixed.recipe.optimizer.param_groups[0].betas == [0.8, 0.9]
 
