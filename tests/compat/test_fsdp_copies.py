@@ -70,7 +70,7 @@ def calls(monkeypatch):
     dist.destroy_process_group()
 
 
-def gradients(model, plan, dtype=torch.bfloat16, change=None, rewrites=True, steps=2):
+def gradients(model, plan, dtype=torch.bfloat16, change=None, rewrites=True, steps=2, kind=torch.Tensor):
     """Returns the shards' gradients in each step, which has two microbatches and an evaluation."""
     model = distributed.shard(copy.deepcopy(model), None, plan, dtype=dtype)
     for unit in model.modules() if change else ():
@@ -86,7 +86,7 @@ def gradients(model, plan, dtype=torch.bfloat16, change=None, rewrites=True, ste
                 with torch.autocast(DEVICE, dtype) if dtype else nullcontext():
                     loss = model(**batch((12, 9))).loss
                 dawdle()
-                loss.backward()
+                loss.as_subclass(kind).backward()
         found.append({name: x.grad.to_local().clone() for name, x in model.named_parameters()})
         with torch.inference_mode():
             model(**batch((5,)))
@@ -160,6 +160,26 @@ def test_a_users_later_settings_hold(calls, monkeypatch):
     found = gradients(model, plan, change=change, rewrites=False)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert calls["scatter"] and not calls["gather"]
+
+
+@known_fsdp
+def test_the_loss_may_be_of_a_tensor_subclass(calls, monkeypatch):
+    """Its `backward` turns `__torch_function__` off for the whole pass."""
+    model, plan, kind = tiny(), ShardingPlan(RANKS, 1), type("Loss", (torch.Tensor,), {})
+    expected = with_copies(monkeypatch, model, plan, rewrites=False, steps=1)
+    found = gradients(model, plan, rewrites=False, steps=1, kind=kind)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@known_fsdp
+@pytest.mark.skipif(not hasattr(FSDPModule, "set_reduce_scatter_unused_params"), reason="needs a newer torch")
+def test_an_unused_weight_may_get_zeros_beside_gradients_in_fp32(calls, monkeypatch):
+    model, plan = tiny(), ShardingPlan(RANKS, 1)
+    model.model.layers[1].unused = torch.nn.Parameter(torch.ones(RANKS, device=DEVICE))
+    options = {"change": lambda x: x.set_reduce_scatter_unused_params(True), "rewrites": False, "steps": 1}
+    expected = with_copies(monkeypatch, model, plan, **options)
+    torch.testing.assert_close(gradients(model, plan, **options), expected, rtol=0, atol=0)
+    assert calls["scatter"]
 
 
 def test_another_torch_keeps_its_fsdp(calls, monkeypatch):

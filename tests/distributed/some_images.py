@@ -199,6 +199,12 @@ def compare(train, trained, plan, **options):
     assert calls["block"] >= 2 * len(microbatches()) and calls["score"] >= len(microbatches()), calls
 
 
+def with_a_small_root():
+    """It has few enough weights to coalesce. Only rank 0 keeps fp32 gradients from the first microbatch."""
+    with mock.patch.dict(TOWER, num_hidden_layers=1):
+        compare(in_a_loop, "projector", _PLANS["deferred"], dtype=torch.bfloat16)
+
+
 def in_a_recipe(family, trainer, plan, *extra):
     """In the first and last steps one rank has images, and in the second neither has."""
     folder = Path(f"images-{family}-{trainer}-{plan.shards}-{len(extra)}").absolute()
@@ -262,6 +268,7 @@ CASES = {
     for name in names
 }
 CASES["deferred in bf16"] = partial(compare, in_a_loop, "all", _PLANS["deferred"], dtype=torch.bfloat16)
+CASES["small root in bf16"] = with_a_small_root
 CASES["lightning, ddp"] = partial(compare, in_lightning, "all", None)
 CASES["lightning, all"] = partial(compare, in_lightning, "all", "FULL_SHARD", activation_checkpointing=True)
 CASES["lightning, lora"] = partial(compare, in_lightning, "lora", "SHARD_GRAD_OP")
