@@ -1,5 +1,6 @@
 """Averages the gradients of the weights that every rank holds, with DDP's reducer."""
 
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import TypeVar
@@ -8,6 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from .._compat.fsdp_replicas import awaits_gradients
 
 T = TypeVar("T")
 
@@ -32,6 +36,20 @@ def _once_done(gradients: Tensor, done: torch.futures.Future[object]) -> Tensor:
     return gradients
 
 
+def _require_averaged(
+    reference: "weakref.ref[DistributedDataParallel]", optimizer: Optimizer, *_: object
+) -> None:
+    """DDP itself would fail only in the next forward pass, when the ranks' weights already differ."""
+    if (ddp := reference()) is None or not awaits_gradients(ddp):
+        return
+    if not set(ddp.parameters()).isdisjoint(x for group in optimizer.param_groups for x in group["params"]):
+        raise RuntimeError(
+            "These gradients are not averaged over the ranks, since the backward pass has not reached every "
+            "weight that trained when the model was sharded. Freeze weights, and any that the loss does not "
+            "use, before sharding. Step only after a backward pass has ended."
+        )
+
+
 class Replicas:
     """This is a forward hook for the model's root, after which the backward pass averages `weights`.
 
@@ -49,6 +67,8 @@ class Replicas:
         self.ddp.register_comm_hook(None, _average)
         self._is_armed = False
         weights[-1].register_post_accumulate_grad_hook(self._require_armed)
+        check = register_optimizer_step_pre_hook(partial(_require_averaged, weakref.ref(self.ddp)))
+        weakref.finalize(self.ddp, check.remove)
 
     def __call__(self, module: nn.Module, args: object, output: T) -> T:
         return self.arm(output)
