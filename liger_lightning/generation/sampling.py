@@ -4,7 +4,6 @@ The random numbers are drawn ahead, two for each token. So a row's tokens do not
 beside it, and a CUDA graph needs no generator.
 """
 
-import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -17,6 +16,8 @@ from ..ops._backend import use_triton
 
 # A draw picks a run of this many tokens, and then one of them. Both running sums are short and in float64.
 _RUN = 512
+# Logits are divided in fp32, where a temperature far outside these would be 0 or infinite, and give NaN.
+_COLDEST, _HOTTEST = 1e-30, 1e30
 
 
 def require_count(name: str, value: object, least: int) -> None:
@@ -33,9 +34,11 @@ class Sampling:
     top_k: int
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
+        given = self.temperature
+        if not (isinstance(given, Real) and (given == 0 or _COLDEST <= given <= _HOTTEST)):
             raise ValueError(
-                f"temperature={self.temperature!r} is out of range. Give a number above 0, or 0 for greedy."
+                f"temperature={given!r} is out of range. Give a number from {_COLDEST} to {_HOTTEST}, "
+                "or 0 for greedy."
             )
         if not (isinstance(self.top_p, Real) and 0 <= self.top_p <= 1):
             raise ValueError(f"top_p={self.top_p!r} is out of range. Give a number from 0 to 1.")

@@ -166,6 +166,8 @@ def test_logits_that_are_not_finite(models, temperature):
     [
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
+        ({"temperature": 1e-50}, "temperature"),
+        ({"temperature": 1e39}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
         ({"top_k": 0.5}, "top_k"),
         ({"max_new_tokens": 0}, "max_new_tokens"),
