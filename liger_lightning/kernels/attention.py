@@ -3,9 +3,6 @@
 A program owns OWN tokens of one head and walks the other side STEP tokens at a time. Backward has one kernel
 for queries and one for keys and values, so it needs no atomics and gives the same bits on every run.
 The segments may be the nodes of a prefix tree, whose tokens also see those of their ancestors.
-
-Tiles that need a mask have a loop of their own, unless the loops are JOINED, and the mask is a branch. A tree
-has short loops, each of which begins with a wait for memory.
 """
 
 import math
@@ -55,9 +52,6 @@ SMALL_BLOCKS = {
 }
 # Elsewhere, for heads wider than 256 in half precision. With fewer warps, registers would spill.
 WIDEST_BLOCKS = ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1))
-# Whether each kernel joins its loops in a prefix tree, on Hopper and with heads of up to 128. The branch
-# hides from Triton that one product feeds the next. With other blocks, it then lays the warps out badly.
-JOINS = (True, True, True)
 _SUMMED_ROWS = 16
 
 
@@ -88,7 +82,6 @@ def _attention_forward_kernel(
     WIDTH: tl.constexpr,
     OWN: tl.constexpr,
     STEP: tl.constexpr,
-    JOINED: tl.constexpr,
 ) -> None:
     # Late queries see the most keys, so they go first and the short programs fill the tail.
     program = tl.num_programs(0) - 1 - program_index(0)
@@ -115,16 +108,16 @@ def _attention_forward_kernel(
         head_k = k + (keys_start * K_ROW + head // GROUP * SIZE)
         head_v = v + (keys_start * V_ROW + head // GROUP * SIZE)
         oldest = 0 if window is None else tl.maximum(reach - window + 1, 0) // STEP * STEP
-        for DIAGONAL in tl.static_range(1 if JOINED else 0, 2):
+        for DIAGONAL in tl.static_range(2):
             end = tl.minimum(reach + OWN, keys_length) if DIAGONAL else edge
-            for key in range(oldest if JOINED else edge if DIAGONAL else oldest, end, STEP):
+            for key in range(edge if DIAGONAL else oldest, end, STEP):
                 keys_at, keys_live = tile(head_k, key, keys_length, K_ROW, STEP, SIZE, WIDTH, DIAGONAL)
                 dots = pairs(queries, tl.load(keys_at, keys_live, 0.0))
                 distance = shifted[:, None] - columns_of(columns, start, key, length, STEP)[None, :]
                 if cap is not None:
                     dots, _rise = capped(dots, cap)
                 dots = biased(dots, distance, slopes, slope, window)
-                if (key >= edge) if JOINED else DIAGONAL:
+                if DIAGONAL:
                     dots = tl.where((last - key)[:, None] >= tl.arange(0, STEP)[None, :], dots, -float("inf"))
                 higher = tl.maximum(peak, tl.max(dots, 1) * scale2)
                 weights, fade = tl.exp2(dots * scale2 - higher[:, None]), tl.exp2(peak - higher)
@@ -171,9 +164,7 @@ class Attention:
         self.tokens, self.heads, size = q.shape
         self.inputs = [x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q, k, v)]
         self.segments, width = cu_seqlens.shape[0] - 1, max(power_of_two(size), 16)
-        is_tuned = is_hopper(q.device) and q.itemsize == 2
-        self.may_join = is_tuned and tree is not None and width <= 128
-        if is_tuned:
+        if is_hopper(q.device) and q.itemsize == 2:
             self.blocks = HOPPER_BLOCKS[max(width, 64)]
         elif width > 256:
             self.blocks = WIDEST_BLOCKS
@@ -193,7 +184,7 @@ class Attention:
         self, kernel: Kernel, which: int, heads: int, *tensors: Tensor | None, **constants: int
     ) -> None:
         own, step, warps, stages = self.blocks[which]
-        arguments = (*self.inputs, *tensors, *self.shared, own, step, self.may_join and JOINS[which])
+        arguments = (*self.inputs, *tensors, *self.shared, own, step)
         if which == 2 and self.tree is not None:
             grid = ((self.tree.visited // own + len(self.tree.visits)) * heads,)
         else:

@@ -56,7 +56,6 @@ def _attention_queries_backward_kernel(
     WIDTH: tl.constexpr,
     OWN: tl.constexpr,
     STEP: tl.constexpr,
-    JOINED: tl.constexpr,
 ) -> None:
     """Writes q's gradient, and each row's log sum and out . grad_out in whole slots for the keys' kernel."""
     program = tl.num_programs(0) - 1 - program_index(0)
@@ -89,9 +88,9 @@ def _attention_queries_backward_kernel(
         head_k = k + (keys_start * K_ROW + head // GROUP * SIZE)
         head_v = v + (keys_start * V_ROW + head // GROUP * SIZE)
         oldest = 0 if window is None else tl.maximum(reach - window + 1, 0) // STEP * STEP
-        for DIAGONAL in tl.static_range(1 if JOINED else 0, 2):
+        for DIAGONAL in tl.static_range(2):
             end = tl.minimum(reach + OWN, keys_length) if DIAGONAL else edge
-            for key in range(oldest if JOINED else edge if DIAGONAL else oldest, end, STEP):
+            for key in range(edge if DIAGONAL else oldest, end, STEP):
                 keys_at, keys_live = tile(head_k, key, keys_length, K_ROW, STEP, SIZE, WIDTH, DIAGONAL)
                 values_at, _ = tile(head_v, key, keys_length, V_ROW, STEP, SIZE, WIDTH, DIAGONAL)
                 keys = tl.load(keys_at, keys_live, 0.0)
@@ -101,7 +100,7 @@ def _attention_queries_backward_kernel(
                 if cap is not None:
                     dots, rise = capped(dots, cap)
                 dots = biased(dots, distance, slopes, slope, window)
-                if (key >= edge) if JOINED else DIAGONAL:
+                if DIAGONAL:
                     dots = tl.where((last - key)[:, None] >= tl.arange(0, STEP)[None, :], dots, -float("inf"))
                 weights = tl.exp2(dots * scale2 - row_lse[:, None])
                 if cap is not None:
@@ -144,7 +143,6 @@ def _attention_keys_backward_kernel(
     WIDTH: tl.constexpr,
     OWN: tl.constexpr,
     STEP: tl.constexpr,
-    JOINED: tl.constexpr,
     SLOT: tl.constexpr,
     MEMBERS: tl.constexpr,
 ) -> None:
@@ -184,9 +182,9 @@ def _attention_keys_backward_kernel(
             diagonal, past = tl.where(node == segment, first, 0), tl.where(node == segment, first + OWN, 0)
             reach, shifted = first + OWN - ahead, places - ahead.to(tl.float32)
         newest = rows_length if window is None else tl.minimum(reach + window - 1, rows_length)
-        for PAST in tl.static_range(1 if JOINED else 2):
+        for PAST in tl.static_range(2):
             low = past if PAST else diagonal
-            end = newest if PAST or JOINED else tl.minimum(past, rows_length)
+            end = newest if PAST else tl.minimum(past, rows_length)
             # The heads take turns within one loop, since each loop begins with a wait for memory.
             for turn in range(tl.cdiv(end - low, STEP) * MEMBERS):
                 query, head = low + turn // MEMBERS * STEP, part * MEMBERS + turn % MEMBERS
@@ -204,7 +202,7 @@ def _attention_keys_backward_kernel(
                 if cap is not None:
                     dots, rise = capped(dots, cap)
                 dots = biased(dots, distance, slopes, slope, window)
-                if (query < past) if JOINED else not PAST:
+                if not PAST:
                     dots = tl.where(
                         (own - query)[:, None] <= tl.arange(0, STEP)[None, :], dots, -float("inf")
                     )

@@ -17,7 +17,7 @@ from .launch import ceil_div, launch, power_of_two, program_index
 _OWN = 16  # A matrix product takes no fewer rows.
 # (STEP, stages, warps) by the bytes of a head. They are small enough for several programs to share a
 # multiprocessor, so that none waits for a second wave.
-_BLOCKS = {128: (64, 3, 4), 256: (32, 4, 4), 512: (32, 2, 4), 1024: (16, 2, 4)}
+_BLOCKS = {128: (64, 3, 4), 256: (32, 4, 2), 512: (32, 2, 4), 1024: (16, 2, 4)}
 
 
 @triton.jit(do_not_specialize=["prompt_tokens", "replies", "slots", "window"])

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-from liger_lightning import kernels
 from liger_lightning.kernels.attention_tree import TreeTables
 from liger_lightning.rewrite.core.batch_info import BatchInfo
 from liger_lightning.rewrite.core.layout import lay_out
@@ -72,22 +71,6 @@ def test_a_token_sees_its_ancestors(backend, dtype, examples, heads, kv_heads, s
     ):
         assert_accurate(*results, name)
     assert launches == ([*KERNELS, "_attention_sum_visits_kernel"] if backend == "triton" else [])
-
-
-@pytest.mark.parametrize("window", [None, 80])
-def test_hoppers_blocks_and_joined_loops(window, launches, monkeypatch):
-    monkeypatch.setattr(kernels.attention, "is_hopper", lambda device: True)
-    segments, lengths, sources = tree_of(["abc", "af", "a"])
-    tensors, options = (
-        inputs(sum(segments.lengths), 2, 1, 32, torch.float16),
-        {"scale": 0.2, "window": window},
-    )
-    ours = both_ways(*tensors, segments, backend="triton", **options)
-    plain = repeated(tensors, lengths, sources, **options)
-    truth = repeated([x.double() for x in tensors], lengths, sources, **options)
-    for name, *results in zip(["out", "dq", "dk", "dv"], ours, plain, truth, strict=True):
-        assert_accurate(*results, name)
-    assert launches[:3] == KERNELS
 
 
 @pytest.mark.parametrize("seed", range(20))
