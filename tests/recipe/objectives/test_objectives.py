@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from liger_lightning import losses
+from liger_lightning.block.linear import Dense
 from liger_lightning.recipe.objectives.base import Objective
 from liger_lightning.recipe.objectives.registry import OBJECTIVES
 from liger_lightning.rewrite.modules import block as blocks
@@ -142,14 +143,20 @@ def every_kind(work, llama, name):
 
 @pytest.mark.parametrize("name", ["dpo", "kto", "distill", "medusa"])
 def test_they_run_unpadded_in_the_block_with_no_full_logits(work, llama, name, monkeypatch):
-    shapes, block = [], blocks.block
-    monkeypatch.setattr(blocks, "block", lambda x, *rest: shapes.append(x.shape) or block(x, *rest))
+    rows, block = set(), blocks.block
+
+    def record(x, branches, *rest):
+        if isinstance(branches[0].output, Dense):  # A probe has stand-ins for the weights.
+            rows.add(len(x))
+        return block(x, branches, *rest)
+
+    monkeypatch.setattr(blocks, "block", record)
     monkeypatch.setattr("liger_lightning.ops._chunked_head.CHUNK_ROWS", 4)
     arguments = [*every_kind(work, llama, name), "algorithms.liger.verify=false", "max_duration=1ba"]
     with full_logits(512, 5) as seen, warnings.catch_warnings():
         warnings.filterwarnings("error", "liger_lightning")
         work.train(*arguments, "device_train_microbatch_size=5", "callbacks.hf_checkpointer=false")
-    assert not seen and {rows for rows, _, width in shapes if width == 32} == {1}  # The others are probes.
+    assert not seen and rows == {1}
 
 
 @pytest.mark.parametrize(
