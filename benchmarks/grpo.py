@@ -36,7 +36,15 @@ _WARM_UP = {"ours": 4, "trl": 2}
 _RANK, _RATE = 16, 1e-5
 _TRL_SETTINGS: dict[str, dict[str, object]] = {
     "trl": {},
-    "trl-static": {"cache_implementation": "static"},  # transformers then compiles its decoding step.
+    # TRL never compiles a decoding step, so only this can replay one. Its cache has room for every reply.
+    "trl-batching": {
+        "use_transformers_continuous_batching": True,
+        "transformers_continuous_batching_config": {
+            "num_blocks": 192,
+            "max_batch_tokens": 2048,
+            "use_cuda_graph": True,
+        },
+    },
     "trl-liger": {"use_liger_kernel": True},
 }
 
