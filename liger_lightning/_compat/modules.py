@@ -111,7 +111,8 @@ def is_fsdp_unit(module: nn.Module) -> bool:
 
 def is_sharded(module: nn.Module) -> bool:
     """Returns whether FSDP or ZeRO-3 gathers this module's weights from other ranks for each call."""
-    return is_fsdp_unit(module) or any(hasattr(x, "ds_id") for x in parameters_of(module).values())
+    is_managed = vars(module).get("_is_fsdp_managed_module", False)  # A module's `getattr` is slow to miss.
+    return is_managed or any(hasattr(x, "ds_id") for x in parameters_of(module).values())
 
 
 def mark_streamed(layer: nn.Module) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._compat.modules import children_of, is_streamed
+from .._compat.modules import COLLECTIONS, children_of, is_streamed
 from ..ops._attention import Segments
 from ..ops._precision import matmul_dtype
 from ..rewrite.core.calls import embedding_of
@@ -117,6 +117,7 @@ def _limits(settings: Mapping[str, object]) -> Iterator[int]:
 
 def unknown_code(modules: list[nn.Module], device: torch.device) -> str | None:
     """Returns why a replay, which runs no Python, might leave something out."""
+    modules = [x for x in modules if type(x) not in COLLECTIONS]  # Most are peft's, and none is ever called.
     if (module := first_foreign(modules)) is not None:
         return f"a replay would skip the code of {class_of(module).__name__}, which is not a known library's"
     token = block_device.set(device)

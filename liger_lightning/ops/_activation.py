@@ -97,7 +97,7 @@ def activate(gate: Tensor, up: Tensor | None, kind: str, backend: str) -> Tensor
         dtype = torch.promote_types(gate.dtype, up.dtype)
         gate, up = gate.to(dtype), up.to(dtype)
     if (fused := fused_backend(BACKENDS, gate, backend)) and gate.ndim and gate.shape[-1]:
-        return _Fused.apply(gate, up, kind, fused)
+        return _Fused.run(gate, up, kind, fused)
     return definition(gate, up, kind)
 
 

@@ -98,6 +98,24 @@ class FusedFunction(torch.autograd.Function):
             refuse_transform()
         return super().apply(*args)
 
+    @classmethod
+    def run(cls, *args: object) -> Any:
+        """Does what `apply` does, but skips autograd where no argument needs a gradient.
+
+        It is for a `forward` that launches kernels on its arguments, and only stores things in `ctx`.
+        """
+        for x in args:
+            if isinstance(x, Tensor) and x.requires_grad:
+                return cls.apply(*args)
+        return cls.forward(_Unrecorded(), *args)
+
+
+class _Unrecorded:
+    """This stands for the `ctx` of a call that has no backward pass."""
+
+    def save_for_backward(self, *_: Tensor | None) -> None:
+        pass
+
 
 def _guarded(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
     @wraps(backward)

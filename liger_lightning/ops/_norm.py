@@ -183,7 +183,7 @@ def normalize(
     if residual is not None and residual.shape != x.shape:
         raise ValueError(f"residual has shape {tuple(residual.shape)}. Give it x's shape, {tuple(x.shape)}.")
     if (fused := fused_backend(BACKENDS, x, backend)) and x.shape[-1]:
-        return _Fused.apply(x, residual, weight, bias, norm, fused)
+        return _Fused.run(x, residual, weight, bias, norm, fused)
     if residual is None:
         return definition(x, weight, bias, norm)
     total = x + residual

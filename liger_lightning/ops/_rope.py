@@ -159,7 +159,7 @@ def rotate(
     # The kernel has no gradient for learned angles.
     if (fused := fused_backend(BACKENDS, q, backend)) and not (cos.requires_grad or sin.requires_grad):
         tables = RopeTables(cos, sin, None, interleaved)
-        q, k = _Fused.apply(q.transpose(1, 2), k.transpose(1, 2), tables, False, fused)
+        q, k = _Fused.run(q.transpose(1, 2), k.transpose(1, 2), tables, False, fused)
         return q.transpose(1, 2), k.transpose(1, 2)
     cos, sin = cos[:, None], sin[:, None]
     return definition(q, cos, sin, interleaved), definition(k, cos, sin, interleaved)

@@ -35,28 +35,30 @@ _READ = ("cu_seqlens", "position_embeddings")
 _IDLE = {"max_seqlen", "return_dict", "use_cache", "output_hidden_states", "output_router_logits"}
 _IDLE |= {"num_items_in_batch", "shift_labels"}
 _PROBED_LENGTHS = (9, 1, 4)
-# For each tensor of boundaries, this has its version and its values. So only the first layer waits for them.
-_bounds = WeakIdKeyDictionary()
-
-
-def _bounds_of(cu_seqlens: Tensor) -> list[int]:
-    if cu_seqlens.is_inference():  # It has no version that would show a change.
-        return cu_seqlens.tolist()
-    known = _bounds.get(cu_seqlens)
-    if known is None or known[0] != version_of(cu_seqlens):
-        known = _bounds[cu_seqlens] = version_of(cu_seqlens), cu_seqlens.tolist()
-    return known[1]
+# For each tensor of boundaries, this has its segments. So only the first layer waits for its values.
+_known = WeakIdKeyDictionary()
 
 
 def _segments_of(cu_seqlens: object, x: Tensor) -> Segments | None:
     """Returns None unless the boundaries cut all of x's rows into segments."""
     if not (is_plain(cu_seqlens) and cu_seqlens.ndim == 1) or cu_seqlens.is_floating_point():
         return None
-    bounds = _bounds_of(cu_seqlens)
+    if cu_seqlens.is_inference():  # It has no version that would show a change.
+        return _read_segments(cu_seqlens, x)
+    key, known = (version_of(cu_seqlens), x.shape[0], x.device), _known.get(cu_seqlens)
+    if known is None or known[0] != key:
+        known = _known[cu_seqlens] = key, _read_segments(cu_seqlens, x)
+    return known[1]
+
+
+def _read_segments(cu_seqlens: Tensor, x: Tensor) -> Segments | None:
+    bounds = cu_seqlens.tolist()
     lengths = tuple(end - start for start, end in pairwise(bounds))
-    if not lengths or min(lengths) < 1 or (bounds[0], bounds[-1]) != (0, len(x)):
+    if not lengths or min(lengths) < 1 or (bounds[0], bounds[-1]) != (0, x.shape[0]):
         return None
-    return Segments(send(cu_seqlens.int().contiguous(), x.device), lengths, max(lengths), None, False)
+    # It is a copy, since a value that held its key would never leave `_known`.
+    own = cu_seqlens.to(torch.int32, copy=True).contiguous()
+    return Segments(send(own, x.device), lengths, max(lengths), None, False)
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,12 @@ class FusedTowerAttention(LeafForm):
             return NotImplemented
         if not (is_plain(x) and x.ndim == 2 and F.scaled_dot_product_attention is BUILT_IN_SDPA):
             return NotImplemented
-        if len(tables) != 2 or not all(is_plain(t) and t.shape == (len(x), self.size) for t in tables):
+        if len(tables) != 2 or not all(is_plain(t) and t.shape == (x.shape[0], self.size) for t in tables):
             return NotImplemented
         if (segments := _segments_of(given.get("cu_seqlens"), x)) is None:
             return NotImplemented
         children, (cos, sin) = children_of(module), (table.to(x.device)[None] for table in tables)
-        q, k, v = children[self.qkv](x).reshape(len(x), 3, -1, self.size).unbind(1)
+        q, k, v = children[self.qkv](x).reshape(x.shape[0], 3, -1, self.size).unbind(1)
         turned = rotate(q.transpose(0, 1)[None], k.transpose(0, 1)[None], cos, sin, False, backend)
         q, k = (own[0].transpose(0, 1) for own in turned)
         return children[self.output](attend_both_ways(q, k, v, segments, self.scale).flatten(1))
