@@ -5,6 +5,13 @@ from torch import Tensor
 from ..ops._chunked_head import FEW_CHUNKS, KERNEL_CHUNK_BYTES, most_rows
 
 
+def adds_in_place(head: Tensor, tokens: int, work: int) -> bool:
+    """Returns whether the fused loss adds a micro-batch's gradient straight into the head's `.grad`."""
+    (classes, width), rows = head.shape, 1 << (tokens - 1).bit_length()
+    most = min(most_rows(width, False), KERNEL_CHUNK_BYTES // (classes * work))
+    return tokens <= most and min(rows, most) * work <= width * head.itemsize
+
+
 def loss_bytes(head: Tensor, tokens: int, stream: int, work: int, is_fused: bool = True) -> int:
     """Returns what the loss holds beside the layers' activations.
 

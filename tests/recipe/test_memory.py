@@ -42,7 +42,8 @@ def as_recipe(work, workload):
         *(*pretrained("model"), f"model={json.dumps(model)}", "callbacks.hf_checkpointer=false"),
         full_rows(work, [length for step in workload.lengths() for length in step]),
         *(f"max_seq_len={workload.length}", "train_loader.dataset.shuffle=false", "max_duration=1ep"),
-        *(f"global_train_batch_size={workload.rows}", f"device_train_microbatch_size={workload.rows}"),
+        f"global_train_batch_size={workload.rows * workload.micro_batches}",
+        f"device_train_microbatch_size={workload.rows}",
         *("precision=amp_bf16", f"algorithms.liger.recompute={workload.recompute or 'cheap'}"),
     ]
 
@@ -63,6 +64,11 @@ def test_the_peak_with_graphs_is_within_a_tenth_of_the_measured(work, name):
     report, plan = memory.rewrite_report(work.plan()), work.plan(*as_recipe(work, WORKLOADS[name]))
     found = memory.replayed_peak(plan, plan.batching.microbatch, report)
     assert found / memory.GIB == pytest.approx(REPLAYED[name], rel=0.1)
+
+
+def test_accumulation_holds_no_second_gradient_of_the_head(work):
+    report, plan = memory.rewrite_report(work.plan()), work.plan(*as_recipe(work, WORKLOADS["accum"]))
+    assert memory.estimate(plan, 4, report).peak / memory.GIB == pytest.approx(24.2, rel=0.05)
 
 
 def test_layers_of_half_blocks(work):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ... import distributed
 from ...block import memory as block
 from ...block.context import keeps_attention
-from ...block.loss_memory import loss_bytes
+from ...block.loss_memory import adds_in_place, loss_bytes
 from ...block.recompute import LEVELS, Recompute
 from ...block.weight_memory import WAITING_SHARE
 from ...distributed.footprint import LayerActivations, ModelUnits, StepMemory, footprint
@@ -166,6 +166,9 @@ def _without_images(step: StepShape) -> Estimate:
     widths = layer_widths(step.model.skeleton)
     layers, (loss, head_gradient) = _layers(step, widths), _loss(step)
     embedding, head = (x.weight for x in _ends(step.model))
+    is_in_place = step.accumulates and step.fuses_loss and adds_in_place(head, step.tokens, step.work)
+    if is_in_place:
+        loss, head_gradient = loss - head_gradient, 0
     waiting = int(WAITING_SHARE * _bytes(trained)) if in_backward else 0
     waits = waiting + (head_gradient if embedding is head or not (step.accumulates or in_backward) else 0)
     levels = (step.recompute.where_it_fits,) * len(layers)
@@ -187,7 +190,8 @@ def _without_images(step: StepShape) -> Estimate:
     backward = map(sum, zip(accumulate(kept, initial=0), working, grads, strict=False))
     # A tied embedding adds its rows to the head's gradient if they are few, and else makes one of its own.
     is_added = step.fuses_loss and 3 * step.tokens <= len(head)
-    extra = _gradient_bytes(embedding) if step.accumulates else 0
+    needs_none = not step.accumulates or (embedding is head and is_added and is_in_place)
+    extra = 0 if needs_none else _gradient_bytes(embedding)
     if embedding is head and not is_added:
         extra += _gradient_bytes(embedding)
     update = _update_bytes(step, reached)
