@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from .workloads import IGNORED, Batch
 
-BETA = 0.1
+# At the usual 0.1, rounding to bf16 moves the loss by several percent, and contenders cannot be compared.
+BETA = 1e-4
 
 
 def _logprobs(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks import attention
+from benchmarks import attention, preference
 from benchmarks.contenders import CONTENDERS
 from benchmarks.loop import Loop
 from benchmarks.workloads import WORKLOADS
@@ -9,10 +9,11 @@ from tests.rewrite.runtime.shared_rows import stats_of
 
 
 @pytest.mark.parametrize(("name", "repeats"), [("agent", 2 * 16), ("dpo", 2 * 16)])
-def test_a_workload_shares_its_openings_and_agrees_with_its_peers(name, repeats):
+def test_a_workload_shares_its_openings_and_agrees_with_its_peers(name, repeats, monkeypatch):
     pytest.importorskip("peft")
     if torch.cuda.is_available():
         pytest.skip("compares in fp32, which the peer that is unpadded by hand has only on a CPU")
+    monkeypatch.setattr(preference, "BETA", 0.1)  # Then the loss shows a small error in a reward.
     workload, results = WORKLOADS[name].tiny(), []
     workload = type(workload)(**vars(workload) | {"precision": "fp32"})
     for contender in ("transformers", "transformers-unpadded", "ours"):
