@@ -32,7 +32,7 @@ from .workloads import SHARDED, WORKLOADS, Workload
 # liger_lightning is not among these, since each worker imports its own checkout.
 _IMPORTS = ["torch._dynamo", "triton", "transformers.models.llama.modeling_llama"]
 _IMPORTS_OF = {"compile": "torch._inductor.compile_fx", "liger": "liger_kernel.transformers.monkey_patch"}
-_PUBLISHED = checkouts.ROOT / "docs/results/h100.json"
+_PUBLISHED = [checkouts.ROOT / f"docs/results/{card}.json" for card in ("h100", "h200")]
 
 
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -163,7 +163,8 @@ def expected_peak_gib(workload: Workload, contender: Contender) -> float:
     if contender.family == "ours" and (is_automatic or "recompute" in dict(contender.options)):
         return math.inf  # recompute="auto" goes by the free memory, and other levels have other peaks.
     key = workload.name, contender.base_name
-    peaks = {(row["workload"], row["contender"]): row.get("peak_gib") for row in load_results(_PUBLISHED)}
+    rows = [row for path in _PUBLISHED for row in load_results(path)]
+    peaks = {(row["workload"], row["contender"]): row.get("peak_gib") for row in rows}
     return peaks.get(key) or math.inf
 
 

@@ -11,7 +11,7 @@ from benchmarks.reporting import load_results
 
 ROOT = Path(__file__).parents[2]
 FILE = ROOT / "docs/results/h100.json"
-TIMED = [row for row in load_results(FILE) if "ms" in row]
+TIMED = [row for path in (FILE, FILE.with_name("h200.json")) for row in load_results(path) if "ms" in row]
 RATIOS = r"\| ([^|\d][^|]*) \| (\d\.\d\d)x \| (\d\.\d\d) \|"
 ROWS = re.findall(rf"^\| (\S+) {RATIOS}", (ROOT / "docs/benchmarks.md").read_text(), re.MULTILINE)
 
