@@ -29,11 +29,7 @@ import liger_lightning
 from . import machine
 from .processes import Result
 from .reporting import publish, save_results, table
-from .workloads import Workload
-
-QWEN_1_7B = {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144}
-QWEN_1_7B |= {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
-QWEN_1_7B |= {"tie_word_embeddings": True}
+from .workloads import QWEN_1_7B, Workload
 
 
 class _Clock(transformers.StoppingCriteria):

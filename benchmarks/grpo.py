@@ -25,11 +25,10 @@ import transformers
 from liger_lightning import cli
 
 from . import machine
-from .generation import QWEN_1_7B
 from .processes import Result, Workers
 from .recipe_runs import imports_for, trl_settings
 from .reporting import publish, report_failure, save_results, table
-from .workloads import Workload
+from .workloads import QWEN_1_7B, Workload
 
 # Our graphs="auto" decides in three steps, and captures in the fourth. TRL compiles in its first at most.
 _WARM_UP = {"ours": 4, "trl": 2}
