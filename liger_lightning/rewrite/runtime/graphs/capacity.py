@@ -20,10 +20,10 @@ _ALIGNED = 4
 def rounded_up(tokens: int) -> int:
     """Returns a capacity.
 
-    There are eight for each doubling, but none closer than a matrix product's tiles.
+    There are sixteen for each doubling, but none closer than a matrix product's tiles.
     """
     size = 1 << (tokens - 1).bit_length()
-    spacing = max(size // 16, min(size // 8, 128), 16)
+    spacing = max(size // 32, min(size // 8, 128), 16)
     return -(-tokens // spacing) * spacing
 
 

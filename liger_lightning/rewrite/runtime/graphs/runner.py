@@ -130,6 +130,8 @@ class GraphRunner:
         """Returns the layers to replay, or None while it is too early for that, or not worth it."""
         if reason := self.given_up or obstacle or self._obstacle(call):
             raise Declined(reason)
+        if self.detector.has_lost_its_trial() and self.release():
+            torch.cuda.empty_cache()  # The eager steps could not use what the pool has reserved.
         is_wanted = self.insists or call.tokens <= self.detector.limit
         if self.detector.steps and not is_wanted:
             if not self.detector.limit and not self.detector.slow:
@@ -211,7 +213,8 @@ class GraphRunner:
             inputs = Inputs(stack.layers, calls, call.context)
             capture = self._capture_for(stack, call, model, inputs, Capacity.of(on_host))
             replay = Replay(capture, stack.snapshot, call.context.layout)
-            y = replay.forward(inputs, on_host)
+            forward, trial = partial(replay.forward, inputs, on_host), self.detector.trial
+            y = forward() if trial is None else trial.run(call, forward)
         except Declined as reason:
             if stack.snapshot.holds():
                 self.decline(str(reason))

@@ -12,6 +12,7 @@ from benchmarks.workloads import LLAMA_1B, QWEN_HYBRID, QWEN_MOE, Workload, on_d
 from liger_lightning import apply
 from liger_lightning.rewrite.runtime.fp8 import choice
 from liger_lightning.rewrite.runtime.graphs import capture, pool
+from liger_lightning.rewrite.runtime.graphs.host_bound import SlowStep
 from tests.accuracy import distance
 from tests.models import gradients, loss_and_gradients
 from tests.rewrite.runtime.graphs.twins import runner_of
@@ -237,6 +238,21 @@ def test_auto_replays_only_where_the_device_waits():
         if "graphs" in model.report.ran:
             break
     assert "because the host was the limit" in str(model.report)
+
+
+@pytest.mark.parametrize(("host_ms", "gains"), [(1e-3, False), (1e6, True)])
+def test_auto_gives_the_pool_back_if_replays_gain_nothing(host_ms, gains):
+    model, eager, inputs = rewritten(LLAMA), rewritten(LLAMA, graphs=False), batches_of(LLAMA)[0]
+    for _ in range(3):
+        runner_of(model).detector.observe(SlowStep(1000, host_ms))
+    replayed = []
+    for _ in range(10):
+        assert_as_eager(model, eager, inputs)
+        replayed.append("graphs" in model.report.ran)
+        if len(replayed) == 2:
+            handle = runner_of(model).stack.pool.handle
+    assert replayed == [False, *[True] * 8, gains]
+    assert any(x["segment_pool_id"] == handle for x in torch.cuda.memory_snapshot()) == gains
 
 
 def test_an_evaluation_gets_the_pools_memory():

@@ -42,8 +42,8 @@ def test_capacities_are_few_and_waste_little():
             capacity >= count and capacity % 16 == 0
             for capacity, count in zip(capacities, counts, strict=True)
         )
-        assert 1 - sum(counts) / sum(capacities) < 0.1 and len(set(capacities)) <= 24
-    assert [rounded_up(n) for n in (1, 512, 513, 4096)] == [16, 512, 640, 4096]
+        assert 1 - sum(counts) / sum(capacities) < (0.1 if rows < 6 else 0.03) and len(set(capacities)) <= 32
+    assert [rounded_up(n) for n in (1, 512, 513, 2049, 4096, 4097)] == [16, 512, 640, 2176, 4096, 4352]
 
 
 def test_ragged_batches_share_a_capture_and_nothing_held_is_overwritten():

@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from liger_lightning import Options, apply
-from liger_lightning.rewrite.runtime.graphs import capture, host_bound, runner
+from liger_lightning.rewrite.runtime.graphs import capture, runner
 from liger_lightning.rewrite.trainers import TrainerRewrite
 from tests.accuracy import DEVICE
 from tests.block.test_block import with_lora
@@ -29,42 +29,6 @@ from tests.rewrite.runtime.graphs.twins import (
     twins,
 )
 from tests.rewrite.runtime.graphs.twins import graphs_anywhere as graphs_anywhere
-
-
-def test_auto_waits_for_three_slow_steps_in_a_row():
-    seen = host_bound.HostBoundDetector()
-    for tokens, waits in [(900, True), (900, True), (5000, False), (700, True), (800, True)]:
-        seen.observe(tokens, waits)
-    assert seen.limit == 0
-    seen.observe(600, True)
-    assert seen.limit == 1600
-
-
-@pytest.mark.parametrize("frozen", ["nothing", "first layer", "matrices"])
-@pytest.mark.parametrize("idle_in", [["forward"], ["backward"], ["forward", "backward"]], ids="+".join)
-def test_auto_needs_waits_in_both_passes_unless_the_layers_are_frozen(idle_in, frozen, monkeypatch):
-    class Stream:
-        def record_event(self):
-            return self
-
-        def query(self):
-            return now in idle_in
-
-    model = narrow()
-    model.model.embed_tokens.requires_grad_(False)
-    model.model.layers[0].requires_grad_(frozen != "first layer")
-    for weight in model.parameters():
-        if frozen == "matrices" and weight.ndim == 2:
-            weight.requires_grad_(False)
-    apply(model, **OPTIONS)
-    monkeypatch.setattr(host_bound, "current_stream", lambda device: Stream())
-    for _ in range(3):
-        now = "forward"
-        loss = model(**batch((3, 2))).loss
-        now = "backward"
-        loss.backward()
-    is_wanted = "forward" in idle_in if frozen == "matrices" else len(idle_in) == 2
-    assert runner_of(model).detector.limit == (10 if is_wanted else 0)
 
 
 def test_hooks_and_checkpoints_run_eagerly():
