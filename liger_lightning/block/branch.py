@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from .norm import BlockNorm, NormSaved
 from .record import Operand, Record, plain
 
 _Saved = TypeVar("_Saved", bound=Record)
+_draws = attrgetter("draws")
 
 
 class Core(Record, Generic[_Saved]):
@@ -107,7 +109,7 @@ class Branch:
 
     @property
     def draws(self) -> bool:
-        return self.output.draws or any(part.draws for part in self.inputs)
+        return self.output.draws or any(map(_draws, self.inputs))
 
     def cast(self, context: BlockContext, stream: int) -> Projections:
         """Dropout's masks take the streams from `stream` on."""
@@ -191,7 +193,8 @@ class Branch:
 
         Those of `given` follow. `saved` is emptied on the way, so that what was made again is freed early.
         """
-        dy, grads = dy if self.scale == 1 else plain(dy) * self.scale, list[Tensor]()
+        grads: list[Tensor] = []
+        dy = dy if self.scale == 1 else plain(dy) * self.scale
         if self.post is not None and saved.post is not None:
             dy, _, _, grads = self.post.backward(context, plain(dy), saved.post)
             saved.post = None

@@ -186,7 +186,7 @@ def run_pass(run: Pass, x: Tensor, inputs: list[Tensor]) -> Any:
     autocasts = torch.is_autocast_enabled(device)
     try:
         torch.set_autocast_enabled(device, False)
-        return _Block.apply(run, x, *inputs)
+        return _Block.apply_with((run, x), inputs)
     finally:
         torch.set_autocast_enabled(device, autocasts)
 

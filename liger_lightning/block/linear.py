@@ -173,10 +173,12 @@ class Dense(Linear):
         return torch.mm(dy, self.weight) if onto is None else onto.addmm_(dy, self.weight)
 
     def parameter_grads(self, context: BlockContext, x: Tensor | None, dy: Tensor) -> list[Tensor]:
-        (weight, bias), grads = self.wants, list[Tensor]()
+        grads: list[Tensor] = []
+        weight, bias = self.wants
         if weight is not None:
-            taken = context.products and context.products.take(self.owners, dy, plain(x), weight)
-            grads = taken or self._each(product(dy.t(), plain(x), weight))
+            assert x is not None
+            taken = context.products and context.products.take(self.owners, dy, x, weight)
+            grads = taken or self._each(product(dy.t(), x, weight))
         if bias is None:
             return grads
         biases = self._each(dy.sum(0, dtype=bias))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .activation import value_and_slope
 from .attention_tiles import END_NODE, OFFSET, PARENT, find_block, node_field, span
-from .launch import as_rows, ceil_div, launch, program_index
+from .launch import as_rows, ceil_div, dense_like, launch, program_index
 
 # Tokens, channels and warps of a program.
 TILE = (32, 64, 2)
@@ -114,7 +114,7 @@ def convolution_kernel(
 
 
 def _slots(x: Tensor, cu_seqlens: Tensor) -> int:
-    return len(x) // TILE[0] + cu_seqlens.shape[0] - 1
+    return x.shape[0] // TILE[0] + cu_seqlens.shape[0] - 1
 
 
 def _convolve(
@@ -128,7 +128,7 @@ def _convolve(
     dy: Tensor | None = None,
     partial: Tensor | None = None,
 ) -> Tensor:
-    x, out, (rows, block, warps) = as_rows(x), x.new_empty(x.shape), TILE
+    x, out, (rows, block, warps) = as_rows(x), dense_like(x), TILE
     launch(
         convolution_kernel,
         (_slots(x, cu_seqlens) * ceil_div(x.shape[1], block),),

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._compat.triton import Kernel
 from .activation import value_and_slope
-from .launch import ceil_div, dense_last, launch, multiprocessors, power_of_two, program_index
+from .launch import ceil_div, dense_last, dense_like, launch, multiprocessors, power_of_two, program_index
 
 
 @triton.jit
@@ -149,7 +149,7 @@ def _tile(width: int) -> tuple[int, int, int]:
 
 
 def _weights(x: Tensor, weight: Tensor | None) -> int:
-    return 1 if weight is None else len(weight) // x.shape[2]
+    return 1 if weight is None else weight.shape[0] // x.shape[2]
 
 
 def _launch(
@@ -163,8 +163,9 @@ def _launch(
     *others: object,
 ) -> None:
     (tokens, heads, width), gate = x.shape, dense_last(gate)
-    sizes = (*gate.stride()[:2], heads, _weights(x, weight), *_tile(width))
-    warps = min(max(_tile(width)[1] // 512, 4), 16)  # A thread holds 16 values of each row.
+    tile = _tile(width)
+    sizes = (*gate.stride()[:2], heads, _weights(x, weight), *tile)
+    warps = min(max(tile[1] // 512, 4), 16)  # A thread holds 16 values of each row.
     tensors = (x.contiguous(), gate, weight, *others)
     launch(kernel, (programs,), *tensors, tokens * heads, eps, kind, *sizes, num_warps=warps)
 
@@ -175,7 +176,7 @@ def _tiles(x: Tensor) -> int:
 
 def forward(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, kind: str) -> Tensor:
     """Returns the gated output. x and the gate are (tokens, heads, size)."""
-    y, weight = x.new_empty(x.shape), None if weight is None else weight.contiguous()
+    y, weight = dense_like(x), None if weight is None else weight.contiguous()
     _launch(gated_norm_forward_kernel, _tiles(x), eps, kind, x, gate, weight, y)
     return y
 
@@ -191,7 +192,7 @@ def backward(
     wants_y: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Returns the gradients of x, the gate and a `trained` weight, and the output if it is wanted."""
-    dx, dgate, y = x.new_empty(x.shape), gate.new_empty(x.shape), x.new_empty(x.shape) if wants_y else None
+    dx, dgate, y = dense_like(x), gate.new_empty(x.shape), dense_like(x) if wants_y else None
     weights, weight = _weights(x, weight), None if weight is None else weight.contiguous()
     programs = ceil_div(min(_tiles(x), 4 * multiprocessors(x.device)), weights) * weights
     shares = programs // weights * _tile(x.shape[2])[2] if weights > 1 else programs

@@ -55,9 +55,9 @@ def dense_last(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def dense_like(x: Tensor) -> Tensor:
+def dense_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Returns `x.new_empty(x.shape)`, more quickly. A dimension of size 1 may have any stride."""
-    return torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
+    return torch.empty_like(x, dtype=dtype) if x.is_contiguous() else x.new_empty(x.shape, dtype=dtype)
 
 
 def as_rows(x: Tensor) -> Tensor:

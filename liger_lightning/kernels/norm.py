@@ -170,9 +170,9 @@ def forward(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output in `dtype`, what was normalised (`x + residual`), and each row's rstd and mean."""
-    y, total = x.new_empty(x.shape, dtype=dtype), x
+    y, total = dense_like(x, dtype), x
     if residual is not None:
-        total = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+        total = dense_like(x, torch.promote_types(x.dtype, residual.dtype))
         residual = as_rows(residual)
     x = as_rows(x)
     rows, width = x.shape

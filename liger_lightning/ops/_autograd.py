@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from .._compat.tensors import is_batched_gradient, is_transformed, versions_of
+from .._compat.tensors import apply_with_weights, is_batched_gradient, is_transformed, versions_of
 
 _ADVICE = (
     "For a rewritten model, call liger_lightning.revert(model) first. For an op, a module or a loss, pass "
@@ -97,6 +97,13 @@ class FusedFunction(torch.autograd.Function):
         if is_transformed():
             refuse_transform()
         return super().apply(*args)
+
+    @classmethod
+    def apply_with(cls, inputs: tuple[object, ...], weights: list[Tensor]) -> Any:
+        """Does `apply(*inputs, *weights)`, which would take the host a microsecond for each weight."""
+        if is_transformed():
+            refuse_transform()
+        return apply_with_weights(cls, inputs, weights)
 
     @classmethod
     def run(cls, *args: object) -> Any:

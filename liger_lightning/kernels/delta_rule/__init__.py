@@ -53,13 +53,13 @@ class DeltaRule:
         qkv, a, b, a_log, dt_bias = inputs
         key_heads, key_size, self.heads, self.value_size = sizes
         self.qkv, self.cu_seqlens, self.eps, self.nodes = qkv.contiguous(), cu_seqlens, eps, nodes
-        self.a, self.b, self.a_log, self.dt_bias = (x.contiguous() for x in (a, b, a_log, dt_bias))
+        self.a, self.b, self.a_log, self.dt_bias = map(Tensor.contiguous, (a, b, a_log, dt_bias))
         self.widths = [key_heads * key_size, key_heads * key_size, self.heads * self.value_size]
         self.q, self.k, self.v = self.qkv.split_with_sizes(self.widths, 1)
         self.tiles = tiles(qkv.itemsize)
         chunk, step = self.tiles[:2]
         self.segments, self.parts = cu_seqlens.shape[0] - 1, ceil_div(self.value_size, step)
-        self.chunks = (len(qkv) // chunk + self.segments) * self.heads
+        self.chunks = (qkv.shape[0] // chunk + self.segments) * self.heads
         self.key_size, self.key_width = key_size, max(power_of_two(key_size), step)
         self.group = self.heads // key_heads
         self.shared = (qkv.shape[1], self.heads, self.group, key_size, self.key_width, chunk)
@@ -95,7 +95,7 @@ class DeltaRule:
         return tables
 
     def forward(self) -> Tensor:
-        out = self.qkv.new_empty((len(self.qkv), self.heads, self.value_size))
+        out = self.qkv.new_empty((self.qkv.shape[0], self.heads, self.value_size))
         self._scan(delta_scan_kernel, self.v, *self.tables(), out, None, None)
         return out
 
@@ -104,7 +104,7 @@ class DeltaRule:
         chunk, values, tables = self.tiles.chunk, self.parts * self.tiles.step, self.tables()
         states, dstates = (self._for_each_chunk(values, self.key_width) for _ in range(2))
         updates, dout = self._for_each_chunk(values, chunk), dout.contiguous()
-        dqkv, da, db = (torch.empty_like(x) for x in (self.qkv, self.a, self.b))
+        dqkv, da, db = map(torch.empty_like, (self.qkv, self.a, self.b))
         dq, dk, dv = dqkv.split_with_sizes(self.widths, 1)
         self._scan(delta_scan_kernel, self.v, *tables, None, states, updates)
         self._scan(delta_scan_backward_kernel, dout, *tables, dv, dstates)
@@ -124,5 +124,5 @@ class DeltaRule:
         if self.group > 1:
             summed = dqkv[:, : 2 * self.widths[0]].unflatten(1, (-1, self.key_size))
             torch.sum(shares.unflatten(1, (-1, self.group, self.key_size)), 2, out=summed)
-        da_log, dbias = partial.sum(0)
+        da_log, dbias = partial.sum(0).unbind()
         return [dqkv, da, db, da_log.to(self.a_log.dtype), dbias.to(self.dt_bias.dtype)]

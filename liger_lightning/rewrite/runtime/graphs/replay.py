@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...._compat.graphs import backward_keeps_its_graph
-from ...._compat.tensors import apply_with_weights, reshaped_apart
+from ...._compat.tensors import reshaped_apart
 from ....block.dropout import draw_key
 from ....ops._accumulation import InPlace
 from ....ops._autograd import Context, FusedFunction, Gradients, Unchanged
@@ -58,7 +58,7 @@ class Replay:
             raise Declined("the layers have changed")
         for group in capture.groups:
             sources = (inputs.sources[place][0] for place in group.sources)
-            x = apply_with_weights(_Node, (self, group, x, *sources), group.weights)
+            x = _Node.apply_with((self, group, x, *sources), group.weights)
         return x
 
     def padded(self, rows: Tensor) -> Tensor:
