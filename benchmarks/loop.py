@@ -32,16 +32,13 @@ class Loop:
         self.model = build(workload, self.device, layers)
         # Counting them takes private names, which another checkout may lack.
         self.flops = None if contender.checkout else _flops(self.model, workload)
-        vocabulary = self.model.config.get_text_config().vocab_size
-        if workload.name in ("vlm", "images"):
-            vocabulary -= 64  # Its last ids stand for images.
         rank = self.ranks.rank if self.ranks and not workload.shares_rows else 0
         self.micro_batches = workload.micro_batches
         self.warm_up, self.timed = (
             _steps(
                 [on_device(contender.inputs(x, workload), self.device) for x in batches], self.micro_batches
             )
-            for batches in workload.batches(vocabulary, rank)
+            for batches in workload.batches(workload.vocabulary(), rank)
         )
         machine.synchronize()
         self.began = time.perf_counter()

@@ -4,13 +4,13 @@
 
 Every run has our AdamW and rows of the same lengths. "Callback" is a user's own LightningModule. The other
 two are recipes, whose step also collates its batch, runs the default monitors and writes its metrics.
+In images, a recipe also decodes and processes JPEG files, where the others are given the pixel values.
 """
 
 import argparse
 import dataclasses
 import gc
 import itertools
-import json
 import os
 import statistics
 from collections.abc import Iterator, Sequence
@@ -19,9 +19,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 import torch
-import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
@@ -32,33 +30,14 @@ from .contenders import LEARNING_RATE, MAX_NORM, Contender
 from .processes import Result, Workers
 from .recipe_runs import TRAINERS, imports_for, run_recipe
 from .reporting import publish, report_failure, save_results, table
+from .rows import write_rows
 from .steps_report import cell
-from .workloads import IGNORED, WORKLOADS, Workload
+from .workloads import WORKLOADS, Workload
 
 # Rounds of it. The later ones capture the graphs for the shapes that came before `auto` had decided.
 WARM_UP = 3
-NAMES = ["sft", "small", "chat"]
+NAMES = ["sft", "small", "chat", "images"]
 WAYS = ["callback", *TRAINERS]
-
-
-def write_data(workload: Workload, folder: Path) -> Result:
-    """The workload's batches as prompt and response rows, and a tokenizer whose words are the token ids."""
-    size = workload.config().vocab_size
-    vocabulary = {"<unknown>": 0, "<end>": 1} | {str(index): index for index in range(2, size)}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unknown>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
-    warm_up, timed = workload.batches(size)
-    with (folder / "rows.jsonl").open("w") as file:
-        for batch in warm_up * WARM_UP + timed:
-            mask = batch.get("attention_mask", batch["input_ids"] >= 0)
-            for ids, real, labels in zip(batch["input_ids"], mask, batch["labels"], strict=True):
-                cut = max(int(((real == 1) & (labels == IGNORED)).sum()), 1)
-                prompt, response = ids[:cut], ids[cut : int(real.sum())]
-                # The recipe adds the end token.
-                texts = [" ".join(map(str, part.tolist())) for part in (prompt, response[:-1])]
-                print(json.dumps({"prompt": texts[0], "response": texts[1]}), file=file)
-    return {}
 
 
 class _Steps:
@@ -118,20 +97,17 @@ def through_callback(workload: Workload, liger: bool, cache: Path) -> Result:
         enable_progress_bar=False,
     )
     trainer.strategy.teardown = lambda: None  # It would move the model and its optimizer to the CPU.
-    steps, (warm_up, timed) = _Steps(workload), workload.batches(workload.config().vocab_size)
+    steps, (warm_up, timed) = _Steps(workload), workload.batches(workload.vocabulary())
     trainer.fit(Module(), DataLoader(warm_up * WARM_UP + timed, None, pin_memory=torch.cuda.is_available()))
     return steps.result()
 
 
-def through_recipe(workload: Workload, trainer: str, liger: bool, folder: Path, cache: Path) -> Result:
-    """The workload's data is in the folder above `folder`."""
-    loop.use_cache(cache)
-    data, steps = folder.parent, _Steps(workload)
+def recipe_for(workload: Workload, trainer: str, data: Path) -> dict[str, Any]:
     model = {"pretrained": False, "config_overrides": workload.model}
     model |= {"master_weights_dtype": "bfloat16" if workload.precision == "bf16" else "float32"}
     if workload.lora_rank:
         model |= {"peft_config": {"r": workload.lora_rank, "target_modules": "all-linear"}}
-    settings = {
+    return {
         "trainer": trainer,
         "max_seq_len": workload.length,
         "model": model,
@@ -143,7 +119,13 @@ def through_recipe(workload: Workload, trainer: str, liger: bool, folder: Path, 
         "device_train_microbatch_size": workload.rows,
         "precision": "amp_bf16",
     }
-    run_recipe(settings, liger, folder)
+
+
+def through_recipe(workload: Workload, trainer: str, liger: bool, folder: Path, cache: Path) -> Result:
+    """The workload's data is in the folder above `folder`."""
+    loop.use_cache(cache)
+    steps = _Steps(workload)
+    run_recipe(recipe_for(workload, trainer, folder.parent), liger, folder)
     return steps.result()
 
 
@@ -151,7 +133,7 @@ def _measure(
     workers: Workers, workload: Workload, sides: list[bool], trainers: list[str]
 ) -> Iterator[Result]:
     data, cache = workers.scratch / workload.name, workers.caches / "trainers"
-    if "error" in (written := workers.run(partial(write_data, workload, data))):
+    if "error" in (written := workers.run(partial(write_rows, workload, WARM_UP, data))):
         raise SystemExit(written["details"])
     for liger, way in itertools.product(sides, ("bare loop", *trainers)):
         if way in TRAINERS:

@@ -159,6 +159,11 @@ class Workload:
                 text.layer_types = (kinds * layers)[: text.num_hidden_layers]
         return config
 
+    def vocabulary(self) -> int:
+        """Returns how many ids a batch may draw from. A vision model's last ids stand for images."""
+        config = self.config()
+        return config.get_text_config().vocab_size - (64 if self.name in ("vlm", "images") else 0)
+
     def base(self, device: torch.device, layers: int | None = None) -> Any:
         """The same weights in every process, made on the device."""
         torch.manual_seed(0)

@@ -28,6 +28,7 @@ class ImageWorkers:
     ) -> None:
         self._processor, self._look_up = processor, look_up
         self._pool = ThreadPoolExecutor(processor.settings.workers, "liger-images")
+        self._device = torch.device("cpu")  # The latest microbatch went there.
         self._coming: Iterator[Numbers] = iter(())
         self._started: deque[tuple[Numbers, Future[Processed]]] = deque()
 
@@ -39,6 +40,7 @@ class ImageWorkers:
 
     def inputs(self, numbers: Numbers, like: Tensor) -> dict[str, Tensor]:
         """Returns the inputs for these sequences, whose padded ids are `like` this, on the same device."""
+        self._device = like.device
         # A rank whose rows have run out asks for an empty microbatch, which was not expected.
         if self._started and self._started[0][0] == numbers:
             _, future = self._started.popleft()
@@ -68,5 +70,10 @@ class ImageWorkers:
                 raise RecipeError(
                     f"the processor gives {prompt.files[0].name} other tokens than it did when the row was "
                     "alone. Set `device_train_microbatch_size: 1`, and turn off any of its random choices."
+                )
+        if (device := self._device).type == "cuda":
+            with torch.cuda.device(device):  # This copy would take the training thread milliseconds.
+                processed.for_images.update(
+                    {name: x.pin_memory() for name, x in processed.for_images.items()}
                 )
         return processed
