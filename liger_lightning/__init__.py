@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .rewrite.core.options import Options
     from .rewrite.core.report import Report
 
-__version__ = "0.1.0"  # The build reads it from here.
+__version__ = "0.2.0"  # The build reads it from here.
 
 # `Liger`, `distributed` and `nn` are public too. A star import must not need Lightning or hide torch's.
 __all__ = ["Options", "Report", "apply", "generate", "losses", "ops", "revert"]
