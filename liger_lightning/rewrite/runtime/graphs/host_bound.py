@@ -40,16 +40,17 @@ class HostBoundDetector:
         self.slow: list[SlowStep] = []
         self.steps = 0
         self.trial: Trial | None = None
-        self.replay_ms_per_token = 0.0  # A trial that was lost has measured this.
+        # Lost trials have measured this, with the backward pass and without it.
+        self.replay_ms_per_token = {True: 0.0, False: 0.0}
 
     @property
     def is_settled(self) -> bool:
         return self.steps >= _IN_A_ROW
 
     def run(self, call: BackboneCall) -> Result:
-        """Runs the layers eagerly. The step is observed when its backward pass ends."""
+        """Runs the layers eagerly. The step is observed when its first backward pass ends."""
         stream, tokens, last = current_stream(call.device), call.tokens, len(call.levels) - 1
-        is_hooked = waited = is_frozen = False
+        is_hooked = waited = is_frozen = is_counted = False
         forward_seconds, began = 0.0, perf_counter()
 
         def at_the_last_layer(_: Tensor) -> None:
@@ -57,7 +58,10 @@ class HostBoundDetector:
             began = perf_counter()
 
         def at_the_first_layer(_: Tensor) -> None:
-            reached = stream.record_event()
+            nonlocal is_counted
+            if is_counted:
+                return
+            reached, is_counted = stream.record_event(), True
             after_this_backward(lambda: end(waited and (is_frozen or reached.query())))
 
         def end(is_slow: bool) -> None:
@@ -84,7 +88,7 @@ class HostBoundDetector:
     def observe(self, step: SlowStep | None) -> None:
         """Takes note of an eager step, which is None if the device did not wait."""
         self.steps += 1
-        if step is None or step.host_ms <= self.replay_ms_per_token * step.tokens:
+        if step is None or step.host_ms <= self.replay_ms_per_token[step.counts_backward] * step.tokens:
             self.slow = []
             return
         self.slow = [*self.slow[1 - _IN_A_ROW :], step]
@@ -100,5 +104,6 @@ class HostBoundDetector:
             return False
         self.trial = None
         if not is_won:
-            self.limit, self.slow, self.replay_ms_per_token = 0, [], trial.ms_per_token
+            self.limit, self.slow = 0, []
+            self.replay_ms_per_token[trial.counts_backward] = trial.ms_per_token
         return not is_won

@@ -24,14 +24,17 @@ class Trial:
         self.timed: list[tuple[int, float]] = []  # Each has its tokens and its milliseconds.
 
     def run(self, call: BackboneCall, replay: Callable[[], Tensor]) -> Tensor:
-        """Runs a replay's forward pass. The replay counts once its backward pass has ended."""
-        stream, tokens = current_stream(call.device), call.tokens
+        """Runs a replay's forward pass. The replay counts once its first backward pass has ended."""
+        stream, tokens, is_counted = current_stream(call.device), call.tokens, False
 
         def mark() -> Event:
             return stream.record_event(Event(enable_timing=True))
 
         def in_backward(_: Tensor) -> None:
-            began = mark()
+            nonlocal is_counted
+            if is_counted:
+                return
+            began, is_counted = mark(), True
             after_this_backward(lambda: self.pending.append((tokens, [forward, (began, mark())])))
 
         began, y = mark(), replay()
@@ -52,4 +55,5 @@ class Trial:
 
     @property
     def ms_per_token(self) -> float:
-        return max(ms / tokens for tokens, ms in self.timed)
+        """Returns the least time over the fewest tokens, so that no stall rules out later trials."""
+        return min(ms for _, ms in self.timed) / min(tokens for tokens, _ in self.timed)

@@ -33,14 +33,15 @@ class Clocks:
     def query(self):
         return self.now in self.idle_in
 
-    def steps(self, model, report, count):
+    def steps(self, model, report, count, backward_passes=1):
         """Returns whether each step was replayed."""
         replayed = []
         for _ in range(count):
             self.now = "forward"
             loss = model(**batch((3, 2))).loss
             self.now = "backward"
-            loss.backward()
+            for left in reversed(range(backward_passes)):
+                loss.backward(retain_graph=left > 0)
             model.zero_grad()
             replayed.append("graphs" in report.ran)
         return replayed
@@ -114,3 +115,38 @@ def test_a_trial_waits_for_no_device_and_is_held_again_for_a_slower_host(monkeyp
     monkeypatch.setattr(host_bound, "perf_counter", lambda: 2 * clocks.tick())
     assert clocks.steps(model, report, 6) == [False] * 4 + [True] * 2
     assert runner_of(model).detector.trial is None
+
+
+def test_a_forward_counts_once_however_many_backward_passes_it_has(monkeypatch):
+    model, report = rewritten("matrices", layers=1)
+    clocks = Clocks(monkeypatch, replay_ms={"forward": 50})
+    assert clocks.steps(model, report, 2, backward_passes=3) == [False, False]
+    clocks.steps(model, report, 1)
+    assert clocks.steps(model, report, 1, backward_passes=8) == [True]
+    assert clocks.steps(model, report, 1) == [True]
+
+
+def having_lost(timed):
+    seen = HostBoundDetector()
+    for _ in range(3):
+        seen.observe(SlowStep(1000, 30))
+    seen.trial.timed = timed
+    assert seen.has_lost_its_trial()
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("step", "is_tried"),
+    [
+        (SlowStep(1000, 30), False),
+        (SlowStep(800, 30), False),
+        (SlowStep(400, 30), True),
+        (SlowStep(1000, 15, counts_backward=False), True),
+    ],
+    ids=["the same", "the smallest that was tried", "smaller", "frozen since"],
+)
+def test_a_lost_trial_with_a_stall_rules_out_only_steps_like_its_own(step, is_tried):
+    seen = having_lost([(1000, 900), (800, 33), *[(1200, 33)] * 6])
+    for _ in range(3):
+        seen.observe(step)
+    assert (seen.trial is not None) == is_tried
