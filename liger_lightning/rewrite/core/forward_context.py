@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .batch_info import BatchInfo, PendingBatchInfo
+from .layer_context import ReadAhead
 from .reasons import Reason
 from .share import Share
 
@@ -31,6 +32,7 @@ class ForwardContext:
         share: What this rank runs of a batch whose rows are shared.
         accumulates: An earlier micro-batch of this step has left its gradients.
         unchanged: The ids of the modules that a replay has found to be as they were captured.
+        read_ahead: While the backbone runs, the weights that it read before it waited for the batch.
     """
 
     model: nn.Module | None = None
@@ -49,6 +51,7 @@ class ForwardContext:
     extra_inputs: tuple[str, ...] = ()
     accumulates: bool = False
     unchanged: frozenset[int] | None = None
+    read_ahead: ReadAhead | None = None
 
     @property
     def batch(self) -> BatchInfo | None:

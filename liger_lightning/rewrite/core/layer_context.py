@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,8 @@ from ..._compat.graphs import is_observed
 from ...block.branch import Branch
 from ...block.dropout import draw_key
 from ...block.kept_casts import Casts
+from ...block.linear import Linear
+from ...block.norm import BlockNorm
 from ...block.recompute import Recompute
 from ...ops._accumulation import WeightProducts
 from ...ops._self_attention import Heads
@@ -19,6 +21,18 @@ from .layout import Layout
 from .masks import GivenMasks
 from .options import Options
 from .stats import Stats
+
+
+class BranchWeights(NamedTuple):
+    """These are a branch's norms and projections, which do not depend on the batch. They serve one call."""
+
+    norm: BlockNorm | None
+    linears: list[Linear]  # The output projection comes last.
+    post: BlockNorm | None
+
+
+# It has weights that were read before the wait for the batch, by the ids of their pattern and their layer.
+ReadAhead = dict[tuple[int, int], BranchWeights | None]
 
 
 class LinearConverter(Protocol):
@@ -47,6 +61,7 @@ class LayerContext:
         spans: The tokens that see later ones in this layer, by its mask.
         casts: Where micro-batches keep their weights' casts.
         products: In a capture, what may take over the products that make the weights' gradients.
+        read_ahead: Each branch takes its weights out of this, if they are there.
     """
 
     layout: Layout
@@ -61,6 +76,7 @@ class LayerContext:
     spans: TwoWaySpans | None = None
     casts: Casts | None = None
     products: WeightProducts | None = None
+    read_ahead: ReadAhead | None = None
 
     @property
     def backend(self) -> str:

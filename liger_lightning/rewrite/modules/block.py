@@ -20,7 +20,7 @@ from ...block.sides import Sides, block_with_sides
 from ...ops._rope import RopeTables
 from ..core.calls import Arguments
 from ..core.hooks import block_device, can_bypass
-from ..core.layer_context import LayerContext
+from ..core.layer_context import BranchWeights, LayerContext
 from ..core.patch import is_plain
 from .linear.readers import linear_of
 from .norm import FusedNorm
@@ -78,7 +78,7 @@ class BranchPattern:
     post: NamedNorm | None = None
     scale: float = 1.0
 
-    def branch(self, layer: nn.Module, context: LayerContext | None) -> Branch | None:
+    def weights(self, layer: nn.Module) -> BranchWeights | None:
         """Reads the layer's weights. Returns None if some module must be called."""
         children, form = children_of(layer), self.form
         child = children[self.child]
@@ -89,11 +89,18 @@ class BranchPattern:
         found = [linear_of(inside[name]) for name in names]
         norm = self.norm and self.norm[1].in_block(children[self.norm[0]])
         post = self.post and self.post[1].in_block(children[self.post[0]])
-        core = form.core(child, context)
-        if core is None or None in found or (self.norm and not norm) or (self.post and not post):
+        if None in found or (self.norm and not norm) or (self.post and not post):
             return None
-        linears = cast("list[Linear]", found)
-        return Branch(norm or None, linears[:-1], core, linears[-1], post or None, self.scale)
+        return BranchWeights(norm or None, cast("list[Linear]", found), post or None)
+
+    def branch(self, layer: nn.Module, context: LayerContext | None) -> Branch | None:
+        """Returns None if some module must be called."""
+        ahead = context and context.read_ahead
+        weights = (ahead.pop((id(self), id(layer)), None) if ahead else None) or self.weights(layer)
+        if weights is None or (core := self.form.core(children_of(layer)[self.child], context)) is None:
+            return None
+        norm, linears, post = weights
+        return Branch(norm, linears[:-1], core, linears[-1], post, self.scale)
 
     def projections(self, layer: nn.Module) -> tuple[nn.Module, nn.Module]:
         """Returns the first input projection and the output projection."""

@@ -20,7 +20,7 @@ from ...ops._autograd import refuse_transform
 from ..core import layout
 from ..core.auditing import current_audit
 from ..core.batch_info import BatchInfo
-from ..core.calls import Arguments, Result, embedding_of, parameter_names
+from ..core.calls import Arguments, Result, parameter_names
 from ..core.declined import Declined
 from ..core.forward_context import (
     ForwardContext,
@@ -30,7 +30,7 @@ from ..core.forward_context import (
     is_cached,
     is_generating,
 )
-from ..core.hooks import any_must_run, can_bypass
+from ..core.hooks import any_must_run
 from ..core.layer_context import LayerContext
 from ..core.masks import GivenMasks
 from ..core.options import Options
@@ -51,6 +51,7 @@ from .layer import CheckpointedLayer
 from .micro_batches import MicroBatches
 from .model_memory import BatchShape
 from .planning import CallInfo, Fallback, ForwardPlan, Unpack, plan_forward, plan_share
+from .read_ahead import leaves_weights_alone, read_ahead
 from .recompute import Choice, RecomputeLevels
 from .sharing import PrefixSharing
 from .unpacking import run_unpacked
@@ -99,27 +100,30 @@ class FusedBackbone:
             # Reading the batch may wait for the device, so it is not done where the outcome is known.
             if known := self._known_fallback(backbone, arguments, caller):
                 return self._fall_back(backbone, arguments, caller, known, False)
-            batch = batch_of(arguments, caller, self.options.share_prefixes)
-            if batch is None:
-                reason = Reason.CACHE if is_cached(arguments) else Reason.NOT_FLAT
-                return self._fall_back(backbone, arguments, caller, Fallback(reason), False)
-            wants_no_cache = caller.labelled or batch.packed or self.options.unpad == "always"
-            takes_the_switch = "use_cache" in parameter_names(backbone)
-            if wants_no_cache and takes_the_switch and not (batch.jumps or is_cached(arguments)):
-                arguments = arguments.changed({"use_cache": False})
-            call = call_info(backbone, self.watched, arguments, caller, batch)
-            return self._run(backbone, arguments, caller, batch, call)
+            ahead = caller.read_ahead = {} if self.graphs.replayed else read_ahead(backbone, self.watched)
+            try:
+                return self._run_batch(backbone, arguments, caller)
+            finally:
+                ahead.clear()  # A layer that runs again later must read its weights anew.
+
+    def _run_batch(self, backbone: nn.Module, arguments: Arguments, caller: ForwardContext) -> Result:
+        batch = batch_of(arguments, caller, self.options.share_prefixes)
+        if batch is None:
+            reason = Reason.CACHE if is_cached(arguments) else Reason.NOT_FLAT
+            return self._fall_back(backbone, arguments, caller, Fallback(reason), False)
+        wants_no_cache = caller.labelled or batch.packed or self.options.unpad == "always"
+        takes_the_switch = "use_cache" in parameter_names(backbone)
+        if wants_no_cache and takes_the_switch and not (batch.jumps or is_cached(arguments)):
+            arguments = arguments.changed({"use_cache": False})
+        call = call_info(backbone, self.watched, arguments, caller, batch)
+        return self._run(backbone, arguments, caller, batch, call)
 
     def _begin_micro_batch(self, backbone: nn.Module, caller: ForwardContext) -> None:
         if not (self.stats.counting and torch.is_grad_enabled()) or current_audit.get() or is_in_backward():
             return
         caller.accumulates = self.micro_batches.begin(backbone)
         self.graphs.accumulates |= caller.accumulates
-        self.graphs.work_ahead(partial(self._leaves_weights_alone, backbone))
-
-    def _leaves_weights_alone(self, backbone: nn.Module) -> bool:
-        """Returns whether nothing before the layers can change a weight. Other hooks forbid a replay."""
-        return not self.watched.has_foreign_code and all(map(can_bypass, embedding_of(backbone).modules()))
+        self.graphs.work_ahead(partial(leaves_weights_alone, backbone, self.watched))
 
     def _with_casts(self, context: LayerContext, device: torch.device) -> LayerContext:
         """Lets the layers keep their weights' casts, unless memory is short or a hook may move weights."""
@@ -272,6 +276,7 @@ class FusedBackbone:
             Recompute.FULL if is_rerun else self.recompute,
             masks,
             convert_linears=converted if options.fp8 else None,
+            read_ahead=caller.read_ahead,
         )
         choice = Choice() if is_rerun else self._choose(backbone, inputs, caller, self._shape_of(context))
         context = replace(context, lacks_room=True) if choice.levels else context
