@@ -18,6 +18,9 @@ from . import accumulation
 from .capture import LayerGroup
 from .inputs import Layer
 
+# torch keeps tensors of up to so many bytes in blocks of their own, and never in the pool's slabs.
+_SMALL = 2**20
+
 
 def _cast_bytes(layer: nn.Module, work: int) -> int:
     """Returns the size of its weights' copies in the products' dtype, whose values take `work` bytes."""
@@ -39,6 +42,7 @@ class MemoryBudget:
         self.layers, self.itemsizes = layers, (x.element_size(), matmul_dtype(x).itemsize)
         self.casts = [_cast_bytes(layer.module, self.itemsizes[1]) for layer in layers]
         self.grads = max(sum(x.nbytes for x in group.weights) for group in groups)
+        self.small_grads = max(sum(x.nbytes for x in group.weights if x.nbytes <= _SMALL) for group in groups)
         self.free = float("inf")  # Activations, in the pool or not, had this much at the latest capture.
 
     def on_step(self, updated: set[int]) -> None:

@@ -1,6 +1,7 @@
 """This module has the fixed sizes that a graph is captured for, and a batch's place in them."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from ...core.layout import Layout
 
 # So many int32 values fill 16 bytes. Triton builds a kernel anew for a pointer that is not aligned so.
 _ALIGNED = 4
+_LEAST_SPACING = 16
 
 
 def rounded_up(tokens: int) -> int:
@@ -23,7 +25,7 @@ def rounded_up(tokens: int) -> int:
     There are sixteen for each doubling, but none closer than a matrix product's tiles.
     """
     size = 1 << (tokens - 1).bit_length()
-    spacing = max(size // 32, min(size // 8, 128), 16)
+    spacing = max(size // 32, min(size // 8, 128), _LEAST_SPACING)
     return -(-tokens // spacing) * spacing
 
 
@@ -36,19 +38,26 @@ class Capacity(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout) -> "Capacity":
+        """Returns the least that takes the batch."""
         lengths = layout.segments.lengths
-        return cls(rounded_up(sum(lengths)), len(lengths) + 1, layout.segments.tree is not None)
+        return cls(
+            -(-sum(lengths) // _LEAST_SPACING) * _LEAST_SPACING,
+            len(lengths) + 1,
+            layout.segments.tree is not None,
+        )
 
     def holds(self, other: "Capacity") -> bool:
         return self.tokens >= other.tokens and self.segments >= other.segments
 
-    def widened(self, earlier: "Capacity | None") -> "Capacity":
-        """Returns a capacity with segments for later batches.
+    def widened(self, earlier: "Sequence[Capacity]") -> "Capacity":
+        """Returns a capacity with room for later batches, given those of the `earlier` captures.
 
-        They cost little: only a few idle programs in attention.
+        Segments cost little: only a few idle programs in attention. The most tokens so far set the pool's
+        size, so those are rounded up only when a second batch comes that near.
         """
-        most = max(self.segments, earlier.segments if earlier else 0, 8)
-        return self._replace(segments=1 << (most - 1).bit_length())
+        most, tokens = max(self.segments, *(x.segments for x in earlier), 8), rounded_up(self.tokens)
+        is_a_record = all(rounded_up(x.tokens) < tokens for x in earlier)
+        return Capacity(self.tokens if is_a_record else tokens, 1 << (most - 1).bit_length(), self.has_tree)
 
 
 class Table(NamedTuple):

@@ -1,6 +1,7 @@
 """This module captures CUDA graphs that share their memory."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
@@ -12,6 +13,7 @@ from torch import Tensor
 from ...._compat.graphs import borrowed, leave_pool
 
 _MIB = 2**20
+_LEAST_SLAB = 16 * _MIB
 # torch keeps pointers to a graph whose capture was voided.
 _voided: list[torch.cuda.CUDAGraph] = []
 
@@ -68,7 +70,7 @@ class Pool:
         self.device, self.stream = device, _capture_stream(device)[0]
         self.handle = torch.cuda.graph_pool_handle()
         self.graphs: list[torch.cuda.CUDAGraph] = []
-        self.bytes = self.slab = 0
+        self.bytes = self.slabs = 0
         self._callers_stream = torch.cuda.current_stream(device)
         torch.cuda.empty_cache()  # This frees the eager steps' activations, which a capture cannot do.
 
@@ -91,16 +93,23 @@ class Pool:
         return torch.cuda.stream(self._callers_stream)
 
     def grow_to(self, size: float) -> None:
-        """Reserves `size` bytes in slabs, during a capture.
+        """Makes the pool's slabs add up to `size` bytes, during a capture.
 
-        Slabs can be cut up anew for each capacity; blocks of a tensor's own size cannot.
+        Slabs can be cut up anew for each capacity; blocks of a tensor's own size cannot. Each slab wastes
+        its last few megabytes, so they are as few as can be.
         """
-        self.slab = self.slab or (256 if size > 1024 * _MIB else 64) * _MIB
-        slabs = [
-            torch.empty(self.slab, dtype=torch.uint8, device=self.device)
-            for _ in range(int(size // self.slab))
-        ]
-        slabs.clear()
+        # torch cuts up no block from the size of a user's `max_split_size_mb` on.
+        uncut = torch.cuda.memory_stats_as_nested_dict(self.device)["max_split_size"]
+        most = uncut - 2 * _MIB if uncut > 0 else math.inf
+        while (more := int(min(size - self.slabs, most)) // (2 * _MIB) * 2 * _MIB) >= _LEAST_SLAB:
+            before, held = torch.cuda.memory_reserved(self.device), []
+            # The allocator takes new memory only once the pool has no such block free.
+            for _ in range((self.bytes + self.slabs) // more + 1):
+                held.append(torch.empty(more, dtype=torch.uint8, device=self.device))
+                if torch.cuda.memory_reserved(self.device) > before:
+                    break
+            self.slabs += more
+            held.clear()
 
     @staticmethod
     def lent(x: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from ..backbone_call import BackboneCall
 from ..deferred import CannotDefer
 from .accumulation import FixedCasts
 from .budget import MemoryBudget
-from .capacity import Capacity
+from .capacity import Capacity, rounded_up
 from .capture import Capture
 from .host_bound import HostBoundDetector
 from .inputs import Inputs
@@ -241,27 +241,28 @@ class GraphRunner:
         if self.accumulates and stack.casts is None:
             stack.let_go()
         key = inputs.signature(), call.levels, needed.has_tree
-        known = stack.captures.get(key, {})
-        if (found := known.get(needed.tokens)) and found.capacity.holds(needed):
+        known, rounded = stack.captures.get(key, {}), rounded_up(needed.tokens)
+        if (found := known.get(rounded)) and found.capacity.holds(needed):
             return found
         if self.capture_seconds is not None and self.capture_seconds >= CAPTURE_SECONDS:
             fitting = [x for _, x in sorted(known.items()) if x.capacity.holds(needed)]
-            if fitting and fitting[0].capacity.tokens <= 2 * needed.tokens:
+            if fitting and fitting[0].capacity.tokens <= 2 * rounded:
                 return fitting[0]
             raise Declined("the time for captures is spent, and none suits this batch")
         if not stack.snapshot.holds():
             raise Declined("the layers have changed")
-        began, capture = time.perf_counter(), Capture(needed.widened(stack.latest), stack.groups)
+        began, capture = time.perf_counter(), Capture(needed.widened(stack.capacities()), stack.groups)
         contexts = [replace(call.context, recompute=level) for level in call.levels]
         size = None
         try:
             stack.budget = stack.budget or MemoryBudget(call, stack.layers, stack.groups, inputs.x)
             beside = stack.casts.bytes if stack.casts else 0
             size = stack.budget.claim(
-                model, needed.tokens, call.levels, self.pool_bytes, self.insists, beside
+                model, capture.capacity.tokens, call.levels, self.pool_bytes, self.insists, beside
             )
             if size is not None:
                 stack.pool = stack.pool or Pool(call.device)
+                size -= stack.budget.small_grads
                 if self.accumulates:
                     capture.casts = stack.casts = stack.casts or FixedCasts(stack.pool, call.device)
                     size -= stack.budget.fixed_cast_bytes(call.levels)
@@ -277,7 +278,7 @@ class GraphRunner:
             raise Declined(stack.obstacle)
         if size is None:
             raise Declined(_NO_ROOM)
-        stack.captures.setdefault(key, {})[needed.tokens], stack.latest = capture, capture.capacity
+        stack.captures.setdefault(key, {})[rounded] = capture
         return capture
 
 

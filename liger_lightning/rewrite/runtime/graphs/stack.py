@@ -34,7 +34,6 @@ class LayerStack:
         self.pool: Pool | None = None
         self.casts: FixedCasts | None = None  # Only captures for accumulation have them.
         self.captures: dict[Hashable, dict[int, Capture]] = {}
-        self.latest: Capacity | None = None
         self.is_in_place = False  # The forward that is under way has found that no tensor has moved.
 
     def _obstacle(self, device: torch.device) -> str | None:
@@ -65,6 +64,9 @@ class LayerStack:
         # Models that are alike share their plans, so those do not show that the list has been replaced.
         is_safe = is_in_place and self.plans is call.plan.layers and self.snapshot.modules[0] is call.layers
         return is_safe and (self.obstacle is None or self.snapshot.holds())
+
+    def capacities(self) -> list[Capacity]:
+        return [x.capacity for known in self.captures.values() for x in known.values()]
 
     def let_go(self) -> None:
         self.pool, self.casts, self.captures = None, None, {}

@@ -2,6 +2,9 @@
 
 import copy
 import dataclasses
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -212,6 +215,24 @@ def test_capacities_share_one_pool_even_as_they_grow():
         sizes.append(runner_of(model).pool_bytes)
     print(f"MiB for one capacity, and for eleven: {[size >> 20 for size in sizes]}")
     assert 0 < sizes[1] <= 1.5 * sizes[0]
+
+
+@pytest.mark.parametrize("settings", ["max_split_size_mb:128", "expandable_segments:True", ""])
+def test_the_pool_grows_by_what_is_missing(settings):
+    code = """
+import torch
+from liger_lightning.rewrite.runtime.graphs.pool import Pool
+pool = Pool(torch.device("cuda", 0))
+for mib in (400, 300, 1000):
+    with pool.capture():
+        pool.grow_to(mib * 2**20)
+        [torch.zeros(10 * 2**20, dtype=torch.uint8, device="cuda") for _ in range(mib // 10 - 1)]
+    print(pool.bytes >> 20)
+"""
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": settings}
+    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    first, second, third = map(int, output.split())
+    assert 380 <= first == second <= 440 and 980 <= third <= 1060
 
 
 def test_a_replay_on_memory_that_holds_nan(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from liger_lightning.rewrite.runtime.graphs.capacity import rounded_up
+from liger_lightning.rewrite.runtime.graphs.capacity import Capacity, rounded_up
 from tests.accuracy import DEVICE
 from tests.block.test_block import with_lora
 from tests.models import (
@@ -29,6 +29,14 @@ from tests.rewrite.runtime.graphs.twins import (
 )
 from tests.rewrite.runtime.graphs.twins import graphs_anywhere as graphs_anywhere
 from tests.rewrite.runtime.shared_rows import HYBRID, forked, stats_of, with_slow_decays
+
+
+def test_only_a_batch_that_sets_a_record_gets_no_spare_rows():
+    captured = []
+    for tokens in (1600, 1056, 2480, 2496, 2400, 3008):
+        captured.append(Capacity(tokens, 3).widened(captured))
+    assert [x.tokens for x in captured] == [1600, 1152, 2480, 2560, 2432, 3008]
+    assert Capacity(16, 9).widened([]).segments == Capacity(16, 2).widened([Capacity(32, 16)]).segments == 16
 
 
 def test_capacities_are_few_and_waste_little():
