@@ -126,9 +126,8 @@ class Capture:
         `size` is about what the pool will need. `contexts` has each layer's context.
         """
         device, tokens = inputs.x.device, self.capacity.tokens
-        contexts = [
-            replace(x, read_ahead=None) for x in contexts
-        ]  # A capture runs on aliases of the weights.
+        # A capture runs on aliases of the weights, so it reads them anew.
+        contexts = [replace(x, read_ahead=None) for x in contexts]
         self.table = table = Table.empty(self.capacity, 2 * len(layers), device)
         segments = Segments(table.cu_seqlens, (tokens,), tokens, None, False, True, tree=table.tree)
         layout = Layout((1, tokens), None, segments)
