@@ -101,15 +101,15 @@ class Pool:
         # torch cuts up no block from the size of a user's `max_split_size_mb` on.
         uncut = torch.cuda.memory_stats_as_nested_dict(self.device)["max_split_size"]
         most = uncut - 2 * _MIB if uncut > 0 else math.inf
+        held: list[Tensor] = []  # They stay to the end, or each slab would go through all earlier ones.
         while (more := int(min(size - self.slabs, most)) // (2 * _MIB) * 2 * _MIB) >= _LEAST_SLAB:
-            before, held = torch.cuda.memory_reserved(self.device), []
+            before = torch.cuda.memory_reserved(self.device)
             # The allocator takes new memory only once the pool has no such block free.
             for _ in range((self.bytes + self.slabs) // more + 1):
                 held.append(torch.empty(more, dtype=torch.uint8, device=self.device))
                 if torch.cuda.memory_reserved(self.device) > before:
                     break
             self.slabs += more
-            held.clear()
 
     @staticmethod
     def lent(x: Tensor) -> Tensor:

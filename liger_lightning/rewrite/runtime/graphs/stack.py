@@ -38,6 +38,9 @@ class LayerStack:
 
     def _obstacle(self, device: torch.device) -> str | None:
         modules, tensors = self.snapshot.modules, self.snapshot.tensors()
+        # The pool lends out memory that it has freed, which only torch's own allocator leaves in place.
+        if device.type == "cuda" and (backend := torch.cuda.get_allocator_backend()) != "native":
+            return f"they need torch's native allocator, not {backend}. Remove that setting"
         if any(is_fsdp_unit(x) or unwrapped(x) is not x for x in modules):
             return "the layers are sharded or wrapped"
         if not all(map(can_bypass, modules)):

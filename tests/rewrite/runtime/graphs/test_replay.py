@@ -2,12 +2,14 @@
 
 import copy
 import random
+import weakref
 
 import pytest
 import torch
 import transformers
 
 from liger_lightning.rewrite.runtime.graphs.capacity import Capacity, rounded_up
+from liger_lightning.rewrite.runtime.graphs.pool import Pool
 from tests.accuracy import DEVICE
 from tests.block.test_block import with_lora
 from tests.models import (
@@ -37,6 +39,38 @@ def test_only_a_batch_that_sets_a_record_gets_no_spare_rows():
         captured.append(Capacity(tokens, 3).widened(captured))
     assert [x.tokens for x in captured] == [1600, 1152, 2480, 2560, 2432, 3008]
     assert Capacity(16, 9).widened([]).segments == Capacity(16, 2).widened([Capacity(32, 16)]).segments == 16
+
+
+def test_a_record_is_captured_again_for_a_batch_just_above_it():
+    eager, replayed = twins(narrow(num_hidden_layers=1))
+    for lengths, capacities in (((70, 60), [144]), ((72, 72), [144]), ((73, 72), [160]), ((70, 60), [160])):
+        assert_alike(eager, replayed, batch(lengths), layers=1)
+        assert [x.tokens for x in runner_of(replayed).stack.capacities()] == capacities
+
+
+def test_only_the_native_allocator_keeps_lent_memory_in_place(monkeypatch):
+    _, replayed = twins(narrow())
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    assert "not cudaMallocAsync" in runner_of(replayed).stack._obstacle(torch.device("cuda"))
+
+
+def test_many_slabs_take_one_allocation_each(monkeypatch):
+    """The allocator that stands in here takes new memory unless a block has been freed."""
+    alive, reserved, sizes, empty = weakref.WeakSet(), [0], [], torch.empty
+
+    def allocate(size, **_):
+        sizes.append(size)
+        alive.add(block := empty(0))
+        reserved[0] = max(reserved[0], len(alive) * size)
+        return block
+
+    pool = object.__new__(Pool)
+    pool.device, pool.bytes, pool.slabs = None, 0, 0
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda _: {"max_split_size": 32 << 20})
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: reserved[0])
+    monkeypatch.setattr(torch, "empty", allocate)
+    pool.grow_to(3000 << 20)
+    assert sizes == [30 << 20] * 100 and reserved == [pool.slabs] and not alive
 
 
 def test_capacities_are_few_and_waste_little():
