@@ -14,13 +14,16 @@ from ..model.quantisation import is_dequantised
 from ..model.spec import ModelSpec
 from .export_format import KEPT_ADAPTERS
 
+PATH_KEY = re.compile(r"(.*_)?(path|file|dir|folder)")
+LOADS_WITH_BASE = "`peft.AutoPeftModelForCausalLM.from_pretrained` loads this folder."
+
 
 def write_model_card(folder: Path, spec: ModelSpec, apart: bool, facts: Mapping[str, object]) -> None:
     source = spec.settings.pretrained_model_name_or_path if spec.settings.pretrained else None
     header = {"library_name": "peft" if apart else "transformers", "tags": ["liger-lightning"]}
-    if source and not os.path.exists(source):
+    if source and not (os.path.isabs(source) or os.path.exists(source)):
         header["base_model"] = source
-    facts = {"started from": shown_name(source) if source else "random weights", **facts}
+    facts = {"started from": shown_name(source) if source else "random weights", **_without_paths(facts)}
     lines = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# A finetuned {spec.config.model_type} model",
@@ -36,6 +39,15 @@ def write_model_card(folder: Path, spec: ModelSpec, apart: bool, facts: Mapping[
             line += f" They name no base, since they fit the model only as the run changed it: {reason}."
         lines.append(line)
     (folder / "README.md").write_text("\n\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _without_paths(values: Mapping[str, object]) -> dict[str, object]:
+    """Leaves out keys that name files. A `peft_config` that was copied from peft's own file has some."""
+    return {
+        key: _without_paths(value) if isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if not (isinstance(value, str) and PATH_KEY.fullmatch(str(key)))
+    }
 
 
 def step_on_card(folder: Path) -> int | None:
@@ -59,4 +71,4 @@ def _how_to_load(spec: ModelSpec, apart: bool) -> str:
             f"Load the base that `adapter_config.json` names with `{loader}.from_pretrained`{option}, "
             "then this folder with `peft.PeftModel.from_pretrained`."
         )
-    return f"`{'peft.AutoPeftModelForCausalLM' if apart else loader}.from_pretrained` loads this folder."
+    return LOADS_WITH_BASE if apart else f"`{loader}.from_pretrained` loads this folder."

@@ -12,8 +12,9 @@ from ..config.redaction import KeyPath, is_secret, scrub
 from ..data.notes import printable
 from ..errors import RecipeError
 from ..storage.ownership import MANIFEST, is_export, listed_files, own_files
+from .card import LOADS_WITH_BASE, PATH_KEY
+from .export_format import KEPT_ADAPTERS
 
-_PATH_KEY = re.compile(r"(.*_)?(path|file|dir|folder)")
 # If an earlier upload's files of these names stayed, they could load in place of the new ones.
 _LOADED = re.compile(
     r"((base|adapters|medusa)/)?(chat_template\.(jinja|json)|additional_chat_templates/.*\.jinja"
@@ -39,6 +40,11 @@ def check_repository(name: str) -> None:
 def push(folder: Path, repository: str, is_public: bool) -> str:
     """Uploads the export in one commit, and returns the lines to print."""
     folder = folder.resolve()
+    if folder.name == KEPT_ADAPTERS and is_export(folder.parent) and not is_export(folder):
+        raise RecipeError(
+            f"these adapters are part of {folder.parent}, and go up with it. To upload them alone, name the "
+            "run's folder and add callbacks.hf_checkpointer.adapters=apart"
+        )
     if not is_export(folder):
         raise RecipeError(f"{folder} is no run's export. Upload it with `hf upload`.")
     # Exports from before there were manifests are known by their files' names.
@@ -95,6 +101,7 @@ def _public_contents(files: dict[str, Path]) -> dict[str, Path | bytes]:
         text = scrub(card.read_text(encoding="utf-8", errors="replace"))
         if lacks_base:
             has_own = any(name.startswith("base/") for name in files)
+            text = text.replace(f" {LOADS_WITH_BASE}", "")
             text += "\n" + _NO_BASE.format(base="the model in `base/`" if has_own else "that model")
         contents["README.md"] = text.encode()
     return contents
@@ -106,7 +113,7 @@ def _public(values: dict[str, object], path: KeyPath) -> dict[str, object]:
     def is_private(key: str, value: object) -> bool:
         if not isinstance(value, str):
             return False
-        return is_secret((*path, key), value) or bool(_PATH_KEY.fullmatch(key) and os.path.isabs(value))
+        return is_secret((*path, key), value) or bool(PATH_KEY.fullmatch(key) and os.path.isabs(value))
 
     return {
         key: _public(value, (*path, key)) if isinstance(value, dict) else value

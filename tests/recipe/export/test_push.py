@@ -21,7 +21,8 @@ def hub(monkeypatch):
 
 
 def test_the_upload_is_private_whole_and_holds_no_path_or_secret(work, llama, hub):
-    run = train(work, llama, lora())
+    run = train(work, llama, lora(base_model_name_or_path=str(llama)))
+    assert work.command("export", run / "hf/adapters", "--push", "model") == 1 and APART in work.err
     checkpoints = (run / "checkpoints").rename(work.path / "checkpoints")
     work.write(run / "hf/customers.csv", "private")
     with (run / "hf/README.md").open("a") as card:
@@ -47,6 +48,8 @@ def test_the_upload_is_private_whole_and_holds_no_path_or_secret(work, llama, hu
     assert work.command("export", run, APART, "--push", "me/model") == 0, work.err
     assert {"LICENSE", "adapter_model.safetensors"} <= files.keys()
     assert not {"config.json", "model.safetensors", "adapters/adapter_config.json"} & files.keys()
+    # That class needs the base that the upload no longer names.
+    assert b"AutoPeft" in (run / "hf-ba2/README.md").read_bytes() and b"AutoPeft" not in files["README.md"]
     # transformers 4 writes such a file itself.
     assert b"<other>" not in files.get("special_tokens_map.json", b"")
     assert json.loads((run / "hf-ba2/adapter_config.json").read_text())["base_model_name_or_path"] == str(
