@@ -2,10 +2,12 @@
 
 import io
 import re
+import secrets
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..data import preview
@@ -46,6 +48,8 @@ def chat(request: RunRequest, options: ChatOptions) -> None:
         module = (run.load_checkpoint(plan) if plan else run.load_export()).module.eval()
         model = module.model if isinstance(module, ObjectiveModel) else module
         positions, turns = position_limit(model.config)[1], list[Message]()
+        # Building a model sets the seed, so every chat would draw the same replies.
+        torch.manual_seed(run.recipe.seed if "seed" in run.typed else secrets.randbits(63))
         _tell(f"Model: {run.saved.path}")
         for line in _lines():
             if not line.strip():

@@ -69,6 +69,15 @@ def test_lines_are_one_conversation_until_an_empty_one(work, llama, chat):
     assert tokenizer().decode(*chat("three", llama, "--system", "")) == third.replace("Be brief.", "")
 
 
+def test_sampled_replies_differ_between_chats_unless_a_seed_is_given(work, llama, chat):
+    def replies(*keys):
+        chat("one\n\ntwo\n\nthree", llama, "--temperature", "1", *keys)
+        return work.out
+
+    assert replies() != replies()
+    assert replies("seed=1") == replies("seed=1") != replies("seed=2")
+
+
 def test_a_merged_export_needs_neither_its_base_nor_its_data(work, llama, chat, monkeypatch):
     run = train(work, base := shutil.copytree(llama, work.path / "base"), lora())
     shutil.rmtree(base)
