@@ -64,6 +64,13 @@ def logged_losses(folder: RunFolder) -> dict[int, float]:
         return evaluation_losses(folder.records("metrics.jsonl"))
 
 
+def logged_first_loss(folder: RunFolder) -> float | None:
+    """Returns the held-out loss from before the run's first step, if it measured one."""
+    with explained():
+        first = [row for row in folder.records("metrics.jsonl") if row.get("step") == 1]
+    return first[-1].get("initial_eval_loss") if first else None
+
+
 def choose_saved(folder: RunFolder, asked: str | None) -> SavedModel:
     """Returns the checkpoint of the step that is asked for, or else its export.
 

@@ -21,7 +21,7 @@ from ..data.files.splits import splits_of
 from ..data.files.walking import entries, folders_in
 from ..errors import RecipeError, first_line
 from ..export import snapshot
-from ..export.finding import logged_losses
+from ..export.finding import logged_first_loss, logged_losses
 from ..memory import fitted
 from ..model import models
 from ..model.placed import PlacedModel
@@ -82,7 +82,7 @@ def evaluate(
     examples = sum(len(plan.eval.places(row)) for row in rows)
     names = [tokenised.name for tokenised in plan.eval.sets]
     comparison = Comparison(run.saved, names, examples, questions, base, trained, plan.tokenizer)
-    print("\n".join([*comparison.lines(), *_remarks(run, plan, trained, data)]), flush=True)
+    print("\n".join([*comparison.lines(), *_remarks(run, plan, base, trained, data)]), flush=True)
     if output:
         comparison.write(output)
         print(f"Written to {output}")
@@ -99,7 +99,8 @@ def _plan(run: StoredRun, data: str | None) -> Plan:
     if data:
         # The run's own rows are not needed then, and may be gone.
         recipe.train_loader = recipe.eval_loader = _loader_of(data, run)
-        recipe.eval_subset_num_batches = -1
+        if "eval_subset_num_batches" not in run.typed:
+            recipe.eval_subset_num_batches = -1
         recipe.scheduler.name = "constant"  # These rows may be too few for the run's own schedule.
     elif not recipe.evaluates:
         problem = "the run held out no rows" if run.folder else "this model is not in the folder of its run"
@@ -118,8 +119,8 @@ def _plan(run: StoredRun, data: str | None) -> Plan:
         and snapshot.has_other_rows(run.snapshot, plan.train)
     ):
         raise RecipeError(
-            "the data has changed since the run, so the rows that it held out are not known. Put it back, "
-            "or name rows to score it on: --data FILE"
+            "the data has changed since the run, or the keys that it is read by, so the rows that it held "
+            "out are not known. Put them back, or name rows to score it on: --data FILE"
         )
     return plan
 
@@ -187,7 +188,7 @@ def _score(plan: Plan, placed: PlacedModel, questions: list[Question], ends: set
     return Scores(objective.held_out_means(means.send(plan.ranks).read()[0]), answers)
 
 
-def _remarks(run: StoredRun, plan: Plan, trained: Scores, data: str | None) -> list[str]:
+def _remarks(run: StoredRun, plan: Plan, base: Scores | None, trained: Scores, data: str | None) -> list[str]:
     """Returns what the reader must know to judge the figures."""
     assert plan.eval
     lines, counts = [""], plan.eval.sets[0].counts
@@ -205,15 +206,25 @@ def _remarks(run: StoredRun, plan: Plan, trained: Scores, data: str | None) -> l
         )
     if not run.has_base:
         lines.append("Notice: to compare it with its base, add model.pretrained_model_name_or_path=BASE")
-    logged = logged_losses(run.folder).get(run.saved.step or 0) if run.folder and not data else None
     # Rounding may change a sampled token, and with it a whole reply.
-    if (
-        logged is not None
-        and not plan.samples_replies
-        and not math.isclose(logged, trained.means["loss"], rel_tol=_LOGGED_WITHIN, abs_tol=_LOGGED_WITHIN)
-    ):
-        lines.append(
-            f"WARNING: the run logged a held-out loss of {logged:.4f} at this step. Either the rows or the "
-            "model have changed since, or `eval_subset_num_batches` chose other rows on several ranks."
-        )
+    if run.folder and not (data or plan.samples_replies):
+        logged, first = logged_losses(run.folder).get(run.saved.step or 0), logged_first_loss(run.folder)
+        if _differs(trained, logged):
+            lines.append(
+                f"WARNING: the run logged a held-out loss of {logged:.4f} at this step. Either the rows or "
+                "the model have changed since, or `eval_subset_num_batches` chose other rows on several "
+                "ranks."
+            )
+        elif base and _differs(base, first):
+            lines.append(
+                f"WARNING: the run logged a held-out loss of {first:.4f} before its first step, so this base "
+                "is not the model that it started from."
+            )
     return lines if lines[1:] else []
+
+
+def _differs(scores: Scores, logged: float | None) -> bool:
+    loss = scores.means["loss"]
+    return logged is not None and not math.isclose(
+        logged, loss, rel_tol=_LOGGED_WITHIN, abs_tol=_LOGGED_WITHIN
+    )

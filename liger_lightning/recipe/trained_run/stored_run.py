@@ -91,6 +91,10 @@ class StoredRun:
     @property
     def has_base(self) -> bool:
         """Returns whether it is known which model the run started from."""
+        key = "model.pretrained_model_name_or_path"
+        # The base inside an export may be only what PiSSA or OLoRA left of the model.
+        if not self.folder and self._weights and key not in self.typed:
+            return False
         return self.recipe.model.pretrained_model_name_or_path != str(self.saved.path)
 
     @property

@@ -133,6 +133,22 @@ def test_a_file_needs_neither_the_runs_rows_nor_its_folder(work, llama):
     assert_as_logged(evaluate(work, alone, plain, base, "--data", rows, "--answers", "0"), run)
 
 
+def test_what_pissa_left_of_a_model_does_not_pass_for_the_base(work, llama):
+    run = train(work, llama, lora(init_lora_weights="pissa"), APART)
+    alone = shutil.copytree(run / "hf", work.path / "shared/model")
+    arguments = [alone, "train_loader.dataset.chat_template=false", "--data", "rows.jsonl", "--answers", "0"]
+    assert evaluate(work, *arguments)["base"] is None
+    assert "add model.pretrained_model_name_or_path=BASE" in work.out
+    assert_as_logged(evaluate(work, *arguments, f"model.pretrained_model_name_or_path={llama}"), run)
+
+
+def test_a_base_that_has_been_replaced_gets_a_warning(work, llama):
+    run = train(work, base := shutil.copytree(llama, work.path / "base"))
+    shutil.copy(run / "hf/model.safetensors", base)
+    evaluate(work, run, "--answers", "0")
+    assert "not the model that it started from" in work.out
+
+
 def test_other_rows_are_read_as_the_command_line_says(work, llama):
     decay = "scheduler={name: warmup_stable_decay, t_warmup: 1ba, t_decay: 2ba}"
     run = train(work, llama, decay, "max_duration=1ep", "global_train_batch_size=1", "max_seq_len=128")
@@ -143,6 +159,7 @@ def test_other_rows_are_read_as_the_command_line_says(work, llama):
     work.write("set/train.jsonl", COLOURS)
     work.write("set/test.jsonl", COLOURS[:2])  # These are too few for the run's schedule.
     assert (examples("set"), examples("set", "train_loader.dataset.split=train")) == (2, 20)
+    assert examples("set", "eval_subset_num_batches=1", "device_eval_batch_size=1") == 1
     rows = work.write("long.jsonl", [{"ask": "x" * length, "say": "y"} for length in (1, 200)])
     assert work.command("eval", run, "--data", rows) == 1 and "columns.prompt=NAME" in work.err
     columns = "train_loader.dataset.columns={prompt: ask, response: say}"
