@@ -91,6 +91,13 @@ def test_typed_sections_get_choices_that_suit_them(work, llama):
     assert "runs/" not in Path("mine.yaml").read_text()
 
 
+def test_checkpoints_follow_the_typed_length_of_the_run(work, llama):
+    recipe = init(work, llama, PAIRS, "max_duration=200ep")
+    assert (recipe["save_interval"], recipe["save_num_checkpoints_to_keep"]) == ("500ba", 1)
+    recipe = init(work, llama, PAIRS, "max_duration=200ep", "save_interval=50ep", output="all.yaml")
+    assert "save_num_checkpoints_to_keep" not in recipe
+
+
 def use_card(monkeypatch, gib):
     for module in (memory, advice):
         monkeypatch.setattr(module, "card_size", lambda _: int(gib * 2**30))

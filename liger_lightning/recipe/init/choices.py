@@ -60,6 +60,7 @@ def choose_all(draft: Draft) -> None:
     _choose_steps(draft, plan)
     plan = _choose_method(draft, plan)
     _choose_rate(draft, plan)
+    _choose_checkpoints(draft, plan)
 
 
 def _has_bf16(device: torch.device) -> bool:
@@ -138,7 +139,12 @@ def _choose_steps(draft: Draft, plan: Plan) -> None:
     draft.choose("max_duration", f"{epochs}ep", reason)
     reason = f"Rows in a step, chosen for a set of {examples:,} examples."
     draft.choose("global_train_batch_size", size, reason)
-    if epochs * examples / size > _STEPS_BETWEEN_SAVES:
+
+
+def _choose_checkpoints(draft: Draft, plan: Plan) -> None:
+    if plan.schedule.steps > _STEPS_BETWEEN_SAVES and not any(
+        x.startswith("save_interval=") for x in draft.overrides
+    ):
         reason = "After an interruption, add autoresume=true to the command."
         draft.choose("save_interval", f"{_STEPS_BETWEEN_SAVES}ba", reason)
         draft.choose("save_num_checkpoints_to_keep", 1)
