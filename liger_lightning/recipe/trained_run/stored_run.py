@@ -91,11 +91,10 @@ class StoredRun:
     @property
     def has_base(self) -> bool:
         """Returns whether it is known which model the run started from."""
-        key = "model.pretrained_model_name_or_path"
+        name = self.recipe.model.pretrained_model_name_or_path
         # The base inside an export may be only what PiSSA or OLoRA left of the model.
-        if not self.folder and self._weights and key not in self.typed:
-            return False
-        return self.recipe.model.pretrained_model_name_or_path != str(self.saved.path)
+        is_assumed = name == str(self._weights) and "model.pretrained_model_name_or_path" not in self.typed
+        return name != str(self.saved.path) and not is_assumed
 
     @property
     def placement(self) -> Placement:
