@@ -13,6 +13,7 @@ from ..errors import RecipeError
 from ..storage.pieces import StoredWeights
 from ..storage.reading import load_weights, read_checkpoint, stored_weights
 from . import four_bit, models, quantisation
+from .adapter_start import OWN_BASE
 from .adapters import add_adapters
 from .models import LanguageModel
 from .towers import freeze_tower
@@ -89,6 +90,12 @@ class ModelSpec:
         return any(name in self.adapters for name in frozen)
 
     @property
+    def base_came_with_adapters(self) -> bool:
+        """Returns whether the base is the changed one inside the export that the adapters start from."""
+        adapters, base = self.settings.pretrained_lora_id_or_path, self.settings.pretrained_model_name_or_path
+        return bool(adapters and base and Path(base) == Path(adapters, OWN_BASE))
+
+    @property
     def why_base_differs(self) -> str | None:
         """Returns why what is under the adapters is not what the model's name loads."""
         reasons = {
@@ -98,6 +105,7 @@ class ModelSpec:
             "its embeddings have grown": self.grown_to,
             "they start by changing its weights": self.adapters_change_base,
             "the adapters came with weights of their own for it": self.adapters_replace_weights,
+            "an earlier run changed it": self.base_came_with_adapters,
             "`load_in_4bit` rounds its weights": self.is_quantised_here,
             "its layers are repeated": (self.settings.peft_config or {}).get("layer_replication"),
         }

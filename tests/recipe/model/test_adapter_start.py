@@ -40,6 +40,14 @@ def test_our_adapters_go_on_from_the_loss_that_they_reached(work, kind):
     assert stored["base_model_name_or_path"] == str(work.path / "base")
 
 
+def test_a_changed_base_goes_on_into_the_next_export(work, llama):
+    first = train(work, llama, lora(init_lora_weights="pissa"), APART)
+    second = train(work, first / "hf", APART)
+    assert column(second, "initial_eval_loss") == pytest.approx(column(first, "eval_loss"), rel=1e-5)
+    shutil.rmtree(first)
+    assert_scores_as_trained(second)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
