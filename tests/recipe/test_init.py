@@ -98,6 +98,12 @@ def test_checkpoints_follow_the_typed_length_of_the_run(work, llama):
     assert "save_num_checkpoints_to_keep" not in recipe
 
 
+def test_no_recipe_is_written_for_a_reward_that_check_would_refuse(work, llama):
+    keys = ["objective.name=grpo", "objective.rewards=[liger_lightning.rewards:absent]"]
+    assert work.command("init", llama, work.write("rows.jsonl", PAIRS), *keys) == 1
+    assert "cannot be imported" in work.err and not Path("recipe.yaml").exists()
+
+
 def use_card(monkeypatch, gib):
     for module in (memory, advice):
         monkeypatch.setattr(module, "card_size", lambda _: int(gib * 2**30))

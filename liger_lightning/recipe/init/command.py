@@ -39,6 +39,7 @@ def init(model: str, data: str, output: Path | None, overrides: Sequence[str]) -
         recipe = draft.recipe(notices := Notices())
         check_setting(recipe, draft.ranks, notices)
         plan = fitted(make_plan(recipe, Path.cwd(), draft.ranks, notices))
+        plan.objective.import_code(plan.batching)
     except RecipeError as error:
         names_a_key = re.search(r"[Ss]et `|columns:|in `\w+\.", str(error))
         raise RecipeError(f"{error} {_KEYS_HINT}" if names_a_key else str(error)) from None
