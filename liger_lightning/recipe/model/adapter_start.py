@@ -54,6 +54,7 @@ def settle_adapters(recipe: Recipe, notices: Notices) -> None:
     if not (source := model.pretrained_lora_id_or_path):
         return
     stored = read_config(model)
+    _refuse_other_than_own_base(model, source, stored)
     if model.pretrained_model_name_or_path is None:
         mend = f"Name both: model.pretrained_model_name_or_path=BASE {_KEY}={source}"
         model.pretrained_model_name_or_path = base_of(source, stored, mend)
@@ -62,6 +63,21 @@ def settle_adapters(recipe: Recipe, notices: Notices) -> None:
     if recipe.tokenizer.name == source and not adapter_file(model, "tokenizer_config.json"):
         recipe.tokenizer.name = model.pretrained_model_name_or_path
     notices.add(_KEY, f"the adapters of {source} train on, with their own `peft_config`")
+
+
+def _refuse_other_than_own_base(model: Model, source: str, stored: dict[str, Any]) -> None:
+    """Refuses to put adapters that were exported with a changed base on any other."""
+    named, own = model.pretrained_model_name_or_path, Path(source, OWN_BASE)
+    problem = f"the adapters in {source} fit only the changed base in their `{OWN_BASE}` folder"
+    if (own / "config.json").is_file():
+        if named and Path(named).resolve() != own.resolve():
+            raise RecipeError(f"{problem}. Add model.pretrained_model_name_or_path={own}")
+    elif not (os.path.isdir(source) or stored.get("base_model_name_or_path")):
+        with suppress(hub.HubOutage):  # Adapters that are in the cache load without the Hub.
+            if hub.fetch(source, f"{OWN_BASE}/config.json", {"token": model.use_auth_token}):
+                raise RecipeError(
+                    f"{problem}. Run `hf download {source} --local-dir FOLDER`, and name FOLDER as the model."
+                )
 
 
 def _is_adapters_alone(model: Model) -> bool:

@@ -105,7 +105,7 @@ class ModelSpec:
             "its embeddings have grown": self.grown_to,
             "they start by changing its weights": self.adapters_change_base,
             "the adapters came with weights of their own for it": self.adapters_replace_weights,
-            "an earlier run changed it": self.base_came_with_adapters,
+            "it came with the earlier adapters": self.base_came_with_adapters,
             "`load_in_4bit` rounds its weights": self.is_quantised_here,
             "its layers are repeated": (self.settings.peft_config or {}).get("layer_replication"),
         }

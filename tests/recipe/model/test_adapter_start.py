@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from liger_lightning.recipe.model import hub
 from tests.models import BEFORE_5
 from tests.recipe.export.support import APART, assert_scores_as_trained, load, lora, peft, train
 from tests.recipe.support import column, data, pretrained, read_jsonl, save_tiny_model, weights
@@ -40,10 +41,23 @@ def test_our_adapters_go_on_from_the_loss_that_they_reached(work, kind):
     assert stored["base_model_name_or_path"] == str(work.path / "base")
 
 
-def test_a_changed_base_goes_on_into_the_next_export(work, llama):
+def test_a_changed_base_goes_on_into_the_next_export_and_no_other_is_taken(work, llama, monkeypatch):
     first = train(work, llama, lora(init_lora_weights="pissa"), APART)
     second = train(work, first / "hf", APART)
     assert column(second, "initial_eval_loss") == pytest.approx(column(first, "eval_loss"), rel=1e-5)
+    adapters = f"model.pretrained_lora_id_or_path={first / 'hf'}"
+    mend = work.refusal(*pretrained(llama), adapters, command="check").split()[-1]
+    assert mend == f"model.pretrained_model_name_or_path={first / 'hf/base'}"
+    assert work.command("check", second / "recipe.yaml", mend) == 0, work.err
+    # An upload names no local base.
+    config = json.loads((path := first / "hf/adapter_config.json").read_text())
+    path.write_text(json.dumps(config | {"base_model_name_or_path": None}))
+    fetch = hub.fetch
+    monkeypatch.setattr(
+        hub, "fetch", lambda name, *rest: fetch(str(first / "hf") if name == "me/model" else name, *rest)
+    )
+    adapters = "model.pretrained_lora_id_or_path=me/model"
+    assert "hf download me/model" in work.refusal(*pretrained(llama), adapters, command="check")
     shutil.rmtree(first)
     assert_scores_as_trained(second)
 
