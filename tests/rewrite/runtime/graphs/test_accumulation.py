@@ -13,6 +13,7 @@ from liger_lightning import apply
 from liger_lightning.ops import _accumulation as in_place
 from liger_lightning.rewrite.core.patch import rewrite_of
 from liger_lightning.rewrite.runtime.graphs import accumulation, capture
+from liger_lightning.rewrite.runtime.read_ahead import leaves_weights_alone
 from tests.accumulating import CHANGES, SITUATIONS, assert_accumulates_alike, backward
 from tests.accumulating import added as added
 from tests.accuracy import distance
@@ -95,7 +96,7 @@ def test_each_replay_reads_the_weights_as_they_are():
     assert_alike()
     change(plain), change(replayed)
     assert_alike()
-    assert rewrite_of(replayed.model)._leaves_weights_alone(replayed.model)
+    assert leaves_weights_alone(replayed.model, rewrite_of(replayed.model).watched)
     casts = runner_of(replayed).stack.casts
     assert casts.bytes == sum(2 * x.numel() for x in replayed.model.layers.parameters() if x.ndim == 2)
     for model in (plain, replayed):  # It runs after the casts would have been refreshed.
